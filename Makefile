@@ -1,0 +1,49 @@
+# Every target builds the environment that it needs. uv finds or fetches a Python that fits.
+UV := $(shell command -v uv || echo build/uv/bin/uv)
+BIN := .venv/bin
+LEGACY := .venv-legacy/bin
+PYTEST := -m pytest -q -n 2 --dist worksteal
+
+.PHONY: run quick test test-full lint clean
+
+run: .venv/ready
+	$(BIN)/macml-train $(ARGS)
+
+quick: .venv/ready
+	$(BIN)/python $(PYTEST) -m "not tensorflow and not full"
+
+test: .venv/ready .venv-legacy/ready
+	$(BIN)/python $(PYTEST) -m "not full"
+	$(LEGACY)/python $(PYTEST) -m "legacy and not full"
+
+test-full: test
+	$(BIN)/python $(PYTEST) -m full
+
+lint: .venv/ready build/types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p macml
+	PYTHONPATH=build/types $(BIN)/lint-imports --no-cache
+
+clean:
+	rm -rf .venv .venv-legacy build *.egg-info
+
+build/uv/bin/uv:
+	python3 -m venv build/uv
+	build/uv/bin/pip install --quiet uv
+
+# Compiled bytecode halves the time that every worker spends importing TensorFlow.
+.venv/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python ">=3.11,<3.13" .venv
+	$(UV) pip install --quiet --python .venv --compile-bytecode --editable ".[test,lint]"
+	touch $@
+
+.venv-legacy/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python 3.11 .venv-legacy
+	$(UV) pip install --quiet --python .venv-legacy --compile-bytecode --editable ".[legacy,test]"
+	touch $@
+
+# mypy and import-linter need the folders under the names that they install as.
+build/types:
+	mkdir -p $@/macml
+	for name in runner callbacks configs; do ln -sfn ../../../$$name $@/macml/$$name; done

@@ -1,0 +1,351 @@
+"""Frozen records of what happened: all that a worker sends, and all that its readers see.
+
+A step is one optimizer update, and `step` always counts the steps done so far in its fit call.
+Events are stored in `events.jsonl`, so a field is never renamed and a new one has a default.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+
+class FaultKind(str, enum.Enum):
+    XLA_UNSUPPORTED = "xla_unsupported"
+    OPTIMIZER = "optimizer"
+    MISSING_KERNEL = "missing_kernel"
+    COLOCATION = "colocation"
+    SPURIOUS_SHAPE = "spurious_shape"
+    NATIVE_CRASH = "native_crash"
+    COMMAND_BUFFER = "command_buffer"
+    HANG = "hang"
+    LEAK = "leak"
+    OUT_OF_MEMORY = "out_of_memory"
+    SLOW = "slow"
+    WRONG_RESULT = "wrong_result"
+    PLUGIN_LOAD = "plugin_load"
+    INSTALL = "install"
+    USER_ERROR = "user_error"
+    HARMLESS = "harmless"
+    UNKNOWN = "unknown"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What ended an attempt, or would justify ending it."""
+
+    kind: FaultKind
+    evidence: str = ""
+    step: int | None = None
+    op: str | None = None
+    dtype: str | None = None
+    layers: tuple[str, ...] = ()
+    in_update: bool = False
+    """It lies in the optimizer's update, not in the model."""
+    recurrent: bool = False
+    """It lies in the cuDNN path of a recurrent layer."""
+    made_by_arithmetic_pass: bool = False
+    """TensorFlow's graph optimizer made the failing node."""
+    began_fast: bool = False
+    """`slow` only: this process was once faster."""
+    seconds_per_step: float | None = None
+    """`slow` only: the pace that was found wanting."""
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float = field(default_factory=time.time, kw_only=True, compare=False)
+
+    types: ClassVar[dict[str, type[Event]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Event.types[cls.__name__] = cls
+
+
+Report = Callable[[Event], None]
+
+
+# From callbacks.
+
+
+@dataclass(frozen=True)
+class Notice(Event):
+    """A sentence for the user that calls for no remedy."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class FaultSeen(Event):
+    """A monitor's finding. Only the supervisor decides whether it ends the attempt."""
+
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class ParityChecked(Event):
+    """A comparison with the CPU that found no fault. `not_checked` says why, if it could not be made."""
+
+    step: int
+    seconds: float
+    not_checked: str | None = None
+
+
+@dataclass(frozen=True)
+class DeviceTimed(Event):
+    """The seconds that a device needs for one batch: `part` is "gradients" or the whole "step"."""
+
+    device: str
+    part: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class PlacementFound(Event):
+    """For each layer with any, the ops of the step that have no GPU kernel."""
+
+    cpu_ops: dict[str, tuple[str, ...]]
+    layers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class DeviceMemorySampled(Event):
+    step: int
+    megabytes: float
+
+
+# From the worker.
+
+
+@dataclass(frozen=True)
+class PlanApplied(Event):
+    """The plan that really holds, which is less than was asked where there is no GPU."""
+
+    device: str
+    remedies: tuple[str, ...]
+    versions: dict[str, str]
+    threads: int
+
+
+@dataclass(frozen=True)
+class RemedyRefused(Event):
+    """A remedy in the plan that cannot be applied to this model."""
+
+    remedy: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class DataLoaded(Event):
+    name: str
+    fingerprint: str
+    examples: int | None = None
+
+
+@dataclass(frozen=True)
+class FitStarted(Event):
+    fit: int
+    first_step: int
+    total_steps: int | None
+    epochs: int
+    steps_per_epoch: int | None
+    batch_size: int | None
+    varying_shapes: bool = False
+    random_layers: tuple[str, ...] = ()
+    """Random augmentation layers, which are known to hang Metal."""
+    unfit_remedies: dict[str, str] = field(default_factory=dict)
+    """Remedies that cannot help this model or would change its maths, each with the reason."""
+
+
+@dataclass(frozen=True)
+class StepsEnded(Event):
+    """Steps `first + 1` to `first + count`. `points` holds the metrics at those on the logging grid."""
+
+    first: int
+    count: int
+    seconds: float
+    metrics: dict[str, float]
+    fit: int = 0
+    points: tuple[tuple[int, dict[str, float]], ...] = ()
+    warm: bool = True
+    """False while the time includes tracing."""
+
+
+@dataclass(frozen=True)
+class EpochEnded(Event):
+    epoch: int
+    step: int
+    metrics: dict[str, float]
+    fit: int = 0
+
+
+@dataclass(frozen=True)
+class CheckpointSaved(Event):
+    step: int
+    seconds: float
+    trusted: bool
+    """The weights were computed on the CPU, or have just passed the parity check."""
+    fit: int = 0
+
+
+@dataclass(frozen=True)
+class FitEnded(Event):
+    step: int
+    metrics: dict[str, float]
+    fit: int = 0
+
+
+@dataclass(frozen=True)
+class ModelExported(Event):
+    """`model.keras` is whole. `details` holds its signature and scores for MLflow and the report."""
+
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ErrorRaised(Event):
+    """An exception that ended the job. `origin` is "op", "python", "import", "input", "disk" or "nan"."""
+
+    origin: str
+    message: str
+    traceback: str = ""
+    located: Fault | None = None
+    """Where in the model it lies, as far as the worker can tell. The kind is left to `diagnose`."""
+
+
+@dataclass(frozen=True)
+class JobEnded(Event):
+    """The worker's last word: the job is done, or it obeyed `stop`."""
+
+    finished: bool
+
+
+# From the supervisor.
+
+
+@dataclass(frozen=True)
+class RunStarted(Event):
+    """A supervisor took the folder: once at first, and again at each resume."""
+
+    key: str
+    name: str
+    stack: dict[str, str]
+    resumed: bool = False
+    format: int = 1
+
+
+@dataclass(frozen=True)
+class AttemptStarted(Event):
+    attempt: int
+    device: str
+    remedies: tuple[str, ...]
+    restart: str | None = None
+    """`retry` or `recycle`, if that is what began it."""
+
+
+@dataclass(frozen=True)
+class Committed(Event):
+    """No rollback can reach this step or those before it."""
+
+    step: int
+    fit: int = 0
+
+
+@dataclass(frozen=True)
+class SystemSampled(Event):
+    step: int
+    memory_mb: float
+    cpu_percent: float
+    system_memory_percent: float
+
+
+@dataclass(frozen=True)
+class Printed(Event):
+    """The user's own output. It goes to the terminal and the attempt's log, not to `events.jsonl`."""
+
+    text: str
+    stream: str = "stdout"
+
+
+@dataclass(frozen=True)
+class AttemptEnded(Event):
+    attempt: int
+    last_step: int
+    fault: Fault | None
+
+
+@dataclass(frozen=True)
+class PlanChanged(Event):
+    """The answer to a fault. `remedies` are those just chosen, `taken_back` those that did not help."""
+
+    fault: Fault
+    remedies: tuple[str, ...]
+    from_step: int
+    taken_back: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tracked(Event):
+    """The run has a place in an MLflow store."""
+
+    tracking_uri: str
+    experiment_id: str
+    run_id: str
+
+
+@dataclass(frozen=True)
+class RunEnded(Event):
+    status: str
+    exit_status: int
+    cause: str = ""
+    traceback: str = ""
+
+
+def warn(event: Event) -> None:
+    """The default `report` of a callback used alone."""
+    if isinstance(event, FaultSeen):
+        warnings.warn(f"{event.fault.kind}: {event.fault.evidence}", RuntimeWarning, stacklevel=2)
+    elif isinstance(event, Notice):
+        warnings.warn(event.text, RuntimeWarning, stacklevel=2)
+    elif isinstance(event, ParityChecked) and event.not_checked:
+        warnings.warn(f"Not checked against the CPU: {event.not_checked}", RuntimeWarning, stacklevel=2)
+
+
+def encode(event: Event) -> str:
+    return json.dumps({"event": type(event).__name__, **dataclasses.asdict(event)}, separators=(",", ":"))
+
+
+def decode(line: str | bytes) -> Event | None:
+    """The event on a line, or None for a torn line or a type from a later release."""
+    try:
+        record = json.loads(line)
+        return _build(Event.types[record["event"]], record)
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _build(cls: type, record: dict[str, Any]) -> Any:
+    values = {f.name: _frozen(record[f.name]) for f in dataclasses.fields(cls) if f.name in record}
+    if cls is Fault:
+        values["kind"] = FaultKind(values["kind"])
+    for name in ("fault", "located"):
+        if values.get(name) is not None:
+            values[name] = _build(Fault, values[name])
+    return cls(**values)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_frozen(item) for item in value)
+    if isinstance(value, dict):
+        return {key: _frozen(item) for key, item in value.items()}
+    return value

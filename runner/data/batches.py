@@ -1,0 +1,36 @@
+"""The one shape in which data reaches `guarded_fit` and `guarded_predict`."""
+
+from __future__ import annotations
+
+import abc
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+Batch = tuple[Any, ...]
+"""`(x,)`, `(x, y)` or `(x, y, sample_weight)`, each an array or a nest of arrays."""
+
+
+class Batches(abc.ABC):
+    """One split of the data, already cut into batches."""
+
+    steps: int | None
+    """Batches in an epoch, if known."""
+    examples: int | None
+    batch_size: int | None
+    exact: bool = True
+    """Whether a batch depends on nothing but the seed, the epoch and its index."""
+    varying_shapes: bool = False
+    """Whether batches differ in more than the length of the last one."""
+
+    @abc.abstractmethod
+    def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
+        """The batches of one epoch from index `start` on: finite, and of known cardinality if `steps` is.
+
+        It is called once an epoch, so it must be cheap, and every result has the same `element_spec`.
+        """
+
+    @abc.abstractmethod
+    def sample(self, count: int) -> list[Batch]:
+        """Up to `count` different batches as NumPy arrays, without disturbing what `dataset` yields."""

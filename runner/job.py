@@ -1,0 +1,60 @@
+"""What to run, and under which rules. Stored in the run folder, so that a run can be resumed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from macml.configs.supervision import Checkpoint, Fallback, Mlflow, Monitor
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The config keys that every kind of job shares."""
+
+    device: str = "auto"
+    debug: bool = False
+    fallback: Fallback = field(default_factory=Fallback)
+    monitor: Monitor = field(default_factory=Monitor)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    mlflow: Mlflow = field(default_factory=Mlflow)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Settings:
+        """Pick the shared keys out of a resolved config."""
+        return cls(
+            device=config.get("device", "auto"),
+            debug=config.get("debug", False),
+            fallback=Fallback(**config.get("fallback", {})),
+            monitor=Monitor(**config.get("monitor", {})),
+            checkpoint=Checkpoint(**config.get("checkpoint", {})),
+            mlflow=Mlflow(**config.get("mlflow", {})),
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    entry: str
+    """The module of `macml.runner.worker.entries` whose `run(arguments, guard)` does the work."""
+    arguments: dict[str, Any]
+    """Plain JSON values. For a config job, the resolved config."""
+    name: str
+    settings: Settings = field(default_factory=Settings)
+    directory: str = field(default_factory=lambda: str(Path.cwd()))
+    """Where the worker runs, and imports the user's modules from."""
+    traits: dict[str, str] = field(default_factory=dict)
+    """What remembered remedies are keyed by: `family` (the model's code, whatever its sizes), `model` (with
+    them), `optimizer` (its class), `data` and `batch_size`. Remedies that need a missing one are not kept."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """Further tags for the MLflow run."""
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Job:
+        known = {f.name: record[f.name] for f in dataclasses.fields(cls) if f.name in record}
+        return cls(**{**known, "settings": Settings.from_config(record["settings"])})

@@ -1,0 +1,1 @@
+"""Log signatures, plans and the ladder. Pure: no I/O."""

@@ -1,0 +1,1 @@
+"""Attempts, the watchdog and the run folder. Never imports TensorFlow."""

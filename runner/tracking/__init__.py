@@ -1,0 +1,1 @@
+"""Readers of events: the terminal, MLflow and the report."""

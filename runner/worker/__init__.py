@@ -1,0 +1,1 @@
+"""One attempt: applies a plan, then runs the job under guard."""
