@@ -59,6 +59,8 @@ class Fault:
     """`slow` only: this process was once faster."""
     seconds_per_step: float | None = None
     """`slow` only: the pace that was found wanting."""
+    diverged: bool = False
+    """The loss is no longer a number, and no comparison says why."""
 
 
 @dataclass(frozen=True)
@@ -128,20 +130,12 @@ class DeviceMemorySampled(Event):
 
 @dataclass(frozen=True)
 class PlanApplied(Event):
-    """The plan that really holds, which is less than was asked where there is no GPU."""
+    """The plan that really holds: less than was asked where there is no GPU, or a remedy does not fit."""
 
     device: str
     remedies: tuple[str, ...]
     versions: dict[str, str]
     threads: int
-
-
-@dataclass(frozen=True)
-class RemedyRefused(Event):
-    """A remedy in the plan that cannot be applied to this model."""
-
-    remedy: str
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -164,6 +158,7 @@ class FitStarted(Event):
     """Random augmentation layers, which are known to hang Metal."""
     unfit_remedies: dict[str, str] = field(default_factory=dict)
     """Remedies that cannot help this model or would change its maths, each with the reason."""
+    steps_per_execution: int = 1
 
 
 @dataclass(frozen=True)
@@ -218,6 +213,7 @@ class ErrorRaised(Event):
     origin: str
     message: str
     traceback: str = ""
+    exit_status: int = 1
     located: Fault | None = None
     """Where in the model it lies, as far as the worker can tell. The kind is left to `diagnose`."""
 
@@ -291,6 +287,7 @@ class PlanChanged(Event):
     remedies: tuple[str, ...]
     from_step: int
     taken_back: tuple[str, ...] = ()
+    fit: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,73 @@
+"""Facts about this machine and its TensorFlow, found without importing it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+_PACKAGES = ("tensorflow", "tensorflow-macos", "tensorflow-cpu", "tensorflow-metal", "keras", "numpy")
+
+
+def sysctl(name: str) -> str | None:
+    if sys.platform != "darwin":
+        return None
+    try:
+        answer = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, timeout=5)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return answer.stdout.strip() or None
+
+
+def installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def plugins() -> list[Path]:
+    """The device plugins that `import tensorflow` would load."""
+    folders = [Path(entry, "tensorflow-plugins") for entry in sys.path if "site-packages" in entry]
+    found = [path for folder in folders for suffix in ("*.dylib", "*.so") for path in folder.glob(suffix)]
+    named = os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
+    return sorted({*found, *([Path(named)] if named else [])})
+
+
+@functools.cache
+def stack() -> dict[str, str]:
+    """The OS, the chip and the versions: all that an upgrade could change."""
+    mac = platform.mac_ver()[0]
+    facts = {
+        "os": f"macOS {mac}" if mac else f"{platform.system()} {platform.release()}",
+        "chip": sysctl("machdep.cpu.brand_string") or platform.machine(),
+        "python": platform.python_version(),
+        "plugins": ", ".join(f"{path.name} ({path.stat().st_size} bytes)" for path in plugins() if path.exists()),
+        **{package: installed(package) for package in _PACKAGES},
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def compute_threads() -> int:
+    """One for each performance core, since an op waits for its slowest thread."""
+    chosen = os.environ.get("TF_NUM_INTRAOP_THREADS") or sysctl("hw.perflevel0.physicalcpu") or ""
+    if chosen.isdecimal() and int(chosen) > 0:
+        return int(chosen)
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def keep_awake() -> subprocess.Popen[bytes] | None:
+    """Hold off idle sleep until this process ends or the result is terminated. A closed lid still sleeps."""
+    if sys.platform != "darwin":
+        return None
+    try:
+        return subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())], stdin=subprocess.DEVNULL)
+    except OSError:
+        return None

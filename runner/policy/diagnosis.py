@@ -1,0 +1,125 @@
+"""`diagnose`: from all that is known of a worker's end to one fault."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass, replace
+
+from macml.callbacks.detectors.placement import parse_error
+from macml.callbacks.events import ErrorRaised, Fault
+from macml.callbacks.events import FaultKind as Kind
+from macml.runner.policy import signatures
+
+_OP_FAULTS = frozenset(
+    {
+        Kind.XLA_UNSUPPORTED,
+        Kind.OUT_OF_MEMORY,
+        Kind.COMMAND_BUFFER,
+        Kind.COLOCATION,
+        Kind.MISSING_KERNEL,
+        Kind.SPURIOUS_SHAPE,
+    }
+)
+_OP_FAULTS_ON_CPU = frozenset({Kind.XLA_UNSUPPORTED, Kind.OUT_OF_MEMORY})
+_DEATHS = frozenset({Kind.OUT_OF_MEMORY, Kind.COMMAND_BUFFER, Kind.NATIVE_CRASH})
+_AT_IMPORT = frozenset({Kind.PLUGIN_LOAD, Kind.INSTALL})
+_SHAPE_ERROR = re.compile(r"Incompatible shapes|must be \d+-dimensional|must have the same shape", re.IGNORECASE)
+_FROM_INPUT_PIPELINE = re.compile(r"node IteratorGetNext|Op:IteratorGetNext|generator_py_func")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_NEAR_LIMIT = 0.8
+
+
+@dataclass(frozen=True)
+class Evidence:
+    log: str = ""
+    device: str | None = None
+    """None for a bare log, where no CPU can be asked to judge."""
+    error: ErrorRaised | None = None
+    return_code: int | None = None
+    step: int | None = None
+    importing: bool = False
+    """The worker never got past `import tensorflow`."""
+    plugin_in_play: bool = False
+    at_first_update: bool = False
+    memory_share: float = 0.0
+    """The worker's last memory sample, as a share of what it could have had."""
+    memory_was_climbing: bool = False
+
+
+def diagnose(evidence: Evidence) -> Fault:
+    if evidence.device is None:
+        fault = _from_log(evidence.log)
+    elif evidence.importing and evidence.return_code != -signal.SIGKILL:
+        fault = _from_import(evidence)
+    elif evidence.error is not None:
+        fault = _from_error(evidence.error, on_gpu=evidence.device == "gpu")
+    else:
+        fault = _from_death(evidence)
+    return replace(fault, step=evidence.step)
+
+
+def _from_log(log: str) -> Fault:
+    text = _COLOUR.sub("", log).replace("\r\n", "\n").replace("\r", "\n")
+    match = signatures.find(text)
+    return Fault(Kind.UNKNOWN) if match is None else replace(parse_error(text), kind=match.kind, evidence=match.line)
+
+
+def _from_import(evidence: Evidence) -> Fault:
+    said = evidence.error.message if evidence.error else ""
+    match = signatures.find(f"{said}\n{evidence.log}", among=_AT_IMPORT)
+    if match is not None and (evidence.plugin_in_play or match.kind is Kind.INSTALL):
+        return Fault(match.kind, match.line)
+    kind = Kind.PLUGIN_LOAD if evidence.plugin_in_play else Kind.INSTALL
+    return Fault(kind, _gist(said) or f"{_how_it_ended(evidence.return_code)} while importing TensorFlow")
+
+
+def _from_error(error: ErrorRaised, on_gpu: bool) -> Fault:
+    gist = _gist(error.message)
+    if error.origin == "nan":
+        return Fault(Kind.WRONG_RESULT if on_gpu else Kind.USER_ERROR, gist, diverged=True)
+    if error.origin != "op":
+        return Fault(Kind.USER_ERROR, gist)
+    place = error.located or parse_error(error.message)
+    match = signatures.find(error.message, among=_OP_FAULTS if on_gpu else _OP_FAULTS_ON_CPU)
+    if match is not None:
+        return replace(place, kind=match.kind, evidence=match.line)
+    if not on_gpu or _FROM_INPUT_PIPELINE.search(error.message):
+        kind = Kind.USER_ERROR
+    elif _SHAPE_ERROR.search(error.message):
+        kind = Kind.SPURIOUS_SHAPE  # Until the CPU raises it too.
+    else:
+        kind = Kind.OPTIMIZER if place.in_update else Kind.UNKNOWN
+    return replace(place, kind=kind, evidence=gist)
+
+
+def _from_death(evidence: Evidence) -> Fault:
+    how = _how_it_ended(evidence.return_code)
+    if evidence.return_code == -signal.SIGKILL:
+        # The system's memory kill says nothing, so only the last samples tell it from a `kill -9`.
+        if evidence.memory_share < _NEAR_LIMIT:
+            return Fault(Kind.NATIVE_CRASH, how)
+        kind = Kind.LEAK if evidence.memory_was_climbing else Kind.OUT_OF_MEMORY
+        return Fault(kind, f"{how} with {evidence.memory_share:.0%} of the memory that it could have in use")
+    match = signatures.find(evidence.log, among=_DEATHS)
+    if (evidence.return_code or 0) >= 0 and match is None:
+        return Fault(Kind.USER_ERROR, how)
+    kind = Kind.NATIVE_CRASH if match is None else match.kind
+    in_update = kind is Kind.NATIVE_CRASH and evidence.at_first_update
+    return Fault(kind, how if match is None else f"{how}: {match.line}", in_update=in_update)
+
+
+def _how_it_ended(return_code: int | None) -> str:
+    if return_code is None or return_code >= 0:
+        return f"the worker exited with status {return_code}"
+    names = {int(member): member.name for member in signal.Signals}
+    return f"the worker was ended by {names.get(-return_code, f'signal {-return_code}')}"
+
+
+def _gist(message: str) -> str:
+    """The line that says what went wrong. A graph error buries it under the stack that built the node."""
+    lines = [line for line in _COLOUR.sub("", message).splitlines() if line.strip()]
+    if not lines:
+        return ""
+    nodes = [index for index, line in enumerate(lines) if index and line.lstrip().startswith("[[")]
+    return lines[nodes[0] - 1 if nodes else 0].strip()[:400]

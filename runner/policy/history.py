@@ -1,0 +1,55 @@
+"""What the ladder knows of earlier attempts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from macml.callbacks.events import Fault
+from macml.runner.policy.plan import Plan
+
+
+@dataclass(frozen=True)
+class Attempt:
+    plan: Plan
+    fault: Fault
+    remedy: str | None = None
+    """What began it: the answer to the fault before."""
+    alive: bool = False
+    """The worker could go on in spite of the fault."""
+    steps_done: int = 0
+    steps_kept: int = 0
+    """Those that a checkpoint holds, or will hold once a live worker is stopped."""
+    steps_left: int | None = None
+    seconds: float = 0.0
+    seconds_per_step: float | None = None
+    cpu_seconds_per_step: float | None = None
+    batch_size: int | None = None
+    random_layers: tuple[str, ...] = ()
+    unfit_remedies: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def useful_seconds(self) -> float:
+        return self.steps_kept * (self.seconds_per_step or 0.0)
+
+    @property
+    def wasted_seconds(self) -> float:
+        return max(0.0, self.seconds - self.useful_seconds)
+
+    @property
+    def paid_for_itself(self) -> bool:
+        return self.useful_seconds > self.wasted_seconds
+
+
+History = tuple[Attempt, ...]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the user allows."""
+
+    enabled: bool = True
+    allow_cpu: bool = True
+    race: bool = True
+    hang_limit_set: bool = False
+    memory_limit_set: bool = False

@@ -1,0 +1,216 @@
+"""A run's events, folded into what happened. The summary, the terminal, MLflow and the report all read it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from macml.callbacks import events as e
+from macml.callbacks.events import Fault, FaultKind
+from macml.runner.policy.pace import Pace
+from macml.runner.policy.plan import name_of
+
+Place = tuple[int, int]
+"""The index of a fit call, and a step in it."""
+
+_JUDGED_BY_THE_CPU = (FaultKind.SPURIOUS_SHAPE, FaultKind.UNKNOWN, FaultKind.OPTIMIZER)
+
+
+@dataclass
+class AttemptStory:
+    device: str
+    remedies: tuple[str, ...]
+    restart: str | None
+    started: float
+    ended: float
+    first_step: int
+    last_step: int
+    fit: e.FitStarted | None = None
+    fault: Fault | None = None
+    answer: e.PlanChanged | None = None
+    pace: Pace = field(default_factory=Pace)
+    steps_done: int = 0
+    steps_kept: int = 0
+    first_step_at: float | None = None
+    kept_at: float | None = None
+
+    @property
+    def remedy_names(self) -> list[str]:
+        return list(dict.fromkeys(map(name_of, (*self.remedies, *filter(None, [self.restart])))))
+
+    @property
+    def steps_left(self) -> int | None:
+        total = self.fit.total_steps if self.fit else None
+        return None if total is None else max(0, total - self.last_step)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How a run ended. `summary.json` holds the same, and `folder` is where it lies."""
+
+    status: str
+    exit_status: int
+    steps: int
+    metrics: dict[str, float]
+    mlflow_run_id: str | None
+    seconds_lost: float
+    attempts: list[dict[str, Any]]
+    cause: str
+    folder: str
+
+    def to_json(self) -> dict[str, Any]:
+        metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
+        record = {"format": 1, **vars(self), "metrics": metrics}
+        return {key: value for key, value in record.items() if key != "folder"}
+
+
+class Story:
+    def __init__(self, events: Iterable[e.Event] = ()) -> None:
+        self.started: e.RunStarted | None = None
+        self.ended: e.RunEnded | None = None
+        self.tracked: e.Tracked | None = None
+        self.applied: e.PlanApplied | None = None
+        self.data: e.DataLoaded | None = None
+        self.exported: e.ModelExported | None = None
+        self.placement: e.PlacementFound | None = None
+        self.attempts: list[AttemptStory] = []
+        self.metrics: dict[str, float] = {}
+        self.saved: list[Place] = []
+        """The latest two checkpoints that still count."""
+        self.committed: list[Place] = []
+        """The latest two that no rollback can reach."""
+        self.timings: dict[tuple[str, str], float] = {}
+        for event in events:
+            self.add(event)
+
+    @property
+    def status(self) -> str:
+        return self.ended.status if self.ended else "running"
+
+    @property
+    def resume_point(self) -> Place:
+        return self.saved[-1] if self.saved else (0, 0)
+
+    @property
+    def cpu_seconds_per_step(self) -> float | None:
+        return self.timings.get(("cpu", "step"), self.timings.get(("cpu", "gradients")))
+
+    def add(self, event: e.Event) -> None:
+        match event:
+            case e.RunStarted():
+                self.started, self.ended = self.started or event, None
+            case e.RunEnded():
+                self.ended = event
+            case e.Tracked():
+                self.tracked = event
+            case e.DataLoaded():
+                self.data = event
+            case e.ModelExported():
+                self.exported = event
+            case e.PlacementFound():
+                self.placement = event
+            case e.DeviceTimed():
+                self.timings[event.device, event.part] = event.seconds
+            case e.Committed():
+                self.committed = _latest_two(self.committed, (event.fit, event.step))
+            case e.AttemptStarted():
+                step = self.resume_point[1]
+                self.attempts.append(
+                    AttemptStory(event.device, event.remedies, event.restart, event.time, event.time, step, step)
+                )
+            case _ if self.attempts:
+                self._add_to_attempt(event, self.attempts[-1])
+
+    def _add_to_attempt(self, event: e.Event, attempt: AttemptStory) -> None:
+        attempt.ended = event.time
+        match event:
+            case e.PlanApplied():
+                self.applied = event
+                attempt.device, attempt.remedies = event.device, event.remedies
+            case e.FitStarted():
+                attempt.fit = event
+                attempt.first_step = attempt.last_step = event.first_step
+                attempt.pace = Pace()
+                self._fall_back_to((event.fit, event.first_step))
+            case e.StepsEnded():
+                attempt.last_step = event.first + event.count
+                attempt.steps_done += event.count
+                attempt.first_step_at = attempt.first_step_at or event.time
+                if event.warm:
+                    attempt.pace.add(event.seconds, event.count)
+            case e.EpochEnded() | e.FitEnded():
+                self.metrics = dict(event.metrics)
+            case e.CheckpointSaved():
+                self.saved = _latest_two(self.saved, (event.fit, event.step))
+                attempt.steps_kept, attempt.kept_at = attempt.steps_done, event.time
+            case e.AttemptEnded():
+                attempt.last_step, attempt.fault = max(attempt.last_step, event.last_step), event.fault
+                if event.fault is not None and event.fault.kind is FaultKind.USER_ERROR:
+                    self._acquit_the_gpu(event.fault)
+            case e.PlanChanged():
+                attempt.answer = event
+                if (event.fit, event.from_step) < self.resume_point:
+                    attempt.kept_at = None
+                self._fall_back_to((event.fit, event.from_step))
+
+    def _fall_back_to(self, place: Place) -> None:
+        self.committed = [at for at in self.committed if at <= place]
+        self.saved = sorted({at for at in (*self.saved, *self.committed) if at <= place})[-2:]
+
+    def _acquit_the_gpu(self, on_cpu: Fault) -> None:
+        """The CPU failed the same way, so the same failures just before were the user's all along."""
+        for attempt in reversed(self.attempts[:-1]):
+            fault = attempt.fault
+            if fault is None or not (
+                (fault.diverged and on_cpu.diverged)
+                or (fault.kind in _JUDGED_BY_THE_CPU and fault.op == on_cpu.op and fault.step == on_cpu.step)
+            ):
+                return
+            attempt.fault = replace(fault, kind=FaultKind.USER_ERROR)
+
+    def seconds_lost(self, index: int) -> float:
+        """From an attempt's last work that was kept to the first step of the next."""
+        attempt = self.attempts[index]
+        if attempt.answer is None or index + 1 == len(self.attempts):
+            return 0.0
+        following = self.attempts[index + 1]
+        since = attempt.kept_at or attempt.first_step_at or attempt.ended
+        return max(0.0, (following.first_step_at or following.ended) - since)
+
+    def summary(self, folder: str) -> Summary:
+        return Summary(
+            status=self.status,
+            exit_status=self.ended.exit_status if self.ended else 0,
+            steps=self.attempts[-1].last_step if self.attempts else 0,
+            metrics=self.metrics,
+            mlflow_run_id=self.tracked.run_id if self.tracked else None,
+            seconds_lost=round(sum(map(self.seconds_lost, range(len(self.attempts)))), 1),
+            attempts=[_attempt_record(attempt) for attempt in self.attempts],
+            cause=self.ended.cause if self.ended else "",
+            folder=folder,
+        )
+
+
+def _latest_two(places: list[Place], new: Place) -> list[Place]:
+    return sorted({*places, new})[-2:]
+
+
+def _attempt_record(attempt: AttemptStory) -> dict[str, Any]:
+    fault = attempt.fault
+    return {
+        "device": attempt.device,
+        "remedies": attempt.remedy_names,
+        "start_with": list(attempt.remedies),
+        "first_step": attempt.first_step,
+        "last_step": attempt.last_step,
+        "fault": fault
+        and {
+            "kind": fault.kind.value,
+            "evidence": fault.evidence,
+            "op": fault.op,
+            "step": fault.step,
+            "layers": list(fault.layers),
+        },
+    }
