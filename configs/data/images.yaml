@@ -1,0 +1,6 @@
+# @package _global_
+# A folder or archive of images, with one folder a class: data.root=DIR.
+defaults:
+  - /types/Images@data
+  - _self_
+  - override /model: cnn

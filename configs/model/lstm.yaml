@@ -1,0 +1,6 @@
+# Stacked LSTM layers.
+defaults:
+  - /types/Recurrent@_here_
+  - _self_
+
+cell: lstm

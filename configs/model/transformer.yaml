@@ -1,0 +1,4 @@
+# A small BERT-style encoder, trained from scratch.
+defaults:
+  - /types/Transformer@_here_
+  - _self_

@@ -1,0 +1,6 @@
+# Add any other argument of Nadam with +optimizer.NAME=VALUE.
+defaults:
+  - /types/Optimizer@_here_
+  - _self_
+
+_target_: keras.optimizers.Nadam

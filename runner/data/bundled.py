@@ -1,0 +1,40 @@
+"""Real data that ships inside scikit-learn, and so needs no network."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from macml.configs.data_types import Bundled
+from macml.configs.spelling import suggestion
+from macml.runner.data.array_batches import cut
+from macml.runner.data.source import Data, Request, fingerprint, statistics
+from macml.runner.data.splits import Population, split
+from macml.runner.errors import BadInput
+
+NAMES = ("digits", "diabetes")
+
+
+def load(config: Bundled, request: Request) -> Data:
+    from sklearn import datasets
+
+    if config.name not in NAMES:
+        raise BadInput(f"data.name cannot be {config.name}.{suggestion(config.name, NAMES)}")
+    description: dict[str, Any]
+    if config.name == "digits":
+        pixels, y = datasets.load_digits(return_X_y=True)
+        x, y = (pixels / 16).astype(np.float32).reshape(-1, 8, 8, 1), y.astype(np.int32)
+        parts = split(Population(len(y), labels=y), config)
+        description = {"kind": "images", "task": "classification", "classes": list("0123456789")}
+        outputs, facts = 10, {}
+    else:
+        x, y = datasets.load_diabetes(return_X_y=True, scaled=False)
+        x, y = x.astype(np.float32), y.astype(np.float32)[:, None]
+        parts = split(Population(len(y)), config)
+        description = {"kind": "arrays", "task": "regression", "targets": ["progression"]}
+        outputs, facts = 1, {"statistics": statistics(x, parts.train)}
+    train, validation, test = cut((x, y), parts, request)
+    return Data(
+        config.name, train, validation, test, fingerprint(x, y), description, outputs, y[parts.train], facts
+    )

@@ -1,0 +1,162 @@
+"""CIFAR-10 and CIFAR-100: the official archives, packed or not, or a folder of images."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from macml.configs.data_types import Published
+from macml.runner.data import images
+from macml.runner.data.archives import is_archive, unpack
+from macml.runner.data.array_files import column
+from macml.runner.data.class_folders import subfolders
+from macml.runner.data.download import fetch
+from macml.runner.data.image_files import listing_key
+from macml.runner.data.source import Data, Request, fingerprint
+from macml.runner.errors import BadInput
+from macml.runner.files import cache_home, replacing
+
+URL = "https://www.cs.toronto.edu/~kriz"
+
+
+@dataclass(frozen=True)
+class Edition:
+    classes: int
+    sha256: str
+    train: tuple[str, ...]
+    test: str
+    names: str
+    label_bytes: int
+
+
+EDITIONS = {
+    "cifar10": Edition(
+        10,
+        "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+        tuple(f"data_batch_{number}" for number in range(1, 6)),
+        "test_batch",
+        "batches.meta.txt",
+        label_bytes=1,
+    ),
+    "cifar100": Edition(
+        100,
+        "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+        ("train",),
+        "test",
+        "fine_label_names.txt",
+        label_bytes=2,
+    ),
+}
+
+
+def load(config: Published, request: Request) -> Data:
+    return images.as_data(config.name, read(config), config, request)
+
+
+def read(config: Published) -> images.Pictures:
+    if config.name not in EDITIONS:
+        raise BadInput(f"data.name must be cifar10 or cifar100 here, not {config.name}.")
+    edition = EDITIONS[config.name]
+    stem = f"cifar-{edition.classes}"
+    url = f"{(config.url or URL).rstrip('/')}/{stem}-binary.tar.gz"
+    root = Path(config.root) if config.root else fetch(url, f"sha256:{edition.sha256}")
+    top = unpack(root) if is_archive(root) else root
+    if not top.is_dir():
+        raise BadInput(f"data.root is {root}, which is neither a folder nor a zip or tar archive.")
+
+    for folder in [top, *subfolders(top).values()]:
+        for suffix in (".bin", ""):
+            if (folder / f"{edition.train[0]}{suffix}").is_file():
+                return _official(folder, suffix, edition)
+    for name in (f"{stem}-binary.tar.gz", f"{stem}-python.tar.gz", config.name, stem):
+        if (top / name).exists():
+            return read(Published(name=config.name, root=str(top / name)))
+    if not subfolders(top):
+        raise BadInput(
+            f"data.root is {root}, which holds neither {stem}-binary.tar.gz nor folders of images."
+        )
+    pictures = images.read_folder(top, [32, 32], 3)
+    if len(pictures.classes) != edition.classes:
+        raise BadInput(
+            f"data.root is {root}, which has {len(pictures.classes)} classes, but {config.name} has "
+            f"{edition.classes}. For other images, use data=images."
+        )
+    return pictures
+
+
+def _official(folder: Path, suffix: str, edition: Edition) -> images.Pictures:
+    files = [folder / f"{name}{suffix}" for name in (*edition.train, edition.test)]
+    store = cache_home() / "images" / f"{listing_key([str(file) for file in files])}.npy"
+    index = store.with_suffix(".npz")
+    if not (index.exists() and store.exists()):
+        batches = [_binary(file, edition) if suffix else _pickled(file) for file in files]
+        pixels = np.concatenate([x for x, _ in batches]).reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        labels = np.concatenate([y for _, y in batches]).astype(np.int32)
+        if labels.max() >= edition.classes:
+            raise BadInput(f"{folder} has a label of {labels.max()}, so it is not CIFAR-{edition.classes}.")
+        store.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(store) as scratch:
+            np.save(scratch, np.ascontiguousarray(pixels))
+        with replacing(index) as scratch:
+            np.savez(scratch, labels=labels, held_out=len(batches[-1][1]), digest=fingerprint(pixels))
+    with np.load(index) as stored:
+        labels, held_out, digest = stored["labels"], int(stored["held_out"]), str(stored["digest"])
+    rows = {
+        "train": np.arange(len(labels) - held_out),
+        "test": np.arange(len(labels) - held_out, len(labels)),
+    }
+    return images.Pictures(
+        column(np.load(store, mmap_mode="r")), labels, _names(folder, edition), rows, digest
+    )
+
+
+def _binary(file: Path, edition: Edition) -> tuple[np.ndarray, np.ndarray]:
+    record = 3072 + edition.label_bytes
+    if not file.is_file() or not file.stat().st_size or file.stat().st_size % record:
+        raise BadInput(f"{file} is missing or cut short. Fetch the archive again.")
+    records = np.fromfile(file, np.uint8).reshape(-1, record)
+    return records[:, edition.label_bytes :], records[:, edition.label_bytes - 1]
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """A pickle can name any function. The official ones name only those that rebuild an array."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
+            return {"_reconstruct": np.empty(0).__reduce__()[0], "ndarray": np.ndarray, "dtype": np.dtype}[
+                name
+            ]
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+
+
+def _unpickle(file: Path) -> dict[bytes, Any]:
+    try:
+        with file.open("rb") as content:
+            return dict(_ArraysOnly(content, encoding="bytes").load())
+    except (OSError, EOFError, ValueError, TypeError, pickle.UnpicklingError) as error:
+        raise BadInput(f"{file} is not an official CIFAR file ({error}). Fetch the binary archive.") from None
+
+
+def _pickled(file: Path) -> tuple[np.ndarray, np.ndarray]:
+    batch = _unpickle(file)
+    labels = batch.get(b"fine_labels", batch.get(b"labels"))
+    if labels is None or np.shape(batch.get(b"data", ())) != (len(labels), 3072):
+        raise BadInput(f"{file} is not an official CIFAR file. Fetch the binary archive.")
+    return batch[b"data"], np.array(labels)
+
+
+def _names(folder: Path, edition: Edition) -> list[str]:
+    names = []
+    if (folder / edition.names).exists():
+        names = (folder / edition.names).read_text(encoding="utf-8").split()
+    for meta in (folder / "batches.meta", folder / "meta"):
+        if meta.exists():
+            record = _unpickle(meta)
+            names = [
+                name.decode() for name in record.get(b"fine_label_names", record.get(b"label_names", []))
+            ]
+    return names if len(names) == edition.classes else [str(label) for label in range(edition.classes)]

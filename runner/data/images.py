@@ -1,0 +1,129 @@
+"""Image classification: from class folders, and the last stage of every other source of images."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from macml.configs.data_types import Images, Published
+from macml.runner.data import image_files
+from macml.runner.data.array_batches import Transform, cut
+from macml.runner.data.batches import Batch
+from macml.runner.data.class_folders import list_classes
+from macml.runner.data.source import Data, Request, fingerprint, spread, statistics, tell
+from macml.runner.data.splits import Population, Split, split
+from macml.runner.errors import BadInput
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+LARGEST_NATIVE_SIDE = 256
+DEFAULT_SIDE = 128
+
+
+@dataclass(frozen=True)
+class Pictures:
+    pixels: Any
+    """A column of uint8, as (image, height, width, channel)."""
+    labels: np.ndarray
+    classes: list[str]
+    rows: dict[str, np.ndarray]
+    """Of `train`, and of whichever of `validation` and `test` the source has."""
+    digest: str
+
+
+def load(config: Images, request: Request) -> Data:
+    root = Path(config.root)
+    pictures = read_folder(root, config.size, config.channels, config.skip_broken, config.cache_limit_gb)
+    return as_data(root.name, pictures, config, request)
+
+
+def read_folder(
+    root: Path, size: list[int] | None, channels: int, skip_broken: bool = False, cache_limit_gb: float = 8
+) -> Pictures:
+    listing = list_classes(root, image_files.SUFFIXES, "images")
+    if size is not None and len(size) != 2:
+        raise BadInput(f"data.size must be a height and a width, as in 'data.size=[128,128]', not {size}.")
+    height, width = size or _native_size(listing.paths)
+    pixels, broken, digest = image_files.decoded(
+        listing.paths, (height, width, channels), cache_limit_gb * 2**30
+    )
+    if broken:
+        named = "\n".join(list(broken.values())[:10])
+        if not skip_broken:
+            raise BadInput(
+                f"{named}\nBroken images: {len(broken):,}. Replace them, or set data.skip_broken=true."
+            )
+        tell(f"{named}\nBroken images left out: {len(broken):,}.")
+    rows = {part: own[~np.isin(own, list(broken))] for part, own in listing.rows.items()}
+    return Pictures(pixels, listing.labels, listing.classes, rows, digest)
+
+
+def _native_size(paths: list[str]) -> tuple[int, int]:
+    sizes = set()
+    for row in spread(len(paths), 200):
+        try:
+            with Image.open(paths[row]) as image:
+                turned = image.getexif().get(0x0112, 1) > 4
+                sizes.add(image.size if turned else image.size[::-1])
+        except image_files.BROKEN:
+            continue  # Decoding names it.
+    if len(sizes) == 1 and max(size := sizes.pop()) <= LARGEST_NATIVE_SIDE:
+        return size[0], size[1]
+    tell(
+        f"Resizing the images to {DEFAULT_SIDE}x{DEFAULT_SIDE}. Set 'data.size=[HEIGHT,WIDTH]' to change that."
+    )
+    return DEFAULT_SIDE, DEFAULT_SIDE
+
+
+def as_data(name: str, pictures: Pictures, config: Images | Published, request: Request) -> Data:
+    rows = dict(pictures.rows)
+    if isinstance(config, Published) and config.validation is None and "test" in rows:
+        rows.setdefault("validation", rows.pop("test"))  # As the papers do.
+    pool, columns = rows.pop("train"), (pictures.pixels, pictures.labels)
+    chosen = split(Population(len(pool), labels=pictures.labels[pool]), config, given=rows)
+    parts = Split(pool[chosen.train], pool[chosen.validation], pool[chosen.test])
+    augment = (pad_crop_flip(config.crop_padding, config.flip),) if config.crop_padding or config.flip else ()
+    given = {part: (columns, own) for part, own in rows.items()}
+    train, validation, test = cut(columns, parts, request, given, (to_unit_range,), augment)
+    return Data(
+        name,
+        train,
+        validation,
+        test,
+        fingerprint=pictures.digest + fingerprint(pictures.labels),
+        description={"kind": "images", "task": "classification", "classes": pictures.classes},
+        num_outputs=len(pictures.classes),
+        train_targets=pictures.labels[parts.train],
+        facts={"statistics": statistics(pictures.pixels, parts.train, scale=1 / 255)},
+    )
+
+
+def to_unit_range(batch: Batch, seed: tf.Tensor) -> Batch:
+    import tensorflow as tf
+
+    return (tf.cast(batch[0], tf.float32) / 255, *batch[1:])
+
+
+def pad_crop_flip(padding: int, flip: bool) -> Transform:
+    """Shift each image by up to `padding` pixels, and mirror half of them: two gathers for the whole batch."""
+
+    def augment(batch: Batch, seed: tf.Tensor) -> Batch:
+        import tensorflow as tf
+
+        images = batch[0]
+        height, width = images.shape[1:3]
+        span = 2 * padding + 1
+        draws = tf.random.stateless_uniform([3, tf.shape(images)[0], 1], seed, 0, 2 * span, tf.int32)
+        rows, columns = draws[0] % span + tf.range(height), draws[1] % span + tf.range(width)
+        if flip:
+            columns = tf.where(draws[2] < span, columns[:, ::-1], columns)
+        padded = tf.pad(images, [[0, 0], [padding, padding], [padding, padding], [0, 0]])
+        moved = tf.gather(tf.gather(padded, rows, axis=1, batch_dims=1), columns, axis=2, batch_dims=1)
+        return (tf.ensure_shape(moved, images.shape), *batch[1:])
+
+    return augment

@@ -1,0 +1,26 @@
+"""Progress of slow loading, as whole lines: they pass through the supervisor, and read well in a log."""
+
+from __future__ import annotations
+
+import time
+
+from macml.runner.data.source import tell
+
+QUIET_SECONDS = 2.0
+WIDTH = 20
+
+
+class Progress:
+    """A line at most every tenth of the work, and none for work that ends quickly."""
+
+    def __init__(self, label: str, total: int) -> None:
+        self._label, self._total = label, total
+        self._done = self._tenths = 0
+        self._spoke = time.monotonic()
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        share = min(1.0, self._done / self._total) if self._total else 0.0
+        if int(share * 10) > self._tenths and time.monotonic() - self._spoke > QUIET_SECONDS:
+            self._tenths, self._spoke = int(share * 10), time.monotonic()
+            tell(f"{self._label} [{'#' * int(share * WIDTH):<{WIDTH}}] {share:.0%}")

@@ -1,0 +1,74 @@
+"""What every data source is asked, and what it answers."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from macml.runner.data.batches import Batches
+
+
+@dataclass(frozen=True)
+class Request:
+    batch_size: int
+    seed: int
+
+
+@dataclass
+class Data:
+    name: str
+    train: Batches
+    validation: Batches | None
+    test: Batches | None
+    fingerprint: str
+    description: dict[str, Any]
+    """`kind`, `task`, `classes` or `targets`, and the `encoding` that turns raw files into model inputs."""
+    num_outputs: Any
+    """A number, or a dict or list of them where there are several outputs."""
+    train_targets: np.ndarray | None = None
+    """Enough of them to balance the classes or to scale a regression, where they are known."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Arguments for a model's function that asks for them: `statistics` and `vocabulary_size`."""
+
+
+def tell(message: str) -> None:
+    """Say what was decided about the data. The worker's `sys.stderr` reaches the terminal."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def fingerprint(*arrays: Any) -> str:
+    """A hash of the content. A large array is sampled at 1,024 evenly spaced rows, to keep restarts quick."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{array.shape}{array.dtype}".encode())
+        size = int(np.prod(array.shape)) * array.dtype.itemsize
+        if size <= 32 << 20 and isinstance(array, np.ndarray):
+            pieces: Any = [array]
+        else:
+            pieces = (array[rows] for rows in np.array_split(spread(len(array), 1024), 64))
+        for piece in pieces:
+            digest.update(repr(piece.tolist()).encode() if piece.dtype == object else piece.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
+
+
+def statistics(array: Any, rows: np.ndarray, scale: float = 1.0) -> dict[str, list[float]]:
+    """The mean and variance along the last axis, from up to 4 million values of the given rows."""
+    most = max(16, 4_000_000 // max(1, int(np.prod(array.shape[1:]))))
+    chosen = np.sort(rows)[spread(len(rows), most)]
+    width = array.shape[-1] if len(array.shape) > 1 else 1
+    pieces = [array[part].reshape(-1, width) for part in np.array_split(chosen, min(16, len(chosen)))]
+    count = sum(map(len, pieces))
+    mean = sum(piece.sum(axis=0, dtype=np.float64) for piece in pieces) / count
+    variance = sum(np.square(piece - mean).sum(axis=0) for piece in pieces) / count
+    return {
+        "mean": (mean * scale).tolist(),
+        "variance": np.where(variance > 0, variance * scale**2, 1).tolist(),
+    }
