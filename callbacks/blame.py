@@ -1,0 +1,67 @@
+"""Finds the layers that an error or a graph node belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from macml.callbacks.detectors.placement import LayerTree, layer_of, nodes_in, parse_error
+from macml.callbacks.events import Fault
+from macml.callbacks.keras_stack import all_layers
+
+_RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
+
+
+def locate(error_text: str, model: keras.Model | None) -> Fault:
+    """Where in the model a TensorFlow error lies. The kind is left to `diagnose`."""
+    fault = parse_error(error_text)
+    try:
+        return fault if model is None else _within(model, fault, nodes_in(error_text))
+    except Exception:  # A half-made model must not hide the error that is being reported.
+        return fault
+
+
+def alike(model: keras.Model, names: Iterable[str]) -> tuple[str, ...]:
+    """The named layers, and every other of the same class and activation: they run the same kernels."""
+    named = tuple(names)
+    layers = all_layers(model)
+    kinds = [_kind(layer) for layer in layers if layer.name in named]
+    return tuple(dict.fromkeys([*named, *(layer.name for layer in layers if _kind(layer) in kinds)]))
+
+
+def layer_tree(owner: keras.layers.Layer) -> LayerTree:
+    return {layer.name: layer_tree(layer) for layer in _children(owner)}
+
+
+def blamable_layers(owner: keras.layers.Layer) -> list[keras.layers.Layer]:
+    """The layers that a user knows by name, at every depth."""
+    found = [inner for layer in _children(owner) for inner in (*blamable_layers(layer), layer)]
+    return list({id(layer): layer for layer in found if not isinstance(layer, keras.Model)}.values())
+
+
+def _children(owner: keras.layers.Layer) -> list[keras.layers.Layer]:
+    # The insides of a stock layer, such as an LSTM's cell, go by its name.
+    if type(owner).__module__.startswith("keras.") and not isinstance(owner, keras.Model):
+        return []
+    layers = owner._flatten_layers(include_self=False, recursive=False)
+    return [
+        layer for layer in layers if not isinstance(layer, (keras.metrics.Metric, keras.layers.InputLayer))
+    ]
+
+
+def _within(model: keras.Model, fault: Fault, nodes: tuple[str, ...]) -> Fault:
+    tree = layer_tree(model)
+    owners = [name for node in nodes if (name := layer_of(node, model.name, tree))][:1]
+    if fault.recurrent and not owners:
+        owners = [layer.name for layer in blamable_layers(model) if isinstance(layer, _RECURRENT)]
+    optimizer = getattr(getattr(model, "optimizer", None), "name", None)
+    in_update = bool(optimizer and nodes and layer_of(nodes[0], model.name, {optimizer: {}}))
+    return replace(fault, layers=tuple(owners), in_update=fault.in_update or in_update)
+
+
+def _kind(layer: keras.layers.Layer) -> tuple[type, Any]:
+    # What a Lambda runs is its function, as an Activation's is its activation.
+    return type(layer), getattr(layer, "activation", None) or getattr(layer, "function", None)

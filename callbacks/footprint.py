@@ -1,0 +1,57 @@
+"""How much memory a process holds, as its system counts it. No Keras here."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from pathlib import Path
+
+import psutil
+
+_MB = 1 << 20
+# Metal's buffer cache may take a third of RAM before it levels off, and that is no leak.
+_SHARE_OF_RAM = 0.75
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def footprint_mb(pid: int) -> float | None:
+    """The megabytes that the system charges to a process, or None once it is gone."""
+    read = {"darwin": _phys_footprint, "linux": _resident_and_swapped}.get(sys.platform, _resident)
+    try:
+        size = read(pid)
+    except (OSError, psutil.Error):
+        return None
+    return size / _MB if size else None
+
+
+def default_limit_mb() -> float:
+    """What one process may hold: most of the machine's memory, or of its container's."""
+    total = psutil.virtual_memory().total
+    for path in _CGROUP_LIMITS:
+        try:
+            total = min(total, int(Path(path).read_text()))
+        except (OSError, ValueError):
+            continue
+    return _SHARE_OF_RAM * total / _MB
+
+
+@functools.cache
+def _libproc() -> ctypes.CDLL:
+    return ctypes.CDLL("/usr/lib/libproc.dylib")
+
+
+def _phys_footprint(pid: int) -> int:
+    # RSS leaves out compressed pages and can miss Metal's buffers. This is `rusage_info_v0`.
+    usage = (ctypes.c_uint64 * 12)()
+    failed = _libproc().proc_pid_rusage(pid, 0, usage)
+    return 0 if failed else usage[9]
+
+
+def _resident_and_swapped(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith((b"VmRSS:", b"VmSwap:")))
+
+
+def _resident(pid: int) -> int:
+    return psutil.Process(pid).memory_info().rss
