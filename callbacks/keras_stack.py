@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -36,8 +38,72 @@ def metric_state(model: keras.Model) -> list[Any]:
 
 
 def optimizer_state(optimizer: Any) -> list[Any]:
-    variables = optimizer.variables
-    return list(variables if isinstance(variables, list) else variables())
+    """The moments, the step count, the learning rate and the loss scale."""
+    if KERAS_3:
+        return list(optimizer.variables)
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    rate = inner._get_hyper("learning_rate") if is_legacy(inner) else inner._learning_rate
+    scale = getattr(getattr(optimizer, "_loss_scale", None), "_weights", {})
+    return [*inner.variables(), *([rate] if isinstance(rate, tf.Variable) else []), *scale.values()]
+
+
+def is_legacy(optimizer: Any) -> bool:
+    """Whether it is one of Keras 2's `optimizers.legacy`, which update through fused ops already."""
+    return not KERAS_3 and isinstance(optimizer, keras.optimizers.legacy.Optimizer)
+
+
+def learning_rate(optimizer: Any) -> float:
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return float(inner._decayed_lr(tf.float32) if is_legacy(inner) else tf.convert_to_tensor(inner.learning_rate))
+
+
+def moment(optimizer: Any, name: str, variable: Any) -> tf.Variable:
+    """The optimizer's variable for one weight, from the list that it calls `name`."""
+    index = optimizer._get_variable_index(variable) if KERAS_3 else optimizer._index_dict[optimizer._var_key(variable)]
+    return tf_variable(getattr(optimizer, name)[index])
+
+
+def replace_update_step(cls: type, update: Callable[[Any, Any, Any, Any], None]) -> None:
+    """Make `update(optimizer, gradient, variable, learning_rate)` the update of a class, without XLA."""
+    if KERAS_3:
+        cls.update_step = update  # type: ignore[attr-defined]
+        return
+    cls.update_step = lambda self, g, v: update(self, g, v, self.learning_rate)  # type: ignore[attr-defined]
+    cls._update_step_xla = lambda self, g, v, key: self._update_step(g, v)  # type: ignore[attr-defined]
+
+
+def finalize_weights(model: keras.Model) -> None:
+    """What `fit` does last: an optimizer with `use_ema` puts its averages in place of the weights."""
+    finalize = getattr(model.optimizer, "finalize_variable_values", None)
+    if finalize is not None and (KERAS_3 or getattr(model.optimizer, "use_ema", False)):
+        finalize(model.trainable_weights)
+
+
+def steps_per_execution(model: keras.Model) -> int:
+    return int(model.steps_per_execution or 1)
+
+
+def avoid_cudnn(layer: keras.layers.Layer) -> None:
+    """Make a recurrent layer use its plain loop. Neither attribute is part of the layer's saved config."""
+    name = "use_cudnn" if KERAS_3 else "_could_use_gpu_kernel"
+    if hasattr(layer, name):
+        setattr(layer, name, False)
+
+
+@contextmanager
+def uncompiled(model: keras.Model) -> Iterator[None]:
+    """Hide the optimizer, loss and metrics, so that saving stores none of them."""
+    hidden: dict[str, Any] = {"optimizer": None}
+    if KERAS_3:
+        hidden |= {"compiled": False, "_compile_metrics": None, "_compile_loss": None, "_loss_tracker": None}
+    else:
+        hidden |= {"_is_compiled": False, "compiled_metrics": None, "compiled_loss": None}
+    before = {name: vars(model)[name] for name in hidden if name in vars(model)}
+    vars(model).update({name: hidden[name] for name in before})
+    try:
+        yield
+    finally:
+        vars(model).update(before)
 
 
 def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
@@ -45,7 +111,7 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
     if KERAS_3:
         if not optimizer.built:
             optimizer.build(variables)
-    elif isinstance(optimizer, keras.optimizers.legacy.Optimizer):
+    elif is_legacy(optimizer):
         optimizer._create_all_weights(variables)
     else:
         getattr(optimizer, "inner_optimizer", optimizer).build(variables)

@@ -1,0 +1,91 @@
+"""Runs one job in its folder: the supervisor, with the terminal and MLflow reading its events."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+
+from macml.callbacks.events import Notice
+from macml.runner import machine
+from macml.runner.errors import BadInput
+from macml.runner.job import Job
+from macml.runner.story import Story, Summary
+from macml.runner.supervisor.folder import holds_a_run, locked, read_events, store_job, stored_job
+from macml.runner.supervisor.interrupts import Interrupts
+from macml.runner.supervisor.journal import Journal
+from macml.runner.supervisor.opening_plan import opening_plan, resumed_plan
+from macml.runner.supervisor.supervise import Supervisor
+from macml.runner.supervisor.workers import Workers
+from macml.runner.tracking.closing import print_summary
+from macml.runner.tracking.mlflow_thread import MlflowThread
+from macml.runner.tracking.stores import absolute_uri
+from macml.runner.tracking.terminal import Terminal, open_console
+
+__all__ = ["run", "stored_job"]
+
+
+def run(job: Job, folder: Path, *, resume: bool = False, console: Console | None = None) -> Summary:
+    folder, console = folder.absolute(), console or open_console()
+    with contextlib.ExitStack() as held:
+        held.enter_context(locked(folder))
+        if holds_a_run(folder) and not resume:
+            raise BadInput(f"{folder} holds another run. Choose a new folder, or go on with resume={folder}.")
+        before = stored_job(folder) if resume else None
+        job = _with_its_store(job, before)
+        try:
+            store_job(folder, job)
+            journal = held.enter_context(contextlib.closing(Journal(folder)))
+        except OSError as error:
+            raise BadInput(f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder.") from None
+        interrupts = held.enter_context(Interrupts())
+        if (caffeinate := machine.keep_awake()) is not None:
+            held.callback(caffeinate.wait)
+            held.callback(caffeinate.terminate)
+        mlflow_problem = _supervise(job, before, journal, interrupts, console)
+        print_summary(console, journal.story, folder, mlflow_problem)
+        return journal.story.summary(str(folder))
+
+
+def _with_its_store(job: Job, before: Job | None) -> Job:
+    """Fix the MLflow store at launch, so that a resume from another folder finds the same one."""
+    uri = job.settings.mlflow.tracking_uri or (before and before.settings.mlflow.tracking_uri)
+    mlflow = replace(job.settings.mlflow, tracking_uri=absolute_uri(uri or None))
+    return replace(job, settings=replace(job.settings, mlflow=mlflow))
+
+
+def _supervise(job: Job, before: Job | None, journal: Journal, interrupts: Interrupts, console: Console) -> str | None:
+    folder, story = journal.folder, journal.story
+    terminal = Terminal(console, Story(read_events(folder)), live=not job.settings.debug)
+    mlflow = MlflowThread(job, folder, read_events(folder), journal.publish) if job.settings.mlflow.enabled else None
+    journal.readers += filter(None, (terminal, mlflow))
+    with contextlib.closing(terminal):
+        with contextlib.closing(Workers()) as workers:
+            supervisor = Supervisor(job, journal, workers, interrupts)
+            nothing_to_do = before is not None and story.status == "finished" and _epochs(job) == _epochs(before)
+            if nothing_to_do:
+                journal.publish(Notice("This run has finished. To train on, add a larger train.epochs."))
+            else:
+                supervisor.announce()
+            if mlflow is not None:
+                mlflow.start()
+            if before is None:
+                supervisor.run(opening_plan(job, journal.publish))
+            elif not nothing_to_do:
+                _announce_resume(job, before, journal)
+                supervisor.run(resumed_plan(job, before, story, journal.publish))
+        was_interrupted = interrupts.signal is not None
+        return mlflow and mlflow.finish(lambda: interrupts.insisted if was_interrupted else bool(interrupts.signal))
+
+
+def _epochs(job: Job) -> int | None:
+    return job.arguments.get("train", {}).get("epochs")
+
+
+def _announce_resume(job: Job, before: Job, journal: Journal) -> None:
+    text = f"Resuming {job.name} from step {journal.story.resume_point[1]:,}."
+    if _epochs(job) != _epochs(before):
+        text += f" It now runs for {_epochs(job)} epochs, and a schedule that scales with them follows."
+    journal.publish(Notice(text))

@@ -1,0 +1,64 @@
+"""Which remedies a finished run has proved, and for which other jobs the proof holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from macml.callbacks.events import FaultKind as Kind
+from macml.runner.policy import signatures
+from macml.runner.policy.history import Attempt, History
+from macml.runner.policy.plan import Plan, name_of
+
+_WHOLE_JOB = ("model", "optimizer", "data", "batch_size")
+_TRAITS_BY_REMEDY = {
+    "xla_off": (),
+    "fusion_off": (),
+    "legacy_optimizer": ("optimizer",),
+    "arithmetic_off": ("family",),
+    "cudnn_off": ("family",),
+    "pin_to_cpu": ("family",),
+    "micro_batch": _WHOLE_JOB,
+}
+_TRAITS_OF_CPU_BY_KIND = {
+    Kind.PLUGIN_LOAD: (),
+    Kind.SLOW: _WHOLE_JOB,
+    Kind.LEAK: _WHOLE_JOB,
+    Kind.OUT_OF_MEMORY: _WHOLE_JOB,
+}
+_CERTAIN = (Kind.XLA_UNSUPPORTED, Kind.MISSING_KERNEL, Kind.COLOCATION, Kind.PLUGIN_LOAD)
+_OF_THE_MOMENT = (Kind.SLOW, Kind.LEAK, Kind.OUT_OF_MEMORY, Kind.HANG, Kind.NATIVE_CRASH, Kind.COMMAND_BUFFER)
+
+
+@dataclass(frozen=True)
+class Cure:
+    kind: Kind
+    remedy: str
+    traits: tuple[str, ...]
+    """The traits of the job that matter to this fault."""
+    expires: bool
+    """It rests on timing or on the state of the machine, not on the stack alone."""
+
+
+def proven_cures(history: History, last_remedy: str | None, final: Plan) -> list[Cure]:
+    answers = [*(attempt.remedy for attempt in history[1:]), last_remedy]
+    cures = []
+    for attempt, remedy in zip(history, answers, strict=True):
+        if remedy is None or remedy not in final.remedies or "SIGKILL" in attempt.fault.evidence:
+            continue
+        kind = attempt.fault.kind
+        if remedy != "cpu":
+            cures.append(Cure(kind, remedy, _TRAITS_BY_REMEDY[name_of(remedy)], kind in _OF_THE_MOMENT))
+        elif _will_come_again(attempt, history):
+            traits = _TRAITS_OF_CPU_BY_KIND.get(kind, ("family", "optimizer"))
+            cures.append(Cure(kind, remedy, traits, kind in _OF_THE_MOMENT))
+    return cures
+
+
+def _will_come_again(attempt: Attempt, history: History) -> bool:
+    """The CPU cures everything, so it is proof against the GPU only if the fault was no passing one."""
+    fault = attempt.fault
+    if fault.kind is Kind.SLOW and not fault.began_fast:
+        return True
+    if fault.kind in _CERTAIN and signatures.find(fault.evidence, among=frozenset(_CERTAIN)):
+        return True
+    return sum(other.fault.kind is fault.kind for other in history) >= 2

@@ -1,0 +1,82 @@
+"""An attempt's log: repeats folded, size bounded, and each new line checked for a fault."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter, deque
+from pathlib import Path
+
+from macml.callbacks.events import FaultKind
+from macml.runner.policy import signatures
+
+MOST_BYTES = 10 << 20
+_LONGEST_LINE = 16 << 10
+_MOST_REPEATS = 200
+_MOST_PATTERNS = 5000
+_DIGITS = b"0123456789"
+_LIVE = frozenset({FaultKind.COMMAND_BUFFER, FaultKind.HARMLESS})
+
+
+class AttemptLog:
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        self._file = path.open("ab", buffering=0)
+        self._room = MOST_BYTES
+        self._dropped = 0
+        self._torn = b""
+        self._tail: deque[bytes] = deque(maxlen=300)
+        # Lines that differ only in their digits are the same line with another time stamp.
+        self._allowance: dict[bytes, int] = {}
+        self._folded: Counter[bytes] = Counter()
+        self._examples: dict[bytes, bytes] = {}
+
+    def add_native(self, data: bytes) -> str | None:
+        """Take the worker's stderr, and return a line that tells of a failed command buffer, if any."""
+        *lines, self._torn = (self._torn + data).split(b"\n")
+        if len(self._torn) > _LONGEST_LINE:
+            lines.append(self._torn)
+            self._torn = b""
+        alarm, kept = None, []
+        for line in lines:
+            line = line[:_LONGEST_LINE]
+            pattern = line.translate(None, _DIGITS)
+            allowance = self._allowance.get(pattern)
+            if allowance is None:
+                match = signatures.find(line.decode(errors="replace"), among=_LIVE)
+                if match is not None and match.kind is FaultKind.COMMAND_BUFFER:
+                    alarm = alarm or match.line
+                allowance = 1 if match is not None and match.kind is FaultKind.HARMLESS else _MOST_REPEATS
+                if len(self._allowance) >= _MOST_PATTERNS:
+                    kept.append(line)
+                    continue
+                self._examples[pattern] = line
+            if allowance:
+                self._allowance[pattern] = allowance - 1
+                kept.append(line)
+            else:
+                self._folded[pattern] += 1
+        self._tail.extend(kept)
+        if kept:
+            self.write(b"\n".join(kept) + b"\n")
+        return alarm
+
+    def write(self, data: bytes, *, always: bool = False) -> None:
+        if len(data) > self._room and not always:
+            self._room, self._dropped = 0, self._dropped + len(data)
+            return
+        self._room -= len(data)
+        with contextlib.suppress(OSError):  # The journal reports a full disk.
+            self._file.write(data)
+
+    @property
+    def tail(self) -> str:
+        return b"\n".join((*self._tail, self._torn)).decode(errors="replace")
+
+    def close(self) -> None:
+        self.write(self._torn)
+        if self._dropped:
+            heading = f"[{self._dropped:,} bytes left out, past the log's limit. The last lines follow.]\n"
+            self.write(f"{heading}{self.tail}\n".encode(), always=True)
+        for pattern, count in self._folded.most_common(100):
+            self.write(f"[{count:,} more like this] ".encode() + self._examples[pattern] + b"\n", always=True)
+        self._file.close()

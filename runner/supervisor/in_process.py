@@ -1,0 +1,46 @@
+"""`debug=true`: the attempt runs inside the supervisor, so that `breakpoint()` has the terminal."""
+
+from __future__ import annotations
+
+import importlib
+import os
+
+from macml.callbacks import events as e
+from macml.runner.policy.diagnosis import Evidence, diagnose
+from macml.runner.protocol import Assignment, Pulse
+from macml.runner.supervisor.interrupts import Interrupts
+from macml.runner.supervisor.journal import Journal
+from macml.runner.supervisor.process import Launch
+from macml.runner.supervisor.watch import Ending
+
+
+class _DirectLink:
+    def __init__(self, journal: Journal, interrupts: Interrupts) -> None:
+        self._journal, self._interrupts = journal, interrupts
+        self.pulse = Pulse()
+        self.last: e.Event | None = None
+
+    @property
+    def told_to_stop(self) -> bool:
+        return self._interrupts.signal is not None
+
+    def send(self, event: e.Event) -> None:
+        self.last = event
+        self._journal.publish(event)
+
+    def ask(self, event: e.FaultSeen) -> None:
+        self.send(event)
+        self.send(e.Notice(f"{event.fault.kind}: {event.fault.evidence}. With debug=true no remedy is applied."))
+
+
+def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interrupts) -> Ending:
+    launch, link = Launch.of(assignment.plan), _DirectLink(journal, interrupts)
+    os.environ.update(launch.environment())
+    # By name, because this is the one case in which a supervisor loads the worker, and TensorFlow with it.
+    importlib.import_module("macml.runner.worker.main").attempt(link, launch.load_plugin, lambda: assignment)
+    step = link.pulse.read().step
+    if isinstance(link.last, e.ErrorRaised):
+        device = journal.story.attempts[-1].device
+        evidence = Evidence(device=device, error=link.last, step=step, importing=link.last.origin == "import")
+        return Ending(fault=diagnose(evidence), error=link.last, last_step=step)
+    return Ending(finished=isinstance(link.last, e.JobEnded) and link.last.finished, last_step=step)

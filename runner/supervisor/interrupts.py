@@ -1,0 +1,36 @@
+"""Ctrl-C, SIGTERM and SIGHUP, counted instead of raised, so that the run can save before it exits."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self.insisted = False
+        """A second Ctrl-C: do not wait for a checkpoint."""
+        self._before: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Interrupts:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                # An ignored SIGHUP is nohup at work.
+                if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+                    self._before[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    @property
+    def exit_status(self) -> int:
+        return 130 if self.signal == signal.SIGINT else 143
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.insisted = self.insisted or (self.signal is not None and number == signal.SIGINT)
+        self.signal = self.signal or number

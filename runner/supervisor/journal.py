@@ -1,0 +1,80 @@
+"""Where every event goes: to `events.jsonl`, into the story and `summary.json`, and on to the readers."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from macml.callbacks import events as e
+from macml.runner import checkpoint_files
+from macml.runner.files import write_json
+from macml.runner.story import Story
+from macml.runner.supervisor.folder import read_events
+
+_CHANGE_THE_SUMMARY = (e.RunStarted, e.AttemptStarted, e.PlanApplied, e.AttemptEnded, e.Tracked, e.RunEnded)
+_RESERVE_BYTES = 256 * 1024
+
+
+class Journal:
+    def __init__(self, folder: Path, readers: Sequence[e.Report] = ()) -> None:
+        self.folder = folder
+        self.story = Story(read_events(folder))
+        self.readers = list(readers)
+        self.disk_error: OSError | None = None
+        self._lock = threading.RLock()  # The MLflow thread publishes too.
+        self._file = (folder / "events.jsonl").open("a+b", buffering=0)
+        if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
+            self._file.write(b"\n")
+        # Given up when the disk fills, so that there is still room to say so.
+        self._reserve = folder / ".reserve"
+        self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+
+    def publish(self, event: e.Event) -> None:
+        with self._lock:
+            if self._file.closed:
+                return
+            if not isinstance(event, e.Printed):
+                self.story.add(event)
+                self._store(event)
+            for reader in self.readers:
+                reader(event)
+            if isinstance(event, e.CheckpointSaved) and self.disk_error is None:
+                if event.trusted:
+                    self.publish(e.Committed(event.step, event.fit))
+                self.prune(keep=2)
+
+    def prune(self, keep: int) -> None:
+        """Delete older checkpoints, but for the last of each earlier fit call."""
+        wanted = {*self.story.saved[-keep:], *self.story.committed[-keep:]}
+        last_of_fit = dict(checkpoint_files.on_disk(self.folder).keys())
+        latest = self.story.resume_point
+        wanted.update(place for place in last_of_fit.items() if place[0] < latest[0])
+        checkpoint_files.discard(self.folder, lambda place: place < latest and place not in wanted)
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+            self._reserve.unlink(missing_ok=True)
+
+    def _store(self, event: e.Event) -> None:
+        line = e.encode(event).encode() + b"\n"
+        try:
+            self._write(line, event)
+        except OSError as error:
+            self.disk_error = self.disk_error or error
+            self._reserve.unlink(missing_ok=True)
+            try:
+                self._write(b"\n" + line, event)
+            except OSError:
+                return
+
+    def _write(self, line: bytes, event: e.Event) -> None:
+        while line:
+            line = line[self._file.write(line) :]
+        if isinstance(event, e.CheckpointSaved):
+            # A checkpoint counts only once the journal names it, also after a power cut.
+            os.fsync(self._file.fileno())
+        if isinstance(event, _CHANGE_THE_SUMMARY):
+            write_json(self.folder / "summary.json", self.story.summary(str(self.folder)).to_json())

@@ -1,0 +1,46 @@
+"""The plan of a run's first attempt: the user's word, the safe default, and what cured this job before."""
+
+from __future__ import annotations
+
+from macml.callbacks.events import Notice, Report
+from macml.runner import machine
+from macml.runner.job import Job
+from macml.runner.policy.plan import Plan, first_plan, name_of, parse_remedies
+from macml.runner.story import Story
+from macml.runner.supervisor import remembered
+
+
+def opening_plan(job: Job, report: Report) -> Plan:
+    device, fallback = job.settings.device, job.settings.fallback
+    plan = first_plan(device, parse_remedies(fallback.start_with or ()))
+    if plan.device == "cpu" or not fallback.enabled:
+        return plan
+    if fallback.start_with is None and machine.installed("tensorflow-metal"):
+        plan = plan.adding("fusion_off")
+        report(
+            Notice(
+                "Starting with fusion_off: tensorflow-metal's fused Dense kernel drops its activation. "
+                "'fallback.start_with=[]' overrides this."
+            )
+        )
+    for lesson in remembered.recall(job) if fallback.remember else ():
+        allowed = lesson.remedy != "cpu" or (device == "auto" and (fallback.race or lesson.kind != "slow"))
+        if allowed and plan.device == "gpu" and lesson.remedy not in plan.remedies:
+            plan = plan.adding(lesson.remedy)
+            report(
+                Notice(
+                    f"Starting with {name_of(lesson.remedy)}, remembered from {lesson.day}, when it cured "
+                    f"{lesson.kind} on this stack. fallback.remember=false starts afresh."
+                )
+            )
+    return plan
+
+
+def resumed_plan(job: Job, before: Job, story: Story, report: Report) -> Plan:
+    """The plan that the run had reached, unless the user has since asked for another."""
+    if not story.attempts or job.settings.fallback.start_with != before.settings.fallback.start_with:
+        return opening_plan(job, report)
+    last = story.attempts[-1]
+    if last.device == "cpu" and "cpu" not in last.remedies:
+        return opening_plan(job, report)
+    return first_plan(job.settings.device, last.remedies)

@@ -1,0 +1,160 @@
+"""One worker process and its pipes. It imports TensorFlow at once, and then waits for its assignment."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+import psutil
+
+from macml.callbacks.events import Event, decode
+from macml.runner.policy.plan import Plan
+from macml.runner.protocol import Pulse
+
+# A fresh interpreter for each attempt: a forked child cannot use Metal. The working directory leaves the
+# path, so that a user's `random.py` cannot shadow what TensorFlow imports.
+_START = "import sys; sys.path[:] = filter(None, sys.path); from macml.runner.worker.main import main; main()"
+
+# macOS has no parent-death signal, and a thread cannot act while native code holds the GIL. This shell can:
+# the pipe that it reads closes when the supervisor dies.
+_REAPER = "exec 3<&0; (read -r line <&3 || kill -9 {pid}) &"
+
+_PIPE_CAPACITY = 1 << 20
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The part of a plan that must hold before TensorFlow is imported."""
+
+    load_plugin: bool
+    fusion_off: bool
+
+    @classmethod
+    def of(cls, plan: Plan) -> Launch:
+        return cls(load_plugin=plan.device == "gpu", fusion_off=plan.has("fusion_off"))
+
+    def environment(self) -> dict[str, str]:
+        # oneDNN doubles the speed of convolutions, and TensorFlow leaves it off on many x86 chips.
+        defaults = {"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {}
+        forced = {"KERAS_BACKEND": "tensorflow", "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
+        if self.fusion_off:
+            forced["TURN_OFF_REMAPPER"] = "1"
+        return {**defaults, **os.environ, **forced}
+
+
+@dataclass(frozen=True)
+class Output:
+    events: list[Event]
+    native: bytes
+    """File descriptor 2: TensorFlow, the plugin and the system."""
+    stdout: bytes
+    stderr: bytes
+    """Python's `sys.stderr`: the user's."""
+
+
+class WorkerProcess:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self._files = contextlib.ExitStack()
+        pulse_file = self._files.enter_context(tempfile.TemporaryFile())
+        pulse_file.truncate(Pulse.SIZE)
+        self.pulse = Pulse(pulse_file.fileno())
+        self._stacks = self._files.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+        orders, self._orders = os.pipe()
+        self._readers, (events, native, stdout, stderr) = zip(*(os.pipe() for _ in range(4)), strict=True)
+        passed = (orders, events, stderr, pulse_file.fileno(), self._stacks.fileno())
+        self._process = _spawn(
+            [sys.executable, "-c", _START, str(int(launch.load_plugin)), *map(str, passed)],
+            env=launch.environment(),
+            stdout=stdout,
+            stderr=native,
+            pass_fds=passed,
+        )
+        for descriptor in (orders, events, native, stdout, stderr):
+            os.close(descriptor)
+        self.pid = self._process.pid
+        self.stats = psutil.Process(self.pid)
+        self._open = set(self._readers)
+        self._torn_event = b""
+        self._reaper = _start_reaper(self.pid)
+
+    @property
+    def return_code(self) -> int | None:
+        return self._process.poll()
+
+    def tell(self, line: str) -> None:
+        data = line.encode() + b"\n"
+        with contextlib.suppress(BrokenPipeError):
+            while data:
+                data = data[os.write(self._orders, data) :]
+
+    def read(self, timeout: float) -> Output:
+        """Whatever has come. The events are read first, so every line written before them is here too."""
+        select.select(list(self._open), [], [], timeout if self._open else min(timeout, 0.01))
+        events, native, stdout, stderr = map(self._take, self._readers)
+        *lines, self._torn_event = (self._torn_event + events).split(b"\n")
+        return Output(list(filter(None, map(decode, lines))), native, stdout, stderr)
+
+    def _take(self, descriptor: int) -> bytes:
+        if descriptor not in self._open or not select.select([descriptor], [], [], 0)[0]:
+            return b""
+        data = os.read(descriptor, _PIPE_CAPACITY)
+        if not data:
+            self._open.discard(descriptor)
+        return data
+
+    def stacks(self) -> str:
+        """Where each Python thread is. faulthandler answers from a signal handler, so it needs no GIL."""
+        self._stacks.truncate(0)
+        self._process.send_signal(signal.SIGUSR2)
+        text, deadline = b"", time.monotonic() + 2
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            text, before = os.pread(self._stacks.fileno(), _PIPE_CAPACITY, 0), text
+            if text and text == before:
+                break
+        return text.decode(errors="replace")
+
+    def kill(self) -> None:
+        """End the worker and whatever it started, and reap it."""
+        if self._process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for child in self.stats.children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        child.kill()
+            self._process.kill()
+            self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._reaper, b"\n")
+        for descriptor in (self._reaper, self._orders, *self._readers):
+            os.close(descriptor)
+        self._files.close()
+
+
+def _spawn(command: list[str], **options: object) -> subprocess.Popen[bytes]:
+    # A signal mask survives exec, so the worker is safe from these until it has set its own handlers.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGUSR2})
+    try:
+        return subprocess.Popen(command, **options)  # type: ignore[call-overload]
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start_reaper(pid: int) -> int:
+    reading, writing = os.pipe()
+    quiet = subprocess.DEVNULL
+    script = _REAPER.format(pid=pid)
+    subprocess.run(["/bin/sh", "-c", script], stdin=reading, stdout=quiet, stderr=quiet, start_new_session=True)
+    os.close(reading)
+    return writing

@@ -1,0 +1,178 @@
+"""The supervisor: start an attempt, watch it, diagnose its end, choose the next plan."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import uuid
+from dataclasses import replace
+
+from macml.callbacks import events as e
+from macml.callbacks.events import Fault
+from macml.runner import checkpoint_files, machine
+from macml.runner.job import Job
+from macml.runner.policy.history import Attempt, History, Rules
+from macml.runner.policy.ladder import Continue, GiveUp, Verdict, next_plan
+from macml.runner.policy.plan import RESTARTS, Plan
+from macml.runner.protocol import Assignment
+from macml.runner.supervisor import remembered
+from macml.runner.supervisor.attempt_log import AttemptLog
+from macml.runner.supervisor.folder import log_path
+from macml.runner.supervisor.in_process import run_in_process
+from macml.runner.supervisor.interrupts import Interrupts
+from macml.runner.supervisor.journal import Journal
+from macml.runner.supervisor.move_review import MoveReview
+from macml.runner.supervisor.watch import Ending, Referee, Watch
+from macml.runner.supervisor.workers import Workers
+
+
+class Supervisor:
+    def __init__(self, job: Job, journal: Journal, workers: Workers, interrupts: Interrupts) -> None:
+        self._job, self._journal, self._workers, self._interrupts = job, journal, workers, interrupts
+        self._story = journal.story
+        settings = job.settings
+        self._rules = Rules(
+            enabled=settings.fallback.enabled and not settings.debug,
+            allow_cpu=settings.device != "gpu",
+            race=settings.fallback.race,
+            hang_limit_set=settings.monitor.hang_seconds is not None,
+            memory_limit_set=settings.monitor.memory_limit_mb is not None,
+        )
+        self._history: History = ()
+        self._remedy: str | None = None
+        self._review = MoveReview((), None, None, journal.publish)
+
+    def announce(self) -> None:
+        before = self._story.started
+        key = before.key if before else uuid.uuid4().hex
+        self._journal.publish(e.RunStarted(key, self._job.name, machine.stack(), resumed=before is not None))
+
+    def run(self, plan: Plan) -> None:
+        ended = self._climb(plan)
+        if ended.status == "finished":
+            self._journal.prune(keep=1)
+        self._journal.publish(ended)
+
+    def _climb(self, plan: Plan) -> e.RunEnded:
+        while True:
+            ending = self._attempt(plan)
+            if ending.finished:
+                self._remember()
+                return e.RunEnded("finished", 0)
+            if (failure := self._full_disk(ending)) is not None:
+                return failure
+            if ending.fault is None:
+                return e.RunEnded("interrupted", self._interrupts.exit_status)
+            self._history += (self._as_history(ending.fault, alive=ending.verdict is not None),)
+            verdict = ending.verdict or next_plan(self._history, self._rules)
+            if not isinstance(verdict, Continue):
+                return self._failure(ending, ending.fault, verdict)
+            plan, self._remedy = verdict.plan, verdict.remedy
+            self._announce_change(ending.fault, verdict)
+            if self._interrupts.signal is not None:
+                return e.RunEnded("interrupted", self._interrupts.exit_status)
+
+    def _attempt(self, plan: Plan) -> Ending:
+        story, number = self._story, len(self._story.attempts) + 1
+        self._discard_uncounted_checkpoints()
+        settings = self._job.settings
+        assignment = Assignment(
+            self._job,
+            plan,
+            str(self._journal.folder),
+            # Sums on the CPU are exact across processes only at one thread count.
+            threads=story.applied.threads if story.applied else machine.compute_threads(),
+            after_fault=any(attempt.fault for attempt in story.attempts),
+            race=self._rules.enabled and self._rules.race and self._rules.allow_cpu and not self._has_raced(),
+        )
+        restart = self._remedy if self._remedy in RESTARTS else None
+        self._journal.publish(e.AttemptStarted(number, plan.device, plan.remedies, restart))
+        self._review = MoveReview(self._history, self._remedy, settings.fallback.max_slowdown, self._journal.publish)
+        if settings.debug:
+            ending = run_in_process(assignment, self._journal, self._interrupts)
+        else:
+            referee = Referee(
+                self._judge, lambda: self._review.look_at(story.attempts[-1]), lambda: self._workers.prepare(plan)
+            )
+            with (
+                contextlib.closing(AttemptLog(log_path(self._journal.folder, number))) as log,
+                contextlib.closing(self._workers.take(plan)) as worker,
+            ):
+                ending = Watch(worker, assignment, log, self._journal, self._interrupts, referee).until_the_end()
+        self._journal.publish(e.AttemptEnded(number, ending.last_step, ending.fault))
+        return ending
+
+    def _has_raced(self) -> bool:
+        """A measured move settles the race, unless the remedy being tried was itself meant to win it."""
+        return self._remedy != "legacy_optimizer" and ("cpu", "step") in self._story.timings
+
+    def _discard_uncounted_checkpoints(self) -> None:
+        """Those that were rolled back, or that a dying worker wrote and never reported."""
+        folder, story = self._journal.folder, self._story
+        if story.attempts:
+            checkpoint_files.discard(folder, lambda place: not story.saved or place > story.resume_point)
+        for scratch in (*folder.glob(".partial-*.keras"), *folder.glob("checkpoints/.partial-*")):
+            scratch.unlink(missing_ok=True)
+
+    def _judge(self, fault: Fault) -> Verdict:
+        return self._review.verdict or next_plan((*self._history, self._as_history(fault, alive=True)), self._rules)
+
+    def _as_history(self, fault: Fault, alive: bool) -> Attempt:
+        attempt = self._story.attempts[-1]
+        can_save = alive and fault.kind in (e.FaultKind.LEAK, e.FaultKind.SLOW)
+        past = Attempt(
+            Plan(attempt.device, attempt.remedies),
+            fault,
+            self._remedy,
+            alive,
+            steps_done=attempt.steps_done,
+            steps_kept=attempt.steps_done if can_save else attempt.steps_kept,
+            steps_left=attempt.steps_left,
+            seconds=attempt.ended - attempt.started,
+            seconds_per_step=attempt.pace.seconds_per_step,
+            cpu_seconds_per_step=self._story.cpu_seconds_per_step,
+        )
+        if (fit := attempt.fit) is None:
+            return past
+        return replace(
+            past, batch_size=fit.batch_size, random_layers=fit.random_layers, unfit_remedies=fit.unfit_remedies
+        )
+
+    def _announce_change(self, fault: Fault, verdict: Continue) -> None:
+        trusted = self._story.committed if verdict.roll_back else self._story.saved
+        fit, step = trusted[-1] if trusted else (0, 0)
+        remedies = () if verdict.remedy is None else (verdict.remedy,)
+        self._journal.publish(e.PlanChanged(fault, remedies, step, verdict.taken_back, fit))
+
+    def _full_disk(self, ending: Ending) -> e.RunEnded | None:
+        error = self._journal.disk_error
+        if ending.error is not None and ending.error.origin == "disk":
+            problem = ending.error.message
+        elif error is not None:
+            problem = "the disk is full" if error.errno == errno.ENOSPC else str(error.strerror)
+        else:
+            return None
+        step = self._story.resume_point[1]
+        whole = f" The checkpoint at step {step:,} is whole." if self._story.saved else ""
+        return e.RunEnded("failed", 1, f"Cannot write to the run folder: {problem}.{whole} Make room, then resume.")
+
+    def _failure(self, ending: Ending, fault: Fault, verdict: Verdict) -> e.RunEnded:
+        error, before = ending.error, self._story.attempts[-2:-1]
+        if error is not None and error.origin == "input":
+            return e.RunEnded("failed", 2, error.message)
+        cause = f"{fault.evidence[:1].upper()}{fault.evidence[1:]}".rstrip(".") + "."
+        if fault.kind is e.FaultKind.INSTALL:
+            cause = f"TensorFlow cannot be imported. {cause} Install macml-train again in a fresh environment."
+        elif before and before[0].fault and before[0].fault.kind is fault.kind and before[0].device == "gpu":
+            if fault.kind is e.FaultKind.USER_ERROR and self._remedy == "cpu":
+                cause = f"The CPU fails the same way, so the cause is in the model or its data. {cause}"
+        if isinstance(verdict, GiveUp) and verdict.reason:
+            cause += f" {verdict.reason}"
+        if error is None:
+            return e.RunEnded("failed", 1, cause)
+        return e.RunEnded("failed", error.exit_status, cause, error.traceback)
+
+    def _remember(self) -> None:
+        if self._job.settings.fallback.remember and self._history:
+            last = self._story.attempts[-1]
+            remembered.learn(self._job, self._history, self._remedy, Plan(last.device, last.remedies))

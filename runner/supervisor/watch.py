@@ -1,0 +1,217 @@
+"""Watches one attempt from its assignment to its end."""
+
+from __future__ import annotations
+
+import codecs
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from macml.callbacks import events as e
+from macml.callbacks.events import Fault, FaultKind
+from macml.runner import machine
+from macml.runner.policy.diagnosis import Evidence, diagnose
+from macml.runner.policy.ladder import Tolerate, Verdict
+from macml.runner.policy.pace import LONG_RUN_SECONDS
+from macml.runner.protocol import GO_ON, STOP, Activity, Assignment
+from macml.runner.supervisor.attempt_log import AttemptLog
+from macml.runner.supervisor.interrupts import Interrupts
+from macml.runner.supervisor.journal import Journal
+from macml.runner.supervisor.process import Output, WorkerProcess
+from macml.runner.supervisor.vitals import Vitals
+from macml.runner.supervisor.watchdog import Expectations, Watchdog
+
+_TICK_SECONDS = 0.1
+_EXIT_SECONDS = 60.0
+_STANDBY_AFTER_SECONDS = 20.0
+_WEIGHTS_ARE_SOUND = (FaultKind.LEAK, FaultKind.SLOW, FaultKind.OUT_OF_MEMORY)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Neither finished nor at fault means that it was told to stop."""
+
+    finished: bool = False
+    fault: Fault | None = None
+    verdict: Verdict | None = None
+    """Set when the fault was judged while the worker still lived."""
+    error: e.ErrorRaised | None = None
+    last_step: int = 0
+
+
+@dataclass(frozen=True)
+class Referee:
+    """What an attempt's watcher asks of the run."""
+
+    judge: Callable[[Fault], Verdict]
+    review_pace: Callable[[], Fault | None]
+    prepare_standby: Callable[[], None]
+
+
+class Watch:
+    def __init__(
+        self,
+        worker: WorkerProcess,
+        assignment: Assignment,
+        log: AttemptLog,
+        journal: Journal,
+        interrupts: Interrupts,
+        referee: Referee,
+    ) -> None:
+        self._worker, self._assignment, self._log = worker, assignment, log
+        self._journal, self._interrupts, self._referee = journal, interrupts, referee
+        self._attempt = journal.story.attempts[-1]
+        monitor = assignment.job.settings.monitor
+        self._watchdog = Watchdog(monitor.hang_seconds)
+        self._vitals = Vitals(worker.stats, monitor.memory_limit_mb)
+        self._text = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
+        self._ending = Ending()
+        self._job_ended: e.JobEnded | None = None
+        self._imported = self._fitting = self._stop_sent = self._killed = False
+        self._cpu_timed: e.DeviceTimed | None = None
+        self._tolerated: set[FaultKind] = set()
+
+    def until_the_end(self) -> Ending:
+        self._worker.tell(self._assignment.to_line())
+        while not self._killed:
+            exited = self._worker.return_code is not None
+            self._take(self._worker.read(0 if exited else _TICK_SECONDS))
+            if exited:
+                break
+            self._heed_interrupts()
+            self._check_vitals()
+        self._log.add_native(self._worker.read(0).native)
+        return self._conclude()
+
+    def _take(self, output: Output) -> None:
+        # The log comes first: a checkpoint written after a failed command buffer must never count.
+        alarm = self._log.add_native(output.native)
+        for stream, data in (("stdout", output.stdout), ("stderr", output.stderr)):
+            if data:
+                self._log.write(data)
+                self._journal.publish(e.Printed(self._text[stream].decode(data), stream))
+        if alarm is not None and self._job_ended is None:
+            self._on_fault(Fault(FaultKind.COMMAND_BUFFER, alarm))
+        for event in output.events:
+            if not self._killed:
+                self._on_event(event)
+
+    def _on_event(self, event: e.Event) -> None:
+        self._journal.publish(event)
+        match event:
+            case e.PlanApplied():
+                self._imported = True
+            case e.FitStarted() | e.FitEnded():
+                self._fitting = isinstance(event, e.FitStarted)
+            case e.DeviceTimed(device="cpu", part="gradients"):
+                self._cpu_timed = event
+            case e.FaultSeen():
+                self._on_fault(event.fault)
+                self._worker.tell(GO_ON)  # It waits for an answer; any `stop` has gone before.
+            case e.StepsEnded():
+                self._on_steps(event)
+            case e.ErrorRaised():
+                self._log.write(event.traceback.encode(), always=True)
+                self._ending = replace(self._ending, error=event)
+            case e.JobEnded():
+                self._job_ended = event
+
+    def _on_steps(self, event: e.StepsEnded) -> None:
+        if (fault := self._referee.review_pace()) is not None:
+            self._on_fault(fault)
+        attempt = self._attempt
+        if attempt.first_step_at is not None and event.time - attempt.first_step_at > _STANDBY_AFTER_SECONDS:
+            left = attempt.steps_left
+            if left is None or left * event.seconds / event.count > LONG_RUN_SECONDS:
+                self._referee.prepare_standby()
+
+    def _on_fault(self, fault: Fault, *, responsive: bool = True) -> None:
+        if fault.step is None:
+            fault = replace(fault, step=self._worker.pulse.read().step)
+        save_first = responsive and fault.kind in _WEIGHTS_ARE_SOUND
+        if self._stop_sent and save_first:
+            return
+        verdict = self._referee.judge(fault)
+        if isinstance(verdict, Tolerate):
+            if fault.kind not in self._tolerated:
+                self._tolerated.add(fault.kind)
+                self._journal.publish(e.Notice(f"Step {fault.step:,}: {fault.evidence.rstrip('.')}. Going on."))
+            return
+        self._ending = replace(self._ending, fault=fault, verdict=verdict)
+        if save_first:
+            self._stop()
+        else:
+            self._kill()
+
+    def _heed_interrupts(self) -> None:
+        if self._interrupts.insisted or self._journal.disk_error is not None:
+            self._kill()
+        elif self._interrupts.signal is not None and not self._stop_sent and self._job_ended is None:
+            if self._fitting:
+                self._journal.publish(e.Notice("Saving a checkpoint, then stopping. A second Ctrl-C stops at once."))
+                self._stop()
+            else:
+                self._kill()
+
+    def _check_vitals(self) -> None:
+        now, beat, vitals = time.monotonic(), self._worker.pulse.read(), self._vitals
+        if (sample := vitals.sample(now, beat.step, training=self._attempt.steps_done > 0)) is not None:
+            self._journal.publish(sample)
+        last_word = self._job_ended or self._ending.error
+        if last_word is not None:
+            if time.time() - last_word.time > _EXIT_SECONDS:
+                self._kill()
+            return
+        self._watchdog.saw(beat, now, cpu_seconds=vitals.cpu_seconds, stopped=vitals.stopped)
+        expected = self._expectations()
+        if self._killed or not self._watchdog.is_overdue(expected):
+            return
+        stacks = self._worker.stacks()
+        if self._worker.pulse.read().number != beat.number:
+            return
+        finding = self._watchdog.judge(stacks, expected)
+        if finding is not None:
+            self._log.write(f"\nThe worker is silent. Its stacks:\n{stacks}\n".encode(), always=True)
+        if isinstance(finding, Fault):
+            self._on_fault(finding, responsive=False)
+        elif finding is not None:
+            self._journal.publish(finding)
+
+    def _expectations(self) -> Expectations:
+        attempt, timed = self._attempt, self._cpu_timed
+        usual = Expectations(attempt.pace.seconds_per_step, bool(attempt.fit and attempt.fit.varying_shapes))
+        if not self._assignment.race or timed is None or attempt.steps_done >= 2:
+            return usual
+        warm_up = timed.time - attempt.fit.time if attempt.fit else 0.0
+        return replace(usual, racing_against=timed.seconds, warm_up_seconds=warm_up)
+
+    def _stop(self) -> None:
+        self._stop_sent = True
+        self._worker.tell(STOP)
+
+    def _kill(self) -> None:
+        self._killed = True
+        self._worker.kill()
+
+    def _conclude(self) -> Ending:
+        beat = self._worker.pulse.read()
+        ending = replace(self._ending, last_step=beat.step)
+        if self._job_ended is not None and self._job_ended.finished:
+            return Ending(finished=True, last_step=beat.step)
+        if ending.fault is not None or self._job_ended is not None or (self._killed and ending.error is None):
+            return ending
+        if ending.error is None and self._interrupts.signal is not None:
+            return ending
+        evidence = Evidence(
+            log=self._log.tail,
+            device=self._attempt.device,
+            error=ending.error,
+            return_code=self._worker.return_code,
+            step=beat.step,
+            importing=not self._imported and beat.activity is Activity.IMPORTING,
+            plugin_in_play=self._worker.launch.load_plugin and bool(machine.plugins()),
+            at_first_update=self._fitting and self._attempt.steps_done == 0,
+            memory_share=self._vitals.memory_share,
+            memory_was_climbing=self._vitals.memory_was_climbing,
+        )
+        return replace(ending, fault=diagnose(evidence))

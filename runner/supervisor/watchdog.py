@@ -1,0 +1,114 @@
+"""Decides when a silent worker has hung. Pure: time, pulse and stacks are arguments."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from macml.callbacks.events import Fault, FaultKind, Notice
+from macml.runner.policy.pace import duration
+from macml.runner.protocol import Activity, Beat
+
+HANG_SECONDS = 30.0
+HANG_STEPS = 300
+PATIENT_SECONDS = 600.0
+"""For a first step, a new shape, importing and user code."""
+_LONGEST_TICK = 2.0
+_IDLE_SHARE = 0.02
+_RACE_SECONDS = 20.0
+_RACE_STEPS = 30
+
+_INPUT_FRAME = re.compile(r" in generator_py_func$|data_adapter\w*\.py\"|macml/runner/data/|/runner/data/", re.M)
+_ITERATOR_FRAME = re.compile(r"gen_dataset_ops\.py\"|iterator_ops\.py\"")
+_NATIVE_CALL = re.compile(r"tensorflow/python/(eager/(execute|context)|ops/gen_\w+|framework/(ops|constant_op))\.py")
+
+
+@dataclass(frozen=True)
+class Expectations:
+    seconds_per_step: float | None = None
+    varying_shapes: bool = False
+    racing_against: float | None = None
+    """The CPU's seconds a step, while the GPU has yet to show that it can take one."""
+    warm_up_seconds: float = 0.0
+    """What the CPU needed to trace and compile."""
+
+
+class Watchdog:
+    def __init__(self, hang_seconds: float | None = None) -> None:
+        self._hang_seconds = hang_seconds
+        self._beat = Beat(-1, Activity.IMPORTING, 0)
+        self._now: float | None = None
+        self._silence = 0.0
+        self._cpu_seconds = self._cpu_seconds_at_beat = 0.0
+        self._next_look = 0.0
+        self._warned = False
+
+    def saw(self, beat: Beat, now: float, *, cpu_seconds: float = 0.0, stopped: bool = False) -> None:
+        tick, self._now = (0.0 if self._now is None else now - self._now), now
+        self._cpu_seconds = cpu_seconds
+        if beat.number != self._beat.number:
+            self._beat, self._cpu_seconds_at_beat = beat, cpu_seconds
+            self._silence = self._next_look = 0.0
+            self._warned = False
+        elif not stopped and tick <= _LONGEST_TICK:
+            # A longer tick means that the supervisor itself was stopped or asleep.
+            self._silence += tick
+
+    def is_overdue(self, expected: Expectations) -> bool:
+        """Whether the silence is long enough to look at the worker's stacks."""
+        limit = min(self._limit(expected), self._race_limit(expected))
+        return self._silence > max(limit, self._next_look)
+
+    def judge(self, stacks: str, expected: Expectations) -> Fault | Notice | None:
+        self._next_look = self._silence * 1.25
+        activity, silence = self._beat.activity, duration(self._silence)
+        innermost = _innermost_of_main_thread(stacks)
+        waits_for_input = bool(_INPUT_FRAME.search(stacks) or _ITERATOR_FRAME.search(innermost))
+        in_tensorflow = bool(_NATIVE_CALL.search(innermost)) and not waits_for_input
+        if self._silence > self._race_limit(expected) and in_tensorflow:
+            cpu = duration(expected.racing_against or 0.0)
+            evidence = f"the GPU has spent {silence} on a step that the CPU does in about {cpu}"
+            return Fault(FaultKind.SLOW, evidence, seconds_per_step=self._silence)
+        if self._silence <= self._limit(expected):
+            return None
+        if activity is Activity.USER_CODE or (waits_for_input and activity is not Activity.IMPORTING):
+            idle = self._cpu_seconds - self._cpu_seconds_at_beat < _IDLE_SHARE * self._silence
+            limited = self._hang_seconds is not None and self._silence > self._patient_limit(expected)
+            if not (limited or (in_tensorflow and idle)):
+                return self._warn_once("the input pipeline" if waits_for_input else "the job's own code")
+            return Fault(FaultKind.HANG, f"the worker has been silent for {silence}, outside a step")
+        self._next_look = float("inf")
+        if activity is Activity.IMPORTING:
+            return Fault(FaultKind.HANG, f"importing TensorFlow has not ended after {silence}")
+        usual = f" (a step takes {duration(expected.seconds_per_step)})" if expected.seconds_per_step else ""
+        return Fault(FaultKind.HANG, f"the device has been silent for {silence}{usual}")
+
+    def _warn_once(self, where: str) -> Notice | None:
+        if self._warned:
+            return None
+        self._warned = True
+        return Notice(f"Waiting on {where} for {duration(self._silence)} now. The device is not the cause.")
+
+    def _steady_limit(self, expected: Expectations) -> float:
+        return self._hang_seconds or max(HANG_SECONDS, HANG_STEPS * (expected.seconds_per_step or 0.0))
+
+    def _patient_limit(self, expected: Expectations) -> float:
+        if self._hang_seconds is not None:
+            return max(60.0, 10 * self._hang_seconds)
+        return max(PATIENT_SECONDS, 3 * self._steady_limit(expected))
+
+    def _limit(self, expected: Expectations) -> float:
+        known = self._hang_seconds is not None or not expected.varying_shapes
+        steady = self._beat.activity is Activity.STEP and known
+        return self._steady_limit(expected) if steady else self._patient_limit(expected)
+
+    def _race_limit(self, expected: Expectations) -> float:
+        if expected.racing_against is None or self._beat.activity is Activity.USER_CODE:
+            return float("inf")
+        return _RACE_SECONDS + _RACE_STEPS * expected.racing_against + 3 * expected.warm_up_seconds
+
+
+def _innermost_of_main_thread(stacks: str) -> str:
+    """faulthandler lists the main thread last, and each thread's innermost frame first."""
+    frames = stacks.strip().rpartition("(most recent call first):\n")[2]
+    return frames.partition("\n")[0]

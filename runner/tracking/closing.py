@@ -1,0 +1,54 @@
+"""The last lines on the screen: how the run ended, where things are and, at the very end, the cause."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from rich.console import Console
+
+from macml.runner.story import Story
+from macml.runner.tracking import sentences
+from macml.runner.tracking.stores import run_link, ui_command
+from macml.runner.tracking.terminal import open_console, say
+
+_STYLES = {"finished": "bold green", "failed": "bold red", "interrupted": "bold yellow"}
+
+
+def short_path(path: Path) -> str:
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: str | None) -> None:
+    finished, resume = story.status == "finished", f"macml-train resume={short_path(folder)}"
+    say(console, "")
+    say(console, sentences.outcome_sentence(story), _STYLES.get(story.status, ""))
+    rows = {
+        "Metrics": sentences.metrics_line(story.metrics) if finished else None,
+        "Folder": short_path(folder),
+        "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
+        "Resume": resume if not finished and (story.saved or story.status == "interrupted") else None,
+    }
+    if mlflow_problem is not None:
+        rows["MLflow"] = f"is behind ({mlflow_problem}). Nothing is lost. To catch it up: {resume}"
+    elif story.tracked is not None:
+        command, link = ui_command(story.tracked.tracking_uri), run_link(story.tracked)
+        rows |= {"MLflow": command, "then open": link} if command else {"MLflow": link}
+    for label, value in rows.items():
+        if value:
+            say(console, f"  {label:<10} {value}")
+    if finished and story.exported and "fusion_off" in story.attempts[-1].remedies:
+        say(console, "To use model.keras safely on this GPU outside macml, begin with:")
+        say(console, sentences.FUSION_OFF_LINES, "dim")
+    if story.ended is not None and story.ended.cause:
+        _print_cause(story.ended.cause, story.ended.traceback)
+
+
+def _print_cause(cause: str, traceback: str) -> None:
+    errors = open_console(stderr=True)
+    say(errors, "")
+    # A cause that only repeats the exception would push the traceback off the last line for nothing.
+    if cause.rstrip(".").casefold() not in traceback.casefold():
+        say(errors, cause, "bold red")
+    if traceback:
+        say(errors, traceback.rstrip())

@@ -1,0 +1,88 @@
+"""From events to the points of each curve. MLflow cannot take a point back, so only committed steps pass."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from macml.callbacks import events as e
+
+
+class Point(NamedTuple):
+    name: str
+    value: float
+    step: int
+    time: float
+
+
+class Curves:
+    def __init__(self) -> None:
+        self._pending: list[tuple[int, Point]] = []
+        self._last_step: dict[str, int] = {}
+        self._last_value: dict[str, float] = {}
+        self._samples = 0
+        self._on_gpu = 0.0
+        self._memory_mb: float | None = None
+
+    def add(self, event: e.Event) -> list[Point]:
+        """The points that this event makes final. The same events always give the same points."""
+        match event:
+            case e.PlanApplied():
+                self._on_gpu = float(event.device == "gpu")
+            case e.FitStarted():
+                self._pending = [(fit, p) for fit, p in self._pending if (fit, p.step) <= (event.fit, event.first_step)]
+            case e.StepsEnded():
+                state = {"on_gpu": self._on_gpu} | ({"memory_mb": self._memory_mb} if self._memory_mb else {})
+                for step, metrics in event.points:
+                    self._hold(event.fit, step, metrics | state, event.time)
+            case e.EpochEnded():
+                self._hold(event.fit, event.step, event.metrics | {"epoch": event.epoch + 1}, event.time)
+            case e.Committed():
+                return self._release((event.fit, event.step))
+            case e.FitEnded():
+                return self._release((event.fit, event.step)) + self._final_scores(event)
+            case e.SystemSampled():
+                self._memory_mb = event.memory_mb
+                return self._system(
+                    event,
+                    worker_memory_megabytes=event.memory_mb,
+                    cpu_utilization_percentage=event.cpu_percent,
+                    system_memory_usage_percentage=event.system_memory_percent,
+                )
+            case e.DeviceMemorySampled():
+                return self._system(event, gpu_memory_megabytes=event.megabytes)
+        return []
+
+    def uncommitted(self) -> list[Point]:
+        return [point for _, point in self._pending]
+
+    def _hold(self, fit: int, step: int, metrics: dict[str, float], time: float) -> None:
+        self._pending += [(fit, Point(_name(fit, name), value, step, time)) for name, value in metrics.items()]
+
+    def _release(self, place: tuple[int, int]) -> list[Point]:
+        ready = [point for fit, point in self._pending if (fit, point.step) <= place]
+        self._pending = [(fit, point) for fit, point in self._pending if (fit, point.step) > place]
+        return [point for point in ready if self._is_new(point)]
+
+    def _is_new(self, point: Point) -> bool:
+        if point.step <= self._last_step.get(point.name, -1):
+            return False
+        self._last_step[point.name], self._last_value[point.name] = point.step, point.value
+        return True
+
+    def _final_scores(self, event: e.FitEnded) -> list[Point]:
+        """MLflow shows a metric's last point, so scores of weights other than the last go one step further."""
+        points = []
+        for metric, value in event.metrics.items():
+            name = _name(event.fit, metric)
+            if self._last_value.get(name) != value:
+                taken = self._last_step.get(name, -1) >= event.step
+                points.append(Point(name, value, event.step + taken, event.time))
+        return [point for point in points if self._is_new(point)]
+
+    def _system(self, event: e.Event, **values: float) -> list[Point]:
+        self._samples += 1
+        return [Point(f"system/{name}", value, self._samples, event.time) for name, value in values.items()]
+
+
+def _name(fit: int, metric: str) -> str:
+    return f"fit_{fit}/{metric}" if fit else metric

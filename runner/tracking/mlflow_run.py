@@ -1,0 +1,111 @@
+"""One MLflow run for all attempts. Every method may be called again after a failure, and adds nothing twice."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import yaml
+
+from macml.callbacks.events import Tracked
+from macml.runner.job import Job
+from macml.runner.story import Story
+from macml.runner.tracking import mlflow_store, run_tags
+from macml.runner.tracking.curves import Point
+from macml.runner.tracking.mlflow_model import log_model
+from macml.runner.tracking.mlflow_store import mlflow, safe_key
+from macml.runner.tracking.secrets import Secrets, flatten, without_login
+
+_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "running": "KILLED"}
+_KEY_TAG = "macml.key"
+_POINTS_A_CALL = 1000
+_LONGEST_VALUE = 5000
+
+
+class MlflowRun:
+    def __init__(self, job: Job, folder: Path, story: Story, on_answer: Callable[[], None]) -> None:
+        self._job, self._folder, self._story, self._on_answer = job, folder, story, on_answer
+        self._secrets = Secrets(job.arguments)
+        self._tags_sent: dict[str, str] = {}
+        uri = str(job.settings.mlflow.tracking_uri)
+        on_answer()
+        self._client, experiment_id = mlflow_store.open_experiment(uri, job.settings.mlflow.experiment)
+        mlflow_store.end_orphaned_runs(self._client, experiment_id)
+        run = self._find_or_create(experiment_id)
+        self._id = run.info.run_id
+        self.tracked = Tracked(without_login(uri), experiment_id, self._id)
+        self._send_params(run.data.params)
+
+    def _find_or_create(self, experiment_id: str) -> mlflow.entities.Run:
+        started = self._story.started
+        assert started is not None
+        owner = {mlflow_store.SUPERVISOR_TAG: mlflow_store.this_supervisor()}
+        for run in self._client.search_runs([experiment_id], f"tags.`{_KEY_TAG}` = '{started.key}'"):
+            self._client.set_tag(run.info.run_id, *owner.popitem())
+            self._client.update_run(run.info.run_id, status="RUNNING")
+            return run
+        tags = {_KEY_TAG: started.key, **owner, **run_tags.lasting_tags(self._job, started)}
+        name = self._secrets.hide(self._job.settings.mlflow.run_name or self._job.name)
+        return self._client.create_run(experiment_id, int(started.time * 1000), self._secrets.hide(tags), name)
+
+    def _send_params(self, known: dict[str, str]) -> None:
+        config = flatten(self._secrets.hide(self._job.arguments))
+        params = {safe_key(key): str(value)[:_LONGEST_VALUE] for key, value in config.items()}
+        # A param cannot change, so what a resume changed becomes a tag.
+        changed = {f"resumed.{key}": value for key, value in params.items() if known.get(key, value) != value}
+        self._client.log_batch(
+            self._id,
+            params=[mlflow.entities.Param(key, value) for key, value in params.items() if key not in known],
+            tags=[mlflow.entities.RunTag(key, value) for key, value in changed.items()],
+        )
+
+    def send_points(self, points: list[Point]) -> None:
+        """Takes out of the list what the store has accepted."""
+        while points:
+            metrics = [
+                mlflow.entities.Metric(safe_key(point.name), point.value, int(point.time * 1000), point.step)
+                for point in points[:_POINTS_A_CALL]
+            ]
+            self._client.log_batch(self._id, metrics=metrics)
+            del points[:_POINTS_A_CALL]
+            self._on_answer()
+
+    def send_tags(self) -> None:
+        tags = run_tags.changing_tags(self._story, self._folder, self._secrets.hide)
+        new = {key: value[:_LONGEST_VALUE] for key, value in tags.items() if self._tags_sent.get(key) != value}
+        if new:
+            self._client.log_batch(self._id, tags=[mlflow.entities.RunTag(*tag) for tag in new.items()])
+            self._tags_sent = tags
+            self._on_answer()
+
+    def close(self) -> None:
+        story = self._story
+        try:
+            self._send_dataset()
+            self._send_artifacts()
+            if story.status == "finished" and story.exported is not None:
+                log_model(self._client, self.tracked, self._folder / "model.keras", story)
+        finally:
+            ended = int(story.ended.time * 1000) if story.ended else None
+            self._client.set_terminated(self._id, _STATUSES[story.status], ended)
+
+    def _send_dataset(self) -> None:
+        if (data := self._story.data) is not None:
+            profile = f'{{"num_rows": {data.examples}}}' if data.examples else None
+            dataset = mlflow.entities.Dataset(data.name[:500], data.fingerprint[:32], "code", "{}", profile=profile)
+            context = mlflow.entities.InputTag("mlflow.data.context", "training")
+            self._client.log_inputs(self._id, [mlflow.entities.DatasetInput(dataset, [context])])
+
+    def _send_artifacts(self) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            staged = Path(scratch)
+            config = self._secrets.hide(self._job.arguments)
+            (staged / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+            (staged / "logs").mkdir()
+            for pattern in ("summary.json", "inputs.json", "report.html", "logs/*.log"):
+                for path in self._folder.glob(pattern):
+                    text = self._secrets.hide(path.read_text(encoding="utf-8", errors="replace"))
+                    (staged / path.relative_to(self._folder)).write_text(text, encoding="utf-8")
+            self._client.log_artifacts(self._id, scratch)
+        self._on_answer()

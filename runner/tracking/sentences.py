@@ -1,0 +1,81 @@
+"""What happened, in words. The terminal, MLflow's description and the report all say it the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from macml.callbacks.events import Fault, FaultKind, PlanChanged
+from macml.runner.policy.pace import duration
+from macml.runner.policy.plan import announce, name_of
+from macml.runner.story import Story
+
+_HEADLINES = {
+    FaultKind.XLA_UNSUPPORTED: "the device cannot run XLA",
+    FaultKind.OPTIMIZER: "the optimizer's update failed on the GPU",
+    FaultKind.MISSING_KERNEL: "the GPU has no kernel for an op",
+    FaultKind.COLOCATION: "an op cannot be placed on the GPU with its variables",
+    FaultKind.SPURIOUS_SHAPE: "the GPU raised a shape error",
+    FaultKind.NATIVE_CRASH: "the worker crashed",
+    FaultKind.COMMAND_BUFFER: "Metal reported a failed command buffer, so the latest weights cannot be trusted",
+    FaultKind.LEAK: "memory is leaking",
+    FaultKind.OUT_OF_MEMORY: "memory ran out",
+    FaultKind.WRONG_RESULT: "the GPU's numbers are wrong",
+    FaultKind.PLUGIN_LOAD: "the GPU plugin cannot be loaded",
+    FaultKind.UNKNOWN: "an op failed on the GPU",
+}
+_LONGEST_QUOTE = 160
+
+
+def fault_sentence(fault: Fault) -> str:
+    evidence = " ".join(fault.evidence.split()).rstrip(".")
+    headline = None if fault.diverged else _HEADLINES.get(fault.kind)
+    if headline is None:
+        what = evidence
+    elif fault.op and fault.kind in (FaultKind.MISSING_KERNEL, FaultKind.COLOCATION):
+        what = f"{headline} ({fault.op})"
+    else:
+        quote = evidence if len(evidence) <= _LONGEST_QUOTE else f"{evidence[:50]} … {evidence[-100:]}"
+        what = f"{headline} ({quote})"
+    return f"Step {fault.step:,}: {what}." if fault.step else f"{capitalised(what)}."
+
+
+def remedy_sentence(change: PlanChanged) -> str:
+    going_on = f"continuing from step {change.from_step:,}" if change.from_step else "starting from step 0"
+    if not change.remedies:
+        return f"Moving back to the GPU, and {going_on}."
+    undone = "".join(f"{name_of(remedy)} did not help and is taken back. " for remedy in change.taken_back)
+    return f"{undone}{announce(change.remedies[0])}, and {going_on}."
+
+
+def outcome_sentence(story: Story) -> str:
+    if not story.attempts:
+        return f"{capitalised(story.status)} before the first attempt."
+    last, count = story.attempts[-1], len(story.attempts)
+    seconds = duration(sum(attempt.ended - attempt.started for attempt in story.attempts))
+    how_far = f"{last.last_step:,} steps" if story.status == "finished" else f"at step {last.last_step:,}"
+    sentence = f"{capitalised(story.status)} {how_far} on the {last.device.upper()}, after {seconds}"
+    if count == 1:
+        return f"{sentence}."
+    lost = story.summary("").seconds_lost
+    return f"{sentence} and {count} attempts" + (f"; faults cost {duration(lost)}." if lost else ".")
+
+
+def start_with_line(story: Story) -> str | None:
+    """The override that starts on the plan that worked."""
+    remedies = story.attempts[-1].remedies if story.attempts else ()
+    return f"fallback.start_with=[{','.join(remedies)}]" if remedies else None
+
+
+def metrics_line(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+FUSION_OFF_LINES = """\
+import os; os.environ["TURN_OFF_REMAPPER"] = "1"  # before importing TensorFlow
+import tensorflow as tf
+tf.config.optimizer.set_experimental_options(
+    {"use_plugin_optimizers": False, "remapping": False, "layout_optimizer": False})"""

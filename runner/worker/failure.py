@@ -1,0 +1,62 @@
+"""Turns the exception that ended a job into an event, with a traceback of the user's own code."""
+
+from __future__ import annotations
+
+import errno
+import re
+import sys
+import sysconfig
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import macml.callbacks
+import macml.runner
+from macml.callbacks.events import ErrorRaised
+from macml.runner.errors import BadInput
+
+_OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (macml.runner, macml.callbacks))
+_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<", *_OURS)
+_FRAME_IN_MESSAGE = re.compile(r'^ +File "([^"]*)", line \d+, in .*\n(?: {4,}(?!File ")\S.*\n)?\n?', re.MULTILINE)
+_LONGEST_MESSAGE = 50_000
+
+
+class Diverged(Exception):
+    """The loss is no longer a number."""
+
+
+def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaised:
+    if isinstance(error, BadInput):
+        return ErrorRaised("input", str(error))
+    if isinstance(error, Diverged):
+        return ErrorRaised("nan", str(error))
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return ErrorRaised("disk", "the disk is full" if error.errno == errno.ENOSPC else str(error.strerror))
+    if isinstance(error, SystemExit):
+        return ErrorRaised("python", f"the job's own code called sys.exit({error.code!r})")
+    message = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
+    if importing:
+        return ErrorRaised("import", message, "".join(traceback.format_exception(error)))
+    shown = _users_traceback(error)
+    if isinstance(error, (sys.modules["tensorflow"].errors.OpError, MemoryError)):
+        from macml.callbacks.blame import alike, locate
+
+        place = locate(message, model)
+        if place.layers:
+            # What fails in one layer fails in its like, and finding that out costs an attempt for each.
+            place = replace(place, layers=alike(model, place.layers))
+        return ErrorRaised("op", message, shown, located=place)
+    return ErrorRaised("python", message, shown)
+
+
+def _users_traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = report
+    while link is not None:
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith((*_OURS, "<frozen", "<string"))]
+        link = link.__cause__ or link.__context__
+    # A graph error quotes every frame that built the node. The user's are the ones worth reading.
+    *frames, last = report.format()
+    last = _FRAME_IN_MESSAGE.sub(lambda frame: "" if frame[1].startswith(_LIBRARIES) else frame[0], last)
+    return "".join((*frames, last[:_LONGEST_MESSAGE]))

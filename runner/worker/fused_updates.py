@@ -1,0 +1,130 @@
+"""`legacy_optimizer`: update through the fused ops that `optimizers.legacy` uses and Metal has kernels for.
+
+Only the update is replaced. The optimizer itself stays, and with it the schedule, clipping, weight decay, EMA
+and the moments, so checkpoints load with and without this remedy.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from macml.callbacks.keras_stack import is_legacy, moment, replace_update_step, tf_variable
+
+_scratch: weakref.WeakKeyDictionary[Any, dict[Any, tf.Variable]] = weakref.WeakKeyDictionary()
+
+
+class _Update:
+    """One weight's update, with every number cast to the weight's type."""
+
+    def __init__(self, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
+        self.optimizer, self.variable = optimizer, tf_variable(variable)
+        # An Embedding's gradient is sparse, and Metal has no sparse update.
+        self.operands = {"var": self.variable.handle, "grad": self.cast(gradient), "lr": self.cast(rate)}
+
+    def cast(self, value: Any) -> tf.Tensor:
+        dtype = self.variable.dtype.base_dtype
+        return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
+
+    def moment(self, name: str) -> tf.Variable:
+        return moment(self.optimizer, name, self.variable)
+
+    def settings(self, **attributes: str) -> dict[str, tf.Tensor]:
+        return {operand: self.cast(getattr(self.optimizer, name)) for operand, name in attributes.items()}
+
+
+def _adam(u: _Update) -> None:
+    betas = u.settings(beta1="beta_1", beta2="beta_2")
+    step = u.cast(u.optimizer.iterations) + 1
+    operands = {
+        **u.operands,
+        **betas,
+        **{f"{name}_power": beta**step for name, beta in betas.items()},
+        **u.settings(epsilon="epsilon"),
+        "m": u.moment("_momentums").handle,
+        "v": u.moment("_velocities").handle,
+    }
+    if u.optimizer.amsgrad:
+        tf.raw_ops.ResourceApplyAdamWithAmsgrad(vhat=u.moment("_velocity_hats").handle, **operands)
+    else:
+        tf.raw_ops.ResourceApplyAdam(**operands)
+
+
+def _sgd(u: _Update) -> None:
+    if u.optimizer.momentum:
+        tf.raw_ops.ResourceApplyKerasMomentum(
+            accum=u.moment("momentums").handle,
+            use_nesterov=u.optimizer.nesterov,
+            **u.settings(momentum="momentum"),
+            **u.operands,
+        )
+    else:
+        var, grad, lr = u.operands.values()
+        tf.raw_ops.ResourceApplyGradientDescent(var=var, alpha=lr, delta=grad)
+
+
+def _rmsprop(u: _Update) -> None:
+    operands = {
+        **u.operands,
+        **u.settings(rho="rho", momentum="momentum", epsilon="epsilon"),
+        "ms": u.moment("_velocities").handle,
+        "mom": (u.moment("_momentums") if u.optimizer.momentum > 0 else _scratch_for(u)).handle,
+    }
+    if u.optimizer.centered:
+        tf.raw_ops.ResourceApplyCenteredRMSProp(mg=u.moment("_average_gradients").handle, **operands)
+    else:
+        tf.raw_ops.ResourceApplyRMSProp(**operands)
+
+
+def _scratch_for(u: _Update) -> tf.Variable:
+    """The op wants a momentum buffer even at momentum 0, where nothing in it outlives the step."""
+    buffers = _scratch.setdefault(u.optimizer, {})
+    if u.variable.ref() not in buffers:
+        with tf.init_scope(), tf.device(u.variable.device):
+            buffers[u.variable.ref()] = tf.Variable(tf.zeros(u.variable.shape, u.variable.dtype), trainable=False)
+    return buffers[u.variable.ref()]
+
+
+def _adagrad(u: _Update) -> None:
+    # Keras adds epsilon under the root, and neither version of the op does.
+    accumulator, epsilon = u.moment("_accumulators"), tf.fill(u.variable.shape, u.cast(u.optimizer.epsilon))
+    accumulator.assign_add(epsilon)
+    tf.raw_ops.ResourceApplyAdagrad(accum=accumulator.handle, **u.operands)
+    accumulator.assign_sub(epsilon)
+
+
+def _adadelta(u: _Update) -> None:
+    tf.raw_ops.ResourceApplyAdadelta(
+        accum=u.moment("_accumulated_grads").handle,
+        accum_update=u.moment("_accumulated_delta_vars").handle,
+        **u.settings(rho="rho", epsilon="epsilon"),
+        **u.operands,
+    )
+
+
+_UPDATES: dict[type, Callable[[_Update], None]] = {
+    keras.optimizers.Adam: _adam,
+    keras.optimizers.AdamW: _adam,
+    keras.optimizers.SGD: _sgd,
+    keras.optimizers.RMSprop: _rmsprop,
+    keras.optimizers.Adagrad: _adagrad,
+    keras.optimizers.Adadelta: _adadelta,
+}
+
+
+def install() -> None:
+    for cls, update in _UPDATES.items():
+        replace_update_step(cls, lambda *operands, update=update: update(_Update(*operands)))  # type: ignore[misc]
+
+
+def why_unfit(optimizer: Any) -> str | None:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    name = type(optimizer).__name__
+    if is_legacy(optimizer):
+        return f"{name} is a legacy optimizer already."
+    owner = next((cls for cls in type(optimizer).__mro__ if "update_step" in vars(cls)), None)
+    return None if owner in _UPDATES else f"TensorFlow has no fused update for {name}."

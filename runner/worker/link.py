@@ -1,0 +1,68 @@
+"""A worker's line to its supervisor."""
+
+from __future__ import annotations
+
+import os
+import queue
+import signal
+import threading
+from typing import Protocol
+
+from macml.callbacks.events import Event, FaultSeen, encode
+from macml.runner.protocol import STOP, Assignment, Pulse
+
+
+class Stop(BaseException):
+    """Leaves `fit` at once: `stop_training` would still run the end of the epoch."""
+
+
+class Link(Protocol):
+    pulse: Pulse
+
+    @property
+    def told_to_stop(self) -> bool: ...
+
+    def send(self, event: Event) -> None: ...
+
+    def ask(self, event: FaultSeen) -> None:
+        """Send a fault, and return once the supervisor has judged it."""
+
+
+class PipeLink:
+    def __init__(self, orders: int, events: int, pulse: int) -> None:
+        self.pulse = Pulse(pulse)
+        self.told_to_stop = False
+        self._events = os.fdopen(events, "w", encoding="utf-8")
+        self._sending = threading.Lock()
+        self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
+        # A signal to the whole process group must leave the worker time to save.
+        signal.signal(signal.SIGTERM, self._stop)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        threading.Thread(target=self._listen, args=(orders,), name="orders", daemon=True).start()
+
+    def assignment(self) -> Assignment:
+        return Assignment.from_line(self._answers.get())
+
+    def send(self, event: Event) -> None:
+        with self._sending:
+            self._events.write(encode(event) + "\n")
+            self._events.flush()
+
+    def ask(self, event: FaultSeen) -> None:
+        self.send(event)
+        self._answers.get()
+
+    def _stop(self, *_: object) -> None:
+        self.told_to_stop = True
+
+    def _listen(self, orders: int) -> None:
+        # Unbuffered, because a daemon thread that holds a buffer's lock aborts the interpreter's exit.
+        pending = b""
+        while data := os.read(orders, 1 << 16):
+            *lines, pending = (pending + data).split(b"\n")
+            for line in map(bytes.decode, lines):
+                if line == STOP:
+                    self._stop()
+                else:
+                    self._answers.put(line)
+        os._exit(1)  # The supervisor is gone.

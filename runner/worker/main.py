@@ -1,0 +1,73 @@
+"""A worker's life: import TensorFlow, take an assignment, apply its plan, run its job, say how it ended."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import TextIO
+
+from macml.callbacks.events import JobEnded
+from macml.runner.protocol import Activity, Assignment
+from macml.runner.worker.failure import describe
+from macml.runner.worker.link import Link, PipeLink, Stop
+from macml.runner.worker.plugin_block import block_plugins
+
+
+def main() -> None:
+    load_plugin, orders, events, stderr, pulse, stacks = map(int, sys.argv[1:])
+    for descriptor in (orders, events, stderr, pulse, stacks):
+        os.set_inheritable(descriptor, False)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR2, file=stacks)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGUSR2})
+    link = PipeLink(orders, events, pulse)
+
+    def take_assignment() -> Assignment:
+        _split_stderr(os.fdopen(stderr, "w", buffering=1, encoding="utf-8", errors="backslashreplace"))
+        return link.assignment()
+
+    if not attempt(link, bool(load_plugin), take_assignment):
+        sys.stderr.flush()
+        os._exit(0)  # The supervisor knows all; TensorFlow's teardown would only delay the next attempt.
+
+
+def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignment]) -> bool:
+    """Run one attempt, report its end, and return whether the job finished."""
+    guard = None
+    try:
+        if not load_plugin:
+            block_plugins()
+        from macml.runner.worker.guard import Guard
+
+        assignment = take_assignment()
+        guard = Guard(link, assignment)
+        guard.apply_plan()
+        link.pulse.beat(Activity.USER_CODE)
+        os.chdir(assignment.job.directory)
+        sys.path.insert(0, assignment.job.directory)
+        entry = importlib.import_module(f"macml.runner.worker.entries.{assignment.job.entry}")
+        entry.run(assignment.job.arguments, guard)
+    except Stop:
+        link.send(JobEnded(finished=False))
+        return False
+    except BaseException as error:
+        link.send(describe(error, importing=guard is None, model=guard and guard.model))
+        return False
+    link.send(JobEnded(finished=True))
+    return True
+
+
+def _split_stderr(users: TextIO) -> None:
+    """From here on `sys.stderr` reaches the terminal, while the libraries' own logs stay in the attempt's."""
+    import absl.logging
+
+    absl.logging.get_absl_logger().propagate = False
+    absl.logging.get_absl_logger().addHandler(logging.StreamHandler(sys.stderr))
+    importlib.import_module("tensorflow").get_logger().propagate = False
+    sys.stderr = users

@@ -1,0 +1,111 @@
+"""All that looks over a fit call's shoulder: the monitors, the parity check, the race and the NaN check."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import keras
+
+from macml.callbacks import MemoryMonitor, ParityCheck, PlacementMonitor, StepTimeMonitor
+from macml.callbacks.events import DeviceTimed, Event, FaultSeen, Notice, ParityChecked
+from macml.callbacks.keras_stack import all_layers
+from macml.runner.data.batches import Batches
+from macml.runner.protocol import Activity
+from macml.runner.worker.failure import Diverged
+from macml.runner.worker.guard import Guard
+from macml.runner.worker.micro_batch import first_part
+from macml.runner.worker.race import Race
+from macml.runner.worker.training_state import weights_are_finite
+
+_PARITY_BATCHES = 4
+
+
+def random_augmentation(model: keras.Model) -> tuple[str, ...]:
+    def is_random(layer: keras.layers.Layer) -> bool:
+        return any(cls.__name__.startswith(("Rand", "AugMix", "CutMix", "MixUp")) for cls in type(layer).__mro__)
+
+    return tuple(layer.name for layer in all_layers(model) if is_random(layer))
+
+
+class Scrutiny:
+    def __init__(
+        self,
+        guard: Guard,
+        model: keras.Model,
+        train: Batches,
+        steps_left: Callable[[], int | None],
+        nan_is_fatal_on_cpu: bool,
+    ) -> None:
+        self._guard, self._model = guard, model
+        self._nan_is_fatal = nan_is_fatal_on_cpu or guard.on_gpu
+        self.monitors = [
+            StepTimeMonitor(report=guard.report, varying_shapes=train.varying_shapes),
+            MemoryMonitor(limit_mb=guard.settings.monitor.memory_limit_mb, steps_left=steps_left, report=guard.report),
+        ]
+        self._parity: ParityCheck | None = None
+        self._race = Race(guard, model, train, steps_left) if guard.on_gpu and guard.assignment.race else None
+        self._checked_at: int | None = None
+        self._agreed = self._said_not_checked = self._said_not_finite = False
+        if guard.on_gpu:
+            self.monitors.append(PlacementMonitor(report=guard.report))
+        if guard.on_gpu and guard.settings.fallback.parity:
+            parts = guard.plan.micro_batches
+            self._parity = ParityCheck(
+                lambda: [first_part(batch, parts) for batch in train.sample(_PARITY_BATCHES)], report=self._report
+            )
+            self._parity.set_model(model)
+
+    def before_first_step(self, step: int) -> None:
+        self.check(step)
+
+    def after_last_step(self, step: int) -> None:
+        self.check(step)
+        if self._nan_is_fatal and not weights_are_finite(self._model):
+            raise Diverged(f"the weights are NaN or infinite after step {step:,}")
+
+    def check(self, step: int) -> None:
+        if self._parity is not None and self._checked_at != step:
+            self._guard.link.pulse.beat(Activity.CHECKING)
+            self._agreed = not isinstance(self._parity.check(step), FaultSeen)
+            self._checked_at = step
+            self._guard.link.pulse.beat(Activity.USER_CODE)
+
+    def check_if_due(self, step: int, loss: float | None) -> bool:
+        due = self._parity is not None and self._checked_at != step and self._parity.due(loss)
+        if due:
+            self.check(step)
+        return due
+
+    def trusts(self, step: int) -> bool:
+        """Whether no rollback could ever reach the weights as they are now."""
+        rolls_back = self._parity is not None and self._guard.settings.fallback.enabled
+        return not rolls_back or (self._agreed and self._checked_at == step)
+
+    def check_loss(self, loss: float | None, step: int) -> None:
+        if loss is None or math.isfinite(loss) or not self._nan_is_fatal:
+            return
+        # Loss scaling skips the update after an overflow, and an infinite loss may leave finite gradients.
+        may_pass = math.isinf(loss) or hasattr(self._model.optimizer, "inner_optimizer")
+        if may_pass and weights_are_finite(self._model):
+            if not self._said_not_finite:
+                self._said_not_finite = True
+                self._guard.report(Notice(f"The loss is {loss} at step {step:,}, but the weights are sound."))
+            return
+        self.check(step)
+        raise Diverged(f"the loss is {'NaN' if math.isnan(loss) else 'infinite'} at step {step:,}")
+
+    def race(self, seconds_per_step: float, epoch: int) -> None:
+        if self._race is not None and self._race.saw_step(seconds_per_step, epoch):
+            self._race = None
+
+    def _report(self, event: Event) -> None:
+        if isinstance(event, DeviceTimed):
+            event = DeviceTimed(event.device, event.part, event.seconds * self._guard.plan.micro_batches)
+            if self._race is not None:
+                self._race.gradient_seconds[event.device] = event.seconds
+        self._guard.report(event)
+        if isinstance(event, ParityChecked) and event.not_checked and event.step and not self._said_not_checked:
+            # Before the first step it is no news: the step is about to raise the same error.
+            self._said_not_checked = True
+            self._guard.report(Notice(f"The GPU's numbers are not checked against the CPU: {event.not_checked}"))
