@@ -16,9 +16,9 @@ hydra:
     name: macml-train
     chdir: false
   run:
-    dir: runs/${now:%Y-%m-%d_%H-%M-%S}_${unique:}
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${unique:}
   sweep:
-    dir: sweeps/${now:%Y-%m-%d_%H-%M-%S}_${unique:}
+    dir: multirun/${now:%Y-%m-%d_%H-%M-%S}_${unique:}
   help:
     template: |
       macml-train trains a Keras model, and keeps going when the GPU fails.

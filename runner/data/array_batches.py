@@ -39,11 +39,12 @@ class ArrayBatches(Batches):
         seed: int = 0,
         shuffle: bool = False,
         transforms: tuple[Transform, ...] = (),
+        steps: int | None = None,
     ) -> None:
         self.columns, self.rows, self.transforms = columns, rows, transforms
         self.seed, self.shuffle = seed, shuffle
-        self.batch_size, self.examples = batch_size, len(rows)
-        self.steps = -(-len(rows) // batch_size)
+        self.batch_size, self.examples = batch_size, min(len(rows), batch_size * (steps or len(rows)))
+        self.steps = -(-self.examples // batch_size)
 
     def then(self, transform: Transform) -> ArrayBatches:
         transforms = (*self.transforms, transform)
@@ -54,6 +55,7 @@ class ArrayBatches(Batches):
             seed=self.seed,
             shuffle=self.shuffle,
             transforms=transforms,
+            steps=self.steps,
         )
 
     def order(self, epoch: int) -> np.ndarray:

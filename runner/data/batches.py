@@ -23,6 +23,8 @@ class Batches(abc.ABC):
     """Whether a batch depends on nothing but the seed, the epoch and its index."""
     varying_shapes: bool = False
     """Whether batches differ in more than the length of the last one."""
+    failure: Exception | None = None
+    """What Python code raised while it made a batch. tf.data wraps that in an op error, so raise this instead."""
 
     @abc.abstractmethod
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:

@@ -24,6 +24,10 @@ class _Mapped(Batches):
         self.steps, self.examples, self.batch_size = inner.steps, inner.examples, inner.batch_size
         self.exact, self.varying_shapes = inner.exact, inner.varying_shapes
 
+    @property
+    def failure(self) -> Exception | None:  # type: ignore[override]
+        return self._inner.failure
+
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
         import tensorflow as tf
 

@@ -19,6 +19,7 @@ def start(
     rank: int | None = None,
     vocabulary_size: int | None = None,
     width: int = 64,
+    mask: bool = False,
 ) -> tuple[Any, Any]:
     """The input, and the same normalised or, for tokens, embedded. `rank` counts the channels."""
     if not all(size is None or isinstance(size, int) for size in input_shape):
@@ -26,7 +27,7 @@ def start(
     inputs = keras.Input(input_shape, dtype="int32" if vocabulary_size else "float32", name="input")
     x = inputs
     if vocabulary_size:
-        x = keras.layers.Embedding(vocabulary_size, width, name="embedding")(x)
+        x = keras.layers.Embedding(vocabulary_size, width, mask_zero=mask, name="embedding")(x)
     elif statistics is not None:
         x = keras.layers.Normalization(**statistics, name="normalization", dtype="float32")(x)
     found = len(x.shape) - 1

@@ -34,4 +34,4 @@ def operations() -> Any:
     """Functions of symbolic tensors that a saved model can load again, such as `not_equal`."""
     import tensorflow as tf
 
-    return keras.ops if KERAS_3 else tf.experimental.numpy
+    return keras.ops if KERAS_3 else tf

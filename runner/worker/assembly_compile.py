@@ -58,7 +58,18 @@ def compile_model(model: keras.Model, data: Data, config: dict[str, Any]) -> tup
             if automatic and variance != 1:
                 options["loss_weights"] = [1 / variance]
     model.compile(**options)
+    data = dataclasses.replace(data, description=_with_shapes(data.description, outputs))
     return model, data, meaning
+
+
+def _with_shapes(description: dict[str, Any], outputs: Any) -> dict[str, Any]:
+    if outputs is None or isinstance(outputs, Output):
+        return {**description, "output_shape": outputs and list(outputs.shape)}
+    names = list(outputs) if isinstance(outputs, dict) else [f"y{index}" for index in range(len(outputs))]
+    heads = description.get("heads") or [{"name": name} for name in names]
+    each = [outputs[head["name"]] for head in heads] if isinstance(outputs, dict) else outputs
+    shapes = [list(output.shape) for output in each]
+    return {**description, "heads": [{**h, "output_shape": s} for h, s in zip(heads, shapes, strict=False)]}
 
 
 def _adds_loss(model: keras.Model, data: Data) -> bool:

@@ -1,0 +1,192 @@
+"""The user's own function: arrays to split, one stream, or a dict of `train`, `validation` and `test`."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from macml.configs.data_types import CustomData
+from macml.configs.spelling import suggestion
+from macml.runner.data import tasks
+from macml.runner.data.array_batches import cut
+from macml.runner.data.batches import Batch, Batches
+from macml.runner.data.foreign import as_batches, as_columns, is_stream
+from macml.runner.data.mapped_batches import mapped
+from macml.runner.data.source import Data, Request, fingerprint, statistics, tell
+from macml.runner.data.splits import Population, split
+from macml.runner.errors import BadInput
+from macml.runner.models.targets import instantiate
+
+PARTS = ("train", "validation", "test")
+
+
+def load(node: dict[str, Any], request: Request) -> Data:
+    ours = {field.name for field in dataclasses.fields(CustomData)}
+    config = CustomData(**{key: value for key, value in node.items() if key in ours})
+    call = {key: value for key, value in node.items() if key not in ours or key == "_target_"}
+
+    def produce() -> Any:
+        return instantiate(call, "data", offers={"batch_size": request.batch_size, "seed": request.seed})
+
+    result = produce()
+    if isinstance(result, dict):
+        for name in result:
+            if name not in PARTS or "train" not in result:
+                near = suggestion(str(name), PARTS)
+                raise BadInput(
+                    f"{config._target_} returned the key {name}, in a dict that needs train.{near}"
+                )
+        parts = {name: result[name] for name in PARTS if result.get(name) is not None}
+    elif isinstance(result, tuple) and len(result) == 2 and all(_is_part(part) for part in result):
+        parts = dict(zip(PARTS, result, strict=False))  # As keras.datasets does.
+    elif hasattr(result, "__next__"):
+        parts = {"train": produce}  # So that each epoch can start the generator again.
+    else:
+        parts = {"train": result}
+    for name, part in parts.items():
+        if not (is_stream(part) or (isinstance(part, tuple) and 1 <= len(part) <= 3)):
+            raise BadInput(
+                f"{config._target_} gave {type(part).__name__} as the {name} data. Return (x, y), a tf.data.Dataset, "
+                "a PyDataset, a generator, or a dict of these under train, validation and test."
+            )
+    if any(map(is_stream, parts.values())):
+        return _from_streams(parts, config, request)
+    return _from_arrays({name: as_columns(*part) for name, part in parts.items()}, config, request)
+
+
+def _is_part(item: Any) -> bool:
+    """Several inputs go in a dict or a list, so a tuple here is one part's `(x, y)`."""
+    return is_stream(item) or isinstance(item, tuple)
+
+
+def _named(y: Any) -> dict[str, Any]:
+    if isinstance(y, dict):
+        return y
+    return {f"y{index}": part for index, part in enumerate(y)} if isinstance(y, tuple) else {"y": y}
+
+
+def _like(y: Any, values: dict[str, Any]) -> Any:
+    """Named values, back in the structure of `y`."""
+    if isinstance(y, dict):
+        return values
+    return tuple(values.values()) if isinstance(y, tuple) else values["y"]
+
+
+def _describe(y: Any, targets: dict[str, tasks.Target]) -> tuple[dict[str, Any], Any]:
+    if not targets:
+        return {"kind": "arrays", "task": "unsupervised"}, None
+    if not isinstance(y, dict | tuple):
+        return {"kind": "arrays", **targets["y"].description}, targets["y"].size
+    heads = [{"name": name, "size": target.size, **target.description} for name, target in targets.items()]
+    sizes = _like(y, {name: target.size for name, target in targets.items()})
+    return {"kind": "arrays", "task": "several", "heads": heads}, sizes if isinstance(y, dict) else list(
+        sizes
+    )
+
+
+def _from_arrays(parts: dict[str, tuple[Any, ...]], config: CustomData, request: Request) -> Data:
+    lengths = {name: len(tf.nest.flatten(columns)[0]) for name, columns in parts.items()}
+    x, y = (*parts["train"], None)[:2]
+    targets = {}
+    if y is not None:
+        if any(len(columns) < 2 for columns in parts.values()):
+            raise BadInput(f"{config._target_} must give targets for every part of the data.")
+        for head in _named(y):
+            joined = np.concatenate([_named(columns[1])[head][:] for columns in parts.values()])
+            targets[head] = tasks.target(joined, config.task, [head], config.classes)
+        first = 0
+        for name, columns in parts.items():
+            own = {head: target.values[first : first + lengths[name]] for head, target in targets.items()}
+            parts[name], first = (columns[0], _like(y, own), *columns[2:]), first + lengths[name]
+    single = targets["y"] if targets and not isinstance(y, dict | tuple) else None
+    labels = single.labels[: lengths["train"]] if single and single.labels is not None else None
+    given = {name: (columns, np.arange(lengths[name])) for name, columns in parts.items() if name != "train"}
+    rows = split(Population(lengths["train"], labels), config, given)
+    description, num_outputs = _describe(y, targets)
+    numeric = hasattr(x, "dtype") and x.dtype.kind in "iuf"
+    return Data(
+        config._target_,
+        *cut(parts["train"], rows, request, given),
+        fingerprint=fingerprint(
+            *(part for part in tf.nest.flatten(parts) if hasattr(part.dtype, "itemsize"))
+        ),
+        description=description,
+        num_outputs=num_outputs,
+        train_targets=single.values[rows.train] if single else None,
+        facts={"statistics": statistics(x, rows.train)} if numeric else {},
+    )
+
+
+def _from_streams(parts: dict[str, Any], config: CustomData, request: Request) -> Data:
+    if config.validation or config.test or config.limit:
+        raise BadInput(
+            f"A stream cannot be split or limited from outside. Have {config._target_} return a dict of train, "
+            "validation and test, and leave data.validation, data.test and data.limit unset."
+        )
+    batches: dict[str, Batches] = {}
+    for name, part in parts.items():
+        batches[name] = as_batches(
+            *(part if isinstance(part, tuple) else (part,)),
+            batch_size=request.batch_size,
+            shuffle=name == "train",
+            seed=request.seed,
+            steps=config.steps if name == "train" else config.validation_steps,
+        )
+    spec = batches["train"].dataset(0).element_spec
+    if any(part.shape.rank == 0 for part in tf.nest.flatten(spec)):
+        raise BadInput(f"The dataset of {config._target_} yields single examples. Add .batch(batch_size).")
+    y, targets = (*spec, None)[1], {}
+    if y is not None:
+        seen = [_named(batch[1]) for batch in batches["train"].sample(8)]
+        for head, each in _named(y).items():
+            targets[head] = _stream_target(head, each, [values[head] for values in seen], config)
+
+        def encode(batch: Batch) -> Batch:
+            values = {head: _encoded(value, targets[head]) for head, value in _named(batch[1]).items()}
+            return (batch[0], _like(y, values), *batch[2:])
+
+        batches = {name: mapped(each, encode) for name, each in batches.items()}
+    description, num_outputs = _describe(y, targets)
+    # A stream may shuffle or augment itself, so only its outline is the same in every process.
+    outline = hashlib.sha256(f"{spec}{batches['train'].steps}".encode()).hexdigest()[:16]
+    train, validation, test = batches["train"], batches.get("validation"), batches.get("test")
+    return Data(config._target_, train, validation, test, outline, description, num_outputs)
+
+
+def _stream_target(
+    head: str, spec: tf.TensorSpec, seen: list[np.ndarray], config: CustomData
+) -> tasks.Target:
+    """The first batches cannot show every class, so their number is never taken from them."""
+    width = spec.shape[-1] if spec.shape.rank > 1 else 1
+    one_hot = all(map(tasks.is_one_hot, seen))
+    whole = spec.dtype.is_integer or spec.dtype.is_bool or (config.classes and width == 1)
+    if config.task == "regression" or (config.task == "auto" and not (whole or one_hot)):
+        if config.task == "auto":
+            tell(
+                f"Treating {head} as values: a regression. Set data.task and data.classes if it holds classes."
+            )
+        names = tasks.value_names([head], spec.shape[1:] if spec.shape.rank > 1 else [1])
+        return tasks.Target(seen[0], width, {"task": "regression", "targets": names})
+    classes = config.classes or ([str(number) for number in range(width)] if one_hot else None)
+    if classes is None:
+        raise BadInput(
+            "The classes of a stream cannot be counted ahead. Name them in the order of their numbers, as in "
+            "'data.classes=[cat,dog]', or set data.task=regression."
+        )
+    if spec.dtype.is_floating and spec.shape.rank == 2 and width != 1 and not one_hot:
+        raise BadInput(
+            f"{head} holds soft or multiple labels. Set data.task=regression, and name a loss with loss=custom."
+        )
+    return tasks.Target(seen[0], len(classes), {"task": "classification", "classes": classes})
+
+
+def _encoded(y: tf.Tensor, target: tasks.Target) -> tf.Tensor:
+    if target.description["task"] == "regression":
+        return tf.cast(y[:, None] if y.shape.rank == 1 else y, tf.float32)
+    if tasks.is_one_hot(target.values):
+        return tf.argmax(y, axis=1, output_type=tf.int32)
+    return tf.cast(y[..., 0] if y.shape.rank > 1 and y.shape[-1] == 1 else y, tf.int32)

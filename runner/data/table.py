@@ -1,0 +1,31 @@
+"""One example a row."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from macml.configs.data_types import Table
+from macml.runner.data import features, labelled_table
+from macml.runner.data.array_batches import cut
+from macml.runner.data.source import Data, Request, fingerprint
+from macml.runner.data.splits import split
+from macml.runner.data.table_file import find_column
+from macml.runner.errors import BadInput
+
+
+def load(config: Table, request: Request) -> Data:
+    table = labelled_table.read(config)
+    for name in config.features or []:
+        if find_column(name, table.frame.columns, "data.features", config.path) in table.target_names:
+            raise BadInput(f"{name} is the target, so it cannot be in data.features too.")
+    parts = split(table.population, config)
+    recipe = features.fit(table.frame, table.cells, config, parts.train, table.reserved)
+    x, y = features.encode(table.frame, table.cells, recipe), table.target.values
+    return Data(
+        Path(config.path).name,
+        *cut((x, y), parts, request),
+        fingerprint=fingerprint(x, y),
+        description=table.description("table", features=recipe),
+        num_outputs=table.target.size,
+        train_targets=y[parts.train],
+    )

@@ -1,0 +1,100 @@
+"""Text, from a column of a table or from a folder of .txt files a class."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from macml.configs.data_types import Text
+from macml.runner.data import labelled_table, tokens
+from macml.runner.data.archives import is_archive
+from macml.runner.data.array_batches import cut
+from macml.runner.data.cells import as_text
+from macml.runner.data.class_folders import list_classes
+from macml.runner.data.source import Data, Request, fingerprint, tell
+from macml.runner.data.splits import Population, split
+from macml.runner.data.table_file import find_column
+from macml.runner.errors import BadInput
+
+
+def load(config: Text, request: Request) -> Data:
+    path = Path(config.path)
+    if config.length < 3:
+        raise BadInput("data.length must be at least 3, since two tokens mark the start and the end.")
+    held_out: dict[str, np.ndarray] = {}
+    description: dict[str, Any]
+    if path.is_dir() or is_archive(path):
+        listing = list_classes(path, (".txt",), ".txt files")
+        texts = [read_text(Path(file), config.encoding) for file in listing.paths]
+        y, size, held_out = listing.labels, len(listing.classes), dict(listing.rows)
+        pool = held_out.pop("train")
+        parts = split(Population(len(pool), labels=y[pool]), config, given=held_out)
+        description = {"kind": "text", "task": "classification", "classes": listing.classes, "encoding": {}}
+    else:
+        table = labelled_table.read(config)
+        name = _text_column(table, config)
+        texts, y, size = as_text(table.frame[name]).tolist(), table.target.values, table.target.size
+        parts = split(table.population, config)
+        description = table.description("text", text=name)
+
+    if config.vocabulary:
+        vocabulary = _read_vocabulary(Path(config.vocabulary))
+    else:
+        vocabulary = tokens.fit_vocabulary(
+            (texts[row] for row in parts.train), config.vocabulary_size, config.lowercase
+        )
+    tokenizer = tokens.Tokenizer(vocabulary, config.length, config.lowercase)
+    x = tokenizer.encode(texts)
+    if tokenizer.cut:
+        tell(
+            f"{tokenizer.cut:,} of {len(texts):,} texts are cut to data.length, which is {config.length} tokens."
+        )
+    description["encoding"] |= {
+        "vocabulary": vocabulary,
+        "length": config.length,
+        "lowercase": config.lowercase,
+    }
+    return Data(
+        path.name,
+        *cut((x, y), parts, request, {part: ((x, y), rows) for part, rows in held_out.items()}),
+        fingerprint=fingerprint(x, y),
+        description=description,
+        num_outputs=size,
+        train_targets=y[parts.train],
+        facts={"vocabulary_size": len(vocabulary)},
+    )
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    try:
+        content = path.read_bytes()
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return content.decode(encoding or ("utf-16" if wide else "utf-8-sig"))
+    except (OSError, UnicodeError, LookupError) as error:
+        raise BadInput(
+            f"{path} cannot be read as text ({error}). Save it as UTF-8, or set data.encoding."
+        ) from None
+
+
+def _text_column(table: labelled_table.LabelledTable, config: Text) -> str:
+    if config.text:
+        return find_column(config.text, table.frame.columns, "data.text", config.path)
+    others = [name for name in table.frame.columns if name not in table.reserved]
+    wordy = [name for name in others if as_text(table.frame[name].head(500)).str.count(" ").mean() >= 2]
+    if len(candidates := wordy or others) != 1:
+        raise BadInput(
+            f"Name the column of {config.path} that holds the text with data.text: {', '.join(candidates)}."
+        )
+    return str(candidates[0])
+
+
+def _read_vocabulary(path: Path) -> list[str]:
+    vocabulary = read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
+    if vocabulary[0] != "[PAD]" or not set(tokens.SPECIAL) <= set(vocabulary):
+        raise BadInput(
+            f"{path} must be a BERT vocab.txt: one token a line, [PAD] first, with [UNK], [CLS] and [SEP]."
+        )
+    return vocabulary
