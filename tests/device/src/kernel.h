@@ -32,6 +32,7 @@ struct OpError {
 struct Node {
   std::string name;
   bool nesterov = false;
+  mutable uint64_t draws = 0;
 };
 
 inline void CopyTensor(TF_OpKernelContext*, TF_Tensor* from, TF_Tensor* to) {

@@ -85,8 +85,7 @@ void AddIntegers(const Call& call) {
 // Another series than the CPU's, as on Metal. The stateless op takes its key as input 1.
 void RandomUniform(const Call& call) {
   Count("RandomUniform");
-  static std::atomic<uint64_t> draws{0};
-  uint64_t seed = ++draws;
+  uint64_t seed = ++call.node.draws;
   if (TF_NumInputs(call.context) > 1) seed = *call.Input(1).data<uint64_t>() ^ *call.Input(2).data<uint64_t>();
   std::mt19937_64 bits(Strikes("STUCK_RANDOM").value_or(0) ? 0 : seed);
   Tensor dims = call.Input(0);

@@ -1,0 +1,28 @@
+"""How much of the machine other processes are using. No Keras here."""
+
+from __future__ import annotations
+
+import time
+
+import psutil
+
+_EVERY_SECONDS = 1.0
+
+
+class MachineLoad:
+    def __init__(self) -> None:
+        self._share = 0.0
+        self._next = 0.0
+        self._last: tuple[float, float] | None = None
+
+    def others(self, now: float) -> float:
+        """Their share of all CPU time lately. It reads the system's counters once a second at most."""
+        if now >= self._next:
+            self._next = now + _EVERY_SECONDS
+            times = psutil.cpu_times()
+            total = sum(times)
+            foreign = total - times.idle - getattr(times, "iowait", 0.0) - time.process_time()
+            if self._last is not None and total > self._last[0]:
+                self._share = min(1.0, max(0.0, (foreign - self._last[1]) / (total - self._last[0])))
+            self._last = (total, foreign)
+        return self._share

@@ -1,0 +1,145 @@
+"""`StepTimeMonitor`: notices steps that turn slow."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import keras
+
+from macml.callbacks.detectors.step_time import (
+    LASTING_SECONDS,
+    Slowdown,
+    Spike,
+    StepTimeDetector,
+    describe_spike,
+    judge_input,
+    judge_slowdown,
+)
+from macml.callbacks.events import FaultSeen, Report, warn
+from macml.callbacks.input_wait import InputWait
+from macml.callbacks.machine_load import MachineLoad
+
+_LISTEN_CALLS, _LISTEN_SECONDS = 10, 1.0
+
+
+class StepTimeMonitor(keras.callbacks.Callback):
+    """Reports spikes, and a slowdown or drift that lasts. It blames the device only when nothing else explains it.
+
+    Args:
+        report: Receives `Notice`, and at most one `FaultSeen` a call of `fit`, `evaluate` or `predict`.
+        varying_shapes: Whether batches differ in shape, so that some steps are rightly slower than others.
+        lasting_seconds: How long steps must stay slow. Where there are epochs, they must also outlast one.
+    """
+
+    def __init__(
+        self, *, report: Report = warn, varying_shapes: bool = False, lasting_seconds: float = LASTING_SECONDS
+    ) -> None:
+        super().__init__()
+        if not lasting_seconds > 0:
+            raise ValueError(f"lasting_seconds must be above 0, such as 30. Received: {lasting_seconds!r}")
+        self._report = report
+        self._varying_shapes, self._lasting_seconds = varying_shapes, lasting_seconds
+        self._load = MachineLoad()
+        self._listener: InputWait | None = None
+        self._fitting = False
+        self._begin()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._fitting = True
+        self._begin()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._step_begins(batch)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._step_ended(batch)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._learnt_steps = max(self._learnt_steps, self._last + 1)
+        self._stop_listening()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._fitting = False
+        self._stop_listening()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        # Validation has its own pace and its own input, and is left out of a fit's.
+        if self._fitting:
+            self._stop_listening()
+        else:
+            self._begin()
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._fitting:
+            self._step_begins(batch)
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self._fitting:
+            self._step_ended(batch)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._stop_listening()
+
+    on_predict_begin = on_test_begin
+    on_predict_batch_begin = on_test_batch_begin
+    on_predict_batch_end = on_test_batch_end
+    on_predict_end = on_test_end
+
+    def _begin(self) -> None:
+        self._stop_listening()
+        self._detector = StepTimeDetector(self._varying_shapes, self._lasting_seconds)
+        self._started = time.monotonic()
+        self._epoch = self._first = self._last = self._learnt_steps = 0
+        self._suspect: Slowdown | None = None
+        self._heard: list[float] = []
+        self._input_judged = self._faulted = False
+
+    def _step_begins(self, batch: int) -> None:
+        # Once in a long run, and whenever it has slowed down, find out how much of a step is input.
+        long_run = not self._input_judged and self._detector.seconds > self._lasting_seconds
+        if (long_run or self._suspect) and self._listener is None:
+            self._listener, self._heard = InputWait(), []
+        self._first, self._started = batch, time.monotonic()
+
+    def _step_ended(self, batch: int) -> None:
+        now = time.monotonic()
+        seconds, self._last = now - self._started, batch
+        if self._listener is not None:
+            self._heard.append(seconds)
+            if len(self._heard) >= _LISTEN_CALLS or sum(self._heard) >= _LISTEN_SECONDS:
+                self._stop_listening()
+        if self._faulted:
+            return
+        # One call makes `steps_per_execution` steps.
+        steps = max(1, batch - self._first + 1)
+        verdict = self._detector.saw(seconds / steps, self._epochs_done(batch), self._load.others(now), steps)
+        if isinstance(verdict, Spike):
+            self._report(describe_spike(verdict))
+        elif verdict is not None:
+            self._suspect = verdict
+
+    def _steps(self) -> int:
+        return (self.params or {}).get("steps") or self._learnt_steps
+
+    def _epochs_done(self, batch: int) -> float | None:
+        if not self._fitting or ((self.params or {}).get("epochs") or 1) < 2:
+            return None
+        steps = self._steps()
+        return self._epoch + (batch + 1) / steps if steps else None
+
+    def _stop_listening(self) -> None:
+        if self._listener is None:
+            return
+        waited, self._listener = self._listener.stop(), None
+        if not self._heard:
+            return
+        share = None if waited is None else min(1.0, waited / sum(self._heard))
+        finding = judge_input(share) if self._suspect is None else judge_slowdown(self._suspect, share)
+        self._suspect, self._input_judged = None, True
+        self._faulted = isinstance(finding, FaultSeen)
+        if finding is not None:
+            self._report(finding)
