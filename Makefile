@@ -17,6 +17,7 @@ test: .venv/ready .venv-legacy/ready
 	$(LEGACY)/python $(PYTEST) -m "legacy and not full"
 
 test-full: test
+	$(UV) pip install --quiet --python .venv --compile-bytecode --editable ".[test-full]"
 	$(BIN)/python $(PYTEST) -m full
 
 lint: .venv/ready build/types

@@ -1,1 +1,23 @@
-"""Supervised Keras training."""
+"""Supervised Keras training. Importing this starts neither TensorFlow nor MLflow."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+_MODULES = {
+    "train": "cli.api",
+    "predict": "cli.api",
+    "Predictor": "cli.predictor",
+    "Summary": "story",
+    "BadInput": "errors",
+    "RunFailed": "errors",
+}
+
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,5 +1,20 @@
-"""The one exception that is shown as a sentence, with no traceback."""
+"""The exceptions that users meet."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from macml.runner.story import Summary
 
 
 class BadInput(ValueError):
     """A config, file or argument that cannot be used. The message names the cause and the fix."""
+
+
+class RunFailed(RuntimeError):
+    """From the Python API: the job's own code failed, or no remedy was left."""
+
+    def __init__(self, cause: str, summary: Summary | None = None) -> None:
+        super().__init__(cause)
+        self.summary = summary

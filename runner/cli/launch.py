@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rich.console import Console
 
-from macml.callbacks.events import Notice
+from macml.callbacks.events import Notice, Report
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.job import Job
@@ -24,11 +25,27 @@ from macml.runner.tracking.mlflow_thread import MlflowThread
 from macml.runner.tracking.stores import absolute_uri
 from macml.runner.tracking.terminal import Terminal, open_console
 
-__all__ = ["run", "stored_job"]
+__all__ = ["View", "run", "stored_job"]
 
 
-def run(job: Job, folder: Path, *, resume: bool = False, console: Console | None = None) -> Summary:
-    folder, console = folder.absolute(), console or open_console()
+@dataclass(frozen=True)
+class View:
+    """What is shown of a run."""
+
+    console: Console = field(default_factory=open_console)
+    sentences: bool = True
+    """Faults, remedies, notices and the user's own output."""
+    progress: bool = True
+    summary: bool = True
+    readers: Sequence[Report] = ()
+    """Further readers of the events. They must return at once."""
+
+
+def run(
+    job: Job, folder: Path, *, resume: bool = False, view: View | None = None, workers: Workers | None = None
+) -> Summary:
+    """`workers` lets a series of runs share a standby. Raises BadInput if the folder cannot be had."""
+    folder, view = folder.absolute(), view or View()
     with contextlib.ExitStack() as held:
         held.enter_context(locked(folder))
         if holds_a_run(folder) and not resume:
@@ -37,15 +54,18 @@ def run(job: Job, folder: Path, *, resume: bool = False, console: Console | None
         job = _with_its_store(job, before)
         try:
             store_job(folder, job)
-            journal = held.enter_context(contextlib.closing(Journal(folder)))
+            journal = held.enter_context(contextlib.closing(Journal(folder, view.readers)))
         except OSError as error:
             raise BadInput(f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder.") from None
         interrupts = held.enter_context(Interrupts())
+        workers = workers or held.enter_context(contextlib.closing(Workers()))
         if (caffeinate := machine.keep_awake()) is not None:
             held.callback(caffeinate.wait)
             held.callback(caffeinate.terminate)
-        mlflow_problem = _supervise(job, before, journal, interrupts, console)
-        print_summary(console, journal.story, folder, mlflow_problem)
+        with _shown(job, journal, view):
+            mlflow_problem = _supervise(job, before, journal, Supervisor(job, journal, workers, interrupts), interrupts)
+        if view.summary:
+            print_summary(view.console, journal.story, folder, mlflow_problem)
         return journal.story.summary(str(folder))
 
 
@@ -56,28 +76,39 @@ def _with_its_store(job: Job, before: Job | None) -> Job:
     return replace(job, settings=replace(job.settings, mlflow=mlflow))
 
 
-def _supervise(job: Job, before: Job | None, journal: Journal, interrupts: Interrupts, console: Console) -> str | None:
-    folder, story = journal.folder, journal.story
-    terminal = Terminal(console, Story(read_events(folder)), live=not job.settings.debug)
-    mlflow = MlflowThread(job, folder, read_events(folder), journal.publish) if job.settings.mlflow.enabled else None
-    journal.readers += filter(None, (terminal, mlflow))
-    with contextlib.closing(terminal):
-        with contextlib.closing(Workers()) as workers:
-            supervisor = Supervisor(job, journal, workers, interrupts)
-            nothing_to_do = before is not None and story.status == "finished" and _epochs(job) == _epochs(before)
-            if nothing_to_do:
-                journal.publish(Notice("This run has finished. To train on, add a larger train.epochs."))
-            else:
-                supervisor.announce()
-            if mlflow is not None:
-                mlflow.start()
-            if before is None:
-                supervisor.run(opening_plan(job, journal.publish))
-            elif not nothing_to_do:
-                _announce_resume(job, before, journal)
-                supervisor.run(resumed_plan(job, before, story, journal.publish))
-        was_interrupted = interrupts.signal is not None
-        return mlflow and mlflow.finish(lambda: interrupts.insisted if was_interrupted else bool(interrupts.signal))
+def _shown(job: Job, journal: Journal, view: View) -> contextlib.AbstractContextManager[object]:
+    if not view.sentences:
+        return contextlib.nullcontext()
+    past = Story(read_events(journal.folder))
+    terminal = Terminal(view.console, past, progress=view.progress, live=not job.settings.debug)
+    journal.readers.append(terminal)
+    return contextlib.closing(terminal)
+
+
+def _supervise(
+    job: Job, before: Job | None, journal: Journal, supervisor: Supervisor, interrupts: Interrupts
+) -> str | None:
+    """Returns what is wrong with MLflow, if anything."""
+    folder, story, mlflow = journal.folder, journal.story, None
+    if job.settings.mlflow.enabled:
+        mlflow = MlflowThread(job, folder, read_events(folder), journal.publish)
+        journal.readers.append(mlflow)
+    nothing_to_do = before is not None and story.status == "finished" and _epochs(job) == _epochs(before)
+    if nothing_to_do:
+        journal.publish(Notice("This run has finished. To train on, add a larger train.epochs."))
+    else:
+        supervisor.announce()
+    if mlflow is not None:
+        mlflow.start()
+    if before is None:
+        supervisor.run(opening_plan(job, journal.publish))
+    elif not nothing_to_do:
+        _announce_resume(job, before, journal)
+        supervisor.run(resumed_plan(job, before, story, journal.publish))
+    if mlflow is None:
+        return None
+    was_interrupted = interrupts.signal is not None
+    return mlflow.finish(give_up=lambda: interrupts.insisted if was_interrupted else bool(interrupts.signal))
 
 
 def _epochs(job: Job) -> int | None:

@@ -73,7 +73,7 @@ class AttemptLog:
         return b"\n".join((*self._tail, self._torn)).decode(errors="replace")
 
     def close(self) -> None:
-        self.write(self._torn)
+        self.write(self._torn and self._torn + b"\n")
         if self._dropped:
             heading = f"[{self._dropped:,} bytes left out, past the log's limit. The last lines follow.]\n"
             self.write(f"{heading}{self.tail}\n".encode(), always=True)

@@ -119,6 +119,7 @@ class Supervisor:
 
     def _as_history(self, fault: Fault, alive: bool) -> Attempt:
         attempt = self._story.attempts[-1]
+        pace = attempt.pace.seconds_per_step
         can_save = alive and fault.kind in (e.FaultKind.LEAK, e.FaultKind.SLOW)
         past = Attempt(
             Plan(attempt.device, attempt.remedies),
@@ -128,8 +129,9 @@ class Supervisor:
             steps_done=attempt.steps_done,
             steps_kept=attempt.steps_done if can_save else attempt.steps_kept,
             steps_left=attempt.steps_left,
-            seconds=attempt.ended - attempt.started,
-            seconds_per_step=attempt.pace.seconds_per_step,
+            # Its start and its steps: validation, user code and idle time would have passed on any device.
+            seconds=(attempt.first_step_at or attempt.ended) - attempt.started + attempt.steps_done * (pace or 0.0),
+            seconds_per_step=pace,
             cpu_seconds_per_step=self._story.cpu_seconds_per_step,
         )
         if (fit := attempt.fit) is None:

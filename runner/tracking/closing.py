@@ -40,12 +40,13 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     if finished and story.exported and "fusion_off" in story.attempts[-1].remedies:
         say(console, "To use model.keras safely on this GPU outside macml, begin with:")
         say(console, sentences.FUSION_OFF_LINES, "dim")
-    if story.ended is not None and story.ended.cause:
-        _print_cause(story.ended.cause, story.ended.traceback)
+    print_cause(story)
 
 
-def _print_cause(cause: str, traceback: str) -> None:
-    errors = open_console(stderr=True)
+def print_cause(story: Story) -> None:
+    if story.ended is None or not story.ended.cause:
+        return
+    errors, cause, traceback = open_console(stderr=True), story.ended.cause, story.ended.traceback
     say(errors, "")
     # A cause that only repeats the exception would push the traceback off the last line for nothing.
     if cause.rstrip(".").casefold() not in traceback.casefold():

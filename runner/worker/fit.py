@@ -227,7 +227,8 @@ class _Fit:
             self._save()
 
     def _save_and_stop(self) -> None:
-        self._scrutiny.check(self._at.step)
+        if not self._guard.stopping_for_a_fault:  # A leaking or crawling GPU has no room for one more check.
+            self._scrutiny.check(self._at.step)
         self._save()
         raise Stop
 

@@ -25,6 +25,7 @@ class Guard:
         self.folder = Path(assignment.folder)
         self.model: keras.Model | None = None
         """The one at work, in which an error is looked for."""
+        self.stopping_for_a_fault = False
 
     @property
     def on_gpu(self) -> bool:
@@ -36,6 +37,7 @@ class Guard:
             return
         layers = alike(self.model, event.fault.layers) if self.model and event.fault.layers else ()
         self.link.ask(FaultSeen(replace(event.fault, step=self.link.pulse.read().step, layers=layers)))
+        self.stopping_for_a_fault = self.link.told_to_stop
 
     def apply_plan(self) -> None:
         """The part of the plan that needs TensorFlow, and must come before any of the user's code."""

@@ -1,0 +1,82 @@
+"""`macml-predict run=RUN_DIR input=PATH output=FILE`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from macml.configs.spelling import suggestion
+from macml.runner.cli.prediction_job import BATCH_SIZE, predict_to_file
+from macml.runner.errors import BadInput
+from macml.runner.story import Story
+from macml.runner.supervisor.folder import read_events
+from macml.runner.tracking.closing import print_cause, short_path
+from macml.runner.tracking.terminal import open_console, say
+
+_HELP = f"""\
+macml-predict run=RUN_DIR input=PATH output=FILE [KEY=VALUE ...]
+
+  run            the folder of a finished macml-train run
+  input          a table, an image or a folder of them, a text file, or an .npy or .npz file
+  output         a .csv (ids, classes, probabilities or values) or an .npy (the numbers alone)
+  batch_size     rows at a time ({BATCH_SIZE})
+  hydra.run.dir  where the logs go (under RUN_DIR/predictions/)
+
+device, fallback.*, monitor.* and checkpoint.* work as in macml-train.
+After a kill or Ctrl-C, the same command goes on from where it stopped."""
+
+_REQUIRED = ("run", "input", "output")
+_OWN_KEYS = (*_REQUIRED, "batch_size", "hydra.run.dir")
+_SHARED_KEYS = ("device", "debug", "fallback", "monitor", "checkpoint", "mlflow")
+
+
+def main() -> None:
+    try:
+        status = run(sys.argv[1:])
+    except BadInput as error:
+        print(error, file=sys.stderr)
+        status = 2
+    except KeyboardInterrupt:
+        status = 130
+    sys.exit(status)
+
+
+def run(argv: list[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(_HELP)
+        return 0
+    own, overrides = _parse(argv)
+    size, folder = own.get("batch_size", str(BATCH_SIZE)), own.get("hydra.run.dir")
+    if not size.isdecimal():
+        raise BadInput(f"batch_size must be a whole number, not {size}.")
+    summary = predict_to_file(
+        *(own[key] for key in _REQUIRED),
+        batch_size=int(size),
+        overrides=overrides,
+        folder=Path(folder).expanduser().absolute() if folder else None,
+    )
+    console, logs = open_console(), short_path(Path(summary.folder))
+    if summary.status == "finished":
+        device = summary.attempts[-1]["device"].upper()
+        say(console, f"Wrote {summary.metrics['rows']:,.0f} rows to {own['output']}, on the {device}.", "bold green")
+    else:
+        say(console, f"{summary.status.capitalize()}. The same command goes on from here. The logs are in {logs}.")
+        print_cause(Story(read_events(Path(summary.folder))))
+    return summary.exit_status
+
+
+def _parse(argv: list[str]) -> tuple[dict[str, str], list[str]]:
+    own, overrides = {}, []
+    for item in argv:
+        key, equals, value = item.lstrip("+").partition("=")
+        if not equals:
+            raise BadInput(f"{item} is not KEY=VALUE.\n\n{_HELP}")
+        if key in _OWN_KEYS:
+            own[key] = value.strip("'\"")
+        elif key.partition(".")[0] in _SHARED_KEYS:
+            overrides.append(item)
+        else:
+            raise BadInput(f"{key} is not a setting of macml-predict.{suggestion(key, [*_OWN_KEYS, *_SHARED_KEYS])}")
+    if missing := [key for key in _REQUIRED if not own.get(key)]:
+        raise BadInput(f"macml-predict needs {missing[0]}=...\n\n{_HELP}")
+    return own, overrides

@@ -1,0 +1,123 @@
+"""Runs the real commands in a scratch folder, on the CPU or against the test device."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import device
+
+TESTS = Path(__file__).parent
+PATIENCE_SECONDS = 600
+
+
+def command(name):
+    return str(Path(sys.executable).with_name(name))
+
+
+def environment(cwd, faults=None):
+    """`faults` None means no GPU at all, and {} a healthy one."""
+    env = os.environ | ({} if faults is None else device.environment(cwd / "device", **faults))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(TESTS)]))
+    return env
+
+
+@dataclass
+class Run:
+    cwd: Path
+    folder: Path
+    exit_status: int = 0
+    screen: str = ""
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def attempts(self):
+        return self.summary["attempts"]
+
+    @property
+    def faults(self):
+        return [attempt["fault"]["kind"] for attempt in self.attempts if attempt["fault"]]
+
+    @property
+    def final_plan(self):
+        return self.attempts[-1]["device"], self.attempts[-1]["remedies"]
+
+    def events(self, name):
+        path = self.folder / "events.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines if line.startswith(f'{{"event":"{name}"') and line.endswith("}")]
+
+    @property
+    def weights_digest(self):
+        """Of the last checkpoint: the weights, the moments and the state of the random layers."""
+        with np.load(max((self.folder / "checkpoints").glob("*.npz"))) as arrays:
+            names = sorted(name for name in arrays if name.startswith(("model/", "optimizer/")))
+            return hashlib.sha256(b"".join(arrays[name].tobytes() for name in names)).hexdigest()
+
+    @property
+    def kernel_calls(self):
+        return device.kernel_calls(self.cwd / "device")
+
+    @property
+    def mlflow(self):
+        import mlflow
+
+        return mlflow.MlflowClient(f"sqlite:///{self.cwd / 'mlflow.db'}")
+
+    def mlflow_runs(self):
+        client = self.mlflow
+        return client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+
+    def curve(self, name):
+        points = self.mlflow.get_metric_history(self.summary["mlflow_run_id"], name)
+        return sorted((point.step, point.value) for point in points)
+
+
+def start(cwd, *arguments, faults=None, program="macml-train", **options):
+    cwd.mkdir(parents=True, exist_ok=True)
+    with (cwd / "screen.txt").open("w") as screen:
+        return subprocess.Popen(
+            [command(program), *map(str, arguments)],
+            cwd=cwd,
+            env=environment(cwd, faults),
+            stdout=screen,
+            stderr=subprocess.STDOUT,
+            **options,
+        )
+
+
+def finish(process, cwd, folder="run"):
+    try:
+        status = process.wait(PATIENCE_SECONDS)
+    finally:
+        process.kill()
+    return Run(cwd, cwd / folder, status, (cwd / "screen.txt").read_text())
+
+
+def train(cwd, *overrides, faults=None, folder="run"):
+    return finish(start(cwd, f"hydra.run.dir={folder}", *overrides, faults=faults), cwd, folder)
+
+
+def resume(cwd, *overrides, faults=None, folder="run"):
+    return finish(start(cwd, f"resume={folder}", *overrides, faults=faults), cwd, folder)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def custom(function):
+    return ["model=custom", f"model._target_=hostile_models.{function}"]

@@ -1,0 +1,82 @@
+"""A worker without TensorFlow. The job's arguments hold, for each attempt, the Python that it runs."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from macml.callbacks import events as e
+from macml.runner import checkpoint_files
+from macml.runner.protocol import Activity
+from macml.runner.worker.link import PipeLink
+
+START = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import scripted_worker as w; w.main()"
+
+
+class Actor:
+    def __init__(self, link, assignment):
+        self.link, self.folder = link, Path(assignment.folder)
+        self.step = max((step for _, step in checkpoint_files.on_disk(self.folder)), default=0)
+        link.send(e.PlanApplied(assignment.plan.device, assignment.plan.remedies, {}, assignment.threads))
+        link.send(e.FitStarted(0, self.step, 100_000, 1, 100_000, 32))
+
+    def steps(self, count, seconds=0.001):
+        for _ in range(count):
+            self.step += 1
+            self.link.pulse.beat(Activity.STEP, self.step)
+            metrics = {"loss": 1 / self.step}
+            points = ((self.step, metrics),) if self.step % 10 == 0 else ()
+            self.link.send(e.StepsEnded(self.step - 1, 1, seconds, metrics, points=points))
+
+    def save(self, trusted=True, report=True):
+        path = checkpoint_files.path_of(self.folder, 0, self.step)
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+        if report:
+            self.link.send(e.CheckpointSaved(self.step, 0.0, trusted))
+
+    def see(self, kind, **facts):
+        self.link.ask(e.FaultSeen(e.Fault(e.FaultKind(kind), f"scripted {kind}", **facts)))
+        if self.link.told_to_stop:
+            self.obey()
+
+    def heard(self, name):
+        """Wait until the supervisor has recorded such an event."""
+        while name not in (self.folder / "events.jsonl").read_text():
+            threading.Event().wait(0.01)
+
+    def obey(self):
+        while not self.link.told_to_stop:
+            threading.Event().wait(0.01)
+        self.save()
+        self.link.send(e.JobEnded(finished=False))
+        os._exit(0)
+
+    def freeze(self):
+        """In native code, holding the GIL."""
+        (self.folder / "frozen").write_text(str(os.getpid()))
+        while True:
+            ctypes.PyDLL(None).sleep(1000)
+
+    def finish(self):
+        self.save()
+        self.link.send(e.FitEnded(self.step, {"loss": 1 / max(1, self.step)}))
+        self.link.send(e.JobEnded(finished=True))
+
+
+def main():
+    _, orders, events, _, pulse, stacks = map(int, sys.argv[1:])
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.register(signal.SIGUSR2, file=stacks)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGUSR2})
+    link = PipeLink(orders, events, pulse)
+    assignment = link.assignment()
+    actor = Actor(link, assignment)
+    scripts = assignment.job.arguments["scripts"]
+    number = len(list((actor.folder / "logs").iterdir()))
+    names = {name: getattr(actor, name) for name in dir(actor)} | {"os": os, "signal": signal, "e": e}
+    exec(scripts[min(number, len(scripts)) - 1], names)
+    actor.finish()
