@@ -85,3 +85,9 @@ class Loss:
 @dataclass
 class AutoLoss(Loss):
     label_smoothing: float = 0.0
+
+
+@dataclass
+class Huber(Loss):
+    _target_: str = "keras.losses.Huber"
+    delta: float = 1.0

@@ -1,6 +1,16 @@
 # @package _global_
 # Your own function: data._target_=my_module.load. Further keys are its arguments.
 defaults:
-  - /types/CustomData@data
   - _self_
   - override /model: auto
+
+data:
+  _target_: ???
+  validation: null
+  test: 0.0
+  limit: null
+  split_seed: 0
+  task: auto
+  classes: null
+  steps: null
+  validation_steps: null

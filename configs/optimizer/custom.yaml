@@ -1,4 +1,3 @@
 # Any optimizer: optimizer._target_=keras.optimizers.Adafactor. Further keys are its arguments.
-defaults:
-  - /types/Optimizer@_here_
-  - _self_
+_target_: ???
+learning_rate: 0.001

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
@@ -36,7 +37,8 @@ def open_hydra(config_dir: str | None = None, config_path: str | None = None) ->
         path = Path(folder).expanduser().absolute()
         if not path.is_dir():
             raise BadInput(f"The config folder {path} does not exist.")
-        search_path.append("command-line", f"file://{path}")
+        # Hydra wants its schemas last.
+        search_path.prepend("command-line", f"file://{path}", SearchPathQuery(provider="schema"))
     shared = GlobalHydra.instance()
     previous, shared.hydra = shared.hydra, None
     try:

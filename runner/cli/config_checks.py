@@ -12,7 +12,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from macml.configs import schema
+from macml.configs.data_types import CustomData
 from macml.configs.spelling import suggestion
+from macml.runner.cli.composition import wrong_type
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import parse_remedies
 
@@ -73,6 +75,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
     if missing:
         raise BadInput(f"This config needs {' '.join(f'{key}=...' for key in missing)} as well.")
     _check_keys(config)
+    _type_own_data(plain["data"])
     check_values(plain)
     for key in PATHS.split():
         value = _shipped_value(plain, key)
@@ -99,6 +102,19 @@ def _check_keys(config: DictConfig) -> None:
                     raise BadInput(f"{key} is not a setting.{suggestion(key, valid)}")
 
 
+def _type_own_data(node: dict[str, Any]) -> None:
+    """The node of a user's own source is open to further keys, so Hydra cannot check ours within it."""
+    if _is_shipped(node):
+        return
+    ours = {field.name: node[field.name] for field in dataclasses.fields(CustomData) if field.name in node}
+    try:
+        node.update(
+            cast(Any, OmegaConf.to_container(OmegaConf.merge(OmegaConf.structured(CustomData), ours)))
+        )
+    except OmegaConfBaseException as error:
+        raise BadInput(wrong_type(f"data.{error.full_key or 'classes'}", error)) from None
+
+
 def _is_shipped(node: Any) -> bool:
     return (node.get("_target_") or "macml.").startswith("macml.")
 
@@ -107,7 +123,7 @@ def _shipped_value(config: dict[str, Any], key: str) -> Any:
     """The value of a key whose meaning is ours. A user's own function may mean anything by `depth`."""
     group, _, name = key.rpartition(".")
     node = config.get(group, {}) if group else config
-    common = group == "optimizer" or key in ("data.validation", "data.test", "data.limit", "data.task")
+    common = group == "optimizer" or (group == "data" and hasattr(CustomData, name))
     return node.get(name) if common or _is_shipped(node) else None
 
 

@@ -87,4 +87,9 @@ def hold_out(
         if 0 < (counts > 1).sum() <= min(size, shared.sum() - size):
             alone, rows, strata = rows[~shared], rows[shared], classes[shared]
     kept, held = train_test_split(rows, test_size=size, random_state=seed, stratify=strata)
-    return np.sort(np.concatenate([kept, alone])), np.sort(held)
+    kept = np.concatenate([kept, alone])
+    if population.labels is not None:
+        unseen = ~np.isin(population.labels[held], population.labels[kept])
+        if not unseen.all():  # Rounding can hold out the whole of a rare class.
+            kept, held = np.concatenate([kept, held[unseen]]), held[~unseen]
+    return np.sort(kept), np.sort(held)

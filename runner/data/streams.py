@@ -100,14 +100,24 @@ class DatasetBatches(Batches):
 
 def _twin(source: tf.data.Dataset) -> tf.data.Dataset:
     """A copy with shuffle counters of its own, so that a look at it leaves the epochs' orders alone."""
-    try:
-        graph = source._as_serialized_graph(
-            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
-        )
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)
-        return tf.data.experimental.from_variant(variant, source.element_spec)
-    except tf.errors.OpError:
+    if not _shuffles(source):
         return source
+    try:
+        ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+        graph = tf.compat.v1.GraphDef.FromString(
+            source._as_serialized_graph(external_state_policy=ignore).numpy()
+        )
+        for node in [node for node in graph.node if node.op == "ShuffleDatasetV3"]:
+            node.input[4] = graph.node.add(name=f"{node.name}/own_counter", op="DummySeedGenerator").name
+        with tf.device("/CPU:0"):
+            variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+        return tf.data.experimental.from_variant(variant, source.element_spec)
+    except (tf.errors.OpError, ValueError):
+        return source  # It holds more than a graph can, so the look costs one shuffle.
+
+
+def _shuffles(source: tf.data.Dataset) -> bool:
+    return hasattr(source, "_reshuffle_each_iteration") or any(map(_shuffles, source._inputs()))
 
 
 def declared_batch_size(source: tf.data.Dataset) -> int | None:

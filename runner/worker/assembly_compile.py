@@ -151,7 +151,8 @@ def _optimizer(config: dict[str, Any], steps: int | None) -> Any:
     node = {key: value for key, value in config["optimizer"].items() if value is not None}
     schedule = config["schedule"]
     if schedule.get("_target_"):
-        rate = node["learning_rate"]
+        if (rate := node.get("learning_rate")) is None:
+            raise BadInput("A schedule starts from optimizer.learning_rate, so set that too.")
         offers = {"learning_rate": rate, "initial_learning_rate": rate}
         if steps is not None:
             offers |= dict.fromkeys(("total_steps", "decay_steps"), steps * config["train"]["epochs"])

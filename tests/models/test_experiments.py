@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from data import samples
+
+import macml.configs
+
+pytestmark = [pytest.mark.tensorflow, pytest.mark.full]
+
+EXPERIMENTS = sorted(
+    path.stem for path in (Path(macml.configs.__file__).parent / "experiment").glob("*.yaml")
+)
+
+
+def series(folder):
+    return [f"data.path={samples.write_series(folder / 's.csv')}", "data.target=flow", "data.group=station"]
+
+
+DATA = {
+    "resnet_cifar": lambda folder: [f"data.root={samples.write_cifar(folder)}"],
+    "resnet50_cifar100": lambda folder: [f"data.root={samples.write_cifar(folder, 100)}"],
+    "cnn_fashion_mnist": lambda folder: [f"data.root={samples.write_mnist(folder)}"],
+    "efficientnet_transfer": lambda folder: [
+        f"data.root={samples.write_images(folder)}",
+        "data.size=[32,32]",
+        "model.weights=null",
+        "model.trainable=false",
+    ],
+    "bert_text": lambda folder: [
+        f"data.path={samples.write_reviews(folder / 'r.csv')}",
+        "data.target=verdict",
+    ],
+    **dict.fromkeys(["lstm_series", "gru_series", "birnn_series", "tcn_series"], series),
+}
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_every_experiment_takes_a_step(name, tmp_path):
+    assembly = samples.assembled(f"+experiment={name}", "train.batch_size=4", *DATA[name](tmp_path))
+    assert samples.step(assembly)["loss"] > 0
+
+
+def test_resnet_20_has_the_papers_size_and_decay(tmp_path):
+    model = samples.assembled("+experiment=resnet_cifar", *DATA["resnet_cifar"](tmp_path)).model
+    assert round(model.count_params() / 1e6, 2) == 0.27
+    squares = sum(np.square(layer.kernel).sum() for layer in model.layers if hasattr(layer, "kernel"))
+    assert float(sum(model.losses)) == pytest.approx(1e-4 / 2 * squares, rel=1e-3)
+
+
+def test_pretrained_weights_get_their_own_preprocessing(tmp_path):
+    import keras
+
+    weights = tmp_path / "base.weights.h5"
+    base = keras.applications.VGG16(include_top=False, weights=None, input_shape=(32, 32, 3), pooling="avg")
+    base.save_weights(weights)
+    data = ("data=images", f"data.root={samples.write_images(tmp_path / 'pets', side=32)}")
+    assembly = samples.assembled(*data, "model=application", "model.name=VGG16", f"model.weights={weights}")
+    x, model = assembly.train.sample(1)[0][0], assembly.model
+    expected = model.get_layer("output")(base(keras.applications.vgg16.preprocess_input(x * 255)))
+    np.testing.assert_allclose(model(x), expected, rtol=1e-3, atol=1e-5)
+    assert len(model.trainable_weights) == 2
