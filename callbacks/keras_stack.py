@@ -54,12 +54,18 @@ def is_legacy(optimizer: Any) -> bool:
 
 def learning_rate(optimizer: Any) -> float:
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    return float(inner._decayed_lr(tf.float32) if is_legacy(inner) else tf.convert_to_tensor(inner.learning_rate))
+    return float(
+        inner._decayed_lr(tf.float32) if is_legacy(inner) else tf.convert_to_tensor(inner.learning_rate)
+    )
 
 
 def moment(optimizer: Any, name: str, variable: Any) -> tf.Variable:
     """The optimizer's variable for one weight, from the list that it calls `name`."""
-    index = optimizer._get_variable_index(variable) if KERAS_3 else optimizer._index_dict[optimizer._var_key(variable)]
+    index = (
+        optimizer._get_variable_index(variable)
+        if KERAS_3
+        else optimizer._index_dict[optimizer._var_key(variable)]
+    )
     return tf_variable(getattr(optimizer, name)[index])
 
 

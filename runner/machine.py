@@ -48,7 +48,9 @@ def stack() -> dict[str, str]:
         "os": f"macOS {mac}" if mac else f"{platform.system()} {platform.release()}",
         "chip": sysctl("machdep.cpu.brand_string") or platform.machine(),
         "python": platform.python_version(),
-        "plugins": ", ".join(f"{path.name} ({path.stat().st_size} bytes)" for path in plugins() if path.exists()),
+        "plugins": ", ".join(
+            f"{path.name} ({path.stat().st_size} bytes)" for path in plugins() if path.exists()
+        ),
         **{package: installed(package) for package in _PACKAGES},
     }
     return {name: value for name, value in facts.items() if value}
@@ -68,6 +70,8 @@ def keep_awake() -> subprocess.Popen[bytes] | None:
     if sys.platform != "darwin":
         return None
     try:
-        return subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())], stdin=subprocess.DEVNULL)
+        return subprocess.Popen(
+            ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())], stdin=subprocess.DEVNULL
+        )
     except OSError:
         return None

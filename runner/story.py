@@ -118,7 +118,9 @@ class Story:
             case e.AttemptStarted():
                 step = self.resume_point[1]
                 self.attempts.append(
-                    AttemptStory(event.device, event.remedies, event.restart, event.time, event.time, step, step)
+                    AttemptStory(
+                        event.device, event.remedies, event.restart, event.time, event.time, step, step
+                    )
                 )
             case _ if self.attempts:
                 self._add_to_attempt(event, self.attempts[-1])

@@ -23,7 +23,7 @@ def command(name):
 
 def environment(cwd, faults=None):
     """`faults` None means no GPU at all, and {} a healthy one."""
-    env = os.environ | ({} if faults is None else device.environment(cwd / "device", **faults))
+    env = os.environ | ({} if faults is None else device.environment(cwd / "device-state", **faults))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(TESTS)]))
     return env
 
@@ -54,7 +54,11 @@ class Run:
     def events(self, name):
         path = self.folder / "events.jsonl"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines if line.startswith(f'{{"event":"{name}"') and line.endswith("}")]
+        return [
+            json.loads(line)
+            for line in lines
+            if line.startswith(f'{{"event":"{name}"') and line.endswith("}")
+        ]
 
     @property
     def weights_digest(self):
@@ -65,7 +69,7 @@ class Run:
 
     @property
     def kernel_calls(self):
-        return device.kernel_calls(self.cwd / "device")
+        return device.kernel_calls(self.cwd / "device-state")
 
     @property
     def mlflow(self):

@@ -17,7 +17,7 @@ def _relu(units=32):
     return layers.Dense(units, activation="relu")
 
 
-def everything_random(input_shape, num_outputs, signal_at=None, send="SIGKILL", to="worker"):
+def everything_random(input_shape, num_outputs, kill_worker_at=(), kill_supervisor_at=()):
     """Dropout, BatchNorm and augmentation: all that an inexact resume would get wrong."""
     return _stack(
         input_shape,
@@ -28,36 +28,39 @@ def everything_random(input_shape, num_outputs, signal_at=None, send="SIGKILL", 
         layers.BatchNormalization(momentum=0.9),
         layers.Flatten(),
         layers.Dropout(0.2),
-        Signal(signal_at or [], send, to),
+        Killer(kill_worker_at, kill_supervisor_at),
     )
 
 
-class Signal(layers.Layer):
-    """Sends a signal during each of the given training steps, once in the life of the working folder."""
+class Killer(layers.Layer):
+    """Sends SIGKILL during each of the given training steps, once in the life of the working folder."""
 
-    def __init__(self, steps, send, to, **kwargs):
+    def __init__(self, worker_at, supervisor_at, **kwargs):
         super().__init__(**kwargs)
-        self.steps, self.send, self.to = tuple(steps), send, to
+        self.worker_at, self.supervisor_at = tuple(worker_at), tuple(supervisor_at)
         self.count = self.add_weight(name="count", shape=(), initializer="zeros", trainable=False)
 
     def call(self, x, training=False):
+        if training and (self.worker_at or self.supervisor_at):
+            tf.numpy_function(self._strike, [self.count + 1], [], stateful=True)
         if training:
             self.count.assign_add(1.0)
-            tf.numpy_function(self._strike, [self.count], [], stateful=True)
         return x
 
     def _strike(self, count):
-        marker = Path(f"struck-{int(count)}")
-        if int(count) in self.steps and not marker.exists():
+        step, marker = int(count), Path(f"struck-{int(count)}")
+        if step in (*self.worker_at, *self.supervisor_at) and not marker.exists():
             marker.touch()
-            os.kill(os.getpid() if self.to == "worker" else os.getppid(), signal.Signals[self.send])
+            os.kill(os.getpid() if step in self.worker_at else os.getppid(), signal.SIGKILL)
 
     def get_config(self):
-        return {**super().get_config(), "steps": self.steps, "send": self.send, "to": self.to}
+        return {**super().get_config(), "worker_at": self.worker_at, "supervisor_at": self.supervisor_at}
 
 
 def embedding(input_shape, num_outputs):
-    return _stack(input_shape, num_outputs, layers.Flatten(), layers.Embedding(2, 2), layers.Flatten(), _relu())
+    return _stack(
+        input_shape, num_outputs, layers.Flatten(), layers.Embedding(2, 2), layers.Flatten(), _relu()
+    )
 
 
 def lstm(input_shape, num_outputs):
@@ -86,7 +89,9 @@ class RandomRelu(layers.Layer):
 
 
 def augmented(input_shape, num_outputs):
-    return _stack(input_shape, num_outputs, layers.Flatten(), RandomRelu(), layers.Dense(16, activation="elu"))
+    return _stack(
+        input_shape, num_outputs, layers.Flatten(), RandomRelu(), layers.Dense(16, activation="elu")
+    )
 
 
 def raises(input_shape, num_outputs):

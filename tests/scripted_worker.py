@@ -13,7 +13,9 @@ from macml.runner import checkpoint_files
 from macml.runner.protocol import Activity
 from macml.runner.worker.link import PipeLink
 
-START = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import scripted_worker as w; w.main()"
+START = (
+    f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import scripted_worker as w; w.main()"
+)
 
 
 class Actor:

@@ -27,6 +27,8 @@ from macml.runner.tracking.terminal import Terminal, open_console
 
 __all__ = ["View", "run", "stored_job"]
 
+_WITHOUT_REPORT = ("predict", "serve")
+
 
 @dataclass(frozen=True)
 class View:
@@ -56,14 +58,18 @@ def run(
             store_job(folder, job)
             journal = held.enter_context(contextlib.closing(Journal(folder, view.readers)))
         except OSError as error:
-            raise BadInput(f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder.") from None
+            raise BadInput(
+                f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder."
+            ) from None
         interrupts = held.enter_context(Interrupts())
         workers = workers or held.enter_context(contextlib.closing(Workers()))
         if (caffeinate := machine.keep_awake()) is not None:
             held.callback(caffeinate.wait)
             held.callback(caffeinate.terminate)
         with _shown(job, journal, view):
-            mlflow_problem = _supervise(job, before, journal, Supervisor(job, journal, workers, interrupts), interrupts)
+            mlflow_problem = _supervise(
+                job, before, journal, Supervisor(job, journal, workers, interrupts), interrupts
+            )
         if view.summary:
             print_summary(view.console, journal.story, folder, mlflow_problem)
         return journal.story.summary(str(folder))
@@ -105,10 +111,22 @@ def _supervise(
     elif not nothing_to_do:
         _announce_resume(job, before, journal)
         supervisor.run(resumed_plan(job, before, story, journal.publish))
+    _write_report(job, journal)
     if mlflow is None:
         return None
     was_interrupted = interrupts.signal is not None
     return mlflow.finish(give_up=lambda: interrupts.insisted if was_interrupted else bool(interrupts.signal))
+
+
+def _write_report(job: Job, journal: Journal) -> None:
+    if job.entry in _WITHOUT_REPORT:
+        return
+    try:
+        from macml.runner.tracking.report import write_report
+
+        write_report(job, journal.folder, read_events(journal.folder))
+    except Exception as error:  # The run's result stands without it.
+        journal.publish(Notice(f"report.html could not be written: {error}"))
 
 
 def _epochs(job: Job) -> int | None:

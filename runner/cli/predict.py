@@ -58,9 +58,16 @@ def run(argv: list[str]) -> int:
     console, logs = open_console(), short_path(Path(summary.folder))
     if summary.status == "finished":
         device = summary.attempts[-1]["device"].upper()
-        say(console, f"Wrote {summary.metrics['rows']:,.0f} rows to {own['output']}, on the {device}.", "bold green")
+        say(
+            console,
+            f"Wrote {summary.metrics['rows']:,.0f} rows to {own['output']}, on the {device}.",
+            "bold green",
+        )
     else:
-        say(console, f"{summary.status.capitalize()}. The same command goes on from here. The logs are in {logs}.")
+        say(
+            console,
+            f"{summary.status.capitalize()}. The same command goes on from here. The logs are in {logs}.",
+        )
         print_cause(Story(read_events(Path(summary.folder))))
     return summary.exit_status
 
@@ -76,7 +83,9 @@ def _parse(argv: list[str]) -> tuple[dict[str, str], list[str]]:
         elif key.partition(".")[0] in _SHARED_KEYS:
             overrides.append(item)
         else:
-            raise BadInput(f"{key} is not a setting of macml-predict.{suggestion(key, [*_OWN_KEYS, *_SHARED_KEYS])}")
+            raise BadInput(
+                f"{key} is not a setting of macml-predict.{suggestion(key, [*_OWN_KEYS, *_SHARED_KEYS])}"
+            )
     if missing := [key for key in _REQUIRED if not own.get(key)]:
         raise BadInput(f"macml-predict needs {missing[0]}=...\n\n{_HELP}")
     return own, overrides

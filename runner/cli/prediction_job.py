@@ -30,11 +30,18 @@ def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str]
     model = next((folder / name for name in ("model.keras", "weights.npz") if (folder / name).exists()), None)
     if model is None or not (folder / "inputs.json").exists():
         if trained.entry != "train":
-            raise BadInput(f"{folder} was not trained from a config. Load its model.keras with Keras instead.")
+            raise BadInput(
+                f"{folder} was not trained from a config. Load its model.keras with Keras instead."
+            )
         raise BadInput(f"{folder} has no model yet. Finish the run with: macml-train resume={folder}")
     job = Job(
         entry,
-        {"run": str(folder), "model_written": model.stat().st_mtime_ns, "config": trained.arguments, **arguments},
+        {
+            "run": str(folder),
+            "model_written": model.stat().st_mtime_ns,
+            "config": trained.arguments,
+            **arguments,
+        },
         f"predictions of {trained.name}",
         Settings(mlflow=Mlflow(enabled=False)),
         # The user's own layers are imported from where they were trained, if that is still there.
@@ -59,7 +66,9 @@ def predict_to_file(
         raise BadInput(f"batch_size must be 1 or more, not {batch_size}.")
     source, output = existing_path("input", os.fspath(source)), Path(output).expanduser().absolute()
     _check_output(output, source)
-    job = prediction_job("predict", run, overrides, input=str(source), output=str(output), batch_size=batch_size)
+    job = prediction_job(
+        "predict", run, overrides, input=str(source), output=str(output), batch_size=batch_size
+    )
     folder = folder or _folder_for(job)
     resume = holds_a_run(folder) and _can_go_on(folder, job)
     summary = launch.run(job, folder, resume=resume, view=view or replace(launch.View(), summary=False))
@@ -92,7 +101,10 @@ def _can_go_on(folder: Path, job: Job) -> bool:
     before = stored_job(folder)
     if before.entry != "predict":
         raise BadInput(f"{folder} holds a training run. Choose another hydra.run.dir.")
-    if before.arguments == json.loads(json.dumps(job.arguments)) and Story(read_events(folder)).status != "finished":
+    if (
+        before.arguments == json.loads(json.dumps(job.arguments))
+        and Story(read_events(folder)).status != "finished"
+    ):
         return True
     with locked(folder):
         for name in ("checkpoints", "logs"):

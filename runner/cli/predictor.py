@@ -107,7 +107,9 @@ class _Service:
     def _connected(self) -> Connection:
         while self._worker is None:
             if not self._thread.is_alive():
-                raise RunFailed(self._summary.cause if self._summary else "The supervisor ended.", self._summary)
+                raise RunFailed(
+                    self._summary.cause if self._summary else "The supervisor ended.", self._summary
+                )
             with contextlib.suppress(TimeoutError):
                 accepted = self._listener.accept()[0]
                 accepted.setblocking(True)

@@ -24,7 +24,9 @@ _OP_FAULTS = frozenset(
 _OP_FAULTS_ON_CPU = frozenset({Kind.XLA_UNSUPPORTED, Kind.OUT_OF_MEMORY})
 _DEATHS = frozenset({Kind.OUT_OF_MEMORY, Kind.COMMAND_BUFFER, Kind.NATIVE_CRASH})
 _AT_IMPORT = frozenset({Kind.PLUGIN_LOAD, Kind.INSTALL})
-_SHAPE_ERROR = re.compile(r"Incompatible shapes|must be \d+-dimensional|must have the same shape", re.IGNORECASE)
+_SHAPE_ERROR = re.compile(
+    r"Incompatible shapes|must be \d+-dimensional|must have the same shape", re.IGNORECASE
+)
 _FROM_INPUT_PIPELINE = re.compile(r"node IteratorGetNext|Op:IteratorGetNext|generator_py_func")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _NEAR_LIMIT = 0.8
@@ -62,7 +64,11 @@ def diagnose(evidence: Evidence) -> Fault:
 def _from_log(log: str) -> Fault:
     text = _COLOUR.sub("", log).replace("\r\n", "\n").replace("\r", "\n")
     match = signatures.find(text)
-    return Fault(Kind.UNKNOWN) if match is None else replace(parse_error(text), kind=match.kind, evidence=match.line)
+    return (
+        Fault(Kind.UNKNOWN)
+        if match is None
+        else replace(parse_error(text), kind=match.kind, evidence=match.line)
+    )
 
 
 def _from_import(evidence: Evidence) -> Fault:
@@ -83,7 +89,8 @@ def _from_error(error: ErrorRaised, on_gpu: bool) -> Fault:
     place = error.located or parse_error(error.message)
     match = signatures.find(error.message, among=_OP_FAULTS if on_gpu else _OP_FAULTS_ON_CPU)
     if match is not None:
-        return replace(place, kind=match.kind, evidence=match.line)
+        says_little = match.line.endswith("Graph execution error:")
+        return replace(place, kind=match.kind, evidence=gist if says_little else match.line)
     if not on_gpu or _FROM_INPUT_PIPELINE.search(error.message):
         kind = Kind.USER_ERROR
     elif _SHAPE_ERROR.search(error.message):

@@ -216,7 +216,9 @@ def _fruitless_attempts(history: History) -> int:
 def _why_none_is_left(last: Attempt, rules: Rules) -> str:
     reason = "No remedy is left."
     if last.fault.kind is Kind.OUT_OF_MEMORY:
-        reason += f" {last.unfit_remedies.get('micro_batch', '')} A smaller train.batch_size needs less memory."
+        reason += (
+            f" {last.unfit_remedies.get('micro_batch', '')} A smaller train.batch_size needs less memory."
+        )
     if last.plan.device == "gpu" and not rules.allow_cpu:
         reason += " device=gpu forbids the CPU; device=auto would move there."
     return " ".join(reason.split())

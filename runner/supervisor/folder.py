@@ -25,7 +25,9 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except filelock.Timeout:
-        raise BadInput(f"{folder} is in use by a run that is still going. Wait for it, or stop it first.") from None
+        raise BadInput(
+            f"{folder} is in use by a run that is still going. Wait for it, or stop it first."
+        ) from None
     except OSError as error:
         raise BadInput(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     try:
@@ -52,7 +54,9 @@ def stored_job(folder: Path) -> Job:
         version = record["format"]
         job = Job.from_json(record) if version <= FORMAT else None
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"{path} cannot be read ({error}). Restore it from a copy, or start a new run.") from None
+        raise BadInput(
+            f"{path} cannot be read ({error}). Restore it from a copy, or start a new run."
+        ) from None
     if job is None:
         raise BadInput(f"{folder} has format {version}, from a later macml-train. Upgrade to open it.")
     return job

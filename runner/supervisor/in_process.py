@@ -30,7 +30,9 @@ class _DirectLink:
 
     def ask(self, event: e.FaultSeen) -> None:
         self.send(event)
-        self.send(e.Notice(f"{event.fault.kind}: {event.fault.evidence}. With debug=true no remedy is applied."))
+        self.send(
+            e.Notice(f"{event.fault.kind}: {event.fault.evidence}. With debug=true no remedy is applied.")
+        )
 
 
 def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interrupts) -> Ending:

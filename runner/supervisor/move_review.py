@@ -12,7 +12,9 @@ _MEASURE_SECONDS = 2.0
 
 
 class MoveReview:
-    def __init__(self, history: History, remedy: str | None, max_slowdown: float | None, report: Report) -> None:
+    def __init__(
+        self, history: History, remedy: str | None, max_slowdown: float | None, report: Report
+    ) -> None:
         self._history, self._max_slowdown, self._report = history, max_slowdown, report
         self._pending = remedy == "cpu"
         self.verdict: GiveUp | None = None
@@ -38,6 +40,6 @@ class MoveReview:
                 "A checkpoint is saved: resume to go on all the same."
             )
             return Fault(FaultKind.SLOW, sentence, seconds_per_step=pace)
-        eta = "" if left is None else f" About {duration(left)} to go."
+        eta = "" if left is None else f" About {duration(max(1.0, left))} to go."
         self._report(Notice(f"{sentence[0].upper()}{sentence[1:]}.{eta}"))
         return None

@@ -155,6 +155,8 @@ def _start_reaper(pid: int) -> int:
     reading, writing = os.pipe()
     quiet = subprocess.DEVNULL
     script = _REAPER.format(pid=pid)
-    subprocess.run(["/bin/sh", "-c", script], stdin=reading, stdout=quiet, stderr=quiet, start_new_session=True)
+    subprocess.run(
+        ["/bin/sh", "-c", script], stdin=reading, stdout=quiet, stderr=quiet, start_new_session=True
+    )
     os.close(reading)
     return writing

@@ -48,7 +48,9 @@ def lessons() -> list[Lesson]:
 
 def recall(job: Job) -> list[Lesson]:
     fitting = [
-        lesson for lesson in lessons() if lesson.stack == machine.stack() and lesson.traits.items() <= job.traits.items()
+        lesson
+        for lesson in lessons()
+        if lesson.stack == machine.stack() and lesson.traits.items() <= job.traits.items()
     ]
     return sorted(fitting, key=lambda lesson: lesson.remedy != "cpu")
 

@@ -87,18 +87,24 @@ class Supervisor:
         )
         restart = self._remedy if self._remedy in RESTARTS else None
         self._journal.publish(e.AttemptStarted(number, plan.device, plan.remedies, restart))
-        self._review = MoveReview(self._history, self._remedy, settings.fallback.max_slowdown, self._journal.publish)
+        self._review = MoveReview(
+            self._history, self._remedy, settings.fallback.max_slowdown, self._journal.publish
+        )
         if settings.debug:
             ending = run_in_process(assignment, self._journal, self._interrupts)
         else:
             referee = Referee(
-                self._judge, lambda: self._review.look_at(story.attempts[-1]), lambda: self._workers.prepare(plan)
+                self._judge,
+                lambda: self._review.look_at(story.attempts[-1]),
+                lambda: self._workers.prepare(plan),
             )
             with (
                 contextlib.closing(AttemptLog(log_path(self._journal.folder, number))) as log,
                 contextlib.closing(self._workers.take(plan)) as worker,
             ):
-                ending = Watch(worker, assignment, log, self._journal, self._interrupts, referee).until_the_end()
+                ending = Watch(
+                    worker, assignment, log, self._journal, self._interrupts, referee
+                ).until_the_end()
         self._journal.publish(e.AttemptEnded(number, ending.last_step, ending.fault))
         return ending
 
@@ -115,7 +121,9 @@ class Supervisor:
             scratch.unlink(missing_ok=True)
 
     def _judge(self, fault: Fault) -> Verdict:
-        return self._review.verdict or next_plan((*self._history, self._as_history(fault, alive=True)), self._rules)
+        return self._review.verdict or next_plan(
+            (*self._history, self._as_history(fault, alive=True)), self._rules
+        )
 
     def _as_history(self, fault: Fault, alive: bool) -> Attempt:
         attempt = self._story.attempts[-1]
@@ -130,14 +138,19 @@ class Supervisor:
             steps_kept=attempt.steps_done if can_save else attempt.steps_kept,
             steps_left=attempt.steps_left,
             # Its start and its steps: validation, user code and idle time would have passed on any device.
-            seconds=(attempt.first_step_at or attempt.ended) - attempt.started + attempt.steps_done * (pace or 0.0),
+            seconds=(attempt.first_step_at or attempt.ended)
+            - attempt.started
+            + attempt.steps_done * (pace or 0.0),
             seconds_per_step=pace,
             cpu_seconds_per_step=self._story.cpu_seconds_per_step,
         )
         if (fit := attempt.fit) is None:
             return past
         return replace(
-            past, batch_size=fit.batch_size, random_layers=fit.random_layers, unfit_remedies=fit.unfit_remedies
+            past,
+            batch_size=fit.batch_size,
+            random_layers=fit.random_layers,
+            unfit_remedies=fit.unfit_remedies,
         )
 
     def _announce_change(self, fault: Fault, verdict: Continue) -> None:
@@ -156,7 +169,9 @@ class Supervisor:
             return None
         step = self._story.resume_point[1]
         whole = f" The checkpoint at step {step:,} is whole." if self._story.saved else ""
-        return e.RunEnded("failed", 1, f"Cannot write to the run folder: {problem}.{whole} Make room, then resume.")
+        return e.RunEnded(
+            "failed", 1, f"Cannot write to the run folder: {problem}.{whole} Make room, then resume."
+        )
 
     def _failure(self, ending: Ending, fault: Fault, verdict: Verdict) -> e.RunEnded:
         error, before = ending.error, self._story.attempts[-2:-1]
@@ -164,7 +179,9 @@ class Supervisor:
             return e.RunEnded("failed", 2, error.message)
         cause = f"{fault.evidence[:1].upper()}{fault.evidence[1:]}".rstrip(".") + "."
         if fault.kind is e.FaultKind.INSTALL:
-            cause = f"TensorFlow cannot be imported. {cause} Install macml-train again in a fresh environment."
+            cause = (
+                f"TensorFlow cannot be imported. {cause} Install macml-train again in a fresh environment."
+            )
         elif before and before[0].fault and before[0].fault.kind is fault.kind and before[0].device == "gpu":
             if fault.kind is e.FaultKind.USER_ERROR and self._remedy == "cpu":
                 cause = f"The CPU fails the same way, so the cause is in the model or its data. {cause}"

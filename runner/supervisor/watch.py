@@ -135,7 +135,9 @@ class Watch:
         if isinstance(verdict, Tolerate):
             if fault.kind not in self._tolerated:
                 self._tolerated.add(fault.kind)
-                self._journal.publish(e.Notice(f"Step {fault.step:,}: {fault.evidence.rstrip('.')}. Going on."))
+                self._journal.publish(
+                    e.Notice(f"Step {fault.step:,}: {fault.evidence.rstrip('.')}. Going on.")
+                )
             return
         self._ending = replace(self._ending, fault=fault, verdict=verdict)
         if save_first:
@@ -148,7 +150,9 @@ class Watch:
             self._kill()
         elif self._interrupts.signal is not None and not self._stop_sent and self._job_ended is None:
             if self._fitting:
-                self._journal.publish(e.Notice("Saving a checkpoint, then stopping. A second Ctrl-C stops at once."))
+                self._journal.publish(
+                    e.Notice("Saving a checkpoint, then stopping. A second Ctrl-C stops at once.")
+                )
                 self._stop()
             else:
                 self._kill()

@@ -18,9 +18,13 @@ _IDLE_SHARE = 0.02
 _RACE_SECONDS = 20.0
 _RACE_STEPS = 30
 
-_INPUT_FRAME = re.compile(r" in generator_py_func$|data_adapter\w*\.py\"|macml/runner/data/|/runner/data/", re.M)
+_INPUT_FRAME = re.compile(
+    r" in generator_py_func$|data_adapter\w*\.py\"|macml/runner/data/|/runner/data/", re.M
+)
 _ITERATOR_FRAME = re.compile(r"gen_dataset_ops\.py\"|iterator_ops\.py\"")
-_NATIVE_CALL = re.compile(r"tensorflow/python/(eager/(execute|context)|ops/gen_\w+|framework/(ops|constant_op))\.py")
+_NATIVE_CALL = re.compile(
+    r"tensorflow/python/(eager/(execute|context)|ops/gen_\w+|framework/(ops|constant_op))\.py"
+)
 
 
 @dataclass(frozen=True)

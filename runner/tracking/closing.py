@@ -26,6 +26,7 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     rows = {
         "Metrics": sentences.metrics_line(story.metrics) if finished else None,
         "Folder": short_path(folder),
+        "Report": short_path(folder / "report.html") if (folder / "report.html").exists() else None,
         "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
         "Resume": resume if not finished and (story.saved or story.status == "interrupted") else None,
     }

@@ -29,7 +29,9 @@ class Curves:
             case e.PlanApplied():
                 self._on_gpu = float(event.device == "gpu")
             case e.FitStarted():
-                self._pending = [(fit, p) for fit, p in self._pending if (fit, p.step) <= (event.fit, event.first_step)]
+                self._pending = [
+                    (fit, p) for fit, p in self._pending if (fit, p.step) <= (event.fit, event.first_step)
+                ]
             case e.StepsEnded():
                 state = {"on_gpu": self._on_gpu} | ({"memory_mb": self._memory_mb} if self._memory_mb else {})
                 for step, metrics in event.points:
@@ -56,7 +58,9 @@ class Curves:
         return [point for _, point in self._pending]
 
     def _hold(self, fit: int, step: int, metrics: dict[str, float], time: float) -> None:
-        self._pending += [(fit, Point(_name(fit, name), value, step, time)) for name, value in metrics.items()]
+        self._pending += [
+            (fit, Point(_name(fit, name), value, step, time)) for name, value in metrics.items()
+        ]
 
     def _release(self, place: tuple[int, int]) -> list[Point]:
         ready = [point for fit, point in self._pending if (fit, point.step) <= place]

@@ -34,7 +34,9 @@ def log_model(client: Any, run: Tracked, model_file: Path, story: Story) -> None
         )
         _write_flavors(Path(scratch), description, model_file, story.applied.versions)
         client.log_model_artifacts(logged.model_id, scratch)
-    client.log_outputs(run.run_id, [mlflow.entities.LoggedModelOutput(logged.model_id, story.attempts[-1].last_step)])
+    client.log_outputs(
+        run.run_id, [mlflow.entities.LoggedModelOutput(logged.model_id, story.attempts[-1].last_step)]
+    )
     client.finalize_logged_model(logged.model_id, "READY")
 
 
@@ -54,10 +56,16 @@ def _write_flavors(folder: Path, description: Any, model_file: Path, versions: d
     environments = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
     location = {"data": "data"} if loader == "tensorflow" else {}
     description.add_flavor(
-        "python_function", loader_module=f"mlflow.{loader}", python_version=python, env=environments, **location
+        "python_function",
+        loader_module=f"mlflow.{loader}",
+        python_version=python,
+        env=environments,
+        **location,
     )
     description.save(str(folder / "MLmodel"))
-    requirements = [f"{name}=={version}" for name, version in {"mlflow": mlflow.__version__, **versions}.items()]
+    requirements = [
+        f"{name}=={version}" for name, version in {"mlflow": mlflow.__version__, **versions}.items()
+    ]
     (folder / "requirements.txt").write_text("\n".join(requirements) + "\n")
     conda = {"name": "mlflow-env", "dependencies": [f"python={python}", "pip", {"pip": requirements}]}
     virtualenv = {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}

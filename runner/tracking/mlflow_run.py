@@ -47,7 +47,9 @@ class MlflowRun:
             return run
         tags = {_KEY_TAG: started.key, **owner, **run_tags.lasting_tags(self._job, started)}
         name = self._secrets.hide(self._job.settings.mlflow.run_name or self._job.name)
-        return self._client.create_run(experiment_id, int(started.time * 1000), self._secrets.hide(tags), name)
+        return self._client.create_run(
+            experiment_id, int(started.time * 1000), self._secrets.hide(tags), name
+        )
 
     def _send_params(self, known: dict[str, str]) -> None:
         config = flatten(self._secrets.hide(self._job.arguments))
@@ -73,7 +75,9 @@ class MlflowRun:
 
     def send_tags(self) -> None:
         tags = run_tags.changing_tags(self._story, self._folder, self._secrets.hide)
-        new = {key: value[:_LONGEST_VALUE] for key, value in tags.items() if self._tags_sent.get(key) != value}
+        new = {
+            key: value[:_LONGEST_VALUE] for key, value in tags.items() if self._tags_sent.get(key) != value
+        }
         if new:
             self._client.log_batch(self._id, tags=[mlflow.entities.RunTag(*tag) for tag in new.items()])
             self._tags_sent = tags
@@ -93,7 +97,9 @@ class MlflowRun:
     def _send_dataset(self) -> None:
         if (data := self._story.data) is not None:
             profile = f'{{"num_rows": {data.examples}}}' if data.examples else None
-            dataset = mlflow.entities.Dataset(data.name[:500], data.fingerprint[:32], "code", "{}", profile=profile)
+            dataset = mlflow.entities.Dataset(
+                data.name[:500], data.fingerprint[:32], "code", "{}", profile=profile
+            )
             context = mlflow.entities.InputTag("mlflow.data.context", "training")
             self._client.log_inputs(self._id, [mlflow.entities.DatasetInput(dataset, [context])])
 

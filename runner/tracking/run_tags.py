@@ -22,7 +22,9 @@ def lasting_tags(job: Job, started: RunStarted) -> dict[str, str]:
     tags |= {"mlflow.source.name": f"macml {job.entry}", "mlflow.source.type": "LOCAL", **job.tags}
     try:
         tags["mlflow.user"] = getpass.getuser()
-        git = subprocess.run(["git", "rev-parse", "HEAD"], cwd=job.directory, capture_output=True, text=True, timeout=5)
+        git = subprocess.run(
+            ["git", "rev-parse", "HEAD"], cwd=job.directory, capture_output=True, text=True, timeout=5
+        )
     except (OSError, KeyError, subprocess.SubprocessError):
         return tags
     return tags | ({"mlflow.source.git.commit": git.stdout.strip()} if git.returncode == 0 else {})

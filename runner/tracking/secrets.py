@@ -12,7 +12,9 @@ _SECRET_NAME = re.compile(
     r"passw(or)?d|secret|credential|(api|access|private)[_-]?key|(^|[._-])(token|auth|pwd)$", re.IGNORECASE
 )
 _LOGIN_IN_URI = re.compile(r"(?<=://)[^/\s'\"]+@")
-_SECRET_IN_QUERY = re.compile(r"([?&][\w-]*(?:token|key|secret|password|signature|sig)=)[^&\s'\"]+", re.IGNORECASE)
+_SECRET_IN_QUERY = re.compile(
+    r"([?&][\w-]*(?:token|key|secret|password|signature|sig)=)[^&\s'\"]+", re.IGNORECASE
+)
 _SHORTEST_SECRET = 6
 
 
@@ -36,8 +38,12 @@ class Secrets:
     def __init__(self, config: Mapping[str, Any]) -> None:
         environment = {name: value for name, value in os.environ.items() if name != "PWD"}
         named = {**environment, **flatten(config)}
-        values = {value for name, value in named.items() if _SECRET_NAME.search(name) and isinstance(value, str)}
-        self._values = sorted((value for value in values if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
+        values = {
+            value for name, value in named.items() if _SECRET_NAME.search(name) and isinstance(value, str)
+        }
+        self._values = sorted(
+            (value for value in values if len(value) >= _SHORTEST_SECRET), key=len, reverse=True
+        )
 
     def hide(self, value: Any, name: str = "") -> Any:
         """A text or a whole config, without its secrets."""

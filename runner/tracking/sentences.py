@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import textwrap
 from collections.abc import Mapping
 
 from macml.callbacks.events import Fault, FaultKind, PlanChanged
@@ -23,7 +25,8 @@ _HEADLINES = {
     FaultKind.PLUGIN_LOAD: "the GPU plugin cannot be loaded",
     FaultKind.UNKNOWN: "an op failed on the GPU",
 }
-_LONGEST_QUOTE = 160
+_LONGEST_QUOTE = 180
+_CLUTTER = re.compile(r"^the worker was ended by |^\(\d\) [A-Z_]+: |^\w+Error: | \[Op:.*|\S*/(?=\S+[:,])")
 
 
 def fault_sentence(fault: Fault) -> str:
@@ -32,10 +35,11 @@ def fault_sentence(fault: Fault) -> str:
     if headline is None:
         what = evidence
     elif fault.op and fault.kind in (FaultKind.MISSING_KERNEL, FaultKind.COLOCATION):
-        what = f"{headline} ({fault.op})"
+        what = f"{headline} ({' in '.join((fault.op, *fault.layers[:1]))})"
     else:
-        quote = evidence if len(evidence) <= _LONGEST_QUOTE else f"{evidence[:50]} … {evidence[-100:]}"
-        what = f"{headline} ({quote})"
+        what = (
+            f"{headline} ({textwrap.shorten(_CLUTTER.sub('', evidence), _LONGEST_QUOTE, placeholder=' …')})"
+        )
     return f"Step {fault.step:,}: {what}." if fault.step else f"{capitalised(what)}."
 
 

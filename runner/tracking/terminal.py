@@ -92,6 +92,7 @@ class Terminal:
     def _announce_fit(self, fit: e.FitStarted) -> None:
         attempt = self._story.attempts[-1]
         self._set_bar(attempt.device.upper(), "first step")
+        self._last_line_at = time.monotonic()
         if attempt.fit is fit and not any(past.fit for past in self._story.attempts[:-1]):
             length = "" if fit.total_steps is None else f", {fit.total_steps:,} steps"
             name = self._story.started.name if self._story.started else ""

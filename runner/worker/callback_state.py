@@ -31,7 +31,9 @@ class CallbackState:
                 "state": {
                     name: _pack(value, arrays)
                     for name, value in vars(callback).items()
-                    if name not in _SET_BY_KERAS and _is_plain(value) and not _is_same(value, at_first.get(name, ...))
+                    if name not in _SET_BY_KERAS
+                    and _is_plain(value)
+                    and not _is_same(value, at_first.get(name, ...))
                 },
             }
             for callback, at_first in zip(self._callbacks, self._at_first, strict=True)
@@ -40,13 +42,19 @@ class CallbackState:
     def restore(self, records: list[dict[str, Any]], arrays: dict[str, np.ndarray]) -> None:
         for callback, record in zip(self._callbacks, records, strict=False):
             if type(callback).__name__ == record["class"]:
-                vars(callback).update({name: _unpack(value, arrays) for name, value in record["state"].items()})
+                vars(callback).update(
+                    {name: _unpack(value, arrays) for name, value in record["state"].items()}
+                )
 
 
 def continue_csv_logs(callbacks: Sequence[keras.callbacks.Callback], epoch: int) -> None:
     """Keep a CSVLogger's rows for the epochs before this one. Left alone, it would start its file anew."""
     for logger in callbacks:
-        if isinstance(logger, keras.callbacks.CSVLogger) and not logger.append and Path(logger.filename).is_file():
+        if (
+            isinstance(logger, keras.callbacks.CSVLogger)
+            and not logger.append
+            and Path(logger.filename).is_file()
+        ):
             path = Path(logger.filename)
             with path.open(newline="") as file:
                 rows = list(csv.reader(file, delimiter=logger.sep))

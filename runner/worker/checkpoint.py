@@ -40,11 +40,21 @@ def load_latest(folder: Path, fit: int, report: Report) -> Checkpoint | None:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
                 arrays = dict(stored)
             record = json.loads(arrays.pop("record").tobytes())
-        except (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, NotImplementedError, RuntimeError):
+        except (
+            zipfile.BadZipFile,
+            OSError,
+            EOFError,
+            ValueError,
+            KeyError,
+            NotImplementedError,
+            RuntimeError,
+        ):
             report(Notice(f"The checkpoint at step {step:,} is damaged, so the run goes on from before it."))
             continue
         if record["format"] > FORMAT:
-            raise BadInput(f"{path} has format {record['format']}, from a later macml-train. Upgrade to resume.")
+            raise BadInput(
+                f"{path} has format {record['format']}, from a later macml-train. Upgrade to resume."
+            )
         return Checkpoint(record, arrays)
     return None
 

@@ -24,14 +24,22 @@ def export(guard: Guard, model: keras.Model, details: dict[str, Any]) -> None:
         with replacing(guard.folder / "weights.npz") as scratch:
             np.savez(scratch, *model.get_weights())
         cause = str(error).strip().partition("\n")[0]
-        guard.report(Notice(f"Keras cannot save this model ({cause}). Its get_weights() list is in weights.npz."))
+        guard.report(
+            Notice(f"Keras cannot save this model ({cause}). Its get_weights() list is in weights.npz.")
+        )
         return
-    guard.report(ModelExported({**details, "inputs": _specs(model, "inputs"), "outputs": _specs(model, "outputs")}))
+    guard.report(
+        ModelExported({**details, "inputs": _specs(model, "inputs"), "outputs": _specs(model, "outputs")})
+    )
 
 
 def _specs(model: keras.Model, side: str) -> list[dict[str, Any]]:
     tensors = getattr(model, side, None) or []
     return [
-        {"name": tensor.name, "shape": list(tensor.shape), "dtype": getattr(tensor.dtype, "name", tensor.dtype)}
+        {
+            "name": tensor.name,
+            "shape": list(tensor.shape),
+            "dtype": getattr(tensor.dtype, "name", tensor.dtype),
+        }
         for tensor in tensors
     ]

@@ -18,7 +18,9 @@ from macml.runner.errors import BadInput
 
 _OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (macml.runner, macml.callbacks))
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<", *_OURS)
-_FRAME_IN_MESSAGE = re.compile(r'^ +File "([^"]*)", line \d+, in .*\n(?: {4,}(?!File ")\S.*\n)?\n?', re.MULTILINE)
+_FRAME_IN_MESSAGE = re.compile(
+    r'^ +File "([^"]*)", line \d+, in .*\n(?: {4,}(?!File ")\S.*\n)?\n?', re.MULTILINE
+)
 _LONGEST_MESSAGE = 50_000
 
 
@@ -54,7 +56,9 @@ def _users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = report
     while link is not None:
-        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith((*_OURS, "<frozen", "<string"))]
+        link.stack[:] = [
+            frame for frame in link.stack if not frame.filename.startswith((*_OURS, "<frozen", "<string"))
+        ]
         link = link.__cause__ or link.__context__
     # A graph error quotes every frame that built the node. The user's are the ones worth reading.
     *frames, last = report.format()

@@ -70,7 +70,9 @@ def _evaluate(
     guard: Guard, model: keras.Model, batches: Batches, callbacks: keras.callbacks.CallbackList, seen: bool
 ) -> Logs:
     relay = EvaluationRelay(guard.link, callbacks, batches.steps, seen and batches.exact)
-    return _keras_evaluate(model, batches.dataset(0), callbacks=alone(relay, model), verbose=0, return_dict=True)
+    return _keras_evaluate(
+        model, batches.dataset(0), callbacks=alone(relay, model), verbose=0, return_dict=True
+    )
 
 
 class _Fit:
@@ -110,7 +112,9 @@ class _Fit:
         training_state.restore(self._model, stored.arrays)
         self._at = Position(**stored.record["position"])
         if not train.exact and self._at.epoch < self._call.epochs:
-            self._guard.report(Notice("This data source goes on by skipping the batches done, which may not be exact."))
+            self._guard.report(
+                Notice("This data source goes on by skipping the batches done, which may not be exact.")
+            )
         continue_csv_logs(self._call.callbacks, self._at.epoch)
 
     def run(self) -> Position:
@@ -210,7 +214,9 @@ class _Fit:
         logs, stopped = dict(at.logs), at.stopped
         if call.validation is not None and call.validates_after(at.epoch):
             try:
-                scores = _evaluate(self._guard, self._model, call.validation, self._callbacks, self._whole_epochs > 0)
+                scores = _evaluate(
+                    self._guard, self._model, call.validation, self._callbacks, self._whole_epochs > 0
+                )
             except Stop:
                 self._save_and_stop()
             logs |= {f"val_{name}": value for name, value in scores.items()}
@@ -243,17 +249,24 @@ class _Fit:
                 "fingerprint": self._call.fingerprint,
                 "callbacks": self._callback_state.capture(arrays),
             }
-            checkpoint.save(checkpoint.Checkpoint(record, arrays), self._guard.folder, self._call.index, at.step)
+            checkpoint.save(
+                checkpoint.Checkpoint(record, arrays), self._guard.folder, self._call.index, at.step
+            )
         now = time.monotonic()
         self._interval.saved(now, now - began)
         if whole:
-            self._guard.report(CheckpointSaved(at.step, now - began, self._scrutiny.trusts(at.step), self._call.index))
+            self._guard.report(
+                CheckpointSaved(at.step, now - began, self._scrutiny.trusts(at.step), self._call.index)
+            )
 
     def _steps_left(self) -> int | None:
         return None if self._total is None else self._total - self._at.step
 
     def _point_values(self, seconds_per_step: float) -> dict[str, float]:
-        values = {"learning_rate": keras_stack.learning_rate(self._model.optimizer), "step_seconds": seconds_per_step}
+        values = {
+            "learning_rate": keras_stack.learning_rate(self._model.optimizer),
+            "step_seconds": seconds_per_step,
+        }
         if self._call.train.batch_size and seconds_per_step:
             values["examples_per_second"] = self._call.train.batch_size / seconds_per_step
         return values

@@ -1,7 +1,7 @@
 """`legacy_optimizer`: update through the fused ops that `optimizers.legacy` uses and Metal has kernels for.
 
-Only the update is replaced. The optimizer itself stays, and with it the schedule, clipping, weight decay, EMA
-and the moments, so checkpoints load with and without this remedy.
+Only the update is replaced. The optimizer itself stays, and with it the schedule, clipping, EMA and the
+moments, so checkpoints load with and without this remedy.
 """
 
 from __future__ import annotations
@@ -85,16 +85,18 @@ def _scratch_for(u: _Update) -> tf.Variable:
     buffers = _scratch.setdefault(u.optimizer, {})
     if u.variable.ref() not in buffers:
         with tf.init_scope(), tf.device(u.variable.device):
-            buffers[u.variable.ref()] = tf.Variable(tf.zeros(u.variable.shape, u.variable.dtype), trainable=False)
+            buffers[u.variable.ref()] = tf.Variable(
+                tf.zeros(u.variable.shape, u.variable.dtype), trainable=False
+            )
     return buffers[u.variable.ref()]
 
 
 def _adagrad(u: _Update) -> None:
     # Keras adds epsilon under the root, and neither version of the op does.
-    accumulator, epsilon = u.moment("_accumulators"), tf.fill(u.variable.shape, u.cast(u.optimizer.epsilon))
-    accumulator.assign_add(epsilon)
+    accumulator, epsilon = u.moment("_accumulators"), u.cast(u.optimizer.epsilon)
+    accumulator.assign(accumulator + epsilon)
     tf.raw_ops.ResourceApplyAdagrad(accum=accumulator.handle, **u.operands)
-    accumulator.assign_sub(epsilon)
+    accumulator.assign(accumulator - epsilon)
 
 
 def _adadelta(u: _Update) -> None:
@@ -104,6 +106,17 @@ def _adadelta(u: _Update) -> None:
         **u.settings(rho="rho", epsilon="epsilon"),
         **u.operands,
     )
+
+
+def _decay_weights(optimizer: Any, variables: Any) -> None:
+    """Decoupled weight decay is a step of plain gradient descent on the weight itself."""
+    if optimizer.weight_decay is not None:
+        for variable in filter(optimizer._use_weight_decay, map(tf_variable, variables)):
+            u = _Update(optimizer, variable, variable, optimizer.learning_rate)
+            var, weight, lr = u.operands.values()
+            tf.raw_ops.ResourceApplyGradientDescent(
+                var=var, alpha=lr * u.cast(optimizer.weight_decay), delta=weight
+            )
 
 
 _UPDATES: dict[type, Callable[[_Update], None]] = {
@@ -119,6 +132,7 @@ _UPDATES: dict[type, Callable[[_Update], None]] = {
 def install() -> None:
     for cls, update in _UPDATES.items():
         replace_update_step(cls, lambda *operands, update=update: update(_Update(*operands)))  # type: ignore[misc]
+        cls._apply_weight_decay = _decay_weights  # type: ignore[attr-defined]
 
 
 def why_unfit(optimizer: Any) -> str | None:

@@ -57,7 +57,9 @@ class Guard:
         """The part of the plan that needs the model. Returns the remedies that do not fit it, with reasons."""
         self.model = model
         reasons = {
-            "legacy_optimizer": fused_updates.why_unfit(model.optimizer) if training else "Nothing is trained.",
+            "legacy_optimizer": fused_updates.why_unfit(model.optimizer)
+            if training
+            else "Nothing is trained.",
             "micro_batch": None
             if not training or self.settings.fallback.allow_inexact_micro_batch
             else micro_batch.why_inexact(model),

@@ -9,7 +9,18 @@ import keras
 
 from macml.runner.errors import BadInput
 
-_LOWER_IS_BETTER = ("loss", "error", "mae", "mse", "mape", "msle", "crossentropy", "hinge", "divergence", "logcosh")
+_LOWER_IS_BETTER = (
+    "loss",
+    "error",
+    "mae",
+    "mse",
+    "mape",
+    "msle",
+    "crossentropy",
+    "hinge",
+    "divergence",
+    "logcosh",
+)
 
 
 class KeepBest(keras.callbacks.Callback):
@@ -23,7 +34,9 @@ class KeepBest(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
         if self.monitor not in logs:
-            raise BadInput(f"train.monitor={self.monitor} is not a metric of this run. Choose from {', '.join(logs)}.")
+            raise BadInput(
+                f"train.monitor={self.monitor} is not a metric of this run. Choose from {', '.join(logs)}."
+            )
         sign = 1 if any(word in self.monitor.lower() for word in _LOWER_IS_BETTER) else -1
         if sign * logs[self.monitor] < self.best:
             self.best, self.best_weights = sign * float(logs[self.monitor]), self.model.get_weights()

@@ -16,6 +16,7 @@ from macml.runner.protocol import Activity, Assignment
 from macml.runner.worker.failure import describe
 from macml.runner.worker.link import Link, PipeLink, Stop
 from macml.runner.worker.plugin_block import block_plugins
+from macml.runner.worker.quick_import import import_keras
 
 
 def main() -> None:
@@ -43,6 +44,7 @@ def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignm
     try:
         if not load_plugin:
             block_plugins()
+        import_keras()
         from macml.runner.worker.guard import Guard
 
         assignment = take_assignment()

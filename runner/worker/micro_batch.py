@@ -33,15 +33,13 @@ def _losses(model: keras.Model) -> list[Any]:
     return [loss for loss in tf.nest.flatten(model.loss) if isinstance(getattr(loss, "reduction", None), str)]
 
 
-def first_part(batch: Any, parts: int) -> Any:
-    return tf.nest.map_structure(lambda array: array[: -(-len(array) // parts)], batch)
-
-
 def install(model: keras.Model, parts: int) -> None:
     if "test_step" not in vars(model):
         train_step, test_step = model.train_step, model.test_step
         vars(model)["train_step"] = lambda data: _train(model, train_step, data, parts)
-        vars(model)["test_step"] = lambda data: _over_parts(lambda part, share: ([], test_step(part)), data, parts)[1]
+        vars(model)["test_step"] = lambda data: _over_parts(
+            lambda part, share: ([], test_step(part)), data, parts
+        )[1]
 
 
 def _train(model: keras.Model, train_step: Step, data: Any, parts: int) -> Any:
@@ -77,7 +75,9 @@ def _over_parts(
         part = tf.nest.map_structure(lambda tensor: None if tensor is None else tensor[start:end], data)
         return on_part(part, (end - start) / rows)
 
-    def add_next(start: tf.Tensor, sums: list[tf.Tensor], logs: Any) -> tuple[tf.Tensor, list[tf.Tensor], Any]:
+    def add_next(
+        start: tf.Tensor, sums: list[tf.Tensor], logs: Any
+    ) -> tuple[tf.Tensor, list[tf.Tensor], Any]:
         tensors, logs = run(start)
         return start + size, [a + b for a, b in zip(sums, tensors, strict=True)], logs
 
@@ -85,5 +85,7 @@ def _over_parts(
     sums, logs = run(tf.constant(0))
     with tf.control_dependencies(sums):
         second = tf.identity(size)
-    _, sums, logs = tf.while_loop(lambda start, *_: start < rows, add_next, (second, sums, logs), parallel_iterations=1)
+    _, sums, logs = tf.while_loop(
+        lambda start, *_: start < rows, add_next, (second, sums, logs), parallel_iterations=1
+    )
     return sums, logs

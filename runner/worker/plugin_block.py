@@ -21,7 +21,9 @@ class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(fullname, path) if fullname == _LOADER_MODULE else None
+        spec = (
+            importlib.machinery.PathFinder.find_spec(fullname, path) if fullname == _LOADER_MODULE else None
+        )
         if spec is not None and spec.origin is not None:
             spec.loader = _Loader(fullname, spec.origin)
         return spec

@@ -25,17 +25,25 @@ class GuardedPredict:
     """Call it on one batch after another. A step is one batch."""
 
     def __init__(
-        self, guard: Guard, model: keras.Model, *, step: int = 0, total: int | None = None, batch_size: int | None = None
+        self,
+        guard: Guard,
+        model: keras.Model,
+        *,
+        step: int = 0,
+        total: int | None = None,
+        batch_size: int | None = None,
     ) -> None:
         self._guard, self._model, self._total = guard, model, total
         self.step = self._sent_step = step
         self.trusted = True
         """Whether the parity check has vouched for every output so far."""
-        self._function = _compiled(model)
+        self._function = compiled_predict(model)
         self._samples: list[tuple[Any]] = []
         self._shapes: set[Any] = set()
         self._seconds, self._sent_at, self._warm = 0.0, 0.0, True
-        self._memory = MemoryMonitor(guard.settings.monitor.memory_limit_mb, self._steps_left, report=self._report)
+        self._memory = MemoryMonitor(
+            guard.settings.monitor.memory_limit_mb, self._steps_left, report=self._report
+        )
         self._parity: ParityCheck | None = None
         if guard.on_gpu and guard.settings.fallback.parity:
             self._parity = ParityCheck(lambda: self._samples, report=guard.report)
@@ -51,10 +59,10 @@ class GuardedPredict:
 
     def look_ahead(self, batches: list[Any]) -> None:
         """Offer further batches, on which the parity check can confirm a mismatch."""
-        self._samples = [(self._parts(x)[0],) for x in batches[:_PARITY_BATCHES]]
+        self._samples = [(in_parts(x, self._guard.plan.micro_batches)[0],) for x in batches[:_PARITY_BATCHES]]
 
     def __call__(self, x: Any) -> Any:
-        parts, pulse = self._parts(x), self._guard.link.pulse
+        parts, pulse = in_parts(x, self._guard.plan.micro_batches), self._guard.link.pulse
         self._samples = self._samples or [(parts[0],)]
         if self._parity is not None and not self._shapes:
             self.check()
@@ -74,7 +82,9 @@ class GuardedPredict:
         self._memory.on_predict_batch_end(self.step)
         if self._parity is not None and self._parity.due(None):
             self.check()
-        return outputs[0] if len(outputs) == 1 else tf.nest.map_structure(lambda *a: np.concatenate(a), *outputs)
+        return (
+            outputs[0] if len(outputs) == 1 else tf.nest.map_structure(lambda *a: np.concatenate(a), *outputs)
+        )
 
     def check(self) -> None:
         if self._parity is not None and self._samples:
@@ -86,13 +96,6 @@ class GuardedPredict:
         if count := self.step - self._sent_step:
             self._guard.report(StepsEnded(self._sent_step, count, self._seconds, {}, warm=self._warm))
             self._sent_step, self._seconds, self._sent_at, self._warm = self.step, 0.0, time.monotonic(), True
-
-    def _parts(self, x: Any) -> list[Any]:
-        if self._guard.plan.micro_batches == 1:
-            return [x]
-        rows = len(tf.nest.flatten(x)[0])
-        size = -(-rows // self._guard.plan.micro_batches)
-        return [tf.nest.map_structure(lambda a, at=at: a[at : at + size], x) for at in range(0, rows, size)]
 
     def _steps_left(self) -> int | None:
         return None if self._total is None else self._total - self.step
@@ -107,13 +110,24 @@ class GuardedPredict:
     def _time_the_cpu(self) -> None:
         """So that the ladder can tell whether recycling still beats it."""
         with contextlib.suppress(Exception), tf.device("/CPU:0"):
-            function = _compiled(cpu_twin(self._model))
+            function = compiled_predict(cpu_twin(self._model))
             function(self._samples[0][0])
             began = time.monotonic()
             function(self._samples[0][0])
-            self._guard.report(DeviceTimed("cpu", "step", (time.monotonic() - began) * self._guard.plan.micro_batches))
+            self._guard.report(
+                DeviceTimed("cpu", "step", (time.monotonic() - began) * self._guard.plan.micro_batches)
+            )
 
 
-def _compiled(model: keras.Model) -> Callable[[Any], Any]:
+def compiled_predict(model: keras.Model) -> Callable[[Any], Any]:
     """`model.predict` builds a data pipeline on every call, which costs a hundred times a small batch."""
     return tf.function(lambda x: model.predict_step((x,)), reduce_retracing=True)
+
+
+def in_parts(batch: Any, parts: int) -> list[Any]:
+    """A nest of NumPy arrays, cut along its rows."""
+    if parts == 1:
+        return [batch]
+    rows = len(tf.nest.flatten(batch)[0])
+    size = -(-rows // parts)
+    return [tf.nest.map_structure(lambda a, at=at: a[at : at + size], batch) for at in range(0, rows, size)]

@@ -19,7 +19,9 @@ PARTIAL = "output.partial"
 
 
 class PredictionFile:
-    def __init__(self, folder: Path, output: Path, description: dict[str, Any], state: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, output: Path, description: dict[str, Any], state: dict[str, Any]
+    ) -> None:
         """`state` is what an earlier `sync` returned, or empty. Whatever was written after it is cut off."""
         self._partial, self._output, self._description = folder / PARTIAL, output, description
         self._is_table = output.suffix.lower() == ".csv"
@@ -55,7 +57,11 @@ class PredictionFile:
         self._file.seek(0)
         with self._file, replacing(self._output) as scratch, scratch.open("wb") as whole:
             if not self._is_table:
-                header = {"descr": "<f4", "fortran_order": False, "shape": (self.rows, *(self._row_shape or ()))}
+                header = {
+                    "descr": "<f4",
+                    "fortran_order": False,
+                    "shape": (self.rows, *(self._row_shape or ())),
+                }
                 np.lib.format.write_array_header_1_0(whole, header)
             shutil.copyfileobj(self._file, whole)
 

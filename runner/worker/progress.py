@@ -55,6 +55,10 @@ class Progress:
     def flush(self) -> None:
         if self._step > self._first:
             count, points = self._step - self._first, tuple(self._points)
-            self._report(StepsEnded(self._first, count, self._seconds, scalars(self._logs), self._fit, points, self._warm))
+            self._report(
+                StepsEnded(
+                    self._first, count, self._seconds, scalars(self._logs), self._fit, points, self._warm
+                )
+            )
             self._first, self._seconds, self._points = self._step, 0.0, []
             self._sent_at, self._warm = time.monotonic(), True

@@ -23,7 +23,9 @@ _MOST_CPU_STEPS = 50
 
 
 class Race:
-    def __init__(self, guard: Guard, model: keras.Model, train: Batches, steps_left: Callable[[], int | None]) -> None:
+    def __init__(
+        self, guard: Guard, model: keras.Model, train: Batches, steps_left: Callable[[], int | None]
+    ) -> None:
         self._guard, self._model, self._train, self._steps_left = guard, model, train, steps_left
         self._gpu = Pace()
         self._warm = False
@@ -66,7 +68,11 @@ class Race:
         elif gpu <= cpu:
             report(Notice(f"The GPU is {cpu / gpu:.1f}x faster for this model ({steps})."))
         else:
-            report(Notice(f"The CPU is only {gpu / cpu:.1f}x faster for this model, so the run stays on the GPU."))
+            report(
+                Notice(
+                    f"The CPU is only {gpu / cpu:.1f}x faster for this model, so the run stays on the GPU."
+                )
+            )
 
     def _time_the_cpu(self, epoch: int) -> float:
         pulse, train = self._guard.link.pulse, self._train

@@ -17,7 +17,10 @@ class TrainingRelay(keras.callbacks.Callback):
     """Passes on the batches alone. The guard itself begins and ends epochs, and the training as a whole."""
 
     def __init__(
-        self, begin_epoch: Callable[[], None], begin_step: Callable[[], None], end_step: Callable[[Logs], None]
+        self,
+        begin_epoch: Callable[[], None],
+        begin_step: Callable[[], None],
+        end_step: Callable[[Logs], None],
     ) -> None:
         super().__init__()
         self._begin_epoch, self._begin_step, self._end_step = begin_epoch, begin_step, end_step
@@ -35,7 +38,9 @@ class TrainingRelay(keras.callbacks.Callback):
 class EvaluationRelay(keras.callbacks.Callback):
     """Keeps the pulse going through an evaluation, and leaves it when told to stop."""
 
-    def __init__(self, link: Link, callbacks: keras.callbacks.CallbackList, steps: int | None, seen: bool) -> None:
+    def __init__(
+        self, link: Link, callbacks: keras.callbacks.CallbackList, steps: int | None, seen: bool
+    ) -> None:
         super().__init__()
         self._link, self._callbacks, self._steps, self._seen = link, callbacks, steps, seen
 

@@ -14,7 +14,7 @@ from macml.runner.data.batches import Batches
 from macml.runner.protocol import Activity
 from macml.runner.worker.failure import Diverged
 from macml.runner.worker.guard import Guard
-from macml.runner.worker.micro_batch import first_part
+from macml.runner.worker.predict import in_parts
 from macml.runner.worker.race import Race
 from macml.runner.worker.training_state import weights_are_finite
 
@@ -23,7 +23,9 @@ _PARITY_BATCHES = 4
 
 def random_augmentation(model: keras.Model) -> tuple[str, ...]:
     def is_random(layer: keras.layers.Layer) -> bool:
-        return any(cls.__name__.startswith(("Rand", "AugMix", "CutMix", "MixUp")) for cls in type(layer).__mro__)
+        return any(
+            cls.__name__.startswith(("Rand", "AugMix", "CutMix", "MixUp")) for cls in type(layer).__mro__
+        )
 
     return tuple(layer.name for layer in all_layers(model) if is_random(layer))
 
@@ -41,7 +43,9 @@ class Scrutiny:
         self._nan_is_fatal = nan_is_fatal_on_cpu or guard.on_gpu
         self.monitors = [
             StepTimeMonitor(report=guard.report, varying_shapes=train.varying_shapes),
-            MemoryMonitor(limit_mb=guard.settings.monitor.memory_limit_mb, steps_left=steps_left, report=guard.report),
+            MemoryMonitor(
+                limit_mb=guard.settings.monitor.memory_limit_mb, steps_left=steps_left, report=guard.report
+            ),
         ]
         self._parity: ParityCheck | None = None
         self._race = Race(guard, model, train, steps_left) if guard.on_gpu and guard.assignment.race else None
@@ -52,7 +56,8 @@ class Scrutiny:
         if guard.on_gpu and guard.settings.fallback.parity:
             parts = guard.plan.micro_batches
             self._parity = ParityCheck(
-                lambda: [first_part(batch, parts) for batch in train.sample(_PARITY_BATCHES)], report=self._report
+                lambda: [in_parts(batch, parts)[0] for batch in train.sample(_PARITY_BATCHES)],
+                report=self._report,
             )
             self._parity.set_model(model)
 
@@ -105,7 +110,14 @@ class Scrutiny:
             if self._race is not None:
                 self._race.gradient_seconds[event.device] = event.seconds
         self._guard.report(event)
-        if isinstance(event, ParityChecked) and event.not_checked and event.step and not self._said_not_checked:
+        if (
+            isinstance(event, ParityChecked)
+            and event.not_checked
+            and event.step
+            and not self._said_not_checked
+        ):
             # Before the first step it is no news: the step is about to raise the same error.
             self._said_not_checked = True
-            self._guard.report(Notice(f"The GPU's numbers are not checked against the CPU: {event.not_checked}"))
+            self._guard.report(
+                Notice(f"The GPU's numbers are not checked against the CPU: {event.not_checked}")
+            )

@@ -24,7 +24,9 @@ LOGS = {
         "NotFoundError: No registered 'AddN' OpKernel for 'GPU' devices compatible with node {{node bert/add}}",
         "InvalidArgumentError: No OpKernel was registered to support Op 'CudnnRNN' used by {{node gru/CudnnRNN}}",
     ],
-    "colocation": ["InvalidArgumentError: Cannot assign a device for operation tcn/conv1d/ReadVariableOp: Could not"],
+    "colocation": [
+        "InvalidArgumentError: Cannot assign a device for operation tcn/conv1d/ReadVariableOp: Could not"
+    ],
     "spurious_shape": [
         "INVALID_ARGUMENT:  input must be 4-dimensional[2,8,8,8,16]",
         "InvalidArgumentError: Incompatible shapes: [0] vs. [3,16,8]",
@@ -35,7 +37,9 @@ LOGS = {
         "[2]    4242 abort      python3 fit.py",
         "F ./tensorflow/core/framework/tensor.h:863] Check failed: IsAligned()",
     ],
-    "command_buffer": ["Error: command buffer exited with error status.\n\tInternal Error (0000000e:Internal Error)"],
+    "command_buffer": [
+        "Error: command buffer exited with error status.\n\tInternal Error (0000000e:Internal Error)"
+    ],
     "out_of_memory": [
         "ResourceExhaustedError: OOM when allocating tensor with shape[64,512,512]",
         "Error: command buffer exited with error status.\n\tInsufficient Memory (00000008:kIOGPUCommandBuffer",
@@ -83,12 +87,19 @@ def op_error(message, **place):
         (op_error("something new", in_update=True), "optimizer", "user_error"),
         (op_error("bad row\n\t [[{{node IteratorGetNext}}]]"), "user_error", "user_error"),
         (op_error("OOM when allocating"), "out_of_memory", "out_of_memory"),
-        (ErrorRaised("python", "ValueError: Cannot assign a device for operation x"), "user_error", "user_error"),
+        (
+            ErrorRaised("python", "ValueError: Cannot assign a device for operation x"),
+            "user_error",
+            "user_error",
+        ),
         (ErrorRaised("nan", "the loss is NaN at step 3"), "wrong_result", "user_error"),
     ],
 )
 def test_the_cpu_is_the_judge(error, on_gpu, on_cpu):
-    assert [diagnose(Evidence(device=device, error=error)).kind for device in ("gpu", "cpu")] == [on_gpu, on_cpu]
+    assert [diagnose(Evidence(device=device, error=error)).kind for device in ("gpu", "cpu")] == [
+        on_gpu,
+        on_cpu,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,11 @@ def test_a_fault_that_never_heals_ends_in_giving_up(kind, rules):
     assert rules.allow_cpu or "cpu" not in remedies(verdicts)
 
 
-@given(st.lists(st.builds(Fault, st.sampled_from(Kind), layers=st.tuples(st.text("abcdefgh", min_size=1))), min_size=1))
+@given(
+    st.lists(
+        st.builds(Fault, st.sampled_from(Kind), layers=st.tuples(st.text("abcdefgh", min_size=1))), min_size=1
+    )
+)
 def test_any_cycle_of_faults_without_progress_ends(faults):
     assert isinstance(climb((faults * 100)[:100])[-1], GiveUp)
 
@@ -106,7 +110,9 @@ def test_a_limit_that_the_user_set_holds_on_the_cpu_too():
 
 @pytest.mark.parametrize(("cpu_pace", "second"), [(0.5, "cpu"), (0.9, "recycle"), (None, "recycle")])
 def test_recycling_goes_on_while_it_beats_the_cpu(cpu_pace, second):
-    verdicts = climb([Fault(Kind.LEAK)] * 2, alive=True, cpu_seconds_per_step=cpu_pace, steps_left=9999, **PAID)
+    verdicts = climb(
+        [Fault(Kind.LEAK)] * 2, alive=True, cpu_seconds_per_step=cpu_pace, steps_left=9999, **PAID
+    )
     assert remedies(verdicts) == ["recycle", second]
 
 
@@ -123,6 +129,8 @@ def test_a_slow_run_stays_if_it_is_nearly_done_or_the_cpu_is_slower_still():
 
 
 def test_giving_up_says_what_would_have_helped():
-    verdict = climb([Fault(Kind.OUT_OF_MEMORY)], rules=Rules(allow_cpu=False), unfit_remedies={"micro_batch": "BN."})
+    verdict = climb(
+        [Fault(Kind.OUT_OF_MEMORY)], rules=Rules(allow_cpu=False), unfit_remedies={"micro_batch": "BN."}
+    )
     assert "BN." in verdict[0].reason
     assert "device=auto" in verdict[0].reason

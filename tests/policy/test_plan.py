@@ -19,7 +19,12 @@ def test_an_explicit_device_beats_a_remedy():
 
 @pytest.mark.parametrize(
     ("text", "hint"),
-    [("xla_of", "xla_off"), ("pin_to_cpu", "layer names"), ("micro_batch:1", "2 or more"), ("cpu:2", "no argument")],
+    [
+        ("xla_of", "xla_off"),
+        ("pin_to_cpu", "layer names"),
+        ("micro_batch:1", "2 or more"),
+        ("cpu:2", "no argument"),
+    ],
 )
 def test_a_bad_remedy_gets_its_fix(text, hint):
     with pytest.raises(BadInput, match=hint):

@@ -27,8 +27,22 @@ def row(name, *fields, marks=()):
 legacy = pytest.mark.legacy
 ROWS = [
     row("xla", {}, [], ["xla_unsupported"], "gpu", ["xla_off"], marks=legacy),
-    row("own xla", {}, [*custom("own_xla"), "train.jit_compile=false"], ["xla_unsupported"], "gpu", ["xla_off"]),
-    row("optimizer", {"unfused_error": True}, [NO_XLA, "optimizer=adamw"], ["optimizer"], "gpu", ["legacy_optimizer"]),
+    row(
+        "own xla",
+        {},
+        [*custom("own_xla"), "train.jit_compile=false"],
+        ["xla_unsupported"],
+        "gpu",
+        ["xla_off"],
+    ),
+    row(
+        "optimizer",
+        {"unfused_error": True},
+        [NO_XLA, "optimizer=adamw"],
+        ["optimizer"],
+        "gpu",
+        ["legacy_optimizer"],
+    ),
     row(
         "crash at the first update",
         {"unfused_crash": True},
@@ -61,7 +75,14 @@ ROWS = [
     ),
     row("shape", {"spurious_shape": True}, [NO_XLA], ["spurious_shape"], "gpu", ["pin_to_cpu"]),
     row("unknown", {"unknown_error": True}, [NO_XLA], ["unknown"], "cpu", ["cpu"]),
-    row("memory", {"oom": {"amount": 16}}, [NO_XLA, "train.batch_size=32"], ["out_of_memory"], "gpu", ["micro_batch"]),
+    row(
+        "memory",
+        {"oom": {"amount": 16}},
+        [NO_XLA, "train.batch_size=32"],
+        ["out_of_memory"],
+        "gpu",
+        ["micro_batch"],
+    ),
     row(
         "hang",
         {"hang": {"step": 20, "times": 1}},

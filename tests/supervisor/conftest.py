@@ -1,6 +1,6 @@
 import pytest
-
 import scripted_worker
+
 from harness import Run
 from macml.runner.cli import launch
 from macml.runner.job import Job, Settings

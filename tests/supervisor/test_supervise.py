@@ -61,7 +61,7 @@ def test_a_leak_loses_no_step(supervise):
 
 
 def test_a_kill_near_the_memory_limit_is_no_crash(supervise):
-    script = f"steps(1); heard('SystemSampled'); os.kill(os.getpid(), 9)"
+    script = "steps(1); heard('SystemSampled'); os.kill(os.getpid(), 9)"
     assert supervise(script, "", monitor={"memory_limit_mb": 5}).faults == ["out_of_memory"]
     assert supervise(script, "", folder="roomy").faults == ["native_crash"]
 
@@ -122,7 +122,9 @@ def test_no_worker_outlives_a_killed_supervisor_even_with_the_gil_held(tmp_path)
         f"launch.run(Job('x', {{'scripts': ['freeze()']}}, 'x', settings), pathlib.Path({str(tmp_path)!r}))"
     )
     supervisor = subprocess.Popen([sys.executable, "-c", program], cwd=TESTS)
-    worker = psutil.Process(int(wait_for(lambda: (tmp_path / "frozen").exists() and (tmp_path / "frozen").read_text())))
+    worker = psutil.Process(
+        int(wait_for(lambda: (tmp_path / "frozen").exists() and (tmp_path / "frozen").read_text()))
+    )
     supervisor.send_signal(signal.SIGKILL)
     supervisor.wait()
 
@@ -155,7 +157,9 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays(supervise, m
     monkeypatch.setattr(Journal, "_write", fill_up)
     run = supervise("steps(10); save(); steps(10); freeze()")
     assert (run.exit_status, run.summary["status"], checkpoints(run)) == (1, "failed", [10])
-    assert run.screen.strip().endswith("the disk is full. The checkpoint at step 10 is whole. Make room, then resume.")
+    assert run.screen.strip().endswith(
+        "the disk is full. The checkpoint at step 10 is whole. Make room, then resume."
+    )
 
 
 def test_a_torn_last_event_does_not_stop_a_resume(supervise):

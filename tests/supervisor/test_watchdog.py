@@ -11,7 +11,9 @@ IN_GENERATOR = HEADING + '  File "/lib/from_generator_op.py", line 198 in genera
 QUICK = Expectations(seconds_per_step=0.01)
 
 
-def first_finding(activity, stacks=ON_DEVICE, expected=QUICK, *, limit=None, tick=1, busy=False, stopped=False):
+def first_finding(
+    activity, stacks=ON_DEVICE, expected=QUICK, *, limit=None, tick=1, busy=False, stopped=False
+):
     """The second at which an unbroken silence is first remarked on, and the remark."""
     watchdog = Watchdog(limit)
     for now in range(0, 20_000, tick):
@@ -38,7 +40,10 @@ def test_silence_in_native_code_is_a_hang_in_any_phase(activity, expected, after
 
 
 def test_an_explicit_limit_beats_the_rule():
-    assert first_finding(Activity.STEP, expected=Expectations(2.0, varying_shapes=True), limit=5) == (6, "hang")
+    assert first_finding(Activity.STEP, expected=Expectations(2.0, varying_shapes=True), limit=5) == (
+        6,
+        "hang",
+    )
     assert first_finding(Activity.USER_CODE, IN_USER_CODE, limit=5) == (61, "hang")
 
 

@@ -24,7 +24,9 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     source = open_input(Path(arguments["input"]), description, size)
     stored = checkpoint.load_latest(guard.folder, 0, guard.report)
     state = stored.record if stored is not None else {}
-    if state and not (state["fingerprint"] == source.fingerprint and PredictionFile.holds(guard.folder, state)):
+    if state and not (
+        state["fingerprint"] == source.fingerprint and PredictionFile.holds(guard.folder, state)
+    ):
         state = {}
     output = PredictionFile(guard.folder, Path(arguments["output"]), description, state)
     total = None if source.rows is None else -(-source.rows // size)

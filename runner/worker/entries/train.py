@@ -8,10 +8,11 @@ from typing import Any
 
 import keras
 
-from macml.callbacks.events import DataLoaded, FitEnded
+from macml.callbacks.events import DataLoaded, FitEnded, Notice
 from macml.runner.data.batches import Batches
 from macml.runner.files import write_json
-from macml.runner.worker.assembly import assemble
+from macml.runner.worker.assembly import Assembly, assemble
+from macml.runner.worker.confusion import confusion
 from macml.runner.worker.export import export
 from macml.runner.worker.fit import FitCall, guarded_evaluate, guarded_fit
 from macml.runner.worker.guard import Guard
@@ -25,12 +26,16 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     guard.report(DataLoaded(parts.data_name, parts.fingerprint, parts.train.examples))
     callbacks = list(parts.callbacks)
     if settings["keep"] == "best":
-        callbacks.append(KeepBest(settings["monitor"] or ("loss" if parts.validation is None else "val_loss")))
+        callbacks.append(
+            KeepBest(settings["monitor"] or ("loss" if parts.validation is None else "val_loss"))
+        )
     scored = _ScoredWeights()
     call = FitCall(parts.train, settings["epochs"], parts.fingerprint, parts.validation, [scored, *callbacks])
     end = guarded_fit(guard, model, call)
 
-    metrics = {name: value for name, value in scalars(end.logs).items() if name not in ("lr", "learning_rate")}
+    metrics = {
+        name: value for name, value in scalars(end.logs).items() if name not in ("lr", "learning_rate")
+    }
     splits: Sequence[tuple[str, Batches | None]] = [("test_", parts.test)]
     if scored.digest != _digest(model):
         # The best epoch or an average has replaced the weights that the last epoch scored.
@@ -41,7 +46,16 @@ def run(config: dict[str, Any], guard: Guard) -> None:
             metrics |= {prefix + name: value for name, value in scores.items()}
     guard.report(FitEnded(end.step, metrics))
     write_json(guard.folder / "inputs.json", {"format": 1, **parts.description})
-    export(guard, model, {})
+    export(guard, model, {"confusion": _confusion(guard, parts)})
+
+
+def _confusion(guard: Guard, parts: Assembly) -> dict[str, Any] | None:
+    split, batches = ("test", parts.test) if parts.test else ("validation", parts.validation)
+    try:
+        return batches and confusion(guard, parts.model, batches, split, parts.description)
+    except Exception as error:  # It only adorns the report, so it must not fail a finished training.
+        guard.report(Notice(f"The report has no confusion matrix: {str(error).strip()[:200]}"))
+        return None
 
 
 def _digest(model: keras.Model) -> str:

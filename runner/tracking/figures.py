@@ -1,0 +1,56 @@
+"""Matplotlib figures as inline SVG whose colours follow the page, light or dark."""
+
+from __future__ import annotations
+
+import io
+import re
+import threading
+from collections.abc import Callable
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+# Stand-ins, which become the style sheet's variables.
+INK, GRID, BLUE, ORANGE, RED, GREY = "#010101", "#020202", "#030303", "#040404", "#050505", "#060606"
+_VARIABLES = {
+    INK: "--muted",
+    GRID: "--line",
+    BLUE: "--blue",
+    ORANGE: "--orange",
+    RED: "--red",
+    GREY: "--grey",
+}
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
+    **dict.fromkeys(("axes.edgecolor", "grid.color"), GRID),
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "axes.spines.left", "legend.frameon"), False),
+    **dict.fromkeys(("xtick.major.size", "ytick.major.size", "ytick.minor.size"), 0),
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 9,
+    "axes.titleweight": "bold",
+    "lines.linewidth": 1.4,
+}
+_drawing = threading.Lock()  # The style is global.
+
+
+def svg(draw: Callable[[Figure], None], height_inches: float) -> Markup:
+    with _drawing, matplotlib.rc_context(_STYLE):
+        figure, file = Figure(figsize=(6.4, height_inches), layout="constrained"), io.StringIO()
+        draw(figure)
+        figure.savefig(
+            file,
+            format="svg",
+            transparent=True,
+            metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")),
+        )
+    text = file.getvalue()
+    text = text[text.index("<svg") :]
+    text = re.sub(r"<style.*?</style>|font-family: [^;\"]*;?", "", text, flags=re.DOTALL)
+    for colour, variable in _VARIABLES.items():
+        text = text.replace(f": {colour}", f": var({variable})")
+    return Markup(text)  # Matplotlib has escaped every label.

@@ -1,0 +1,45 @@
+"""Imports TensorFlow and Keras without the work that no training needs. Every attempt pays for this import."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import sys
+from types import ModuleType
+
+# Keras imports these, if it can, for two corners of its API.
+_OPTIONAL = {"matplotlib": "visualization", "sklearn": "wrappers"}
+_KERAS_ROOTS = ("keras", "keras.src", "keras._tf_keras.keras")
+
+
+def import_keras() -> None:
+    hidden = [name for name in _OPTIONAL if name not in sys.modules and "keras" not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    # Nothing that the import makes is garbage, yet each collection would walk all of it.
+    gc.disable()
+    try:
+        importlib.import_module("tensorflow")
+        importlib.import_module("keras")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+        gc.freeze()
+        gc.enable()
+    for root in filter(sys.modules.__contains__, _KERAS_ROOTS):
+        _import_again_on_use(sys.modules[root], [_OPTIONAL[name] for name in hidden])
+
+
+def _import_again_on_use(package: ModuleType, corners: list[str]) -> None:
+    corners = [corner for corner in corners if corner in vars(package)]
+    for corner in corners:
+        delattr(package, corner)
+        for name in [name for name in sys.modules if f"{name}.".startswith(f"{package.__name__}.{corner}.")]:
+            del sys.modules[name]
+
+    def look_up(name: str) -> ModuleType:
+        if name not in corners:
+            raise AttributeError(f"module {package.__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{package.__name__}.{name}")
+
+    if corners:
+        vars(package)["__getattr__"] = look_up
