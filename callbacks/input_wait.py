@@ -21,7 +21,7 @@ class InputWait:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         with contextlib.suppress(Exception):
             folder = tempfile.TemporaryDirectory(prefix="macml-input-")
-            options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=1, device_tracer_level=0)
+            options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=2, device_tracer_level=0)
             tf.profiler.experimental.start(folder.name, options)
             self._folder = folder
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import time
 from typing import Any
@@ -66,6 +67,7 @@ class ParityCheck(keras.callbacks.Callback):
         self._schedule = Schedule()
         self._step = 0
         self._fitting = self._settled = False
+        self._setup: tuple[int, Any] | None = None
         self._forget(None)
 
     def due(self, loss: float | None = None) -> bool:
@@ -126,7 +128,6 @@ class ParityCheck(keras.callbacks.Callback):
 
     def _forget(self, model: keras.Model | None) -> None:
         self._subject = model
-        self._setup: tuple[int, Any] | None = None
         self._twin: Twin | None = None
         self._comparisons: dict[Computation, Comparison] = {}
         self._update: UpdateComparison | None = None
@@ -260,6 +261,6 @@ def _best_time(warm: Pass, batch: Batch) -> float:
 
 def _gist(error: Exception) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    causes = [before for before, line in zip(lines, lines[1:], strict=False) if line.startswith("[[")]
+    causes = [before for before, line in itertools.pairwise(lines) if line.startswith("[[")]
     graph_error = lines[:1] == ["Graph execution error:"]
     return ((causes or lines[-1:]) if graph_error else lines or [""])[0][:300]

@@ -31,7 +31,7 @@ def predicting(model: keras.Model, batch: Batch) -> Tensors:
 
 
 def evaluating(model: keras.Model, batch: Batch) -> Tensors:
-    """The test function, and the predict function too, which has the same graph unless it is the model's own."""
+    """The test function. It holds the predict function's graph too, unless the model has its own."""
     outputs, loss = forward(model, batch, training=False)
     own = predicting(model, batch) if has_own(model, "predict_step") else {}
     return named("output", "in evaluation", outputs) | named("loss", "in evaluation", loss) | own

@@ -13,7 +13,7 @@ _BATCH_SIZE = 32
 
 
 def sample_batches(data: Any, count: int) -> list[tuple[Any, ...]]:
-    """Up to `count` batches. A tuple, a dict or an array is a whole data set; any other iterable yields batches."""
+    """Up to `count`. A tuple, a dict or an array is a whole data set; other iterables yield batches."""
     if callable(data):
         data = data()
     if isinstance(data, (tuple, dict)) or hasattr(data, "shape"):

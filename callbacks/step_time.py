@@ -24,7 +24,7 @@ _LISTEN_CALLS, _LISTEN_SECONDS = 10, 1.0
 
 
 class StepTimeMonitor(keras.callbacks.Callback):
-    """Reports spikes, and a slowdown or drift that lasts. It blames the device only when nothing else explains it.
+    """Reports spikes and lasting slowdowns, and blames the device only when nothing else explains them.
 
     Args:
         report: Receives `Notice`, and at most one `FaultSeen` a call of `fit`, `evaluate` or `predict`.
@@ -43,6 +43,7 @@ class StepTimeMonitor(keras.callbacks.Callback):
         self._load = MachineLoad()
         self._listener: InputWait | None = None
         self._fitting = False
+        self._last = self._learnt_steps = 0
         self._begin()
 
     def on_train_begin(self, logs: Any = None) -> None:

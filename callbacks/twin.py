@@ -94,7 +94,7 @@ class _Copier:
 
     def _made_from(self, value: Any) -> Any:
         # Not isinstance: TensorFlow's tracking proxies claim the class of what they wrap.
-        kind = type(value)
+        kind: Any = type(value)
         if kind.__name__ in ("_DictWrapper", "_TupleWrapper"):
             return kind(self.copy(value.__wrapped__))
         if issubclass(kind, tf.Variable):
@@ -108,9 +108,8 @@ class _Copier:
         if kind is threading.local:
             return kind()
         if _may_hold_state(kind):
-            return self._shell(
-                value, kind.__new__(kind) if kind is types.SimpleNamespace else object.__new__(kind)
-            )
+            shell = types.SimpleNamespace() if kind is types.SimpleNamespace else object.__new__(kind)
+            return self._shell(value, shell)
         return self._callable(value)
 
     def _shell(self, original: Any, shell: Any) -> Any:

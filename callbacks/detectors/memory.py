@@ -82,7 +82,7 @@ class MemoryDetector:
         return min(margin, _WIDEST_MARGIN_SHARE * self.limit_mb)
 
     def _rate(self, near: bool) -> float | None:
-        """Megabytes a batch. Near the limit a short trend is enough, since there is no time for a long one."""
+        """Megabytes a batch. Near the limit a short trend must do."""
         history, recent = self._history, list(self._recent)
         spans = [history[len(history) // 8 :], history[len(history) // 2 :]]
         if near:
@@ -92,7 +92,7 @@ class MemoryDetector:
 
 
 def _steady_rate(samples: Sequence[Sample], least_growth: float) -> float | None:
-    """The rate, if each quarter lies above the one before, and the growth is not dying down as a cache's does."""
+    """The rate, if each quarter lies above the last and growth is not dying down, as a cache's does."""
     if len(samples) < _FEWEST:
         return None
     cuts = [len(samples) * quarter // 4 for quarter in range(5)]

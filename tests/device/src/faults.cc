@@ -15,7 +15,7 @@
 
 namespace {
 
-std::atomic<int64_t> steps{0}, relus{0}, leaked{0};
+std::atomic<int64_t> steps{0}, relus{0};
 std::atomic<bool> ruined{false};
 
 const char* Setting(const char* name) { return getenv((std::string("TEST_DEVICE_") + name).c_str()); }
@@ -46,9 +46,7 @@ bool Claim(const std::string& name, int times) {
 void Leak(double megabytes) {
   size_t bytes = megabytes * (1 << 20);
   void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (block == MAP_FAILED) return;
-  memset(block, 1, bytes);
-  leaked += bytes;
+  if (block != MAP_FAILED) memset(block, 1, bytes);
 }
 
 bool LeaksByRelu() { return IsSet("LEAK") && strstr(Setting("LEAK"), "relu="); }
@@ -92,7 +90,6 @@ bool BeginsStep(const std::string& node_and_variable) {
 
 bool IsSet(const char* name) { return Setting(name) != nullptr; }
 bool Ruined() { return ruined; }
-int64_t LeakedBytes() { return leaked; }
 
 std::optional<double> Strikes(const char* name, double default_amount) {
   const char* setting = Setting(name);

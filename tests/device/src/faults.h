@@ -17,7 +17,6 @@ void BeforeUpdate(const char* op, const std::string& node_and_variable);
 
 // Whether a failed command buffer has spoilt what the device computes from here on.
 bool Ruined();
-int64_t LeakedBytes();
 
 // Adds to a counter in a mapped file, which outlives an abort.
 void Count(const char* name);

@@ -1,5 +1,4 @@
 // A device named GPU on host memory. Everything is synchronous, so streams and events do nothing.
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -10,31 +9,18 @@
 namespace {
 
 constexpr int64_t kMemory = int64_t{8} << 30;
-std::atomic<int64_t> bytes_in_use{0};
 constexpr auto kNothing = [](auto...) {};
 
 void* Aligned(uint64_t size) { return aligned_alloc(64, (size / 64 + 1) * 64); }
 
 void FillMemory(SP_StreamExecutor* e) {
   e->allocate = [](auto, uint64_t size, auto, SP_DeviceMemoryBase* memory) {
-    // TensorFlow does not hand the size back, so it is kept in front of the block.
-    auto* block = static_cast<int64_t*>(Aligned(size + 64));
-    bytes_in_use += block[0] = size;
-    *memory = {SP_DEVICE_MEMORY_BASE_STRUCT_SIZE, nullptr, block + 8, size, 0};
+    *memory = {SP_DEVICE_MEMORY_BASE_STRUCT_SIZE, nullptr, Aligned(size), size, 0};
   };
-  e->deallocate = [](auto, SP_DeviceMemoryBase* memory) {
-    if (!memory->opaque) return;
-    auto* block = static_cast<int64_t*>(memory->opaque) - 8;
-    bytes_in_use -= block[0];
-    free(block);
-  };
+  e->deallocate = [](auto, SP_DeviceMemoryBase* memory) { free(memory->opaque); };
   e->host_memory_allocate = [](auto, uint64_t size) { return Aligned(size); };
   e->host_memory_deallocate = [](auto, void* block) { free(block); };
-  e->get_allocator_stats = [](auto, SP_AllocatorStats* stats) -> TF_Bool {
-    *stats = {SP_ALLOCATORSTATS_STRUCT_SIZE};
-    stats->bytes_in_use = stats->peak_bytes_in_use = bytes_in_use + LeakedBytes();
-    return true;
-  };
+  e->get_allocator_stats = [](auto...) -> TF_Bool { return false; };
   e->device_memory_usage = [](auto, int64_t* free, int64_t* total) -> TF_Bool {
     *free = *total = kMemory;
     return true;

@@ -1,0 +1,132 @@
+"""Does rounding noise fool the parity check? Short seeded runs of the shipped models on a noisy test device.
+
+    .venv/bin/python benchmarks/parity_noise.py [--runs 50] [--only resnet-20]
+
+Each model is traced once. Every run gives it fresh weights and trains it on scikit-learn's digits, with
+checks at the start, in the middle and at the end. After its last run, ReluGrad is made 5% too large, to
+show that the same tolerances still catch a real fault; a model with no ReLU shows a dash.
+
+`gap / tolerance` is the worst of all checks. A value just under 1 is no near miss: above the least
+tolerance, the check measures the model's own rounding on three batches before it judges.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import device
+
+BATCH_SIZE, STEPS = 32, 20
+# name: the module in runner/models, its arguments, the shape that a digit is given, and the precision.
+MODELS: dict[str, tuple[str, dict[str, Any], tuple[int, ...], str]] = {
+    "mlp": ("mlp", {"dropout": 0.1}, (64,), "float32"),
+    "cnn": ("cnn", {}, (16, 16, 1), "float32"),
+    "lstm": ("recurrent", {"dropout": 0.1}, (8, 8), "float32"),
+    "tcn": ("tcn", {}, (8, 8), "float32"),
+    "transformer": ("transformer", {"vocabulary_size": 18}, (64,), "float32"),
+    "resnet-20": ("resnet", {}, (16, 16, 1), "float32"),
+    "mlp, mixed": ("mlp", {}, (64,), "mixed_float16"),
+    "cnn, mixed": ("cnn", {}, (8, 8, 1), "mixed_float16"),
+}
+
+
+def digits(shape: tuple[int, ...]) -> tuple[Any, Any]:
+    from sklearn.datasets import load_digits
+
+    data = load_digits()
+    images = data.images.astype("float32") / 16
+    if shape[0] == 16:
+        images = images.repeat(2, axis=1).repeat(2, axis=2)
+    return images.reshape(-1, *shape), data.target
+
+
+def measure(name: str, seeds: range) -> int:
+    """Prints one row, and returns the number of false alarms."""
+    import keras
+    import numpy as np
+    import tensorflow as tf
+
+    from macml.callbacks import ParityCheck
+    from macml.callbacks.events import FaultSeen
+    from macml.callbacks.keras_stack import KERAS_3, all_layers, avoid_cudnn
+
+    module, arguments, shape, policy = MODELS[name]
+    keras.mixed_precision.set_global_policy(policy)
+    build = importlib.import_module(f"macml.runner.models.{module}").build
+    x, y = digits(shape)
+    tokens = "vocabulary_size" in arguments
+    if tokens:
+        x = (16 * x + 1).astype("int32")
+    # The test device cannot hold an embedding.
+    with tf.device("/CPU:0" if tokens else "/GPU:0"):
+        model = build(shape, 10, **arguments)
+    for layer in all_layers(model):
+        avoid_cudnn(layer)
+    optimizer = keras.optimizers.Adam(3e-3, **{} if KERAS_3 else {"jit_compile": False})
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False)
+    check = ParityCheck((x, y), report=lambda event: None)
+    check.set_model(model)
+
+    results = []
+    for seed in seeds:
+        keras.utils.set_random_seed(seed)
+        model.set_weights(build(shape, 10, **arguments).get_weights())
+        for step in range(STEPS + 1):
+            if step % (STEPS // 2) == 0:
+                results.append(check.check(step))
+            rows = np.random.randint(len(x), size=BATCH_SIZE)
+            model.train_on_batch(x[rows], y[rows])
+
+    alarms = [result.fault.evidence for result in results if isinstance(result, FaultSeen)]
+    passed = [result for result in results if not isinstance(result, FaultSeen)]
+    unchecked = [result.not_checked for result in passed if result.not_checked]
+    closest = check.closest
+    with device.switched(wrong_gradient=True):
+        faulty = check.check(STEPS)
+    caught = (faulty.fault.layers or ("caught",))[0] if isinstance(faulty, FaultSeen) else "-"
+    first, later = passed[0].seconds, float(np.median([result.seconds for result in passed[1:]]))
+    print(
+        f"| {name} | {len(seeds)} | {len(results)} | {len(alarms)} | {len(unchecked)} | {closest:.3f} "
+        f"| {first:.1f} s | {1000 * later:.0f} ms | {caught} |",
+        flush=True,
+    )
+    for line in dict.fromkeys(alarms + unchecked):
+        print(f"  {line}")
+    return len(alarms)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--runs", type=int, default=50)
+    parser.add_argument("--only", choices=MODELS, action="append")
+    arguments = parser.parse_args()
+    if "TEST_DEVICE_STATE" not in os.environ:
+        with tempfile.TemporaryDirectory() as folder:
+            environment = os.environ | device.environment(Path(folder), noise=True)
+            return subprocess.run([sys.executable, *sys.argv], env=environment, check=False).returncode
+
+    started, names = time.monotonic(), arguments.only or list(MODELS)
+    print(
+        "| model | runs | checks | alarms | not checked | gap / tolerance | first check | later | 5% fault |"
+    )
+    print("|---" * 9 + "|")
+    alarms = sum(
+        measure(name, range(index, arguments.runs, len(names)))
+        for index, name in enumerate(names[: arguments.runs])
+    )
+    print(f"\n{alarms} false alarms in {arguments.runs} runs, {time.monotonic() - started:.0f} s.")
+    return int(alarms > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
