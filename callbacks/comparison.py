@@ -13,8 +13,7 @@ import tensorflow as tf
 from macml.callbacks import passes
 from macml.callbacks.blame import blamable_layers
 from macml.callbacks.detectors.parity import Excess, Gaps, Numbers, culprit, excesses, gaps
-from macml.callbacks.keras_stack import all_layers
-from macml.callbacks.keras_stack_more import uses_xla
+from macml.callbacks.keras_stack import all_layers, uses_xla
 from macml.callbacks.passes import Batch, Computation, Pass, Tensors, assign_all
 from macml.callbacks.twin import CPU, CannotCopy, Twin
 

@@ -33,7 +33,7 @@ from macml.callbacks.events import (
     Report,
     warn,
 )
-from macml.callbacks.keras_stack_more import call_model, weight_name
+from macml.callbacks.keras_stack import call_model, weight_name
 from macml.callbacks.passes import Batch, Computation, Pass
 from macml.callbacks.samples import sample_batches
 from macml.callbacks.twin import CannotCopy, Twin, make_twin
@@ -107,9 +107,7 @@ class ParityCheck(keras.callbacks.Callback):
             self._settled = isinstance(result, FaultSeen) or result.not_checked is not None
 
     def _check(self, step: int, computations: tuple[Computation, ...]) -> ParityChecked | FaultSeen:
-        # Freezing a layer changes the graphs, and compiling again may change the loss and the optimizer.
-        setup = (len(self.model.trainable_weights), getattr(self.model, "optimizer", None))
-        if self.model is not self._subject or setup != self._setup:
+        if self.model is not self._subject or _setup_of(self.model) != self._setup:
             self._forget(self.model)
         started, cold = time.monotonic(), self._cold_seconds()
         fault = reason = None
@@ -120,7 +118,7 @@ class ParityCheck(keras.callbacks.Callback):
         except Exception as error:  # If it matters, the real step will raise it too.
             reason = f"{type(error).__name__}: {_gist(error)}"
         now = time.monotonic()
-        self._setup = (len(self.model.trainable_weights), setup[1])
+        self._setup = _setup_of(self.model)
         self._schedule.checked(now, now - started - (0.0 if reason else self._cold_seconds() - cold))
         result = FaultSeen(fault) if fault else ParityChecked(step, now - started, reason)
         self._report(result)
@@ -240,6 +238,11 @@ class ParityCheck(keras.callbacks.Callback):
             f"the GPU's {part} {name} is {wrong.gap:.1%} off the CPU's, "
             f"where rounding explains {wrong.tolerance:.1%}"
         )
+
+
+def _setup_of(model: keras.Model) -> tuple[int, Any]:
+    """Freezing a layer changes the graphs, and compiling again may change the loss and the optimizer."""
+    return len(model.trainable_weights) if model.built else 0, getattr(model, "optimizer", None)
 
 
 def _drawing(model: keras.Model, batch: Batch) -> passes.Tensors:

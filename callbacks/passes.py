@@ -15,8 +15,15 @@ import numpy as np
 import tensorflow as tf
 
 from macml.callbacks.detectors.parity import Key, Numbers
-from macml.callbacks.keras_stack import all_layers, compute_loss, has_own, tf_variable
-from macml.callbacks.keras_stack_more import call_model, owns_generator, plain_variable
+from macml.callbacks.keras_stack import (
+    all_layers,
+    call_model,
+    compute_loss,
+    has_own,
+    owns_generator,
+    plain_variable,
+    tf_variable,
+)
 
 Batch = tuple[Any, ...]
 Tensors = dict[Key, tf.Tensor]

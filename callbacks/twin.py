@@ -19,8 +19,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from macml.callbacks.keras_stack import all_layers, avoid_cudnn, model_state, tf_variable
-from macml.callbacks.keras_stack_more import plain_variable, retrack, wrapped_like
+from macml.callbacks.keras_stack import (
+    all_layers,
+    avoid_cudnn,
+    model_state,
+    plain_variable,
+    retrack,
+    tf_variable,
+    wrapped_like,
+)
 
 CPU = "/CPU:0"
 _COMPILED = ("train_function", "test_function", "predict_function", "train_tf_function")
@@ -47,7 +54,7 @@ def cpu_twin(model: keras.Model) -> keras.Model:
 
 
 def make_twin(model: keras.Model, with_optimizer: bool) -> Twin:
-    if not model.built and not model.variables:
+    if not model.built:
         raise CannotCopy("the model is not built yet")
     copier = _Copier()
     if not with_optimizer:

@@ -11,8 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from macml.callbacks.detectors.parity import Excess, update_excess
-from macml.callbacks.keras_stack import build_optimizer, optimizer_state, tf_variable
-from macml.callbacks.keras_stack_more import new_weight, optimizer_like, uses_xla
+from macml.callbacks.keras_stack import (
+    build_optimizer,
+    new_weight,
+    optimizer_like,
+    optimizer_state,
+    tf_variable,
+    uses_xla,
+)
 from macml.callbacks.passes import assign_all, trainable
 from macml.callbacks.twin import CPU
 

@@ -41,6 +41,10 @@ class AttemptStory:
         return list(dict.fromkeys(map(name_of, (*self.remedies, *filter(None, [self.restart])))))
 
     @property
+    def was_the_users_fault(self) -> bool:
+        return self.fault is not None and self.fault.kind is FaultKind.USER_ERROR
+
+    @property
     def steps_left(self) -> int | None:
         total = self.fit.total_steps if self.fit else None
         return None if total is None else max(0, total - self.last_step)

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from macml.callbacks.keras_stack import is_graph, producer
 from macml.runner.data.batches import Batches
-from macml.runner.models.keras_stack_more import is_graph, producer
 
 
 @dataclass(frozen=True)

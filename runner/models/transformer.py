@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import keras
 
+from macml.callbacks.keras_stack import operations
 from macml.runner.errors import BadInput
 from macml.runner.models.ends import Shape, finish, start
-from macml.runner.models.keras_stack_more import operations
 
 
 def build(

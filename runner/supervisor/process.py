@@ -63,11 +63,10 @@ class Output:
 class WorkerProcess:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self._files = contextlib.ExitStack()
-        pulse_file = self._files.enter_context(tempfile.TemporaryFile())
+        self._pulse_file = pulse_file = tempfile.TemporaryFile()  # noqa: SIM115
         pulse_file.truncate(Pulse.SIZE)
         self.pulse = Pulse(pulse_file.fileno())
-        self._stacks = self._files.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+        self._stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         orders, self._orders = os.pipe()
         self._readers, (events, native, stdout, stderr) = zip(*(os.pipe() for _ in range(4)), strict=True)
         passed = (orders, events, stderr, pulse_file.fileno(), self._stacks.fileno())
@@ -139,7 +138,8 @@ class WorkerProcess:
             os.write(self._reaper, b"\n")
         for descriptor in (self._reaper, self._orders, *self._readers):
             os.close(descriptor)
-        self._files.close()
+        self._pulse_file.close()
+        self._stacks.close()
 
 
 def _spawn(command: list[str], **options: object) -> subprocess.Popen[bytes]:

@@ -174,7 +174,7 @@ class Supervisor:
         )
 
     def _failure(self, ending: Ending, fault: Fault, verdict: Verdict) -> e.RunEnded:
-        error, before = ending.error, self._story.attempts[-2:-1]
+        error = ending.error
         if error is not None and error.origin == "input":
             return e.RunEnded("failed", 2, error.message)
         cause = f"{fault.evidence[:1].upper()}{fault.evidence[1:]}".rstrip(".") + "."
@@ -182,9 +182,8 @@ class Supervisor:
             cause = (
                 f"TensorFlow cannot be imported. {cause} Install macml-train again in a fresh environment."
             )
-        elif before and before[0].fault and before[0].fault.kind is fault.kind and before[0].device == "gpu":
-            if fault.kind is e.FaultKind.USER_ERROR and self._remedy == "cpu":
-                cause = f"The CPU fails the same way, so the cause is in the model or its data. {cause}"
+        elif self._remedy == "cpu" and self._story.attempts[-2].was_the_users_fault:
+            cause = f"The CPU fails the same way, so the cause is in the model or its data. {cause}"
         if isinstance(verdict, GiveUp) and verdict.reason:
             cause += f" {verdict.reason}"
         if error is None:

@@ -10,10 +10,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from macml.callbacks.keras_stack import is_graph, start_afresh
 from macml.runner.data.batches import Batches
 from macml.runner.data.source import Data, Request
 from macml.runner.errors import BadInput
-from macml.runner.models.keras_stack_more import is_graph, start_afresh
 from macml.runner.models.targets import instantiate, locate, parameters
 from macml.runner.worker.assembly_compile import compile_model
 

@@ -23,6 +23,7 @@ class _Update:
 
     def __init__(self, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
         self.optimizer, self.variable = optimizer, tf_variable(variable)
+        self.sparse = gradient if isinstance(gradient, tf.IndexedSlices) else None
         # An Embedding's gradient is sparse, and Metal has no sparse update.
         self.operands = {"var": self.variable.handle, "grad": self.cast(gradient), "lr": self.cast(rate)}
 
@@ -32,6 +33,19 @@ class _Update:
 
     def moment(self, name: str) -> tf.Variable:
         return moment(self.optimizer, name, self.variable)
+
+    def squares(self, name: str, decay: float | None = None) -> tf.Tensor:
+        """The handle of a sum of squared gradients, or of their running mean if it has a `decay`.
+
+        Where a row is looked up twice, Keras adds the squares of its two gradients, and the fused op would
+        square their sum. The difference is paid in beforehand.
+        """
+        squares = self.moment(name)
+        if (sparse := self.sparse) is not None:
+            keras_adds = self.cast(tf.IndexedSlices(sparse.values**2, sparse.indices, sparse.dense_shape))
+            weight = 1.0 if decay is None else (1 - decay) / decay
+            squares.assign(squares + weight * (keras_adds - self.operands["grad"] ** 2))
+        return squares.handle
 
     def settings(self, **attributes: str) -> dict[str, tf.Tensor]:
         return {operand: self.cast(getattr(self.optimizer, name)) for operand, name in attributes.items()}
@@ -46,7 +60,7 @@ def _adam(u: _Update) -> None:
         **{f"{name}_power": beta**step for name, beta in betas.items()},
         **u.settings(epsilon="epsilon"),
         "m": u.moment("_momentums").handle,
-        "v": u.moment("_velocities").handle,
+        "v": u.squares("_velocities", u.optimizer.beta_2),
     }
     if u.optimizer.amsgrad:
         tf.raw_ops.ResourceApplyAdamWithAmsgrad(vhat=u.moment("_velocity_hats").handle, **operands)
@@ -71,7 +85,7 @@ def _rmsprop(u: _Update) -> None:
     operands = {
         **u.operands,
         **u.settings(rho="rho", momentum="momentum", epsilon="epsilon"),
-        "ms": u.moment("_velocities").handle,
+        "ms": u.squares("_velocities", u.optimizer.rho),
         "mom": (u.moment("_momentums") if u.optimizer.momentum > 0 else _scratch_for(u)).handle,
     }
     if u.optimizer.centered:
@@ -95,13 +109,13 @@ def _adagrad(u: _Update) -> None:
     # Keras adds epsilon under the root, and neither version of the op does.
     accumulator, epsilon = u.moment("_accumulators"), u.cast(u.optimizer.epsilon)
     accumulator.assign(accumulator + epsilon)
-    tf.raw_ops.ResourceApplyAdagrad(accum=accumulator.handle, **u.operands)
+    tf.raw_ops.ResourceApplyAdagrad(accum=u.squares("_accumulators"), **u.operands)
     accumulator.assign(accumulator - epsilon)
 
 
 def _adadelta(u: _Update) -> None:
     tf.raw_ops.ResourceApplyAdadelta(
-        accum=u.moment("_accumulated_grads").handle,
+        accum=u.squares("_accumulated_grads", u.optimizer.rho),
         accum_update=u.moment("_accumulated_delta_vars").handle,
         **u.settings(rho="rho", epsilon="epsilon"),
         **u.operands,
@@ -131,7 +145,7 @@ _UPDATES: dict[type, Callable[[_Update], None]] = {
 
 def install() -> None:
     for cls, update in _UPDATES.items():
-        replace_update_step(cls, lambda *operands, update=update: update(_Update(*operands)))  # type: ignore[misc]
+        replace_update_step(cls, lambda *operands, update=update: update(_Update(*operands)))
         cls._apply_weight_decay = _decay_weights  # type: ignore[attr-defined]
 
 

@@ -193,6 +193,23 @@ def scene_a_twin_trains_on_the_cpu_like_its_model_and_shares_nothing():
         assert_passes(checker(model, batch).check(1))
 
 
+def scene_an_unbuilt_model_with_its_own_train_step_is_checked():
+    class Autoencoder(keras.Sequential):
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(self(x) - x))
+            self.optimizer.apply_gradients(
+                zip(tape.gradient(loss, self.trainable_weights), self.trainable_weights, strict=True)
+            )
+            return {"loss": loss}
+
+    events = []
+    model = Autoencoder([layers.Dense(4, activation="relu", name="code"), layers.Dense(8)])
+    with device.switched(wrong_gradient=True):
+        compiled(model, loss=None).fit(X, verbose=0, callbacks=[ParityCheck(X, report=events.append)])
+    assert blamed(events[-1]) == ("code",)
+
+
 def scene_a_recurrent_twin_keeps_off_cudnn():
     model = keras.Sequential([keras.Input((8, 1)), layers.LSTM(2, dropout=0.2)])
     with tf.device("/CPU:0"):

@@ -52,7 +52,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
 def _confusion(guard: Guard, parts: Assembly) -> dict[str, Any] | None:
     split, batches = ("test", parts.test) if parts.test else ("validation", parts.validation)
     try:
-        return batches and confusion(guard, parts.model, batches, split, parts.description)
+        return confusion(guard, parts.model, batches, split, parts.description) if batches else None
     except Exception as error:  # It only adorns the report, so it must not fail a finished training.
         guard.report(Notice(f"The report has no confusion matrix: {str(error).strip()[:200]}"))
         return None
