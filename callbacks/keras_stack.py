@@ -81,6 +81,11 @@ def replace_update_step(cls: type, update: Callable[[Any, Any, Any, Any], None])
     cls._update_step_xla = lambda self, g, v, key: self._update_step(g, v)  # type: ignore[attr-defined]
 
 
+def stock_update(update_step: Any, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
+    """Call an `update_step` that `replace_update_step` has replaced."""
+    update_step(optimizer, gradient, variable, *([rate] if KERAS_3 else []))
+
+
 def finalize_weights(model: keras.Model) -> None:
     """What `fit` does last: an optimizer with `use_ema` puts its averages in place of the weights."""
     finalize = getattr(model.optimizer, "finalize_variable_values", None)

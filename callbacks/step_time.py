@@ -119,7 +119,8 @@ class StepTimeMonitor(keras.callbacks.Callback):
         steps = max(1, batch - self._first + 1)
         verdict = self._detector.saw(seconds / steps, self._epochs_done(batch), self._load.others(now), steps)
         if isinstance(verdict, Spike):
-            self._report(describe_spike(verdict))
+            if batch + 1 < (self._steps() or batch + 2):  # A short last batch is traced anew.
+                self._report(describe_spike(verdict))
         elif verdict is not None:
             self._suspect = verdict
 

@@ -15,6 +15,10 @@ class Source:
     limit: int | None = None
     split_seed: int = 0
     """Apart from `seed`, so that runs with different seeds are judged on the same examples."""
+    folds: int | None = None
+    fold: int | None = None
+    """The one to validate on, from 0. Without it, `folds` makes a sweep over all of them."""
+    splitter: str = "auto"
 
 
 @dataclass

@@ -16,6 +16,10 @@ from macml.configs.training_types import Train
 @dataclass
 class Sweep:
     objective: str | None = None
+    direction: str = "auto"
+    repeats: int = 1
+    refit: bool = False
+    rerun_failed: bool = False
 
 
 @dataclass

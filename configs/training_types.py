@@ -16,6 +16,7 @@ class Train:
     class_weight: Any = None
     precision: str = "float32"
     scale_target: bool = True
+    score_test: bool = True
     jit_compile: bool | None = None
     steps_per_execution: int | None = None
 

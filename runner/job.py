@@ -10,6 +10,9 @@ from typing import Any
 
 from macml.configs.supervision import Checkpoint, Fallback, Mlflow, Monitor
 
+SETTINGS = ("device", "debug", "fallback", "monitor", "checkpoint", "mlflow")
+SWEEP_TAG = "macml.sweep"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -51,6 +54,11 @@ class Job:
     tags: dict[str, str] = field(default_factory=dict)
     """Further tags for the MLflow run."""
 
+    def moved_to(self, directory: str) -> Job:
+        """The same job in a project folder that has moved, or in its copy on another machine."""
+        record = rebased(self.to_json(), self.directory, directory)
+        return Job.from_json({**record, "directory": directory})
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -58,3 +66,15 @@ class Job:
     def from_json(cls, record: Mapping[str, Any]) -> Job:
         known = {f.name: record[f.name] for f in dataclasses.fields(cls) if f.name in record}
         return cls(**{**known, "settings": Settings.from_config(record["settings"])})
+
+
+def rebased(value: Any, old: str, new: str) -> Any:
+    """Plain values, with each path or SQLite URI inside the folder `old` led into `new`."""
+    if isinstance(value, dict):
+        return {key: rebased(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [rebased(item, old, new) for item in value]
+    for scheme in ("", "sqlite:///"):
+        if isinstance(value, str) and f"{value}/".startswith(f"{scheme}{old}/"):
+            return scheme + new + value.removeprefix(scheme + old)
+    return value

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.metadata
 import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -65,13 +67,14 @@ def compute_threads() -> int:
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
-def keep_awake() -> subprocess.Popen[bytes] | None:
-    """Hold off idle sleep until this process ends or the result is terminated. A closed lid still sleeps."""
-    if sys.platform != "darwin":
-        return None
-    try:
-        return subprocess.Popen(
-            ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())], stdin=subprocess.DEVNULL
-        )
-    except OSError:
-        return None
+@contextlib.contextmanager
+def kept_awake() -> Iterator[None]:
+    """Hold off idle sleep meanwhile, and no longer than this process lives. A closed lid still sleeps."""
+    with contextlib.ExitStack() as held:
+        if sys.platform == "darwin":
+            with contextlib.suppress(OSError):
+                command = ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]
+                caffeinate = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+                held.callback(caffeinate.wait)
+                held.callback(caffeinate.terminate)
+        yield

@@ -63,6 +63,8 @@ class Summary:
     attempts: list[dict[str, Any]]
     cause: str
     folder: str
+    diverged: bool = False
+    """It failed because its loss was no longer a number."""
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
@@ -196,6 +198,8 @@ class Story:
             attempts=[_attempt_record(attempt) for attempt in self.attempts],
             cause=self.ended.cause if self.ended else "",
             folder=folder,
+            diverged=self.status == "failed"
+            and any(a.fault and a.fault.diverged for a in self.attempts[-1:]),
         )
 
 

@@ -25,6 +25,7 @@ from macml.configs.spelling import suggestion
 from macml.runner.errors import BadInput
 
 GROUPS = ("data", "model", "optimizer", "schedule", "loss", "callbacks", "experiment")
+_EXTRAS = ("joblib", "optuna")
 
 
 @contextmanager
@@ -84,6 +85,8 @@ def _explain(error: Exception, hydra: Hydra, name: str, overrides: list[str]) ->
         return f"""{error.override} cannot be read. Write key=value, and quote an odd value: "key='a, b'"."""
     if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
         group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if option in _EXTRAS:
+            return f"{group}={option} needs an extra. In macml-train's folder: pip install '.[{option}]'"
         return f"{option} is not an option of {group}.{suggestion(option, hydra.config_loader.get_group_options(group))}"
     if found := re.search(r"Could not override '([^']+)'", text):
         return _unknown_key(found[1], _without_values(hydra, name, overrides))

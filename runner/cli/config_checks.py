@@ -24,6 +24,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "train.precision": ("float32", "mixed_float16", "mixed_bfloat16"),
     "data.task": ("auto", "classification", "regression"),
     "data.split_by": ("time", "group"),
+    "data.splitter": ("auto", "kfold", "stratified", "group", "time"),
+    "sweep.direction": ("auto", "min", "max"),
     "data.decimal": (".", ","),
     "data.channels": (1, 3),
     "model.cell": ("lstm", "gru", "simple_rnn"),
@@ -37,8 +39,9 @@ RANGES: list[tuple[Callable[[float], bool], str, str]] = [
         "train.epochs train.batch_size train.steps_per_execution fallback.max_slowdown data.limit data.size "
         "data.window data.stride data.length data.steps data.validation_steps data.header_row "
         "data.max_categories data.vocabulary_size model.units model.layers model.filters model.width "
-        "model.heads model.kernel_size model.dilations model.size",
+        "model.heads model.kernel_size model.dilations model.size sweep.repeats",
     ),
+    (lambda value: value >= 2, "at least 2", "data.folds"),
     (
         lambda value: value > 0,
         "above 0",
@@ -141,6 +144,9 @@ def check_values(config: dict[str, Any]) -> None:
     data = config.get("data", {})
     if (data.get("validation") or 0) + (data.get("test") or 0) >= 1:
         raise BadInput("data.validation and data.test leave nothing to train on. Keep their sum below 1.")
+    fold, folds = data.get("fold"), data.get("folds")
+    if fold is not None and not 0 <= fold < (folds or 0):
+        raise BadInput(f"data.fold={fold} needs data.folds above it: the folds are numbered from 0.")
     weights = config.get("train", {}).get("class_weight")
     if not (weights is None or weights == "balanced" or isinstance(weights, dict)):
         raise BadInput(

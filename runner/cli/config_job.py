@@ -13,13 +13,14 @@ from macml.runner.cli import config_checks, user_code
 from macml.runner.errors import BadInput
 from macml.runner.job import Job, Settings
 
-RUN_FILES = ("summary.json", "events.jsonl", "model.keras", "checkpoints", "multirun.yaml")
+RUN_FILES = ("summary.json", "events.jsonl", "model.keras", "checkpoints", "sweep.json")
 
 
 def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
     """`choices` is Hydra's record of the option taken in each group."""
     arguments = config_checks.resolved(config)
-    sources = {key: user_code.source_file(key, target) for key, target in user_code.targets(arguments)}
+    for key, target in user_code.targets(arguments):
+        user_code.source_file(key, target)
     model, data = arguments["model"], arguments["data"]
     for group in ("model", "data", "optimizer"):
         if not arguments[group].get("_target_"):
@@ -30,11 +31,7 @@ def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
         _label(data, choices.get("data")) if data["_target_"].startswith("macml.") else data["_target_"]
     )
 
-    family = model["_target_"]
-    if source := sources.get("model._target_"):
-        family += f"@{_digest(source.read_bytes())}"
-    elif shipped:
-        family += "".join(f":{model[key]}" for key in ("name", "cell", "path") if key in model)
+    family = family_of(arguments)
     traits = {
         "family": family,
         "model": f"{family}:{_digest(json.dumps(model, default=str).encode())}",
@@ -48,6 +45,17 @@ def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
         name=f"{model_name} on {data_name}",
         settings=Settings.from_config(arguments),
         traits=traits,
+    )
+
+
+def family_of(config: dict[str, Any]) -> str:
+    """The model's code, whatever its sizes."""
+    model = config["model"]
+    if source := user_code.source_file("model._target_", model["_target_"]):
+        return f"{model['_target_']}@{_digest(source.read_bytes())}"
+    shipped = model["_target_"].startswith("macml.")
+    return model["_target_"] + "".join(
+        f":{model[k]}" for k in ("name", "cell", "path") if shipped and k in model
     )
 
 

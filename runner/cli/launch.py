@@ -10,6 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from macml.callbacks.events import Notice, Report
+from macml.configs.supervision import Mlflow
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.job import Job
@@ -25,7 +26,7 @@ from macml.runner.tracking.mlflow_thread import MlflowThread
 from macml.runner.tracking.stores import absolute_uri
 from macml.runner.tracking.terminal import Terminal, open_console
 
-__all__ = ["View", "run", "stored_job"]
+__all__ = ["View", "log_again", "run", "stored_job"]
 
 _WITHOUT_REPORT = ("predict", "serve")
 
@@ -44,9 +45,15 @@ class View:
 
 
 def run(
-    job: Job, folder: Path, *, resume: bool = False, view: View | None = None, workers: Workers | None = None
+    job: Job,
+    folder: Path,
+    *,
+    resume: bool = False,
+    view: View | None = None,
+    workers: Workers | None = None,
+    interrupts: Interrupts | None = None,
 ) -> Summary:
-    """`workers` lets a series of runs share a standby. Raises BadInput if the folder cannot be had."""
+    """A series of runs may share `workers` and `interrupts`. Raises BadInput if the folder cannot be had."""
     folder, view = folder.absolute(), view or View()
     with contextlib.ExitStack() as held:
         held.enter_context(locked(folder))
@@ -61,11 +68,11 @@ def run(
             raise BadInput(
                 f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder."
             ) from None
-        interrupts = held.enter_context(Interrupts())
+        interrupts = interrupts or held.enter_context(Interrupts())
         workers = workers or held.enter_context(contextlib.closing(Workers()))
-        if (caffeinate := machine.keep_awake()) is not None:
-            held.callback(caffeinate.wait)
-            held.callback(caffeinate.terminate)
+        held.enter_context(machine.kept_awake())
+        if journal.story.started is None:
+            before = None  # It was stored, and never begun.
         with _shown(job, journal, view):
             mlflow_problem = _supervise(
                 job, before, journal, Supervisor(job, journal, workers, interrupts), interrupts
@@ -73,6 +80,21 @@ def run(
         if view.summary:
             print_summary(view.console, journal.story, folder, mlflow_problem)
         return journal.story.summary(str(folder))
+
+
+def log_again(folder: Path, mlflow: Mlflow) -> str | None:
+    """Log a run folder, however it ended, to a store. Returns what went wrong, if anything."""
+    job = stored_job(folder)
+    store = replace(mlflow, enabled=True, run_name=mlflow.run_name or job.settings.mlflow.run_name)
+    job = _with_its_store(replace(job, settings=replace(job.settings, mlflow=store)), None)
+    with locked(folder), contextlib.closing(Journal(folder)) as journal:
+        if journal.story.started is None:
+            raise BadInput(f"{folder} has nothing to log yet. Start it with resume={folder}.")
+        store_job(folder, job)
+        _write_report(job, journal)
+        thread = MlflowThread(job, folder, read_events(folder), journal.publish)
+        thread.start()
+        return thread.finish(give_up=lambda: False)
 
 
 def _with_its_store(job: Job, before: Job | None) -> Job:
@@ -101,7 +123,11 @@ def _supervise(
         journal.readers.append(mlflow)
     nothing_to_do = before is not None and story.status == "finished" and _epochs(job) == _epochs(before)
     if nothing_to_do:
-        journal.publish(Notice("This run has finished. To train on, add a larger train.epochs."))
+        journal.publish(
+            Notice(
+                "This run has finished." + " To train on, add a larger train.epochs." * (job.entry == "train")
+            )
+        )
     else:
         supervisor.announce()
     if mlflow is not None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 
 from macml.configs.spelling import suggestion
+from macml.runner.cli.exits import exit_with
 from macml.runner.cli.prediction_job import BATCH_SIZE, predict_to_file
 from macml.runner.errors import BadInput
+from macml.runner.job import SETTINGS
 from macml.runner.story import Story
 from macml.runner.supervisor.folder import read_events
 from macml.runner.tracking.closing import print_cause, short_path
@@ -27,18 +28,10 @@ After a kill or Ctrl-C, the same command goes on from where it stopped."""
 
 _REQUIRED = ("run", "input", "output")
 _OWN_KEYS = (*_REQUIRED, "batch_size", "hydra.run.dir")
-_SHARED_KEYS = ("device", "debug", "fallback", "monitor", "checkpoint", "mlflow")
 
 
 def main() -> None:
-    try:
-        status = run(sys.argv[1:])
-    except BadInput as error:
-        print(error, file=sys.stderr)
-        status = 2
-    except KeyboardInterrupt:
-        status = 130
-    sys.exit(status)
+    exit_with(run)
 
 
 def run(argv: list[str]) -> int:
@@ -80,11 +73,11 @@ def _parse(argv: list[str]) -> tuple[dict[str, str], list[str]]:
             raise BadInput(f"{item} is not KEY=VALUE.\n\n{_HELP}")
         if key in _OWN_KEYS:
             own[key] = value.strip("'\"")
-        elif key.partition(".")[0] in _SHARED_KEYS:
+        elif key.partition(".")[0] in SETTINGS:
             overrides.append(item)
         else:
             raise BadInput(
-                f"{key} is not a setting of macml-predict.{suggestion(key, [*_OWN_KEYS, *_SHARED_KEYS])}"
+                f"{key} is not a setting of macml-predict.{suggestion(key, [*_OWN_KEYS, *SETTINGS])}"
             )
     if missing := [key for key in _REQUIRED if not own.get(key)]:
         raise BadInput(f"macml-predict needs {missing[0]}=...\n\n{_HELP}")

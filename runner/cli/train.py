@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import shutil
-import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -14,24 +13,20 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from macml.runner.cli.composition import compose, open_hydra, tidy
 from macml.runner.cli.config_checks import existing_path
 from macml.runner.cli.config_job import claim, job_from_config
+from macml.runner.cli.exits import exit_with
 from macml.runner.errors import BadInput
 from macml.runner.job import Job
 
+_ON_A_FOLDER = ("resume=", "log=")
+
 
 def main() -> None:
-    try:
-        status = run(sys.argv[1:])
-    except BadInput as error:
-        print(error, file=sys.stderr)
-        status = 2
-    except KeyboardInterrupt:
-        status = 130
-    sys.exit(status)
+    exit_with(run)
 
 
 def run(argv: list[str]) -> int:
@@ -42,18 +37,19 @@ def run(argv: list[str]) -> int:
     parser = get_args_parser()
     parser.prog = "macml-train"
     flags = parser.parse_intermixed_args(argv)
-    if any(item.lstrip("+").startswith("resume=") for item in flags.overrides):
-        return _resume(flags)
+    if any(item.lstrip("+").startswith(_ON_A_FOLDER) for item in flags.overrides):
+        return _on_a_folder(flags)
 
     name, overrides = flags.config_name or "config", tidy(flags.overrides)
     with open_hydra(flags.config_dir, flags.config_path) as hydra:
-        config = compose(hydra, name, overrides, RunMode.MULTIRUN if flags.multirun else RunMode.RUN)
+        config = _compose_for_its_mode(hydra, name, overrides, flags.multirun)
         if _show(hydra, name, overrides, flags, parser):
             return 0
-        if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
-            from macml.runner.cli import multirun
+        if flags.multirun or _is_a_sweep(config):
+            from macml.runner.cli.sweep import command
 
-            return multirun.run(hydra, name, overrides, config)
+            chosen = {key: getattr(flags, key) for key in ("config_name", "config_dir", "config_path")}
+            return command.start(hydra, chosen, overrides, config)
         job, folder = _prepare(hydra, config)
 
     from macml.runner.cli import launch
@@ -68,10 +64,28 @@ def run(argv: list[str]) -> int:
         raise
 
 
+def _compose_for_its_mode(hydra: Hydra, name: str, overrides: list[str], multirun: bool) -> DictConfig:
+    """An experiment that declares a sweep takes lists of values without `-m`."""
+    try:
+        return compose(hydra, name, overrides, RunMode.MULTIRUN if multirun else RunMode.RUN)
+    except BadInput:
+        if not multirun and _is_a_sweep(config := compose(hydra, name, overrides, RunMode.MULTIRUN)):
+            return config
+        raise
+
+
+def _is_a_sweep(config: DictConfig) -> bool:
+    folds, fold, repeats = (OmegaConf.select(config, k) for k in ("data.folds", "data.fold", "sweep.repeats"))
+    return config.hydra.mode == RunMode.MULTIRUN or (bool(folds) and fold is None) or (repeats or 1) > 1
+
+
 def job_from_overrides(overrides: list[str], config_dir: str | None = None) -> tuple[Job, Path]:
     """Compose and check a config, claim its run folder and write `.hydra/` there. Raises BadInput."""
     with open_hydra(config_dir) as hydra:
-        return _prepare(hydra, compose(hydra, "config", tidy(list(overrides))))
+        config = compose(hydra, "config", tidy(list(overrides)))
+        if _is_a_sweep(config):
+            raise BadInput("This config is a sweep. Run it with the macml-train command.")
+        return _prepare(hydra, config)
 
 
 def _prepare(hydra: Hydra, config: DictConfig) -> tuple[Job, Path]:
@@ -107,18 +121,12 @@ def _show(
     return True
 
 
-def _resume(flags: argparse.Namespace) -> int:
-    from macml.runner.cli import launch, resume
+def _on_a_folder(flags: argparse.Namespace) -> int:
+    from macml.runner.cli import stored
 
-    chosen = [item for item in flags.overrides if item.lstrip("+").startswith("resume=")]
-    if len(chosen) > 1 or flags.multirun or flags.cfg or flags.help or flags.info:
-        raise BadInput(
-            "resume= takes one run folder and no flags: macml-train resume=RUN_DIR [train.epochs=N]"
-        )
-    folder = existing_path("resume", chosen[0].partition("=")[2].strip("'\""))
-    job = resume.with_overrides(launch.stored_job(folder), [i for i in flags.overrides if i not in chosen])
-    return launch.run(job, folder, resume=True).exit_status
-
-
-if __name__ == "__main__":
-    main()
+    chosen = [item for item in flags.overrides if item.lstrip("+").startswith(_ON_A_FOLDER)]
+    key, _, path = chosen[0].lstrip("+").partition("=")
+    if len(chosen) > 1 or flags.cfg or flags.help or flags.info:
+        raise BadInput(f"{key}= takes one folder and no flags: macml-train {key}=RUN_DIR [KEY=VALUE ...]")
+    folder, rest = existing_path(key, path.strip("'\"")), [i for i in flags.overrides if i not in chosen]
+    return stored.resume(folder, rest) if key == "resume" else stored.log_again(folder, rest)

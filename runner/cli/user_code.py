@@ -31,7 +31,9 @@ def source_file(key: str, target: str) -> Path | None:
         raise BadInput(f"{key} is {target}, but must be a module and a name in it, such as my_module.build.")
     if parts[0] in ("macml", "keras", "tensorflow"):
         return None
-    spec = PathFinder.find_spec(parts[0], [str(Path.cwd())]) or _installed(parts[0])
+    spec = PathFinder.find_spec(parts[0], [str(Path.cwd())])
+    if spec is None or spec.origin is None:  # As in Python, a bare folder gives way to an installed package.
+        spec = _installed(parts[0]) or spec
     if spec is None:
         near = suggestion(parts[0], [path.stem for path in Path.cwd().glob("*.py")], listed=0)
         raise BadInput(

@@ -64,7 +64,7 @@ class ArrayBatches(Batches):
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
         import tensorflow as tf
 
-        batch = self._batch
+        batch = self.cut
         with tf.device("/CPU:0"):
             order, number = tf.constant(self.order(epoch), tf.int64), tf.constant(epoch, tf.int64)
             cut = tf.autograph.experimental.do_not_convert(lambda index: batch(order, number, index))
@@ -78,8 +78,15 @@ class ArrayBatches(Batches):
     def sample(self, count: int) -> list[Batch]:
         return list(self.dataset(0).take(count).as_numpy_iterator())
 
+    @property
+    def is_in_graph(self) -> bool:
+        import tensorflow as tf
+
+        return all(isinstance(c, np.ndarray) or hasattr(c, "in_graph") for c in tf.nest.flatten(self.columns))
+
     @cached_property
-    def _batch(self) -> Any:
+    def cut(self) -> Any:
+        """The graph function `(order, epoch, index) -> batch`."""
         import tensorflow as tf
 
         with tf.device("/CPU:0"):
@@ -133,7 +140,9 @@ def cut(
     """Training, validation and test batches. `given` has the columns and rows of a source's own parts."""
 
     def held_out(name: str) -> ArrayBatches | None:
-        own, rows = (given or {}).get(name, (columns, getattr(parts, name)))
+        own, rows = columns, getattr(parts, name)
+        if not len(rows):
+            own, rows = (given or {}).get(name, (own, rows))
         return ArrayBatches(own, rows, request.batch_size, transforms=transforms) if len(rows) else None
 
     train = ArrayBatches(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,19 @@ NAMES = ("digits", "diabetes")
 
 
 def load(config: Bundled, request: Request) -> Data:
-    from sklearn import datasets
-
     if config.name not in NAMES:
         raise BadInput(f"data.name cannot be {config.name}.{suggestion(config.name, NAMES)}")
     description: dict[str, Any]
     if config.name == "digits":
-        pixels, y = datasets.load_digits(return_X_y=True)
+        pixels, y = _digits()
         x, y = (pixels / 16).astype(np.float32).reshape(-1, 8, 8, 1), y.astype(np.int32)
         parts = split(Population(len(y), labels=y), config)
         description = {"kind": "images", "task": "classification", "classes": list("0123456789")}
         outputs, facts = 10, {}
     else:
-        x, y = datasets.load_diabetes(return_X_y=True, scaled=False)
+        from sklearn.datasets import load_diabetes
+
+        x, y = load_diabetes(return_X_y=True, scaled=False)
         x, y = x.astype(np.float32), y.astype(np.float32)[:, None]
         parts = split(Population(len(y)), config)
         description = {"kind": "arrays", "task": "regression", "targets": ["progression"]}
@@ -38,3 +39,15 @@ def load(config: Bundled, request: Request) -> Data:
     return Data(
         config.name, train, validation, test, fingerprint(x, y), description, outputs, y[parts.train], facts
     )
+
+
+def _digits() -> tuple[np.ndarray, np.ndarray]:
+    """Straight from scikit-learn's file, since importing it takes longer than the default job trains."""
+    package = importlib.metadata.distribution("scikit-learn")
+    try:
+        table = np.loadtxt(str(package.locate_file("sklearn/datasets/data/digits.csv.gz")), delimiter=",")
+    except OSError:
+        from sklearn.datasets import load_digits
+
+        return load_digits(return_X_y=True)
+    return table[:, :-1], table[:, -1]

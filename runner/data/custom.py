@@ -90,7 +90,7 @@ def _describe(y: Any, targets: dict[str, tasks.Target]) -> tuple[dict[str, Any],
 
 def _from_arrays(parts: dict[str, tuple[Any, ...]], config: CustomData, request: Request) -> Data:
     lengths = {name: len(tf.nest.flatten(columns)[0]) for name, columns in parts.items()}
-    x, y = (*parts["train"], None)[:2]
+    x, y = parts["train"][0], (*parts["train"], None)[1]
     targets = {}
     if y is not None:
         if any(len(columns) < 2 for columns in parts.values()):
@@ -122,10 +122,10 @@ def _from_arrays(parts: dict[str, tuple[Any, ...]], config: CustomData, request:
 
 
 def _from_streams(parts: dict[str, Any], config: CustomData, request: Request) -> Data:
-    if config.validation or config.test or config.limit:
+    if config.validation or config.test or config.limit or config.folds:
         raise BadInput(
             f"A stream cannot be split or limited from outside. Have {config._target_} return a dict of train, "
-            "validation and test, and leave data.validation, data.test and data.limit unset."
+            "validation and test, and leave data.validation, data.test, data.folds and data.limit unset."
         )
     batches: dict[str, Batches] = {}
     for name, part in parts.items():

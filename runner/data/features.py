@@ -70,7 +70,8 @@ def _fit_column(name: str, kind: str, values: np.ndarray, max_categories: int) -
         ranked = sorted(Counter(values).items(), key=lambda item: (-item[1], item[0]))
         if len(ranked) > max_categories:
             tell(
-                f"{name} has {len(ranked):,} values. All but the commonest {max_categories} count as one (data.max_categories)."
+                f"{name} has {len(ranked):,} values. All but the commonest {max_categories} "
+                "count as one (data.max_categories)."
             )
         return {"kind": kind, "categories": [label for label, _ in ranked[:max_categories]]}
     known = values[~np.isnan(values)]

@@ -82,7 +82,7 @@ def _native_size(paths: list[str]) -> tuple[int, int]:
 
 def as_data(name: str, pictures: Pictures, config: Images | Published, request: Request) -> Data:
     rows = dict(pictures.rows)
-    if isinstance(config, Published) and config.validation is None and "test" in rows:
+    if isinstance(config, Published) and config.validation is None and not config.folds and "test" in rows:
         rows.setdefault("validation", rows.pop("test"))  # As the papers do.
     pool, columns = rows.pop("train"), (pictures.pixels, pictures.labels)
     chosen = split(Population(len(pool), labels=pictures.labels[pool]), config, given=rows)

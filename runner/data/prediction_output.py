@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import numpy as np
 
 from macml.runner.errors import BadInput
+from macml.runner.spreadsheet import as_text_cell
 
 Description = dict[str, Any]
-NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def columns(description: Description) -> list[str]:
@@ -28,16 +27,16 @@ def columns(description: Description) -> list[str]:
             names += head.get("targets") or [
                 f"{prefix}output_{index}" for index in range(int(np.prod(shape)))
             ]
-    return [_safe(name) for name in names]
+    return [as_text_cell(name) for name in names]
 
 
 def rows(ids: list[str], outputs: Any, description: Description) -> list[list[Any]]:
-    table: list[list[Any]] = [[_safe(own)] for own in ids]
+    table: list[list[Any]] = [[as_text_cell(own)] for own in ids]
     for head, values in zip(_heads(description), _arrays(outputs, description), strict=True):
         flat = values.reshape(len(values), -1)
         # Through text, so that 0.1 in float32 is not written as 0.10000000149011612.
         numbers = flat.astype(str).astype(np.float64).tolist()
-        classes = [_safe(name) for name in head.get("classes", ())]
+        classes = [as_text_cell(name) for name in head.get("classes", ())]
         for row, own, best, valid in zip(
             table, numbers, flat.argmax(axis=1), ~np.isnan(flat).any(axis=1), strict=True
         ):
@@ -85,12 +84,3 @@ def _interpret(values: np.ndarray, head: dict[str, Any]) -> np.ndarray:
         values = np.exp(values - values.max(axis=-1, keepdims=True))
         values /= values.sum(axis=-1, keepdims=True)
     return values
-
-
-def _safe(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return (
-        f"'{cell}"
-        if cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not NUMBER.fullmatch(cell)
-        else cell
-    )

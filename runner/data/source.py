@@ -69,6 +69,6 @@ def statistics(array: Any, rows: np.ndarray, scale: float = 1.0) -> dict[str, li
     mean = sum(piece.sum(axis=0, dtype=np.float64) for piece in pieces) / count
     variance = sum(np.square(piece - mean).sum(axis=0) for piece in pieces) / count
     return {
-        "mean": (mean * scale).tolist(),
+        "mean": np.multiply(mean, scale).tolist(),
         "variance": np.where(variance > 0, variance * scale**2, 1).tolist(),
     }

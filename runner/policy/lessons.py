@@ -43,7 +43,11 @@ def proven_cures(history: History, last_remedy: str | None, final: Plan) -> list
     answers = [*(attempt.remedy for attempt in history[1:]), last_remedy]
     cures = []
     for attempt, remedy in zip(history, answers, strict=True):
-        if remedy is None or remedy not in final.remedies or "SIGKILL" in attempt.fault.evidence:
+        # A remedy that let the GPU train is proven, even if another fault then drove the run to the CPU.
+        last = history[-1]
+        outlived = final.device == "cpu" and last.steps_done > 0 and last.fault.kind is not attempt.fault.kind
+        held = remedy in final.remedies or (outlived and remedy in last.plan.remedies)
+        if remedy is None or not held or "SIGKILL" in attempt.fault.evidence:
             continue
         kind = attempt.fault.kind
         if remedy != "cpu":

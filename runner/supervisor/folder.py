@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import filelock
 
@@ -15,6 +16,8 @@ from macml.runner.files import write_json
 from macml.runner.job import Job
 
 FORMAT = 1
+
+Stored = TypeVar("Stored")
 
 
 @contextmanager
@@ -49,17 +52,20 @@ def stored_job(folder: Path) -> Job:
     if not path.is_file():
         problem = "holds no run (it has no job.json)" if folder.is_dir() else "is not a folder"
         raise BadInput(f"{folder} {problem}. Give the run folder that the closing summary named.")
+    job = read_versioned(path, Job.from_json)
+    return job if Path(job.directory).is_dir() else job.moved_to(str(Path.cwd()))
+
+
+def read_versioned(path: Path, build: Callable[[dict[str, Any]], Stored]) -> Stored:
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
-        version = record["format"]
-        job = Job.from_json(record) if version <= FORMAT else None
+        if (version := record["format"]) <= FORMAT:
+            return build(record)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadInput(
             f"{path} cannot be read ({error}). Restore it from a copy, or start a new run."
         ) from None
-    if job is None:
-        raise BadInput(f"{folder} has format {version}, from a later macml-train. Upgrade to open it.")
-    return job
+    raise BadInput(f"{path.parent} has format {version}, from a later macml-train. Upgrade to open it.")
 
 
 def read_events(folder: Path) -> Iterator[Event]:

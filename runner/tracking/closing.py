@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from rich.console import Console
 
+from macml.callbacks.events import Tracked
 from macml.runner.story import Story
 from macml.runner.tracking import sentences
 from macml.runner.tracking.stores import run_link, ui_command
@@ -30,18 +32,27 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
         "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
         "Resume": resume if not finished and (story.saved or story.status == "interrupted") else None,
     }
-    if mlflow_problem is not None:
-        rows["MLflow"] = f"is behind ({mlflow_problem}). Nothing is lost. To catch it up: {resume}"
-    elif story.tracked is not None:
-        command, link = ui_command(story.tracked.tracking_uri), run_link(story.tracked)
-        rows |= {"MLflow": command, "then open": link} if command else {"MLflow": link}
-    for label, value in rows.items():
-        if value:
-            say(console, f"  {label:<10} {value}")
+    print_rows(console, rows | mlflow_rows(story.tracked, mlflow_problem, folder))
     if finished and story.exported and "fusion_off" in story.attempts[-1].remedies:
         say(console, "To use model.keras safely on this GPU outside macml, begin with:")
         say(console, sentences.FUSION_OFF_LINES, "dim")
     print_cause(story)
+
+
+def mlflow_rows(tracked: Tracked | None, problem: str | None, folder: Path) -> dict[str, str]:
+    if problem is not None:
+        catch_up = f"macml-train log={short_path(folder)}"
+        return {"MLflow": f"is behind ({problem}). Nothing is lost. To catch it up: {catch_up}"}
+    if tracked is None:
+        return {}
+    command, link = ui_command(tracked.tracking_uri), run_link(tracked)
+    return {"MLflow": command, "then open": link} if command else {"MLflow": link}
+
+
+def print_rows(console: Console, rows: Mapping[str, object]) -> None:
+    for label, value in rows.items():
+        if value:
+            say(console, f"  {label:<10} {value}")
 
 
 def print_cause(story: Story) -> None:

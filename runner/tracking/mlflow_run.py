@@ -9,16 +9,14 @@ from pathlib import Path
 import yaml
 
 from macml.callbacks.events import Tracked
-from macml.runner.job import Job
+from macml.runner.job import SWEEP_TAG, Job
 from macml.runner.story import Story
 from macml.runner.tracking import mlflow_store, run_tags
 from macml.runner.tracking.curves import Point
 from macml.runner.tracking.mlflow_model import log_model
-from macml.runner.tracking.mlflow_store import mlflow, safe_key
+from macml.runner.tracking.mlflow_store import STATUSES, mlflow, safe_key
 from macml.runner.tracking.secrets import Secrets, flatten, without_login
 
-_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "running": "KILLED"}
-_KEY_TAG = "macml.key"
 _POINTS_A_CALL = 1000
 _LONGEST_VALUE = 5000
 
@@ -28,6 +26,7 @@ class MlflowRun:
         self._job, self._folder, self._story, self._on_answer = job, folder, story, on_answer
         self._secrets = Secrets(job.arguments)
         self._tags_sent: dict[str, str] = {}
+        self._parent: str | None = None
         uri = str(job.settings.mlflow.tracking_uri)
         on_answer()
         self._client, experiment_id = mlflow_store.open_experiment(uri, job.settings.mlflow.experiment)
@@ -40,16 +39,9 @@ class MlflowRun:
     def _find_or_create(self, experiment_id: str) -> mlflow.entities.Run:
         started = self._story.started
         assert started is not None
-        owner = {mlflow_store.SUPERVISOR_TAG: mlflow_store.this_supervisor()}
-        for run in self._client.search_runs([experiment_id], f"tags.`{_KEY_TAG}` = '{started.key}'"):
-            self._client.set_tag(run.info.run_id, *owner.popitem())
-            self._client.update_run(run.info.run_id, status="RUNNING")
-            return run
-        tags = {_KEY_TAG: started.key, **owner, **run_tags.lasting_tags(self._job, started)}
+        tags = self._secrets.hide(run_tags.lasting_tags(self._job, started))
         name = self._secrets.hide(self._job.settings.mlflow.run_name or self._job.name)
-        return self._client.create_run(
-            experiment_id, int(started.time * 1000), self._secrets.hide(tags), name
-        )
+        return mlflow_store.take_run(self._client, experiment_id, started.key, started.time, name, tags)
 
     def _send_params(self, known: dict[str, str]) -> None:
         config = flatten(self._secrets.hide(self._job.arguments))
@@ -75,6 +67,11 @@ class MlflowRun:
 
     def send_tags(self) -> None:
         tags = run_tags.changing_tags(self._story, self._folder, self._secrets.hide)
+        if self._parent is None and (sweep := self._job.tags.get(SWEEP_TAG)):
+            parent = mlflow_store.find_run(self._client, self.tracked.experiment_id, sweep)
+            self._parent = parent and parent.info.run_id
+        if self._parent is not None:
+            tags["mlflow.parentRunId"] = self._parent
         new = {
             key: value[:_LONGEST_VALUE] for key, value in tags.items() if self._tags_sent.get(key) != value
         }
@@ -92,7 +89,7 @@ class MlflowRun:
                 log_model(self._client, self.tracked, self._folder / "model.keras", story)
         finally:
             ended = int(story.ended.time * 1000) if story.ended else None
-            self._client.set_terminated(self._id, _STATUSES[story.status], ended)
+            self._client.set_terminated(self._id, STATUSES[story.status], ended)
 
     def _send_dataset(self) -> None:
         if (data := self._story.data) is not None:

@@ -7,9 +7,12 @@ import logging
 import os
 import re
 import socket
+import sqlite3
 import threading
 import warnings
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlparse
 
 import filelock
 import psutil
@@ -28,7 +31,14 @@ for _noisy in ("mlflow", "alembic", "urllib3"):
     logging.getLogger(_noisy).setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"(mlflow|sqlalchemy)\b")
 
-SUPERVISOR_TAG = "macml.supervisor"
+STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "running": "KILLED"}
+_SUPERVISOR_TAG = "macml.supervisor"
+_KEY_TAG = "macml.key"
+_ARTIFACT_COLUMNS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "logged_models": "artifact_location",
+}
 _REFUSED_IN_KEYS = re.compile(r"[^\w\-. /]|\.{2,}|^[./]+|/+$|/(?=[./])")
 _opening = threading.Lock()
 
@@ -45,21 +55,51 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
     with _opening, filelock.FileLock(f"{database}.lock") if database else contextlib.nullcontext():
         client = mlflow.MlflowClient(uri)
         experiment = client.get_experiment_by_name(name)
-        if experiment is not None:
-            return client, experiment.experiment_id
         # Beside the database, so that the two can be found together from any folder.
-        artifacts = database and (database.parent / "mlruns" / re.sub(r"\W", "_", name)).as_uri()
-        return client, client.create_experiment(name, artifact_location=artifacts)
+        artifacts = database and database.parent / "mlruns" / re.sub(r"\W", "_", name)
+        if experiment is None:
+            return client, client.create_experiment(name, artifact_location=artifacts and artifacts.as_uri())
+        if database and artifacts:
+            _follow_a_move(database, experiment.artifact_location, artifacts)
+        return client, experiment.experiment_id
 
 
-def this_supervisor() -> str:
+def _follow_a_move(database: Path, recorded: str, artifacts: Path) -> None:
+    """MLflow stores absolute paths and has no call to change them, so a moved project loses its artifacts."""
+    old = Path(unquote(urlparse(recorded).path))
+    if recorded.startswith("file:") and old.parts[-2:] == artifacts.parts[-2:] and not old.exists():
+        with contextlib.closing(sqlite3.connect(database, timeout=30)) as store, store:
+            for table, column in _ARTIFACT_COLUMNS.items() if artifacts.exists() else ():
+                store.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                    {"old": recorded, "new": artifacts.as_uri()},
+                )
+
+
+def find_run(client: Any, experiment_id: str, key: str) -> Any:
+    return next(iter(client.search_runs([experiment_id], f"tags.`{_KEY_TAG}` = '{key}'")), None)
+
+
+def take_run(client: Any, experiment_id: str, key: str, began: float, name: str, tags: dict[str, str]) -> Any:
+    """The run with this key, new or not, marked as running under this process."""
+    run = find_run(client, experiment_id, key)
+    if run is None:
+        tags = {_KEY_TAG: key, _SUPERVISOR_TAG: _this_supervisor(), **tags}
+        return client.create_run(experiment_id, int(began * 1000), tags, name)
+    client.set_tag(run.info.run_id, _SUPERVISOR_TAG, _this_supervisor())
+    client.update_run(run.info.run_id, status="RUNNING")
+    return run
+
+
+def _this_supervisor() -> str:
     return f"{socket.gethostname()} {os.getpid()} {psutil.Process().create_time():.0f}"
 
 
 def end_orphaned_runs(client: Any, experiment_id: str) -> None:
     """Mark as KILLED the runs whose supervisor was on this machine and is gone."""
     for run in client.search_runs([experiment_id], "attributes.status = 'RUNNING'"):
-        host, _, process = run.data.tags.get(SUPERVISOR_TAG, "").partition(" ")
+        host, _, process = run.data.tags.get(_SUPERVISOR_TAG, "").partition(" ")
         if host == socket.gethostname() and not _is_alive(*map(int, process.split())):
             client.set_terminated(run.info.run_id, "KILLED")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 HIDDEN = "[hidden]"
@@ -44,6 +44,10 @@ class Secrets:
         self._values = sorted(
             (value for value in values if len(value) >= _SHORTEST_SECRET), key=len, reverse=True
         )
+
+    @classmethod
+    def of_overrides(cls, overrides: Iterable[str]) -> Secrets:
+        return cls({key: value.strip("'\"") for key, _, value in (item.partition("=") for item in overrides)})
 
     def hide(self, value: Any, name: str = "") -> Any:
         """A text or a whole config, without its secrets."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Mapping
 
 from macml.callbacks.events import Fault, FaultKind, PlanChanged
 from macml.runner.policy.pace import duration
 from macml.runner.policy.plan import announce, name_of
+from macml.runner.ranking import Candidate, Ranking, Sweep
 from macml.runner.story import Story
 
 _HEADLINES = {
@@ -72,6 +74,56 @@ def start_with_line(story: Story) -> str | None:
 
 def metrics_line(metrics: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def sweep_name(sweep: Sweep) -> str:
+    return sweep.mlflow.run_name or f"Sweep of {sweep.name}"
+
+
+def score(candidate: Candidate) -> str:
+    if not candidate.is_scored:
+        return candidate.status
+    return f"{candidate.mean:.4g}" + ("" if candidate.spread is None else f" ± {candidate.spread:.2g}")
+
+
+def unknown_objective(ranking: Ranking) -> str:
+    return (
+        f"sweep.objective={ranking.sweep.objective} is none of {', '.join(ranking.metric_names)}, so the ranking "
+        f"is by {ranking.objective}. Resume with another sweep.objective to rank again."
+    )
+
+
+def sweep_sentences(ranking: Ranking) -> list[str]:
+    """How the trials ended, and then who won."""
+    ends = Counter(ranking.statuses)
+    others = "".join(f", {number:,} {status}" for status, number in ends.items() if status != "finished")
+    told = [f"{ends['finished']:,} of {count(ends.total(), 'trial')} finished{others}."]
+    if lost := sum(summary.seconds_lost for summary in ranking.summaries.values()):
+        told[0] += f" Faults cost {duration(lost)}."
+    if ranking.objective_is_unknown:
+        told.append(unknown_objective(ranking))
+    if (best := ranking.best) is None:
+        return told
+    over = f", over {count(len(best.trials), 'trial')}" if len(best.trials) > 1 else ""
+    told.append(f"Best: {best.name}, with {ranking.objective} {score(best)}{over}.")
+    if tied := ranking.tied_with_best():
+        more = f" and {len(tied) - 3} more" if len(tied) > 3 else ""
+        told.append(
+            f"The lead is within the noise. It is tied with {'; '.join(c.name for c in tied[:3])}{more}."
+        )
+    trial, summary = ranking.refit or (None, None)
+    if trial and summary and summary.status == "finished":
+        tested = metrics_line(
+            {name: value for name, value in summary.metrics.items() if name.startswith("test_")}
+        )
+        told.append(
+            f"Refitted in folder {trial.folder}: {tested or 'not scored, since there is no data.test'}."
+        )
+    return told
 
 
 def capitalised(text: str) -> str:

@@ -45,7 +45,7 @@ class Terminal:
     def __init__(self, console: Console, story: Story, *, progress: bool = True, live: bool = True) -> None:
         self._console, self._story, self._shows_progress = console, story, progress
         self._events: queue.SimpleQueue[e.Event | None] = queue.SimpleQueue()
-        self._bar = _progress_bar(console) if progress and live and console.is_interactive else None
+        self._bar = progress_bar(console) if progress and live and console.is_interactive else None
         self._task = self._bar.add_task("", total=None, status="") if self._bar else None
         self._unfinished_line = {"stdout": "", "stderr": ""}
         self._last_line_at = time.monotonic()
@@ -142,7 +142,7 @@ class Terminal:
             self._console.print(Text.from_ansi(line.rstrip("\r").rpartition("\r")[2]), soft_wrap=True)
 
 
-def _progress_bar(console: Console) -> Progress:
+def progress_bar(console: Console, *, above_prints: bool = False) -> Progress:
     return Progress(
         TextColumn("{task.description}", style="bold", markup=False),
         BarColumn(bar_width=16),
@@ -151,6 +151,6 @@ def _progress_bar(console: Console) -> Progress:
         transient=True,
         expand=True,
         refresh_per_second=4,
-        redirect_stdout=False,
-        redirect_stderr=False,
+        redirect_stdout=above_prints,
+        redirect_stderr=above_prints,
     )

@@ -79,15 +79,15 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
 
 
 def _pack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, (np.ndarray, np.generic)):
         name = f"callbacks/{len(arrays)}"
-        arrays[name] = value
-        return {"array": name}
+        arrays[name] = np.asarray(value)
+        return {"array" if isinstance(value, np.ndarray) else "scalar": name}
     if isinstance(value, dict):
         return {"dict": {key: _pack(item, arrays) for key, item in value.items()}}
     if isinstance(value, list):
         return [_pack(item, arrays) for item in value]
-    return value.item() if isinstance(value, np.generic) else value
+    return value
 
 
 def _unpack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
@@ -95,6 +95,8 @@ def _unpack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return [_unpack(item, arrays) for item in value]
     if not isinstance(value, dict):
         return value
+    if "scalar" in value:
+        return arrays[value["scalar"]][()]
     if "array" in value:
         return arrays[value["array"]]
     return {key: _unpack(item, arrays) for key, item in value["dict"].items()}

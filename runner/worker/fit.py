@@ -1,11 +1,12 @@
 """`guarded_fit`: the one path into Keras's training loop.
 
 Each epoch is its own call of `fit`, and validation a call of `evaluate`. That lets an epoch start at any batch,
-while the user's callbacks still see a single training.
+while the user's callbacks still see a single training. On the CPU, bursts take their place where they suit.
 """
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -17,17 +18,18 @@ from macml.callbacks import keras_stack
 from macml.callbacks.events import CheckpointSaved, EpochEnded, FitStarted, Notice
 from macml.runner.data.batches import Batches
 from macml.runner.protocol import Activity
-from macml.runner.worker import checkpoint, training_state
+from macml.runner.worker import bursts, checkpoint, training_state
 from macml.runner.worker.callback_state import CallbackState, continue_csv_logs
+from macml.runner.worker.evaluation import Evaluation
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Stop
 from macml.runner.worker.patching import patched
 from macml.runner.worker.progress import Progress, scalars
-from macml.runner.worker.relay import EvaluationRelay, Logs, TrainingRelay, activity_of, alone
+from macml.runner.worker.relay import Logs, TrainingRelay, activity_of, alone
 from macml.runner.worker.scrutiny import Scrutiny, random_augmentation
 
-# Taken before `macml-run` can replace them.
-_keras_fit, _keras_evaluate = keras.Model.fit, keras.Model.evaluate
+# Taken before `macml-run` can replace it.
+_keras_fit = keras.Model.fit
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class FitCall:
     validates_after: Callable[[int], bool] = lambda epoch: True
     verbose: int = 0
     nan_is_fatal_on_cpu: bool = True
+    allows_bursts: bool = False
 
 
 @dataclass
@@ -60,19 +63,6 @@ class Position:
 
 def guarded_fit(guard: Guard, model: keras.Model, call: FitCall) -> Position:
     return _Fit(guard, model, call).run()
-
-
-def guarded_evaluate(guard: Guard, model: keras.Model, batches: Batches) -> Logs:
-    return _evaluate(guard, model, batches, keras.callbacks.CallbackList([], model=model), seen=False)
-
-
-def _evaluate(
-    guard: Guard, model: keras.Model, batches: Batches, callbacks: keras.callbacks.CallbackList, seen: bool
-) -> Logs:
-    relay = EvaluationRelay(guard.link, callbacks, batches.steps, seen and batches.exact)
-    return _keras_evaluate(
-        model, batches.dataset(0), callbacks=alone(relay, model), verbose=0, return_dict=True
-    )
 
 
 class _Fit:
@@ -100,6 +90,14 @@ class _Fit:
         )
         self._first_batch = self._whole_epochs = 0
         self._step_began = 0.0
+        self._in_bursts = call.allows_bursts and not guard.on_gpu and bursts.suits(model, call.callbacks)
+        self._validation = (
+            Evaluation(guard, model, call.validation, self._in_bursts) if call.validation else None
+        )
+
+    @functools.cached_property
+    def _bursts(self) -> bursts.Bursts | None:
+        return bursts.bursts_of(self._model, self._call.train, training=True) if self._in_bursts else None
 
     def _take_up(self, stored: checkpoint.Checkpoint) -> None:
         train = self._call.train
@@ -172,8 +170,28 @@ class _Fit:
         self._stored = None
 
     def _train_epoch(self) -> None:
-        at, model = self._at, self._model
+        at = self._at
         self._first_batch = at.batch
+        if self._bursts is None:
+            self._train_through_keras()
+        else:
+            self._train_in_bursts(self._bursts)
+        self._pulse.beat(Activity.USER_CODE)
+        at.trained, at.stopped = True, self._model.stop_training
+
+    def _train_in_bursts(self, loop: bursts.Bursts) -> None:
+        at, every = self._at, self._guard.settings.checkpoint.every_seconds
+        seconds = bursts.BURST_SECONDS if every is None else min(bursts.BURST_SECONDS, every)
+        self._model.reset_metrics()
+        self._begin_epoch()
+        while not (at.trained or self._model.stop_training):
+            self._begin_step()
+            count = min(loop.fitting_into(seconds), self._progress.steps_to_next_point)
+            count, logs = loop.run(at.epoch, at.batch, count)
+            self._end_step(logs, count)
+
+    def _train_through_keras(self) -> None:
+        at, model = self._at, self._model
         batches = self._call.train.dataset(at.epoch, at.batch)
         relay = TrainingRelay(self._begin_epoch, self._begin_step, self._end_step)
         try:
@@ -183,8 +201,6 @@ class _Fit:
             # A source of unknown length may have been saved at its last batch, and Keras 2 refuses an empty rest.
             if not (at.batch == self._first_batch > 0 and "non-empty" in str(error)):
                 raise
-        self._pulse.beat(Activity.USER_CODE)
-        at.trained, at.stopped = True, model.stop_training
 
     def _begin_step(self) -> None:
         at, train = self._at, self._call.train
@@ -193,10 +209,10 @@ class _Fit:
         self._pulse.beat(activity_of(at.batch, self._first_batch, train.steps, seen))
         self._step_began = time.monotonic()
 
-    def _end_step(self, logs: Logs) -> None:
+    def _end_step(self, logs: Logs, count: int | None = None) -> None:
         seconds = time.monotonic() - self._step_began
         at, steps = self._at, self._call.train.steps
-        count = self._stride if steps is None else min(self._stride, steps - at.batch)
+        count = count or (self._stride if steps is None else min(self._stride, steps - at.batch))
         at.batch += count
         at.step += count
         at.logs, at.trained = logs, at.batch == steps
@@ -212,11 +228,9 @@ class _Fit:
         at, call = self._at, self._call
         self._progress.flush()
         logs, stopped = dict(at.logs), at.stopped
-        if call.validation is not None and call.validates_after(at.epoch):
+        if self._validation is not None and call.validates_after(at.epoch):
             try:
-                scores = _evaluate(
-                    self._guard, self._model, call.validation, self._callbacks, self._whole_epochs > 0
-                )
+                scores = self._validation.run(self._callbacks)
             except Stop:
                 self._save_and_stop()
             logs |= {f"val_{name}": value for name, value in scores.items()}

@@ -13,8 +13,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from macml.callbacks.keras_stack import is_legacy, moment, replace_update_step, tf_variable
+from macml.callbacks.keras_stack import is_legacy, moment, replace_update_step, stock_update, tf_variable
 
+_STOCK_ADADELTA = keras.optimizers.Adadelta.update_step
 _scratch: weakref.WeakKeyDictionary[Any, dict[Any, tf.Variable]] = weakref.WeakKeyDictionary()
 
 
@@ -22,7 +23,7 @@ class _Update:
     """One weight's update, with every number cast to the weight's type."""
 
     def __init__(self, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
-        self.optimizer, self.variable = optimizer, tf_variable(variable)
+        self.optimizer, self.weight, self.variable = optimizer, variable, tf_variable(variable)
         self.sparse = gradient if isinstance(gradient, tf.IndexedSlices) else None
         # An Embedding's gradient is sparse, and Metal has no sparse update.
         self.operands = {"var": self.variable.handle, "grad": self.cast(gradient), "lr": self.cast(rate)}
@@ -114,8 +115,12 @@ def _adagrad(u: _Update) -> None:
 
 
 def _adadelta(u: _Update) -> None:
+    if u.sparse is not None:
+        # Keras works out a step for each lookup of a row, which no sum of their gradients can give.
+        stock_update(_STOCK_ADADELTA, u.optimizer, u.sparse, u.weight, u.operands["lr"])
+        return
     tf.raw_ops.ResourceApplyAdadelta(
-        accum=u.squares("_accumulated_grads", u.optimizer.rho),
+        accum=u.moment("_accumulated_grads").handle,
         accum_update=u.moment("_accumulated_delta_vars").handle,
         **u.settings(rho="rho", epsilon="epsilon"),
         **u.operands,

@@ -8,19 +8,7 @@ from typing import Any
 import keras
 
 from macml.runner.errors import BadInput
-
-_LOWER_IS_BETTER = (
-    "loss",
-    "error",
-    "mae",
-    "mse",
-    "mape",
-    "msle",
-    "crossentropy",
-    "hinge",
-    "divergence",
-    "logcosh",
-)
+from macml.runner.ranking import lower_is_better
 
 
 class KeepBest(keras.callbacks.Callback):
@@ -37,7 +25,7 @@ class KeepBest(keras.callbacks.Callback):
             raise BadInput(
                 f"train.monitor={self.monitor} is not a metric of this run. Choose from {', '.join(logs)}."
             )
-        sign = 1 if any(word in self.monitor.lower() for word in _LOWER_IS_BETTER) else -1
+        sign = 1 if lower_is_better(self.monitor) else -1
         if sign * logs[self.monitor] < self.best:
             self.best, self.best_weights = sign * float(logs[self.monitor]), self.model.get_weights()
 

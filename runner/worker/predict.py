@@ -12,10 +12,20 @@ import numpy as np
 import tensorflow as tf
 
 from macml.callbacks import MemoryMonitor, ParityCheck
-from macml.callbacks.events import DeviceTimed, Event, FaultKind, FaultSeen, FitStarted, StepsEnded
+from macml.callbacks.events import (
+    DeviceTimed,
+    Event,
+    FaultKind,
+    FaultSeen,
+    FitStarted,
+    Notice,
+    ParityChecked,
+    StepsEnded,
+)
 from macml.callbacks.twin import cpu_twin
 from macml.runner.protocol import Activity
 from macml.runner.worker.guard import Guard
+from macml.runner.worker.patching import patched
 
 _SEND_SECONDS = 0.25
 _PARITY_BATCHES = 3
@@ -38,6 +48,7 @@ class GuardedPredict:
         self.trusted = True
         """Whether the parity check has vouched for every output so far."""
         self._function = compiled_predict(model)
+        self._said_not_checked = False
         self._samples: list[tuple[Any]] = []
         self._shapes: set[Any] = set()
         self._seconds, self._sent_at, self._warm = 0.0, 0.0, True
@@ -89,7 +100,19 @@ class GuardedPredict:
     def check(self) -> None:
         if self._parity is not None and self._samples:
             self._guard.link.pulse.beat(Activity.CHECKING)
-            self.trusted = not isinstance(self._parity.check(self.step, training=False), FaultSeen)
+            with patched(self._model, _jit_compile=False):  # As the function that gives the outputs runs.
+                result = self._parity.check(self.step, training=False)
+            self.trusted = not isinstance(result, FaultSeen)
+            if (
+                isinstance(result, ParityChecked)
+                and result.not_checked
+                and self.step
+                and not self._said_not_checked
+            ):
+                self._said_not_checked = True
+                self._guard.report(
+                    Notice(f"The GPU's outputs are not checked against the CPU: {result.not_checked}")
+                )
             self._guard.link.pulse.beat(Activity.USER_CODE)
 
     def flush(self) -> None:

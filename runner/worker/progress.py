@@ -42,6 +42,10 @@ class Progress:
         self._sent_at = float("-inf")
         self._warm = False
 
+    @property
+    def steps_to_next_point(self) -> int:
+        return self._stride - self._step % self._stride
+
     def add(self, count: int, seconds: float, logs: Mapping[str, Any]) -> None:
         before, self._step = self._step, self._step + count
         self._seconds += seconds

@@ -1,4 +1,4 @@
-"""Healthy runs, recorded by record_traces.py, raise no alarm. With a fault laid over them, they do."""
+"""Healthy runs, recorded by benchmarks/false_alarms.py, raise no alarm. With a fault laid over them, they do."""
 
 import json
 from pathlib import Path

@@ -24,23 +24,29 @@ def healthy_loss(tmp_path_factory):
     ("faults", "remedy"),
     [
         pytest.param({"bad_fusion": True}, "fusion_off", id="a fusion drops its activation"),
-        pytest.param({"wrong_relu": True}, "pin_to_cpu", id="negatives get through", marks=full),
+        pytest.param({"wrong_relu": True}, "pin_to_cpu", id="negatives get through"),
         pytest.param({"wrong_gradient": True}, "pin_to_cpu", id="a gradient is 5% off", marks=full),
-        pytest.param({"wrong_relu": {"step": 300}}, "pin_to_cpu", id="wrong after step 300"),
     ],
 )
 def test_wrong_numbers_are_caught_named_and_remembered(tmp_path, healthy_loss, faults, remedy):
     run = train(tmp_path, *QUIET, faults=faults)
-    assert (run.exit_status, set(run.faults), run.final_plan) == (0, {"wrong_result"}, ("gpu", [remedy])), (
-        run.screen
-    )
+    assert (run.exit_status, set(run.faults)) == (0, {"wrong_result"}), run.screen
+    assert run.final_plan == ("gpu", [remedy])
     assert "dense" in run.attempts[0]["fault"]["evidence"]
     assert run.summary["metrics"]["loss"] == healthy_loss
     assert ("TURN_OFF_REMAPPER" in run.screen) == (remedy == "fusion_off")
 
-    if "step" in str(faults):
+    if "wrong_relu" in faults:
         again = train(tmp_path, *QUIET, faults=faults, folder="again")
         assert (len(run.attempts), len(again.attempts), again.final_plan) == (3, 1, run.final_plan)
+
+
+def test_a_kernel_that_turns_wrong_late_is_rolled_back(tmp_path, healthy_loss):
+    run = train(tmp_path, *QUIET, faults={"wrong_relu": {"step": 300}})
+    assert (run.exit_status, set(run.faults), run.final_plan[0]) == (0, {"wrong_result"}, "gpu"), run.screen
+    assert "dense" in run.attempts[0]["fault"]["evidence"]
+    assert run.attempts[1]["first_step"] <= 300 <= run.attempts[0]["last_step"] + 2
+    assert run.summary["metrics"]["loss"] == healthy_loss
 
 
 def test_a_failed_command_buffer_is_rolled_back(tmp_path, healthy_loss):
@@ -57,9 +63,9 @@ def test_aborts_leave_one_finished_mlflow_run_with_an_unbroken_curve(tmp_path, h
     assert (run.exit_status, run.faults, run.final_plan) == (0, ["native_crash"] * 2, ("cpu", ["cpu"])), (
         run.screen
     )
-    saved = [event["step"] for event in run.events("CheckpointSaved")]
-    for before, after in zip(run.attempts, run.attempts[1:], strict=False):
-        assert after["first_step"] == max(step for step in saved if step <= before["last_step"])
+    for change, after in zip(run.events("PlanChanged"), run.attempts[1:], strict=True):
+        saved = [event["step"] for event in run.events("CheckpointSaved") if event["time"] < change["time"]]
+        assert after["first_step"] == saved[-1] > 0
     assert run.summary["metrics"]["loss"] == healthy_loss
 
     (logged,) = run.mlflow_runs()

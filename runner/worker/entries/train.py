@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +12,24 @@ import keras
 from macml.callbacks.events import DataLoaded, FitEnded, Notice
 from macml.runner.data.batches import Batches
 from macml.runner.files import write_json
+from macml.runner.worker import fused_batch_norm
 from macml.runner.worker.assembly import Assembly, assemble
 from macml.runner.worker.confusion import confusion
+from macml.runner.worker.evaluation import Evaluation
 from macml.runner.worker.export import export
-from macml.runner.worker.fit import FitCall, guarded_evaluate, guarded_fit
+from macml.runner.worker.fit import FitCall, guarded_fit
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.keep_best import KeepBest
 from macml.runner.worker.progress import scalars
 
 
 def run(config: dict[str, Any], guard: Guard) -> None:
+    if not guard.on_gpu:
+        fused_batch_norm.install()
     parts = assemble(config)
     model, settings = parts.model, config["train"]
+    if not settings["score_test"]:
+        parts = dataclasses.replace(parts, test=None)
     guard.report(DataLoaded(parts.data_name, parts.fingerprint, parts.train.examples))
     callbacks = list(parts.callbacks)
     if settings["keep"] == "best":
@@ -30,7 +37,14 @@ def run(config: dict[str, Any], guard: Guard) -> None:
             KeepBest(settings["monitor"] or ("loss" if parts.validation is None else "val_loss"))
         )
     scored = _ScoredWeights()
-    call = FitCall(parts.train, settings["epochs"], parts.fingerprint, parts.validation, [scored, *callbacks])
+    call = FitCall(
+        parts.train,
+        settings["epochs"],
+        parts.fingerprint,
+        parts.validation,
+        [scored, *callbacks],
+        allows_bursts=settings["steps_per_execution"] is None,
+    )
     end = guarded_fit(guard, model, call)
 
     metrics = {
@@ -42,7 +56,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
         splits = [("", parts.train), ("val_", parts.validation), *splits]
     for prefix, batches in splits:
         if batches is not None:
-            scores = scalars(guarded_evaluate(guard, model, batches))
+            scores = scalars(Evaluation(guard, model, batches).run())
             metrics |= {prefix + name: value for name, value in scores.items()}
     guard.report(FitEnded(end.step, metrics))
     write_json(guard.folder / "inputs.json", {"format": 1, **parts.description})

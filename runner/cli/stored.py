@@ -1,0 +1,52 @@
+"""`resume=` and `log=`, on the folder of a run or of a sweep."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from macml.configs.supervision import Mlflow
+from macml.runner.cli import launch
+from macml.runner.cli.resume import with_overrides
+from macml.runner.errors import BadInput
+from macml.runner.supervisor.sweep_folder import holds_a_sweep, stored_sweep
+from macml.runner.tracking.closing import short_path
+from macml.runner.tracking.secrets import without_login
+from macml.runner.tracking.stores import absolute_uri, sqlite_file
+
+
+def resume(folder: Path, overrides: list[str]) -> int:
+    if holds_a_sweep(folder):
+        from macml.runner.cli.sweep import command
+
+        return command.resume(folder, overrides)
+    return launch.run(with_overrides(launch.stored_job(folder), overrides), folder, resume=True).exit_status
+
+
+def log_again(folder: Path, overrides: list[str]) -> int:
+    is_sweep = holds_a_sweep(folder)
+    store = _store(
+        stored_sweep(folder).mlflow if is_sweep else launch.stored_job(folder).settings.mlflow, overrides
+    )
+    if is_sweep:
+        from macml.runner.cli.sweep import command
+
+        problem = command.log_again(folder, store)
+    else:
+        problem = launch.log_again(folder, store)
+    uri = without_login(str(store.tracking_uri))
+    print(f"{uri} cannot be written to: {problem}" if problem else f"Logged {short_path(folder)} to {uri}.")
+    return int(problem is not None)
+
+
+def _store(before: Mlflow, overrides: list[str]) -> Mlflow:
+    chosen = {key: value.strip("'\"") for key, _, value in (item.partition("=") for item in overrides)}
+    uri, experiment = chosen.pop("mlflow.tracking_uri", None), chosen.pop("mlflow.experiment", None)
+    if chosen:
+        raise BadInput(
+            f"log= takes only mlflow.tracking_uri and mlflow.experiment, not {next(iter(chosen))}."
+        )
+    database = sqlite_file(before.tracking_uri or "")
+    still_there = database is None or database.exists()
+    uri = absolute_uri(uri or (before.tracking_uri if still_there else None))
+    return replace(before, enabled=True, tracking_uri=uri, experiment=experiment or before.experiment)

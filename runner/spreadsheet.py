@@ -1,0 +1,13 @@
+"""Text that stays text when a spreadsheet opens our CSV files."""
+
+from __future__ import annotations
+
+import re
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def as_text_cell(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell

@@ -1,0 +1,91 @@
+"""Many steps in one graph call, with the batches gathered inside it. A small model's step is mostly Python.
+
+Unlike `steps_per_execution`, the count is an argument. So a burst can end on the logging grid and last a
+twentieth of a second, while the graph, and with it every bit of the result, stays the same.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from macml.callbacks import keras_stack
+from macml.runner.data.array_batches import ArrayBatches
+from macml.runner.data.batches import Batches
+
+BURST_SECONDS = 0.05
+_LOOP_METHODS = ("train_step", "test_step", "make_train_function", "make_test_function")
+_BATCH_HOOKS = [f"on_{kind}batch_{edge}" for kind in ("", "train_", "test_") for edge in ("begin", "end")]
+
+
+def suits(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> bool:
+    """Whether nothing of the user's could tell bursts from Keras's own loop."""
+    stock = keras.callbacks.Callback
+    return not (
+        model.run_eagerly
+        or any(keras_stack.has_own(model, method) for method in _LOOP_METHODS)
+        or any(
+            hook in vars(callback) or getattr(type(callback), hook) is not getattr(stock, hook)
+            for callback in callbacks
+            for hook in _BATCH_HOOKS
+        )
+    )
+
+
+def bursts_of(model: keras.Model, batches: Batches | None, *, training: bool) -> Bursts | None:
+    if not (isinstance(batches, ArrayBatches) and batches.is_in_graph):
+        return None
+    try:
+        return Bursts(model, batches, training)
+    except Exception:  # Keras's own loop takes over, and raises it again if it is the user's.
+        return None
+
+
+class Bursts:
+    def __init__(self, model: keras.Model, batches: ArrayBatches, training: bool) -> None:
+        self._batches, self._epoch = batches, -1
+        self.seconds_per_step = BURST_SECONDS
+        cut = batches.cut.get_concrete_function()
+        spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, cut.structured_outputs)
+        method = model.train_step if training else model.test_step
+        xla = keras_stack.uses_xla(model)
+        step = tf.function(lambda batch: method(batch), jit_compile=xla).get_concrete_function(spec)
+
+        def run(order: tf.Tensor, place: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+            epoch, first, end = tf.unstack(place)
+
+            def goes_on(index: tf.Tensor, logs: dict[str, tf.Tensor]) -> tf.Tensor:
+                # So that a loss that is no longer a number is met at its very step.
+                return (index < end) & tf.math.is_finite(logs.get("loss", 0.0))
+
+            def one_step(index: tf.Tensor, logs: Any) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+                return index + 1, step(cut(order, epoch, index))
+
+            none_yet = tf.nest.map_structure(
+                lambda log: tf.zeros(log.shape, log.dtype), step.structured_outputs
+            )
+            return tf.while_loop(goes_on, one_step, (first, none_yet), parallel_iterations=1)
+
+        self._run = tf.function(run, autograph=False).get_concrete_function(
+            tf.TensorSpec([None], tf.int64), tf.TensorSpec([3], tf.int64)
+        )
+
+    def fitting_into(self, seconds: float) -> int:
+        return max(1, int(seconds / self.seconds_per_step))
+
+    def run(self, epoch: int, first: int, count: int) -> tuple[int, dict[str, Any]]:
+        """Up to `count` steps from batch `first` on. Returns how many were made, and the running metrics."""
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, tf.constant(self._batches.order(epoch), tf.int64)
+        began = time.monotonic()
+        end = min(first + count, self._batches.steps)
+        index, logs = self._run(self._order, tf.constant([epoch, first, end], tf.int64))
+        done = int(index.numpy()) - first
+        self.seconds_per_step = (time.monotonic() - began) / done
+        return done, {
+            name: log.numpy() if log.shape.rank else float(log.numpy()) for name, log in sorted(logs.items())
+        }
