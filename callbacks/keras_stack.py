@@ -223,6 +223,15 @@ def start_afresh(seed: int) -> None:
     keras.utils.set_random_seed(seed)
 
 
+def global_random_state() -> tf.Variable | None:
+    """What `keras.random` draws from when it is given no seed. Keras 2 has no such variable."""
+    if not KERAS_3:
+        return None
+    from keras.src.random.seed_generator import global_seed_generator
+
+    return tf_variable(global_seed_generator().state)
+
+
 def is_graph(model: keras.Model) -> bool:
     """Whether the model is a built Functional or Sequential one, whose outputs are known without a call."""
     return bool(getattr(model, "outputs", None))

@@ -11,6 +11,7 @@ class Fallback:
     remember: bool = True
     parity: bool = True
     max_slowdown: float | None = None
+    max_restarts: int | None = None
     allow_inexact_micro_batch: bool = False
 
 

@@ -8,6 +8,7 @@ from typing import Any
 _MODULES = {
     "train": "cli.api",
     "predict": "cli.api",
+    "fit": "cli.function_fit",
     "Predictor": "cli.predictor",
     "Summary": "story",
     "BadInput": "errors",

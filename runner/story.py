@@ -28,6 +28,7 @@ class AttemptStory:
     first_step: int
     last_step: int
     fit: e.FitStarted | None = None
+    fit_ended: bool = False
     fault: Fault | None = None
     answer: e.PlanChanged | None = None
     pace: Pace = field(default_factory=Pace)
@@ -138,7 +139,7 @@ class Story:
                 self.applied = event
                 attempt.device, attempt.remedies = event.device, event.remedies
             case e.FitStarted():
-                attempt.fit = event
+                attempt.fit, attempt.fit_ended = event, False
                 attempt.first_step = attempt.last_step = event.first_step
                 attempt.pace = Pace()
                 self._fall_back_to((event.fit, event.first_step))
@@ -149,7 +150,7 @@ class Story:
                 if event.warm:
                     attempt.pace.add(event.seconds, event.count)
             case e.EpochEnded() | e.FitEnded():
-                self.metrics = dict(event.metrics)
+                self.metrics, attempt.fit_ended = dict(event.metrics), isinstance(event, e.FitEnded)
             case e.CheckpointSaved():
                 self.saved = _latest_two(self.saved, (event.fit, event.step))
                 attempt.steps_kept, attempt.kept_at = attempt.steps_done, event.time

@@ -1,8 +1,12 @@
 """Runs the real commands in a scratch folder, on the CPU or against the test device."""
 
+import contextlib
+import csv
 import hashlib
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -125,3 +129,37 @@ def wait_for(condition):
 
 def custom(function):
     return ["model=custom", f"model._target_=hostile_models.{function}"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(cwd, program, *arguments, port=None):
+    """A server on loopback, with all its children ended afterwards."""
+    cwd.mkdir(parents=True, exist_ok=True)
+    env = environment(cwd) | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with (cwd / f"{program}.log").open("w") as log:
+        line = [command(program), *map(str, arguments)]
+        server = subprocess.Popen(line, cwd=cwd, env=env, stdout=log, stderr=log, start_new_session=True)
+    try:
+        wait_for(lambda: port is None or _listens(port) or server.poll() is not None)
+        assert server.poll() is None, (cwd / f"{program}.log").read_text()
+        yield server
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def results(folder):
+    with (folder / "results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))

@@ -1,6 +1,7 @@
 """Users' models for the digits, sound and unsound."""
 
 import os
+import secrets
 import signal
 from pathlib import Path
 
@@ -126,3 +127,18 @@ class Rot(layers.Layer):
 
 def goes_nan(input_shape, num_outputs):
     return _stack(input_shape, num_outputs, layers.Flatten(), _relu(), Rot())
+
+
+class Gambler(layers.Layer):
+    """Aborts its process at random: about once in 700 training steps."""
+
+    def call(self, x, training=False):
+        if training:
+            tf.numpy_function(
+                lambda: os.abort() if secrets.randbelow(700) == 0 else None, [], [], stateful=True
+            )
+        return x
+
+
+def aborts_at_random(input_shape, num_outputs, units):
+    return _stack(input_shape, num_outputs, layers.Flatten(), _relu(units), Gambler())

@@ -1,4 +1,7 @@
-"""A worker without TensorFlow. The job's arguments hold, for each attempt, the Python that it runs."""
+"""A worker without TensorFlow. The job's arguments hold, for each attempt, the Python that it runs.
+
+A config job has no place for that, so its script is in the variable SCRIPT, and reads `config` and `plan`.
+"""
 
 import ctypes
 import faulthandler
@@ -20,7 +23,7 @@ START = (
 
 class Actor:
     def __init__(self, link, assignment):
-        self.link, self.folder = link, Path(assignment.folder)
+        self.link, self.folder, self.scores = link, Path(assignment.folder), {}
         self.step = max((step for _, step in checkpoint_files.on_disk(self.folder)), default=0)
         link.send(e.PlanApplied(assignment.plan.device, assignment.plan.remedies, {}, assignment.threads))
         link.send(e.FitStarted(0, self.step, 100_000, 1, 100_000, 32))
@@ -65,8 +68,11 @@ class Actor:
 
     def finish(self):
         self.save()
-        self.link.send(e.FitEnded(self.step, {"loss": 1 / max(1, self.step)}))
+        self.link.send(e.FitEnded(self.step, {"loss": 1 / max(1, self.step), **self.scores}))
         self.link.send(e.JobEnded(finished=True))
+
+    def fail(self, message, origin="python"):
+        self.link.leave(e.ErrorRaised(origin, message))
 
 
 def main():
@@ -77,8 +83,10 @@ def main():
     link = PipeLink(orders, events, pulse)
     assignment = link.assignment()
     actor = Actor(link, assignment)
-    scripts = assignment.job.arguments["scripts"]
+    config = assignment.job.arguments
+    scripts = config.get("scripts") or [os.environ["SCRIPT"]]
     number = len(list((actor.folder / "logs").iterdir()))
     names = {name: getattr(actor, name) for name in dir(actor)} | {"os": os, "signal": signal, "e": e}
+    names |= {"config": config, "plan": assignment.plan, "attempt": number}
     exec(scripts[min(number, len(scripts)) - 1], names)
     actor.finish()

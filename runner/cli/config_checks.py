@@ -52,7 +52,7 @@ RANGES: list[tuple[Callable[[float], bool], str, str]] = [
         lambda value: 0 <= value < math.inf,
         "0 or more",
         "optimizer.learning_rate optimizer.weight_decay model.weight_decay checkpoint.every_seconds "
-        "data.crop_padding data.horizon data.cache_limit_gb schedule.final",
+        "fallback.max_restarts data.crop_padding data.horizon data.cache_limit_gb schedule.final",
     ),
     (
         lambda value: 0 <= value < 1,

@@ -23,12 +23,13 @@ from macml.runner.supervisor.supervise import Supervisor
 from macml.runner.supervisor.workers import Workers
 from macml.runner.tracking.closing import print_summary
 from macml.runner.tracking.mlflow_thread import MlflowThread
+from macml.runner.tracking.owners import for_own_runs
 from macml.runner.tracking.stores import absolute_uri
 from macml.runner.tracking.terminal import Terminal, open_console
 
 __all__ = ["View", "log_again", "run", "stored_job"]
 
-_WITHOUT_REPORT = ("predict", "serve")
+_WITHOUT_REPORT = ("predict", "serve", "probes")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ def run(
     interrupts: Interrupts | None = None,
 ) -> Summary:
     """A series of runs may share `workers` and `interrupts`. Raises BadInput if the folder cannot be had."""
-    folder, view = folder.absolute(), view or View()
+    folder, is_script = folder.absolute(), job.entry == "script"
+    # A script's stdout is its own.
+    view = view or (View(open_console(stderr=True), progress=False) if is_script else View())
     with contextlib.ExitStack() as held:
         held.enter_context(locked(folder))
         if holds_a_run(folder) and not resume:
@@ -69,7 +72,10 @@ def run(
                 f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder."
             ) from None
         interrupts = interrupts or held.enter_context(Interrupts())
-        workers = workers or held.enter_context(contextlib.closing(Workers()))
+        if workers is None:
+            environment = for_own_runs() if is_script else None
+            workers = Workers(shares_stdout=is_script, environment=environment)
+            held.callback(workers.close)
         held.enter_context(machine.kept_awake())
         if journal.story.started is None:
             before = None  # It was stored, and never begun.
@@ -132,6 +138,8 @@ def _supervise(
         supervisor.announce()
     if mlflow is not None:
         mlflow.start()
+        if job.entry == "script":
+            mlflow.wait_for_a_new_store()
     if before is None:
         supervisor.run(opening_plan(job, journal.publish))
     elif not nothing_to_do:

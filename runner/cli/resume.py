@@ -1,4 +1,4 @@
-"""`resume=RUN_DIR`: the stored job, with the few changes that leave its maths alone."""
+"""A job, stored or new, with the few changes that leave its maths alone."""
 
 from __future__ import annotations
 
@@ -36,11 +36,12 @@ def with_overrides(job: Job, overrides: list[str]) -> Job:
         if key not in allowed:
             known = key in dotted_keys(job.arguments)
             raise BadInput(
-                f"{key} cannot change in a resumed run.{'' if known else suggestion(key, allowed, 0)} Only "
-                "train.epochs, device, debug, fallback.*, monitor.*, checkpoint.* and mlflow.* can."
+                f"{key} cannot be set here.{'' if known else suggestion(key, allowed, 0)} Only "
+                f"{'train.epochs, ' * (job.entry == 'train')}device, debug, fallback.*, monitor.*, checkpoint.* "
+                "and mlflow.* can."
             )
         if override.is_sweep_override() or override.is_delete():
-            raise BadInput(f"A resumed run takes one value for {key}.")
+            raise BadInput(f"{key} takes one value here.")
         try:
             OmegaConf.update(typed, key, override.value())
         except OmegaConfBaseException as error:

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+
+from macml.runner.errors import BadInput
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -36,3 +40,18 @@ class Batches(abc.ABC):
     @abc.abstractmethod
     def sample(self, count: int) -> list[Batch]:
         """Up to `count` different batches as NumPy arrays, without disturbing what `dataset` yields."""
+
+
+class RanOut(BadInput):
+    """A generator has ended before the training."""
+
+
+@contextlib.contextmanager
+def own_errors(batches: Batches) -> Iterator[None]:
+    """Raise what the source's Python code raised, in place of the op error that tf.data makes of it."""
+    try:
+        yield
+    except Exception:
+        if batches.failure is None:
+            raise
+        raise batches.failure from None

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from macml.runner.data.array_batches import lists_as_tuples
-from macml.runner.data.batches import Batch, Batches
+from macml.runner.data.batches import Batch, Batches, RanOut
 from macml.runner.errors import BadInput
 
 PEEKED = 8
@@ -221,7 +221,7 @@ class IteratedBatches(_FromPython):
                 served += 1
                 yield batch
             if not served or (self.steps is not None and served < self.steps):
-                raise BadInput(
+                raise RanOut(
                     "The generator ran out of batches. Make it endless and give the steps of an epoch, or pass the "
                     "function that makes it, so that each epoch can call it again."
                 )

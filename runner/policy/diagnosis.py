@@ -10,6 +10,7 @@ from macml.callbacks.detectors.placement import parse_error
 from macml.callbacks.events import ErrorRaised, Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import signatures
+from macml.runner.policy.pasted_log import COLOUR, readings
 
 _OP_FAULTS = frozenset(
     {
@@ -28,7 +29,6 @@ _SHAPE_ERROR = re.compile(
     r"Incompatible shapes|must be \d+-dimensional|must have the same shape", re.IGNORECASE
 )
 _FROM_INPUT_PIPELINE = re.compile(r"node IteratorGetNext|Op:IteratorGetNext|generator_py_func")
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _NEAR_LIMIT = 0.8
 
 
@@ -62,13 +62,11 @@ def diagnose(evidence: Evidence) -> Fault:
 
 
 def _from_log(log: str) -> Fault:
-    text = _COLOUR.sub("", log).replace("\r\n", "\n").replace("\r", "\n")
-    match = signatures.find(text)
-    return (
-        Fault(Kind.UNKNOWN)
-        if match is None
-        else replace(parse_error(text), kind=match.kind, evidence=match.line)
-    )
+    found = [(match, text) for text in readings(log) if (match := signatures.find(text))]
+    if not found:
+        return Fault(Kind.UNKNOWN)
+    match, text = min(found, key=lambda pair: pair[0].row)
+    return replace(parse_error(text), kind=match.kind, evidence=match.line)
 
 
 def _from_import(evidence: Evidence) -> Fault:
@@ -125,7 +123,7 @@ def _how_it_ended(return_code: int | None) -> str:
 
 def _gist(message: str) -> str:
     """The line that says what went wrong. A graph error buries it under the stack that built the node."""
-    lines = [line for line in _COLOUR.sub("", message).splitlines() if line.strip()]
+    lines = [line for line in COLOUR.sub("", message).splitlines() if line.strip()]
     if not lines:
         return ""
     nodes = [index for index, line in enumerate(lines) if index and line.lstrip().startswith("[[")]

@@ -53,3 +53,4 @@ class Rules:
     race: bool = True
     hang_limit_set: bool = False
     memory_limit_set: bool = False
+    most_restarts: int | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
@@ -138,7 +139,15 @@ def next_plan(history: History, rules: Rules) -> Verdict:
     only_a_guess = _is_only_a_guess(last, rules)
     if (only_a_guess and last.plan.device == "cpu") or _too_late_to_gain(last):
         return Tolerate()
-    for rung in LADDER[last.fault.kind]:
+    restarts_left = math.inf if rules.most_restarts is None else rules.most_restarts - len(history) + 1
+    if restarts_left < 1:
+        return (
+            Tolerate()
+            if only_a_guess
+            else GiveUp(f"fallback.max_restarts={rules.most_restarts} allows no more.")
+        )
+    # The last restart goes to the remedy that is surest to finish.
+    for rung in LADDER[last.fault.kind][:: -1 if restarts_left == 1 else 1]:
         remedy = rung(history, rules)
         if remedy is not None and _is_open(remedy, history, rules):
             return _taking(remedy, history)

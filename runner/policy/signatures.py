@@ -100,6 +100,7 @@ _ROWS: tuple[tuple[Kind, str], ...] = (
 class Match:
     kind: Kind
     line: str
+    row: int
 
 
 _SIGNATURES = tuple((kind, re.compile(pattern, re.IGNORECASE | re.MULTILINE)) for kind, pattern in _ROWS)
@@ -108,8 +109,8 @@ _LONGEST_EVIDENCE = 400
 
 def find(text: str, *, among: frozenset[Kind] | None = None) -> Match | None:
     """The most telling message in a text, with the line that holds it."""
-    for kind, pattern in _SIGNATURES:
+    for row, (kind, pattern) in enumerate(_SIGNATURES):
         if (among is None or kind in among) and (found := pattern.search(text)):
             start = max(text.rfind("\n", 0, found.end() - 1) + 1, found.start() - _LONGEST_EVIDENCE // 2)
-            return Match(kind, text[start : start + _LONGEST_EVIDENCE].partition("\n")[0].strip())
+            return Match(kind, text[start : start + _LONGEST_EVIDENCE].partition("\n")[0].strip(), row)
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+from typing import NoReturn
 
 from macml.callbacks import events as e
 from macml.runner.policy.diagnosis import Evidence, diagnose
@@ -34,10 +35,13 @@ class _DirectLink:
             e.Notice(f"{event.fault.kind}: {event.fault.evidence}. With debug=true no remedy is applied.")
         )
 
+    def leave(self, last_word: e.Event) -> NoReturn:
+        raise KeyboardInterrupt
+
 
 def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interrupts) -> Ending:
     launch, link = Launch.of(assignment.plan), _DirectLink(journal, interrupts)
-    os.environ.update(launch.environment())
+    os.environ.update(launch.environment(os.environ))
     # By name, because this is the one case in which a supervisor loads the worker, and TensorFlow with it.
     importlib.import_module("macml.runner.worker.main").attempt(link, launch.load_plugin, lambda: assignment)
     step = link.pulse.read().step

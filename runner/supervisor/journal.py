@@ -43,11 +43,11 @@ class Journal:
             if isinstance(event, e.CheckpointSaved) and self.disk_error is None:
                 if event.trusted:
                     self.publish(e.Committed(event.step, event.fit))
-                self.prune(keep=2)
+                self._prune()
 
-    def prune(self, keep: int) -> None:
+    def _prune(self) -> None:
         """Delete older checkpoints, but for the last of each earlier fit call."""
-        wanted = {*self.story.saved[-keep:], *self.story.committed[-keep:]}
+        wanted = {*self.story.saved, *self.story.committed}
         last_of_fit = dict(checkpoint_files.on_disk(self.folder).keys())
         latest = self.story.resume_point
         wanted.update(place for place in last_of_fit.items() if place[0] < latest[0])

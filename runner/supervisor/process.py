@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -41,13 +42,13 @@ class Launch:
     def of(cls, plan: Plan) -> Launch:
         return cls(load_plugin=plan.device == "gpu", fusion_off=plan.has("fusion_off"))
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         # oneDNN doubles the speed of convolutions, and TensorFlow leaves it off on many x86 chips.
         defaults = {"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {}
         forced = {"KERAS_BACKEND": "tensorflow", "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
         if self.fusion_off:
             forced["TURN_OFF_REMAPPER"] = "1"
-        return {**defaults, **os.environ, **forced}
+        return {**defaults, **inherited, **forced}
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Output:
 
 
 class WorkerProcess:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, environment: Mapping[str, str], shares_stdout: bool) -> None:
         self.launch = launch
         self._pulse_file = pulse_file = tempfile.TemporaryFile()  # noqa: SIM115
         pulse_file.truncate(Pulse.SIZE)
@@ -72,8 +73,8 @@ class WorkerProcess:
         passed = (orders, events, stderr, pulse_file.fileno(), self._stacks.fileno())
         self._process = _spawn(
             [sys.executable, "-c", _START, str(int(launch.load_plugin)), *map(str, passed)],
-            env=launch.environment(),
-            stdout=stdout,
+            env=launch.environment(environment),
+            stdout=None if shares_stdout else stdout,
             stderr=native,
             pass_fds=passed,
         )

@@ -25,18 +25,22 @@ from macml.runner.supervisor.move_review import MoveReview
 from macml.runner.supervisor.watch import Ending, Referee, Watch
 from macml.runner.supervisor.workers import Workers
 
+MOST_SCRIPT_RESTARTS = 10
+
 
 class Supervisor:
     def __init__(self, job: Job, journal: Journal, workers: Workers, interrupts: Interrupts) -> None:
         self._job, self._journal, self._workers, self._interrupts = job, journal, workers, interrupts
         self._story = journal.story
-        settings = job.settings
+        settings, restarts = job.settings, job.settings.fallback.max_restarts
         self._rules = Rules(
             enabled=settings.fallback.enabled and not settings.debug,
             allow_cpu=settings.device != "gpu",
             race=settings.fallback.race,
             hang_limit_set=settings.monitor.hang_seconds is not None,
             memory_limit_set=settings.monitor.memory_limit_mb is not None,
+            # What a script does outside `fit` is done again at each restart.
+            most_restarts=MOST_SCRIPT_RESTARTS if restarts is None and job.entry == "script" else restarts,
         )
         self._history: History = ()
         self._remedy: str | None = None
@@ -50,7 +54,7 @@ class Supervisor:
     def run(self, plan: Plan) -> None:
         ended = self._climb(plan)
         if ended.status == "finished":
-            self._journal.prune(keep=1)
+            checkpoint_files.discard(self._journal.folder, lambda place: place < self._story.resume_point)
         self._journal.publish(ended)
 
     def _climb(self, plan: Plan) -> e.RunEnded:
@@ -136,7 +140,7 @@ class Supervisor:
             alive,
             steps_done=attempt.steps_done,
             steps_kept=attempt.steps_done if can_save else attempt.steps_kept,
-            steps_left=attempt.steps_left,
+            steps_left=None if attempt.fit and attempt.fit.fit else attempt.steps_left,
             # Its start and its steps: validation, user code and idle time would have passed on any device.
             seconds=(attempt.first_step_at or attempt.ended)
             - attempt.started
@@ -146,11 +150,13 @@ class Supervisor:
         )
         if (fit := attempt.fit) is None:
             return past
+        # Only a fit call is continued. Anything else would be done again, and leak again.
+        outside = {"recycle": "No fit call was under way."} if attempt.fit_ended else {}
         return replace(
             past,
             batch_size=fit.batch_size,
             random_layers=fit.random_layers,
-            unfit_remedies=fit.unfit_remedies,
+            unfit_remedies=fit.unfit_remedies | outside,
         )
 
     def _announce_change(self, fault: Fault, verdict: Continue) -> None:
@@ -187,7 +193,7 @@ class Supervisor:
         if isinstance(verdict, GiveUp) and verdict.reason:
             cause += f" {verdict.reason}"
         if error is None:
-            return e.RunEnded("failed", 1, cause)
+            return e.RunEnded("failed", ending.own_exit_status or 1, cause)
         return e.RunEnded("failed", error.exit_status, cause, error.traceback)
 
     def _remember(self) -> None:

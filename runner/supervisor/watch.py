@@ -37,6 +37,8 @@ class Ending:
     """Set when the fault was judged while the worker still lived."""
     error: e.ErrorRaised | None = None
     last_step: int = 0
+    own_exit_status: int | None = None
+    """A script's, if it left by `os._exit`."""
 
 
 @dataclass(frozen=True)
@@ -206,6 +208,16 @@ class Watch:
             return ending
         if ending.error is None and self._interrupts.signal is not None:
             return ending
+        status = self._worker.return_code
+        if (
+            self._assignment.job.entry == "script"
+            and self._imported
+            and ending.error is None
+            and (status or 0) >= 0
+        ):
+            if status == 0:
+                return Ending(finished=True, last_step=beat.step)
+            ending = replace(ending, own_exit_status=status)
         evidence = Evidence(
             log=self._log.tail,
             device=self._attempt.device,

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
+
 import psutil
 
 from macml.runner.policy.plan import Plan
@@ -11,7 +14,10 @@ _SPARE_MEMORY_BYTES = 3 << 30
 
 
 class Workers:
-    def __init__(self) -> None:
+    def __init__(self, *, shares_stdout: bool = False, environment: Mapping[str, str] | None = None) -> None:
+        """A script shares our stdout, so that it may be a terminal or take bytes."""
+        # Taken now, before importing MLflow adds switches that are not meant for the user's own calls to it.
+        self._environment, self._shares_stdout = {**os.environ, **(environment or {})}, shares_stdout
         self._standby: WorkerProcess | None = None
 
     def take(self, plan: Plan) -> WorkerProcess:
@@ -20,11 +26,14 @@ class Workers:
             if standby.launch == Launch.of(plan) and standby.return_code is None:
                 return standby
             standby.close()
-        return WorkerProcess(Launch.of(plan))
+        return self._start(plan)
 
     def prepare(self, plan: Plan) -> None:
         if self._standby is None and psutil.virtual_memory().available > _SPARE_MEMORY_BYTES:
-            self._standby = WorkerProcess(Launch.of(plan))
+            self._standby = self._start(plan)
+
+    def _start(self, plan: Plan) -> WorkerProcess:
+        return WorkerProcess(Launch.of(plan), self._environment, self._shares_stdout)
 
     def close(self) -> None:
         if self._standby is not None:

@@ -19,6 +19,7 @@ class Curves:
         self._pending: list[tuple[int, Point]] = []
         self._last_step: dict[str, int] = {}
         self._last_value: dict[str, float] = {}
+        self._last_fit: e.FitEnded | None = None
         self._samples = 0
         self._on_gpu = 0.0
         self._memory_mb: float | None = None
@@ -41,7 +42,12 @@ class Curves:
             case e.Committed():
                 return self._release((event.fit, event.step))
             case e.FitEnded():
+                self._last_fit = event
                 return self._release((event.fit, event.step)) + self._final_scores(event)
+            case e.RunEnded(status="finished") if self._last_fit is not None and self._last_fit.fit:
+                # The run's metrics are its last fit call's, and have their plain names.
+                step = max((step for name, step in self._last_step.items() if "/" not in name), default=0)
+                return self._final_scores(e.FitEnded(step, self._last_fit.metrics, time=event.time))
             case e.SystemSampled():
                 self._memory_mb = event.memory_mb
                 return self._system(

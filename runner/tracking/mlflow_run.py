@@ -30,7 +30,7 @@ class MlflowRun:
         uri = str(job.settings.mlflow.tracking_uri)
         on_answer()
         self._client, experiment_id = mlflow_store.open_experiment(uri, job.settings.mlflow.experiment)
-        mlflow_store.end_orphaned_runs(self._client, experiment_id)
+        mlflow_store.end_orphaned_runs(self._client)
         run = self._find_or_create(experiment_id)
         self._id = run.info.run_id
         self.tracked = Tracked(without_login(uri), experiment_id, self._id)
@@ -83,6 +83,8 @@ class MlflowRun:
     def close(self) -> None:
         story = self._story
         try:
+            if self._job.entry == "script":
+                mlflow_store.end_orphaned_runs(self._client, script_has_ended=True)
             self._send_dataset()
             self._send_artifacts()
             if story.status == "finished" and story.exported is not None:

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import re
-import socket
 import sqlite3
 import threading
 import warnings
@@ -15,8 +14,8 @@ from typing import Any
 from urllib.parse import unquote, urlparse
 
 import filelock
-import psutil
 
+from macml.runner.tracking.owners import SCRIPT_TAG, SUPERVISOR_TAG, is_gone, this_process
 from macml.runner.tracking.stores import sqlite_file
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -32,7 +31,6 @@ for _noisy in ("mlflow", "alembic", "urllib3"):
 warnings.filterwarnings("ignore", module=r"(mlflow|sqlalchemy)\b")
 
 STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "running": "KILLED"}
-_SUPERVISOR_TAG = "macml.supervisor"
 _KEY_TAG = "macml.key"
 _ARTIFACT_COLUMNS = {
     "experiments": "artifact_location",
@@ -85,29 +83,19 @@ def take_run(client: Any, experiment_id: str, key: str, began: float, name: str,
     """The run with this key, new or not, marked as running under this process."""
     run = find_run(client, experiment_id, key)
     if run is None:
-        tags = {_KEY_TAG: key, _SUPERVISOR_TAG: _this_supervisor(), **tags}
+        tags = {_KEY_TAG: key, SUPERVISOR_TAG: this_process(), **tags}
         return client.create_run(experiment_id, int(began * 1000), tags, name)
-    client.set_tag(run.info.run_id, _SUPERVISOR_TAG, _this_supervisor())
+    client.set_tag(run.info.run_id, SUPERVISOR_TAG, this_process())
     client.update_run(run.info.run_id, status="RUNNING")
     return run
 
 
-def _this_supervisor() -> str:
-    return f"{socket.gethostname()} {os.getpid()} {psutil.Process().create_time():.0f}"
-
-
-def end_orphaned_runs(client: Any, experiment_id: str) -> None:
-    """Mark as KILLED the runs whose supervisor was on this machine and is gone."""
-    for run in client.search_runs([experiment_id], "attributes.status = 'RUNNING'"):
-        host, _, process = run.data.tags.get(_SUPERVISOR_TAG, "").partition(" ")
-        if host == socket.gethostname() and not _is_alive(*map(int, process.split())):
+def end_orphaned_runs(client: Any, script_has_ended: bool = False) -> None:
+    """Mark as KILLED the runs whose supervisor is gone, and those that a script's killed attempts began."""
+    experiments = [experiment.experiment_id for experiment in client.search_experiments(max_results=100)]
+    for run in client.search_runs(experiments, "attributes.status = 'RUNNING'"):
+        script = run.data.tags.get(SCRIPT_TAG)
+        if is_gone(run.data.tags.get(SUPERVISOR_TAG) or script) or (
+            script_has_ended and script == this_process()
+        ):
             client.set_terminated(run.info.run_id, "KILLED")
-
-
-def _is_alive(pid: int, created: int) -> bool:
-    try:
-        process = psutil.Process(pid)
-        # The clock may have been set since, so the start time only has to be near.
-        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - created) < 60
-    except psutil.NoSuchProcess:
-        return False

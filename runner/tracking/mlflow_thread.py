@@ -14,6 +14,7 @@ from macml.runner.job import Job
 from macml.runner.story import Story
 from macml.runner.tracking.curves import Curves, Point
 from macml.runner.tracking.secrets import without_login
+from macml.runner.tracking.stores import sqlite_file
 
 if TYPE_CHECKING:
     from macml.runner.tracking.mlflow_run import MlflowRun
@@ -34,7 +35,7 @@ class MlflowThread:
         for event in past:
             self._take(event)
         self._events: queue.SimpleQueue[e.Event] = queue.SimpleQueue()
-        self._ending = threading.Event()
+        self._ending, self._tried = threading.Event(), threading.Event()
         self._run: MlflowRun | None = None
         self._answered_at = time.monotonic()
         self._problem: str | None = None
@@ -47,6 +48,12 @@ class MlflowThread:
 
     def start(self) -> None:
         self._thread.start()
+
+    def wait_for_a_new_store(self) -> None:
+        """A script's own MLflow calls take no lock, and two processes that create one store corrupt it."""
+        database = sqlite_file(str(self._job.settings.mlflow.tracking_uri))
+        if database is not None and not database.exists():
+            self._tried.wait(_LOCAL_PATIENCE_SECONDS)
 
     def finish(self, give_up: Callable[[], bool]) -> str | None:
         """Wait while the store keeps answering. Returns what is wrong, if it did not get everything."""
@@ -78,6 +85,7 @@ class MlflowThread:
             except Exception as error:  # Whatever MLflow raises, the events are safe on disk.
                 self._complain(error, last_round)
                 pause = min(2 * pause, _LONGEST_PAUSE)
+            self._tried.set()
             if last_round:
                 return
             self._ending.wait(pause)

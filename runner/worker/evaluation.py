@@ -6,7 +6,7 @@ import functools
 
 import keras
 
-from macml.runner.data.batches import Batches
+from macml.runner.data.batches import Batches, own_errors
 from macml.runner.worker import bursts
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.relay import EvaluationRelay, Logs, alone
@@ -30,7 +30,8 @@ class Evaluation:
         self._seen = batches.exact
         if self._bursts is None:
             options = {"callbacks": alone(relay, model), "verbose": 0, "return_dict": True}
-            return _keras_evaluate(model, batches.dataset(0), **options)
+            with own_errors(batches):
+                return _keras_evaluate(model, batches.dataset(0), **options)
         model.reset_metrics()
         relay.on_test_begin()
         done = 0

@@ -36,7 +36,10 @@ def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaise
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return ErrorRaised("disk", "the disk is full" if error.errno == errno.ENOSPC else str(error.strerror))
     if isinstance(error, SystemExit):
-        return ErrorRaised("python", f"the job's own code called sys.exit({error.code!r})")
+        status = error.code if isinstance(error.code, int) and error.code % 256 else 1
+        return ErrorRaised(
+            "python", f"the job's own code called sys.exit({error.code!r})", exit_status=status % 256
+        )
     message = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
     if importing:
         return ErrorRaised("import", message, "".join(traceback.format_exception(error)))

@@ -16,7 +16,7 @@ import keras
 
 from macml.callbacks import keras_stack
 from macml.callbacks.events import CheckpointSaved, EpochEnded, FitStarted, Notice
-from macml.runner.data.batches import Batches
+from macml.runner.data.batches import Batches, RanOut, own_errors
 from macml.runner.protocol import Activity
 from macml.runner.worker import bursts, checkpoint, training_state
 from macml.runner.worker.callback_state import CallbackState, continue_csv_logs
@@ -45,7 +45,10 @@ class FitCall:
     validates_after: Callable[[int], bool] = lambda epoch: True
     verbose: int = 0
     nan_is_fatal_on_cpu: bool = True
+    nan_is_fatal_on_gpu: bool = True
     allows_bursts: bool = False
+    may_run_out: bool = False
+    """As in Keras, a generator that ends early ends the training, with a warning."""
 
 
 @dataclass
@@ -61,13 +64,18 @@ class Position:
     """A callback has ended the training."""
 
 
-def guarded_fit(guard: Guard, model: keras.Model, call: FitCall) -> Position:
-    return _Fit(guard, model, call).run()
+def guarded_fit(
+    guard: Guard, model: keras.Model, call: FitCall, also: Sequence[keras.callbacks.Callback] = ()
+) -> Position:
+    """`also` are callbacks of our own, which come before the user's."""
+    return _Fit(guard, model, call, also).run()
 
 
 class _Fit:
-    def __init__(self, guard: Guard, model: keras.Model, call: FitCall) -> None:
-        self._guard, self._model, self._call = guard, model, call
+    def __init__(
+        self, guard: Guard, model: keras.Model, call: FitCall, also: Sequence[keras.callbacks.Callback]
+    ) -> None:
+        self._guard, self._model, self._call, self._also = guard, model, call, also
         self._pulse = guard.link.pulse
         self._unfit = guard.adopt(model, training=True)
         self._stride = keras_stack.steps_per_execution(model)
@@ -77,10 +85,11 @@ class _Fit:
             self._take_up(self._stored)
         steps, at = call.train.steps, self._at
         self._total = None if steps is None else at.step + max(0, (call.epochs - at.epoch) * steps - at.batch)
-        self._scrutiny = Scrutiny(guard, model, call.train, self._steps_left, call.nan_is_fatal_on_cpu)
+        nan_is_fatal = call.nan_is_fatal_on_gpu if guard.on_gpu else call.nan_is_fatal_on_cpu
+        self._scrutiny = Scrutiny(guard, model, call.train, self._steps_left, nan_is_fatal, call.index)
         self._progress = Progress(guard.report, call.index, at.step, self._total, self._point_values)
         self._callbacks = keras.callbacks.CallbackList(
-            [*self._scrutiny.monitors, *call.callbacks],
+            [*self._scrutiny.monitors, *also, *call.callbacks],
             add_history=True,
             add_progbar=call.verbose != 0,
             model=model,
@@ -121,7 +130,7 @@ class _Fit:
         self._announce()
         model.stop_training = False
         self._callbacks.on_train_begin()
-        self._callback_state = CallbackState([*call.callbacks, model.history])
+        self._callback_state = CallbackState([*self._also, *call.callbacks, model.history])
         self._restore()
         size = 12 * sum(int(weight.numpy().size) for weight in model.trainable_weights)
         every, after_fault = self._guard.settings.checkpoint.every_seconds, self._guard.assignment.after_fault
@@ -195,8 +204,18 @@ class _Fit:
         batches = self._call.train.dataset(at.epoch, at.batch)
         relay = TrainingRelay(self._begin_epoch, self._begin_step, self._end_step)
         try:
-            with patched(model.optimizer, finalize_variable_values=lambda variables: None):
+            with (
+                patched(model.optimizer, finalize_variable_values=lambda variables: None),
+                own_errors(self._call.train),
+            ):
                 _keras_fit(model, batches, shuffle=False, verbose=0, callbacks=alone(relay, model))
+        except RanOut:
+            if not self._call.may_run_out:
+                raise
+            self._guard.report(
+                Notice(f"The generator ran out of batches, so training ends at step {at.step:,}.")
+            )
+            model.stop_training = True
         except ValueError as error:
             # A source of unknown length may have been saved at its last batch, and Keras 2 refuses an empty rest.
             if not (at.batch == self._first_batch > 0 and "non-empty" in str(error)):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+from macml.callbacks import MemoryMonitor, ParityCheck
 from macml.callbacks.blame import alike
-from macml.callbacks.events import Event, FaultSeen, Notice, PlanApplied
+from macml.callbacks.events import Event, FaultSeen, Notice, PlanApplied, Report
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
@@ -26,6 +30,40 @@ class Guard:
         self.model: keras.Model | None = None
         """The one at work, in which an error is looked for."""
         self.stopping_for_a_fault = False
+        self.began = time.monotonic()
+        self._steps_left: Callable[[], int | None] = lambda: None
+        self._memory = MemoryMonitor(
+            self.settings.monitor.memory_limit_mb, lambda: self._steps_left(), report=self.report
+        )
+        self._parity: dict[bool, ParityCheck] = {}
+
+    @property
+    def may_move_to_cpu(self) -> bool:
+        settings = self.settings
+        return self.on_gpu and settings.fallback.enabled and settings.device != "gpu" and not settings.debug
+
+    @property
+    def checks_parity(self) -> bool:
+        return self.on_gpu and self.settings.fallback.parity
+
+    def memory_monitor(self, steps_left: Callable[[], int | None]) -> MemoryMonitor:
+        """One for the whole attempt, since a leak may show only across a script's many calls."""
+        self._steps_left = steps_left
+        return self._memory
+
+    def parity_check(
+        self, model: keras.Model, batches: Any, report: Report, *, training: bool
+    ) -> ParityCheck:
+        """A loop of calls on one model keeps its check, whose graphs take seconds to trace."""
+        if training not in self._parity or self._parity[training].model is not model:
+            self._parity[training] = ParityCheck(batches, report=report)
+            self._parity[training].set_model(model)
+        return self._parity[training]
+
+    def notice_hidden_gpu(self) -> None:
+        if self.on_gpu and not tf.config.get_visible_devices("GPU"):
+            self.plan = Plan("cpu", self.plan.remedies)
+            self._report_plan()
 
     @property
     def on_gpu(self) -> bool:
@@ -70,11 +108,14 @@ class Guard:
                 self.report(Notice(f"{name} is not applied. {reason}"))
                 self.plan = self.plan.without(name)
                 self._report_plan()
-        if self.plan.micro_batches > 1:
-            if training and micro_batch.why_inexact(model):
-                self.report(Notice("As allowed, micro_batch changes the maths of this model."))
-            micro_batch.install(model, self.plan.micro_batches)
+        if self.plan.micro_batches > 1 and training and micro_batch.why_inexact(model):
+            self.report(Notice("As allowed, micro_batch changes the maths of this model."))
+        self.split_batches(model)
         return unfit
+
+    def split_batches(self, model: keras.Model) -> None:
+        if self.plan.micro_batches > 1:
+            micro_batch.install(model, self.plan.micro_batches)
 
     def _do_without_gpu(self) -> None:
         why = "the device plugin offers none" if machine.plugins() else "tensorflow-metal is not installed"

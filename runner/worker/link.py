@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import signal
+import sys
 import threading
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from macml.callbacks.events import Event, FaultSeen, encode
 from macml.runner.protocol import STOP, Assignment, Pulse
@@ -26,6 +28,9 @@ class Link(Protocol):
 
     def ask(self, event: FaultSeen) -> None:
         """Send a fault, and return once the supervisor has judged it."""
+
+    def leave(self, last_word: Event) -> NoReturn:
+        """End the attempt here and now."""
 
 
 class PipeLink:
@@ -51,6 +56,13 @@ class PipeLink:
     def ask(self, event: FaultSeen) -> None:
         self.send(event)
         self._answers.get()
+
+    def leave(self, last_word: Event) -> NoReturn:
+        self.send(last_word)
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(0)
 
     def _stop(self, *_: object) -> None:
         self.told_to_stop = True

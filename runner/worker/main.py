@@ -39,7 +39,7 @@ def main() -> None:
 
 
 def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignment]) -> bool:
-    """Run one attempt, report its end, and return whether the job finished."""
+    """Run one attempt and report its end. Returns whether the user's code ended it, well or badly."""
     guard = None
     try:
         if not load_plugin:
@@ -59,8 +59,9 @@ def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignm
         link.send(JobEnded(finished=False))
         return False
     except BaseException as error:
-        link.send(describe(error, importing=guard is None, model=guard and guard.model))
-        return False
+        raised = describe(error, importing=guard is None, model=guard and guard.model)
+        link.send(raised)
+        return raised.origin == "python"
     link.send(JobEnded(finished=True))
     return True
 

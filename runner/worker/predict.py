@@ -56,7 +56,7 @@ class GuardedPredict:
             guard.settings.monitor.memory_limit_mb, self._steps_left, report=self._report
         )
         self._parity: ParityCheck | None = None
-        if guard.on_gpu and guard.settings.fallback.parity:
+        if guard.checks_parity:
             self._parity = ParityCheck(lambda: self._samples, report=guard.report)
             self._parity.set_model(model)
         unfit = guard.adopt(model, training=False)

@@ -24,9 +24,11 @@ _MOST_CPU_STEPS = 50
 
 class Race:
     def __init__(
-        self, guard: Guard, model: keras.Model, train: Batches, steps_left: Callable[[], int | None]
+        self, guard: Guard, model: keras.Model, train: Batches, steps_left: Callable[[], int | None], fit: int
     ) -> None:
         self._guard, self._model, self._train, self._steps_left = guard, model, train, steps_left
+        # A loop of short fit calls is a long run too. Its first, second, fourth and so on are raced.
+        self._in_a_long_loop = fit.bit_count() == 1 and time.monotonic() - guard.began > LONG_RUN_SECONDS / 3
         self._gpu = Pace()
         self._warm = False
         self.gradient_seconds: dict[str, float] = {}
@@ -42,7 +44,7 @@ class Race:
         if not self._gpu.is_settled(_MEASURE_SECONDS if left is not None else LONG_RUN_SECONDS / 3):
             return False
         gpu = self._gpu.seconds_per_step or 0.0
-        if left is None or left * gpu > LONG_RUN_SECONDS:
+        if left is None or left * gpu > LONG_RUN_SECONDS or self._in_a_long_loop:
             self._run(gpu, epoch)
         return True
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import keras
 
-from macml.callbacks import MemoryMonitor, ParityCheck, PlacementMonitor, StepTimeMonitor
+from macml.callbacks import ParityCheck, PlacementMonitor, StepTimeMonitor
 from macml.callbacks.events import DeviceTimed, Event, FaultSeen, Notice, ParityChecked
 from macml.callbacks.keras_stack import all_layers
 from macml.runner.data.batches import Batches
@@ -37,29 +38,31 @@ class Scrutiny:
         model: keras.Model,
         train: Batches,
         steps_left: Callable[[], int | None],
-        nan_is_fatal_on_cpu: bool,
+        nan_is_fatal: bool,
+        fit: int,
     ) -> None:
-        self._guard, self._model = guard, model
-        self._nan_is_fatal = nan_is_fatal_on_cpu or guard.on_gpu
+        self._guard, self._model, self._nan_is_fatal = guard, model, nan_is_fatal
         self.monitors = [
             StepTimeMonitor(report=guard.report, varying_shapes=train.varying_shapes),
-            MemoryMonitor(
-                limit_mb=guard.settings.monitor.memory_limit_mb, steps_left=steps_left, report=guard.report
-            ),
+            # A second fit call is a sign of more to come, so its own end is not the run's.
+            guard.memory_monitor((lambda: None) if fit else steps_left),
         ]
         self._parity: ParityCheck | None = None
-        self._race = Race(guard, model, train, steps_left) if guard.on_gpu and guard.assignment.race else None
+        self._race = (
+            Race(guard, model, train, steps_left, fit) if guard.on_gpu and guard.assignment.race else None
+        )
         self._checked_at: int | None = None
         self._agreed = self._said_not_checked = self._said_not_finite = False
         if guard.on_gpu:
             self.monitors.append(PlacementMonitor(report=guard.report))
-        if guard.on_gpu and guard.settings.fallback.parity:
-            parts = guard.plan.micro_batches
-            self._parity = ParityCheck(
-                lambda: [in_parts(batch, parts)[0] for batch in train.sample(_PARITY_BATCHES)],
-                report=self._report,
-            )
-            self._parity.set_model(model)
+        if guard.checks_parity:
+
+            def samples() -> list[Any]:
+                return [
+                    in_parts(batch, guard.plan.micro_batches)[0] for batch in train.sample(_PARITY_BATCHES)
+                ]
+
+            self._parity = guard.parity_check(model, samples, self._report, training=True)
 
     def before_first_step(self, step: int) -> None:
         self.check(step)

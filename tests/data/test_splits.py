@@ -73,3 +73,25 @@ def test_with_no_horizon_the_target_is_hidden(tmp_path):
 def test_several_series_need_their_group(tmp_path):
     with pytest.raises(BadInput, match=r"rows 2 and 3, have the same t.*data\.group"):
         load_series(tmp_path)
+
+
+def folds(population, **settings):
+    return [split(population, Source(folds=3, fold=fold, **settings)) for fold in range(3)]
+
+
+def test_folds_validate_each_row_once_and_never_touch_the_test_rows():
+    parts = folds(Population(100, labels=np.arange(100) % 2), test=0.1)
+    assert sorted(np.concatenate([parts[0].test, *(part.validation for part in parts)])) == list(range(100))
+    for part in parts:
+        assert sorted(np.concatenate([part.train, part.validation, parts[0].test])) == list(range(100))
+        assert (part.validation % 2).mean() == 0.5
+
+
+def test_folds_keep_groups_whole_and_the_future_out_of_training():
+    values = np.arange(60) // 5
+    for part in folds(Population(60, groups=values)):
+        assert len(part.validation) and not set(values[part.train]) & set(values[part.validation])
+    for part in folds(Population(60, times=values)):
+        assert values[part.train].max() < values[part.validation].min()
+    with pytest.raises(BadInput, match=r"Lower data\.folds"):
+        folds(Population(60, groups=values % 2))

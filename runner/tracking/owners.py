@@ -1,0 +1,36 @@
+"""Which process an MLflow run belongs to, so that one whose owner has died is not left RUNNING."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+
+import psutil
+
+SUPERVISOR_TAG = "macml.supervisor"
+SCRIPT_TAG = "macml.script_of"
+
+
+def this_process() -> str:
+    return f"{socket.gethostname()} {os.getpid()} {psutil.Process().create_time():.0f}"
+
+
+def for_own_runs() -> dict[str, str]:
+    """The variable by which MLflow tags the runs that a script starts itself."""
+    name = "MLFLOW_RUN_CONTEXT"
+    return {} if name in os.environ else {name: json.dumps({SCRIPT_TAG: this_process()})}
+
+
+def is_gone(owner: str | None) -> bool:
+    """Only a process of this machine can be known to be."""
+    host, _, rest = (owner or "").partition(" ")
+    if host != socket.gethostname():
+        return False
+    pid, created = map(int, rest.split())
+    try:
+        process = psutil.Process(pid)
+        # The clock may have been set since, so the start time only has to be near.
+        return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - created) > 60
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,52 @@
+"""The job behind `macml.runner.fit`: build a model with the caller's function, and fit it."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from macml.callbacks import keras_stack
+from macml.runner.errors import BadInput
+from macml.runner.files import replacing
+from macml.runner.worker.export import export
+from macml.runner.worker.guard import Guard
+from macml.runner.worker.scripts.calls import Calls
+
+
+def run(arguments: dict[str, Any], guard: Guard) -> None:
+    sys.path[:] = dict.fromkeys([*arguments["path"], *sys.path])
+    calls = Calls(guard)
+    calls.install()
+    keras_stack.start_afresh(arguments["seed"])
+    with (guard.folder / "call.pickle").open("rb") as file:
+        build_model, options = pickle.load(file)
+    model = build_model()
+    if not isinstance(model, keras.Model) or getattr(model, "optimizer", None) is None:
+        raise BadInput("build_model must return a Keras model on which it has called compile().")
+    for name in ("x", "validation_data"):
+        if callable(options.get(name)):
+            options[name] = options[name]()
+    history = model.fit(**options)
+    export(guard, model, {})
+    result = {"weights": model.get_weights(), "inputs": calls.inputs, "history": history.history}
+    result |= {"epoch": history.epoch, "params": history.params}
+    with replacing(guard.folder / "result.pickle") as scratch:
+        scratch.write_bytes(pickle.dumps(result))
+
+
+def rebuild(build_model: Any, result: dict[str, Any]) -> tuple[keras.Model, keras.callbacks.History]:
+    """In the caller's process, which must not be brought down, and so on the CPU."""
+    with tf.device("/CPU:0"):
+        model = build_model()
+        if len(model.get_weights()) != len(result["weights"]):
+            model(tf.nest.map_structure(np.asarray, result["inputs"]))
+        model.set_weights(result["weights"])
+    history = model.history = keras.callbacks.History()
+    history.set_model(model)
+    history.history, history.epoch, history.params = result["history"], result["epoch"], result["params"]
+    return model, history

@@ -1,0 +1,166 @@
+"""Small workloads, each of which meets one kind of fault that Metal's users have reported."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from macml.callbacks import ParityCheck
+from macml.callbacks.events import Fault, FaultSeen
+from macml.callbacks.events import FaultKind as Kind
+from macml.callbacks.footprint import footprint_mb
+from macml.callbacks.keras_stack import KERAS_3
+from macml.runner.policy.pace import duration
+from macml.runner.protocol import Activity, Pulse
+
+_CLASSES = 4
+_SLOWER = 4.0
+_LEAST_LEAK_MB = 0.25
+_PLACEMENT = (Kind.COLOCATION, Kind.MISSING_KERNEL)
+
+Layers = Callable[[], list[Any]]
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    run: Callable[[Pulse], Fault | str]
+    gaps: tuple[Kind, ...] = ()
+    """What a sound plugin may lack. It fails loudly or only costs time, and a remedy is known."""
+
+
+class _Workload:
+    """Random numbers will do: what is judged is the device against the CPU, and never the model."""
+
+    def __init__(
+        self,
+        pulse: Pulse,
+        middle: Layers,
+        shape: tuple[int, ...] = (16,),
+        rows: int = 16,
+        optimizer: str = "SGD",
+        xla: bool = False,
+    ) -> None:
+        pulse.beat(Activity.FIRST_STEP)
+        keras.utils.set_random_seed(0)
+        self.model = keras.Sequential(
+            [keras.Input(shape), *middle(), layers.Flatten(), layers.Dense(_CLASSES)]
+        )
+        self.model.compile(
+            getattr(keras.optimizers, optimizer)(1e-3, **{} if KERAS_3 else {"jit_compile": xla}),
+            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            jit_compile=False,
+        )
+        self.x = np.random.uniform(0, 4, (3 * rows, *shape)).astype("float32")
+        self.y = np.random.randint(_CLASSES, size=3 * rows)
+        self._pulse, self._batch = pulse, (tf.constant(self.x[:rows]), tf.constant(self.y[:rows]))
+        self._step, self._warm = tf.function(self.model.train_step, jit_compile=xla), False
+
+    def step(self) -> float:
+        self._pulse.beat(Activity.STEP if self._warm else Activity.FIRST_STEP)
+        began, self._warm = time.perf_counter(), True
+        float(self._step(self._batch)["loss"])
+        return time.perf_counter() - began
+
+
+def _against_the_cpu(middle: Layers, pulse: Pulse, **options: Any) -> Fault | str:
+    work = _Workload(pulse, middle, **options)
+    for _ in range(5):
+        work.step()
+    pulse.beat(Activity.CHECKING)
+    check = ParityCheck((work.x, work.y), report=lambda event: None)
+    check.set_model(work.model)
+    result = check.check(5)
+    if isinstance(result, FaultSeen):
+        return result.fault
+    return f"runs, but is not checked: {result.not_checked}" if result.not_checked else "agrees with the CPU"
+
+
+def _runs(middle: Layers, pulse: Pulse, **options: Any) -> str:
+    _Workload(pulse, middle, **options).step()
+    return "runs"
+
+
+def _integer_sum(pulse: Pulse) -> str:
+    pulse.beat(Activity.FIRST_STEP)
+    tf.function(lambda x: 2 * x + x // 2 + x // 3 + x // 5)(tf.range(4, dtype=tf.int64)).numpy()
+    return "runs"
+
+
+def _speed(width: int, rows: int, pulse: Pulse) -> Fault | str:
+    def pace() -> float:
+        work = _Workload(pulse, partial(_dense, width), (width,), rows)
+        times = [work.step(), work.step()]
+        while len(times) < 40 and sum(times[1:]) < 1.0:
+            times.append(work.step())
+        return min(times[1:])
+
+    gpu = pace()
+    with tf.device("/CPU:0"):
+        cpu = pace()
+    told = f"{duration(gpu)} a step, against {duration(cpu)} on the CPU"
+    return Fault(Kind.SLOW, told) if gpu > _SLOWER * cpu else told
+
+
+def _memory(pulse: Pulse) -> Fault | str:
+    """A cache fills and levels off, so only growth in the last stretches counts."""
+    work, sizes = _Workload(pulse, _dense), []
+    deadline, stretch = time.monotonic() + 10, 1
+    while len(sizes) < 4 or (len(sizes) < 12 and time.monotonic() < deadline and sizes[-1] - sizes[0] < 500):
+        for _ in range(stretch):
+            work.step()
+        sizes.append(footprint_mb(os.getpid()) or 0.0)
+        if len(sizes) == 2 and sizes[1] - sizes[0] < 10 and stretch == 1:
+            stretch, sizes = 25, []
+    growth = statistics.median(np.diff(sizes[-6:])) / stretch
+    return Fault(Kind.LEAK, f"grows by {growth:.3g} MB a step") if growth > _LEAST_LEAK_MB else "stays level"
+
+
+def _dense(width: int = 32) -> list[Any]:
+    return [layers.Dense(width, activation="relu"), layers.Dense(width, activation="relu")]
+
+
+def _convolution() -> list[Any]:
+    return [
+        layers.Conv2D(8, 3),
+        layers.BatchNormalization(),
+        layers.Activation("relu"),
+        layers.MaxPooling2D(),
+    ]
+
+
+def _dropout() -> list[Any]:
+    return [layers.Dense(32, activation="tanh"), layers.Dropout(0.5)]
+
+
+def _linear() -> list[Any]:
+    return [layers.Dense(32)]
+
+
+PROBES = (
+    Probe("Dense with ReLU", partial(_against_the_cpu, _dense)),
+    *(
+        Probe(name, partial(_against_the_cpu, _linear, optimizer=name))
+        for name in ("Adam", "AdamW", "RMSprop")
+    ),
+    Probe("XLA", partial(_runs, _linear, xla=True), (Kind.XLA_UNSUPPORTED,)),
+    Probe("Conv2D with BatchNorm", partial(_against_the_cpu, _convolution, shape=(8, 8, 3))),
+    Probe("Dropout", partial(_against_the_cpu, _dropout)),
+    Probe("LSTM", partial(_against_the_cpu, lambda: [layers.LSTM(8)], shape=(6, 4)), _PLACEMENT),
+    Probe("Embedding", partial(_against_the_cpu, lambda: [layers.Embedding(5, 4)]), _PLACEMENT),
+    Probe("int64 sums", _integer_sum),
+    Probe("a batch of 4,096", partial(_runs, _dense, rows=4096)),
+    Probe("speed, small model", partial(_speed, 32, 32), (Kind.SLOW,)),
+    Probe("speed, large model", partial(_speed, 512, 256)),
+    Probe("memory", _memory),
+)

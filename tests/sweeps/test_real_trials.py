@@ -1,0 +1,129 @@
+"""Sweeps of real workers: killed, side by side, and on a cluster."""
+
+import os
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from harness import Run, finish, free_port, results, serving, start, wait_for
+
+pytestmark = pytest.mark.tensorflow
+
+GRID = ["-m", "optimizer.learning_rate=1e-3,1e-2", "device=cpu", "hydra.sweep.dir=run"]
+METRICS = ("optimizer.learning_rate", "loss", "accuracy", "val_loss", "val_accuracy")
+
+
+def metrics(run):
+    return [[row[name] for name in METRICS] for row in results(run.folder)]
+
+
+def test_a_killed_sweep_resumes_to_the_same_results(tmp_path):
+    job = [*GRID, "train.epochs=30", "checkpoint.every_seconds=0.05"]
+    unbroken = finish(start(tmp_path / "unbroken", *job, "mlflow.enabled=false"), tmp_path / "unbroken")
+    process = start(tmp_path, *job)
+    wait_for(lambda: Run(tmp_path, tmp_path / "run" / "1").events("CheckpointSaved"))
+    process.kill()
+    process.wait()
+
+    run = finish(start(tmp_path, "resume=run"), tmp_path)
+    assert run.exit_status == 0, run.screen
+    assert [len(Run(tmp_path, run.folder / trial).attempts) for trial in "01"] == [1, 2]
+    assert metrics(run) == metrics(unbroken)
+    assert [logged.info.status for logged in run.mlflow_runs()] == ["FINISHED"] * 3
+
+
+@pytest.mark.full
+def test_four_parallel_trials_in_an_empty_folder_lose_no_metric(tmp_path):
+    parallel = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=4", "seed=0,1", "train.epochs=4"]
+    run = finish(start(tmp_path, *GRID, *parallel), tmp_path)
+    assert (run.exit_status, len(run.mlflow_runs())) == (0, 5), run.screen
+    trials = [Run(tmp_path, run.folder / name) for name in "0123"]
+    assert max(t.events("RunStarted")[0]["time"] for t in trials) < min(
+        t.events("RunEnded")[0]["time"] for t in trials
+    )
+    for trial in trials:
+        assert [step for step, _ in trial.curve("loss")] == sorted({*range(10, 181, 10), 45, 90, 135})
+        assert trial.curve("val_accuracy")[-1][1] == trial.summary["metrics"]["val_accuracy"]
+        assert trial.events("PlanApplied")[0]["threads"] == max(1, len(os.sched_getaffinity(0)) // 4)
+
+
+@pytest.mark.full
+def test_parallel_trials_save_when_the_driver_is_told_to_stop(tmp_path):
+    parallel = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1", "train.epochs=100000"]
+    process = start(tmp_path, *GRID, *parallel, "mlflow.enabled=false")
+    wait_for(lambda: all(Run(tmp_path, tmp_path / "run" / name).events("StepsEnded") for name in "01"))
+    process.terminate()
+    run = finish(process, tmp_path)
+    statuses = [row["status"] for row in results(run.folder)]
+    assert (run.exit_status, statuses) == (143, ["interrupted"] * 2 + ["not run"] * 2), run.screen
+
+
+@pytest.mark.full
+def test_the_lstm_grid_runs_under_group_k_fold(tmp_path):
+    wave = np.sin(np.arange(240) / 3)
+    pd.DataFrame({"y": wave, "g": np.repeat(list("abcd"), 60)}).to_csv(tmp_path / "s.csv", index=False)
+    one = ["model.units=4", "model.layers=1", "model.dropout=0.2", "data.folds=2", "train.epochs=1"]
+    table = [
+        "data.path=s.csv",
+        "data.target=y",
+        "data.group=g",
+        "hydra.sweep.dir=run",
+        "mlflow.enabled=false",
+    ]
+    run = finish(start(tmp_path, "+experiment=lstm_grid", *one, *table), tmp_path)
+    assert [row["status"] for row in results(run.folder)] == ["finished"] * 2, run.screen
+
+
+@pytest.mark.full
+def test_a_cluster_finishes_the_sweep_after_losing_a_worker(tmp_path):
+    import mlflow
+
+    scheduler, tracking = free_port(), free_port()
+    address, uri, local = (
+        f"tcp://127.0.0.1:{scheduler}",
+        f"http://127.0.0.1:{tracking}",
+        ["--host", "127.0.0.1"],
+    )
+    worker = ["worker", address, *local, "--resources", "GPU=1", "--no-dashboard"]
+    x = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
+    for machine in ("driver", "lost", "kept"):
+        (tmp_path / machine).mkdir()
+        np.savez(tmp_path / machine / "data.npz", x=x, y=(x[:, 0] > 0).astype("int32"))
+    with (
+        serving(
+            tmp_path / "store", "mlflow", "server", *local, "--port", tracking, "--workers", 1, port=tracking
+        ),
+        serving(
+            tmp_path / "hub",
+            "dask",
+            "scheduler",
+            *local,
+            "--port",
+            scheduler,
+            "--no-dashboard",
+            port=scheduler,
+        ),
+        serving(tmp_path / "lost", "dask", *worker) as lost,
+        serving(tmp_path / "kept", "dask", *worker),
+    ):
+        client, cwd = mlflow.MlflowClient(uri), tmp_path / "driver"
+        cluster = ["hydra/launcher=dask", f"hydra.launcher.address={address}", f"mlflow.tracking_uri={uri}"]
+        process = start(cwd, *GRID, "data=arrays", "data.path=data.npz", "train.epochs=3", *cluster)
+
+        def trials():
+            experiment = client.get_experiment_by_name("macml")
+            runs = client.search_runs([experiment.experiment_id]) if experiment else []
+            return [logged for logged in runs if "macml.sweep" in logged.data.tags]
+
+        wait_for(lambda: len(trials()) == 2 or process.poll() is not None)
+        (cwd / "data.npz").unlink()  # So the workers can only be reading their own copies.
+        os.killpg(lost.pid, signal.SIGKILL)
+        run = finish(process, cwd)
+
+        assert run.exit_status == 0, run.screen
+        assert all((run.folder / trial / "model.keras").exists() for trial in "01")
+        assert sorted(logged.info.status for logged in trials()) == ["FINISHED", "FINISHED", "KILLED"]
+        finished = {logged.info.run_id for logged in trials() if logged.info.status == "FINISHED"}
+        assert {row["mlflow_run_id"] for row in results(run.folder)} == finished
