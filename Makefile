@@ -19,6 +19,7 @@ test: .venv/ready .venv-legacy/ready
 test-full: test
 	$(UV) pip install --quiet --python .venv --compile-bytecode --editable ".[test-full]"
 	$(BIN)/python $(PYTEST) -m full
+	$(LEGACY)/python $(PYTEST) -m "legacy and full"
 
 lint: .venv/ready build/types
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Users' models for the digits, sound and unsound."""
 
+import itertools
 import os
 import secrets
 import signal
@@ -142,3 +143,22 @@ class Gambler(layers.Layer):
 
 def aborts_at_random(input_shape, num_outputs, units):
     return _stack(input_shape, num_outputs, layers.Flatten(), _relu(units), Gambler())
+
+
+class Crasher(layers.Layer):
+    """Aborts its process at the 60th training step, as long as there is a GPU."""
+
+    def call(self, x, training=False):
+        if training and tf.config.get_visible_devices("GPU"):
+            tf.numpy_function(_crash_in_time, [], [], stateful=True)
+        return x
+
+
+def _crash_in_time(calls=itertools.count()):  # noqa: B008
+    if next(calls) == 60:
+        os.write(2, b"failed assertion <script>__name__ [bold] ${HOME}\n")
+        os.abort()
+
+
+def misbehaves(input_shape, num_outputs, how):
+    return _stack(input_shape, num_outputs, layers.Flatten(), _relu(), *[Crasher()] * (how == "crashes"))

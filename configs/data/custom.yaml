@@ -10,6 +10,9 @@ data:
   test: 0.0
   limit: null
   split_seed: 0
+  folds: null
+  fold: null
+  splitter: auto
   task: auto
   classes: null
   steps: null

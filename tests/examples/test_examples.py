@@ -51,7 +51,8 @@ def test_plain_script(enter):
 
 
 def test_pretrained_bert_with_a_tiny_checkpoint(enter):
-    safetensors = pytest.importorskip("safetensors.numpy")
+    from safetensors import numpy as safetensors
+
     enter("pretrained_bert")
     vocabulary = [*SPECIAL, "great", "dull"]
     shapes = {

@@ -31,6 +31,7 @@ DATA = {
         f"data.path={samples.write_reviews(folder / 'r.csv')}",
         "data.target=verdict",
     ],
+    "lstm_grid": lambda folder: [*series(folder), "data.folds=2", "data.fold=0"],
     **dict.fromkeys(["lstm_series", "gru_series", "birnn_series", "tcn_series"], series),
 }
 
