@@ -21,7 +21,7 @@ FAULTS = {
     "cnn, shapes": {"spurious_shape": True},
     "cnn, command buffer": {"command_buffer": {"step": 100, "times": 1}},
     "augmented": {"hang": {"step": 100, "times": 1}},
-    "predict_loop": {"leak": {"relu": 400, "amount": 75}},
+    "predict_loop": {"leak": {"step": 244, "relu": 1, "amount": 75}},
     "generator": {"leak": {"amount": 8}},
     "bidirectional_rnn": {"delay": {"amount": 200}},
     "lstm_grid": {},

@@ -223,13 +223,15 @@ def start_afresh(seed: int) -> None:
     keras.utils.set_random_seed(seed)
 
 
-def global_random_state() -> tf.Variable | None:
-    """What `keras.random` draws from when it is given no seed. Keras 2 has no such variable."""
+def global_random_state(create: bool) -> tf.Variable | None:
+    """What `keras.random` draws from when given no seed. Creating it draws from Python's. Keras 2 has none."""
     if not KERAS_3:
         return None
+    from keras.src.backend.common.global_state import get_global_attribute
     from keras.src.random.seed_generator import global_seed_generator
 
-    return tf_variable(global_seed_generator().state)
+    exists = get_global_attribute("global_seed_generator") is not None
+    return tf_variable(global_seed_generator().state) if exists or create else None
 
 
 def is_graph(model: keras.Model) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 import warnings
 from dataclasses import dataclass
 from typing import NoReturn
@@ -201,6 +202,12 @@ class Cells:
             return lower
         whole = re.fullmatch(r"(-?\d+)[.,]0{1,2}", cell)
         return whole[1] if whole else cell.replace("\r\n", "\n")
+
+
+def as_spoken(label: str) -> str:
+    """The same for `Cat`, `cat` and `cat.`. In a code as short as `A` or `Co`, case tells labels apart."""
+    word = unicodedata.normalize("NFKC", label).removesuffix(".")
+    return word.casefold() if len(word) > 2 else label
 
 
 def _is_numeric(column: pd.Series) -> bool:

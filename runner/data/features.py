@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from macml.configs.data_types import Table
-from macml.runner.data.cells import Cells
+from macml.runner.data.cells import Cells, as_spoken
 from macml.runner.data.source import tell
 from macml.runner.data.table_file import find_column
 from macml.runner.errors import BadInput
@@ -50,7 +50,10 @@ def fit(
 
 
 def _read(column: pd.Series, kind: str, cells: Cells) -> np.ndarray:
-    return {"label": cells.labels, "date": cells.dates}.get(kind, cells.numbers)(column)
+    if kind == "label":
+        codes, distinct = pd.factorize(cells.labels(column))
+        return np.array([as_spoken(label) for label in distinct], dtype=object)[codes]
+    return cells.dates(column) if kind == "date" else cells.numbers(column)
 
 
 def _useless(name: str, kind: str, values: np.ndarray) -> str | None:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from macml.configs.data_types import Tabular
 from macml.runner.data import tasks
-from macml.runner.data.cells import Cells, as_text
+from macml.runner.data.cells import Cells, as_spoken, as_text
 from macml.runner.data.source import tell
 from macml.runner.data.splits import Population
 from macml.runner.data.table_file import Dialect, TableFile, find_column
@@ -86,6 +86,16 @@ def _require(column: pd.Series, missing: np.ndarray, cells: Cells, fix: str) -> 
         )
 
 
+def _classes(column: pd.Series, cells: Cells) -> np.ndarray:
+    """Each class in its commonest spelling."""
+    labels = pd.Series(cells.labels(column), dtype=object)
+    usual: dict[str, str] = {}
+    spellings = {label: usual.setdefault(as_spoken(label), label) for label in labels.value_counts().index}
+    if merged := [f"{odd} as {label}" for odd, label in spellings.items() if odd != label]:
+        tell(f"In {column.name}, reading {', '.join(merged[:5])}{' and so on' * (len(merged) > 5)}.")
+    return labels.map(spellings).to_numpy(object)
+
+
 def _target(
     frame: pd.DataFrame, cells: Cells, names: list[str], config: Tabular
 ) -> tuple[pd.DataFrame, tasks.Target]:
@@ -96,7 +106,7 @@ def _target(
     numeric = numeric and names[0] not in getattr(config, "categorical", ())
     if numeric and config.task == "classification":
         numeric = as_text(frame[names[0]]).str.fullmatch(r"[-\d.,]*").all()
-    columns = [cells.numbers(frame[name]) if numeric else cells.labels(frame[name]) for name in names]
+    columns = [cells.numbers(frame[name]) if numeric else _classes(frame[name], cells) for name in names]
     gaps = [np.isnan(values) if numeric else values == "" for values in columns]
     if not config.drop_unlabelled:
         for name, missing in zip(names, gaps, strict=True):

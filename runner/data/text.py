@@ -37,6 +37,8 @@ def load(config: Text, request: Request) -> Data:
         table = labelled_table.read(config)
         name = _text_column(table, config)
         texts, y, size = as_text(table.frame[name]).tolist(), table.target.values, table.target.size
+        if not any(texts):
+            raise BadInput(f"The column {name} of {config.path} is empty. Name another with data.text.")
         parts = split(table.population, config)
         description = table.description("text", text=name)
 
@@ -84,6 +86,8 @@ def _text_column(table: labelled_table.LabelledTable, config: Text) -> str:
         return find_column(config.text, table.frame.columns, "data.text", config.path)
     others = [name for name in table.frame.columns if name not in table.reserved]
     wordy = [name for name in others if as_text(table.frame[name].head(500)).str.count(" ").mean() >= 2]
+    if not others:
+        raise BadInput(f"{config.path} has no column of text beside {', '.join(table.reserved)}.")
     if len(candidates := wordy or others) != 1:
         raise BadInput(
             f"Name the column of {config.path} that holds the text with data.text: {', '.join(candidates)}."

@@ -108,3 +108,16 @@ def test_held_out_rows_teach_the_encoding_nothing(houses):
     changed = load(write_table(houses, rows), test=0.1)
     assert changed.description == first.description
     np.testing.assert_allclose(changed.train.columns[0][changed.train.rows, 0].mean(), 0, atol=1e-6)
+
+
+def test_a_label_in_another_case_is_the_same_label_unless_it_is_a_short_code(tmp_path, capsys):
+    rows = "".join(
+        f"{n},{'Lake' if n % 3 else 'Bay'},{'aA'[n % 2]},{'cat' if n % 2 else 'dog'}\n" for n in range(30)
+    )
+    (tmp_path / "clean.csv").write_text(f"size,site,code,pet\n{rows}")
+    typed = rows.replace("cat", "Cat", 1).replace("dog", "dog.", 1).replace("Lake", "LAKE", 1)
+    (tmp_path / "typed.csv").write_text(f"size,site,code,pet\n{typed}")
+    clean, data = load(tmp_path / "clean.csv", "pet"), load(tmp_path / "typed.csv", "pet")
+    assert (data.fingerprint, data.description) == (clean.fingerprint, clean.description)
+    assert "Cat as cat" in capsys.readouterr().err
+    assert load(tmp_path / "clean.csv", "code").description["classes"] == ["A", "a"]

@@ -18,7 +18,7 @@ def test_a_healthy_device_gets_a_clean_bill(tmp_path):
     [
         ({"load_abort": True}, {"import tensorflow": "plugin_load"}),
         pytest.param(
-            {"bad_fusion": True, "missing_addn": True, "oom": {"amount": 512}, "leak": True},
+            {"wrong_relu": True, "missing_addn": True, "oom": {"amount": 512}, "leak": True},
             {
                 "Dense with ReLU": "wrong_result",
                 "int64 sums": "missing_kernel",

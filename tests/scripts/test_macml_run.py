@@ -69,7 +69,7 @@ def test_a_scripts_except_cannot_swallow_a_fault_and_its_own_mlflow_runs_end(tmp
 
 def test_a_predict_loop_outlives_a_leak(tmp_path):
     settings = (*QUIET, "monitor.memory_limit_mb=2000", "fallback.race=false")
-    leak = {"leak": {"relu": 400, "amount": 75}}
+    leak = {"leak": {"step": 244, "relu": 1, "amount": 75}}
     run, printed = macml_run(
         tmp_path, SAMPLES / "workloads.py", "predict_loop", settings=settings, faults=leak
     )

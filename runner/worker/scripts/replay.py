@@ -23,7 +23,7 @@ def seal(guard: Guard, model: keras.Model, call: FitCall, step: int) -> None:
     if stored is None or stored.record["position"]["step"] != step:
         return
     arrays = training_state.capture(model)
-    if (state := keras_stack.global_random_state()) is not None:
+    if (state := keras_stack.global_random_state(create=False)) is not None:
         arrays[_RANDOM] = state.numpy()
     name, keys, *rest = np.random.get_state()
     record = stored.record | {
@@ -43,9 +43,9 @@ def replay(model: keras.Model, call: FitCall, stored: checkpoint.Checkpoint) -> 
         callback.set_params({"verbose": call.verbose, "epochs": call.epochs, "steps": call.train.steps})
     CallbackState(callbacks).restore(stored.record["callbacks"], stored.arrays)
     model.history = history
+    if _RANDOM in stored.arrays and (state := keras_stack.global_random_state(create=True)) is not None:
+        state.assign(stored.arrays[_RANDOM])
     version, words, gauss = stored.record["finished"]["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(tuple(stored.record["finished"]["numpy"]))
-    if _RANDOM in stored.arrays and (state := keras_stack.global_random_state()) is not None:
-        state.assign(stored.arrays[_RANDOM])
     return history
