@@ -56,7 +56,9 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
         # Beside the database, so that the two can be found together from any folder.
         artifacts = database and database.parent / "mlruns" / re.sub(r"\W", "_", name)
         if experiment is None:
-            return client, client.create_experiment(name, artifact_location=artifacts and artifacts.as_uri())
+            # Without this tag the UI opens on its pages for language models, which show no runs.
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            return client, client.create_experiment(name, artifacts and artifacts.as_uri(), kind)
         if database and artifacts:
             _follow_a_move(database, experiment.artifact_location, artifacts)
         return client, experiment.experiment_id

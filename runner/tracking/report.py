@@ -31,6 +31,7 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
         folder / "report.html",
         "run.html.jinja",
         name=hide(job.settings.mlflow.run_name or job.name),
+        job=hide(job.name),
         story=story,
         began=time.strftime("%Y-%m-%d %H:%M", time.localtime(story.started.time)) if story.started else "",
         outcome=sentences.outcome_sentence(story),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from markupsafe import Markup
 from matplotlib.axes import Axes
@@ -60,6 +61,11 @@ def _draw_attempts(axis: Axes, attempts: Sequence[AttemptStory]) -> None:
         axis.annotate(
             ", ".join(labels), (step, 1.55), (3, 0), textcoords="offset points", color=RED, weight="bold"
         )
+    if any(
+        after.first_step < before.last_step and after.device == before.device
+        for before, after in pairwise(attempts)
+    ):
+        axis.set_title("stronger colour: steps made twice", loc="right", weight="normal")
     axis.set(title="Attempts", yticks=[0, 1], yticklabels=["CPU", "GPU"], ylim=(-0.6, 2.3))
 
 
@@ -72,7 +78,7 @@ def _draw_curves(axis: Axes, title: str, curves: Series, scale: float, colours: 
         )
     axis.set_title(title)
     axis.grid(axis="y")
-    axis.set_ylim(bottom=min(0.0, axis.dataLim.y0), top=axis.get_ylim()[1] * 1.05)
+    axis.set_ylim(bottom=min(0.0, axis.dataLim.y0), top=axis.get_ylim()[1] * 1.15)
     axis.yaxis.set_major_locator(MaxNLocator(4))
     if len(curves) > 1:
         axis.legend(loc="lower right", bbox_to_anchor=(1, 0.96), ncols=2, borderaxespad=0)

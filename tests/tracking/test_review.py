@@ -98,6 +98,8 @@ def test_a_browser_finds_the_run_that_fell_back(tmp_path):
         search = page.get_by_placeholder("metrics.rmse")
         search.fill("tags.faults LIKE '%native_crash%'")
         search.press("Enter")
+        expect(page.get_by_text("2 matching runs")).to_be_visible()
+        page.get_by_role("gridcell", name="Sweep of").get_by_role("button").click()
         expect(page.get_by_role("link", name="how=crashes")).to_be_visible()
         expect(page.get_by_role("link", name="how=healthy")).to_have_count(0)
 

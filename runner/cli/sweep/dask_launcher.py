@@ -9,6 +9,7 @@ import io
 import shutil
 import tarfile
 import tempfile
+import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -52,11 +53,9 @@ class DaskLauncher(Launcher):
                 options = {"resources": _ONE_GPU, "priority": -number, "pure": False}
                 running[client.submit(_run_there, _packed(folder), stop.name, **options)] = folder
             while running:
-                try:
-                    distributed.wait(list(running), _LOOK_SECONDS, "FIRST_COMPLETED")
-                except TimeoutError:
-                    if marker.exists():
-                        stop.set()
+                time.sleep(_LOOK_SECONDS)
+                if marker.exists():
+                    stop.set()
                 for future in [future for future in running if future.done()]:
                     _gather(future, running.pop(future))
         return [JobReturn(status=JobStatus.COMPLETED) for _ in places]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from macml.callbacks import events as e
 from macml.runner import machine
 from macml.runner.cli.sweep.progress import Progress
 from macml.runner.cli.sweep.trial import Task, run_trial
+from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
 from macml.runner.ranking import FAILURES_TO_GIVE_UP, shared_error
 from macml.runner.supervisor.interrupts import Interrupts
@@ -71,8 +73,13 @@ class Launched:
         else:
             launcher = Plugins.instance().instantiate_launcher(self._context, task, config)
         where = [f"hydra.sweep.dir={quoted(self._folder)}", "hydra.output_subdir=null"]
-        for result in launcher.launch([[*where, f"hydra.sweep.subdir={quoted(n)}"] for n in names], 0):
-            result.return_value  # noqa: B018  Reading it raises what the task raised.
+        try:
+            for result in launcher.launch([[*where, f"hydra.sweep.subdir={quoted(n)}"] for n in names], 0):
+                result.return_value  # noqa: B018  Reading it raises what the task raised.
+        except BadInput:
+            raise
+        except Exception as error:  # A pool or a cluster has broken. What it finished is in the folder.
+            print(f"The launcher failed: {type(error).__name__}: {error}", file=sys.stderr)
 
     def _threads(self, trials: int) -> int | None:
         if not self._at_once or "TF_NUM_INTRAOP_THREADS" in os.environ:
