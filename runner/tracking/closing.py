@@ -34,7 +34,7 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     }
     print_rows(console, rows | mlflow_rows(story.tracked, mlflow_problem, folder))
     if finished and story.exported and "fusion_off" in story.attempts[-1].remedies:
-        say(console, "To use model.keras safely on this GPU outside macml, begin with:")
+        say(console, "\nTo use model.keras safely on this GPU outside macml, begin with:")
         say(console, sentences.FUSION_OFF_LINES, "dim")
     print_cause(story)
 

@@ -28,7 +28,9 @@ _HEADLINES = {
     FaultKind.UNKNOWN: "an op failed on the GPU",
 }
 _LONGEST_QUOTE = 180
-_CLUTTER = re.compile(r"^the worker was ended by |^\(\d\) [A-Z_]+: |^\w+Error: | \[Op:.*|\S*/(?=\S+[:,])")
+_CLUTTER = re.compile(
+    r"^the worker was ended by |^\(\d\) [A-Z_]+: |^\w+Error: | \[Op:.*|: NOT_FOUND: .*|\S*/(?=\S+[:,])"
+)
 
 
 def fault_sentence(fault: Fault) -> str:

@@ -43,7 +43,7 @@ class SweepTerminal:
             self._say_once(event.text)
         elif isinstance(event, e.PlanChanged):
             told = f"{sentences.fault_sentence(event.fault)} {sentences.remedy_sentence(event)}"
-            say(self._console, f"{label}: {told}", "yellow")
+            say(self._console, f"{label}: {told}", "yellow", prose=True)
         elif isinstance(event, e.StepsEnded):
             attempt = story.attempts[-1]
             total = attempt.fit.total_steps if attempt.fit else None

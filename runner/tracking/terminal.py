@@ -23,11 +23,13 @@ _PLAIN_LINE_SECONDS = 30.0
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
-def say(console: Console, text: str, style: str = "") -> None:
-    """Print text as text: no markup, no escape codes, no wrapping that would break a pasted path."""
+def say(console: Console, text: str, style: str = "", *, prose: bool = False) -> None:
+    """Print text as text, with no markup or escape codes. Only `prose` is wrapped, since a path may be pasted."""
     # A closed pipe or a lost terminal is no reason to end a run.
     with contextlib.suppress(OSError, SystemExit):
-        console.print(Text(_CONTROL.sub("", text), style=style), soft_wrap=True)
+        console.print(
+            Text(_CONTROL.sub("", text), style=style), soft_wrap=not (prose and console.is_terminal)
+        )
 
 
 class _Console(Console):
@@ -74,9 +76,9 @@ class Terminal:
             case e.Printed():
                 self._pass_on(event)
             case e.Notice():
-                say(self._console, event.text, "cyan")
+                say(self._console, event.text, "cyan", prose=True)
             case e.PlanChanged():
-                say(self._console, sentences.fault_sentence(event.fault), "yellow")
+                say(self._console, sentences.fault_sentence(event.fault), "yellow", prose=True)
                 say(self._console, sentences.remedy_sentence(event), "bold")
             case e.AttemptStarted():
                 self._set_bar("starting", "importing TensorFlow")
@@ -145,7 +147,7 @@ class Terminal:
 def progress_bar(console: Console, *, above_prints: bool = False) -> Progress:
     return Progress(
         TextColumn("{task.description}", style="bold", markup=False),
-        BarColumn(bar_width=16),
+        BarColumn(16, style="dim", complete_style="blue", pulse_style="blue"),
         TextColumn("{task.fields[status]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
         console=console,
         transient=True,

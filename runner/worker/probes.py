@@ -114,7 +114,7 @@ def _speed(width: int, rows: int, pulse: Pulse) -> Fault | str:
 
 def _memory(pulse: Pulse) -> Fault | str:
     """A cache fills and levels off, so only growth in the last stretches counts."""
-    work, sizes = _Workload(pulse, _dense), []
+    work, sizes = _Workload(pulse, _dense), list[float]()
     deadline, stretch = time.monotonic() + 10, 1
     while len(sizes) < 4 or (len(sizes) < 12 and time.monotonic() < deadline and sizes[-1] - sizes[0] < 500):
         for _ in range(stretch):

@@ -30,7 +30,8 @@ def as_call(model: Any, given: Mapping[str, Any], index: int, nan_is_fatal: bool
         if parts and isinstance(parts[0], Iterator) and steps is None and epochs > 1:
             raise ValueError("a generator of unknown length cannot be read for several epochs")
     # It follows the script's own seed, and draws nothing from it.
-    seed = zlib.crc32(repr(np.random.get_state()[1:3]).encode()) + index
+    state = np.random.get_state(legacy=False)["state"]
+    seed = zlib.crc32(state["key"].tobytes()) + state["pos"] + index
     train = _batches(training, given["batch_size"], given["steps_per_epoch"], bool(given["shuffle"]), seed)
     held_out = None
     if validation:

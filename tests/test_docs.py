@@ -1,0 +1,84 @@
+"""The manual against the code. A block marked `sh` or `python` under docs/ is run; a bare one is a sketch."""
+
+import dataclasses
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness import command
+from macml.configs import data_types, model_types, schema
+from macml.runner.policy.plan import REMEDIES, RESTARTS
+from macml.runner.tracking.secrets import flatten
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples" / "README.md"]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_the_table_of_keys_is_the_schema():
+    rows = re.findall(r"^\| `([\w.]+)` \| `(.+?)` \|", page("configs").partition("## Keys")[2], re.MULTILINE)
+    defaults = flatten(dataclasses.asdict(schema.Config()))
+    assert {key: yaml.safe_load(value) for key, value in rows} == {
+        k: v for k, v in defaults.items() if v != "???"
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "types", "prefix"), [("data", data_types, "data."), ("models", model_types, "")]
+)
+def test_every_key_of_a_source_or_model_is_explained(name, types, prefix):
+    keys = {
+        f.name
+        for one in vars(types).values()
+        if dataclasses.is_dataclass(one)
+        for f in dataclasses.fields(one)
+    }
+    assert [key for key in keys - {"name"} if f"`{prefix}{key}`" not in page(name)] == []
+
+
+def test_every_option_and_remedy_is_listed():
+    options = [path.stem for path in ROOT.glob("configs/*/*.yaml")]
+    assert [name for name in options if f"`{name}`" not in page("configs")] == []
+    assert [
+        name for name in REMEDIES | RESTARTS if f"`{name}" not in page("faults").partition("## Remedies")[2]
+    ] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_every_link_leads_somewhere(path):
+    for target in re.findall(r'(?:\]\(|src=")(?!http)([^)"]+)', path.read_text()):
+        file, _, anchor = target.partition("#")
+        found = path.parent / file if file else path
+        assert found.exists(), target
+        assert not anchor or re.search(
+            rf"^#+ {anchor.replace('-', '[ -]')}$", found.read_text(), re.I | re.M
+        ), target
+
+
+@pytest.mark.parametrize("line", "".join(blocks("configs", "sh") + blocks("faults", "sh")).splitlines())
+def test_the_commands_shown_work(tmp_path, line):
+    program, *arguments = shlex.split(line)
+    done = subprocess.run([command(program), *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, bool(done.stdout)) == (0, True), done.stderr
+
+
+@pytest.mark.full
+@pytest.mark.tensorflow
+def test_the_python_shown_works(tmp_path):
+    (program,) = blocks("scripts", "python")
+    check = "print(probabilities.shape, len(history.epoch))"
+    assert subprocess.check_output([sys.executable, "-c", program + check], cwd=tmp_path).endswith(
+        b"(8, 10) 5\n"
+    )
