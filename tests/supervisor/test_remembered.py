@@ -82,3 +82,8 @@ def test_a_damaged_store_starts_afresh_and_a_later_one_is_left_alone():
     remembered.store_path().write_text(later)
     learn("Adam")
     assert remembered.store_path().read_text() == later
+
+
+def test_a_cure_is_kept_although_another_fault_then_ends_on_the_cpu(supervise):
+    supervise("see('optimizer', in_update=True)", "steps(5); see('unknown')", "steps(5)")
+    assert [lesson.remedy for lesson in remembered.lessons()] == ["legacy_optimizer"]

@@ -176,3 +176,11 @@ def test_a_folder_from_a_later_release_says_so(tmp_path):
     (tmp_path / "job.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(BadInput, match="Upgrade"):
         stored_job(tmp_path)
+
+
+def test_the_last_allowed_restart_goes_to_the_cpu(supervise):
+    run = supervise(
+        "steps(5); save(); see('leak')", fallback={"max_restarts": 3}, monitor={"memory_limit_mb": 9999}
+    )
+    assert [attempt["remedies"] for attempt in run.attempts] == [[], ["recycle"], ["recycle"], ["cpu"]]
+    assert (run.exit_status, "fallback.max_restarts=3" in run.screen) == (1, True)
