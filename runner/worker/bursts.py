@@ -6,6 +6,7 @@ twentieth of a second, while the graph, and with it every bit of the result, sta
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +17,9 @@ import tensorflow as tf
 from macml.callbacks import keras_stack
 from macml.runner.data.array_batches import ArrayBatches
 from macml.runner.data.batches import Batches
+from macml.runner.job import Settings
 
-BURST_SECONDS = 0.05
+_BURST_SECONDS = 0.05
 _LOOP_METHODS = ("train_step", "test_step", "make_train_function", "make_test_function")
 _BATCH_HOOKS = [f"on_{kind}batch_{edge}" for kind in ("", "train_", "test_") for edge in ("begin", "end")]
 
@@ -48,7 +50,7 @@ def bursts_of(model: keras.Model, batches: Batches | None, *, training: bool) ->
 class Bursts:
     def __init__(self, model: keras.Model, batches: ArrayBatches, training: bool) -> None:
         self._batches, self._epoch = batches, -1
-        self.seconds_per_step = BURST_SECONDS
+        self._seconds_per_step = _BURST_SECONDS
         cut = batches.cut.get_concrete_function()
         spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, cut.structured_outputs)
         method = model.train_step if training else model.test_step
@@ -74,8 +76,11 @@ class Bursts:
             tf.TensorSpec([None], tf.int64), tf.TensorSpec([3], tf.int64)
         )
 
-    def fitting_into(self, seconds: float) -> int:
-        return max(1, int(seconds / self.seconds_per_step))
+    def next_count(self, settings: Settings) -> int:
+        every, hang = settings.checkpoint.every_seconds, settings.monitor.hang_seconds
+        count = min(_BURST_SECONDS, math.inf if every is None else every) / self._seconds_per_step
+        # A limit on a step's silence must not be met by a burst of steps that are each well within it.
+        return max(1, int(min(count, math.inf if hang is None else hang / 10)))
 
     def run(self, epoch: int, first: int, count: int) -> tuple[int, dict[str, Any]]:
         """Up to `count` steps from batch `first` on. Returns how many were made, and the running metrics."""
@@ -85,7 +90,7 @@ class Bursts:
         end = min(first + count, self._batches.steps)
         index, logs = self._run(self._order, tf.constant([epoch, first, end], tf.int64))
         done = int(index.numpy()) - first
-        self.seconds_per_step = (time.monotonic() - began) / done
+        self._seconds_per_step = (time.monotonic() - began) / done
         return done, {
             name: log.numpy() if log.shape.rank else float(log.numpy()) for name, log in sorted(logs.items())
         }

@@ -37,7 +37,7 @@ class Evaluation:
         done = 0
         while done != batches.steps:
             relay.on_test_batch_begin(done)
-            count, logs = self._bursts.run(0, done, self._bursts.fitting_into(bursts.BURST_SECONDS))
+            count, logs = self._bursts.run(0, done, self._bursts.next_count(self._guard.settings))
             done += count
             relay.on_test_batch_end(done - 1, logs)
         relay.on_test_end(logs)

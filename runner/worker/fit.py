@@ -189,13 +189,12 @@ class _Fit:
         at.trained, at.stopped = True, self._model.stop_training
 
     def _train_in_bursts(self, loop: bursts.Bursts) -> None:
-        at, every = self._at, self._guard.settings.checkpoint.every_seconds
-        seconds = bursts.BURST_SECONDS if every is None else min(bursts.BURST_SECONDS, every)
+        at = self._at
         self._model.reset_metrics()
         self._begin_epoch()
         while not (at.trained or self._model.stop_training):
             self._begin_step()
-            count = min(loop.fitting_into(seconds), self._progress.steps_to_next_point)
+            count = min(loop.next_count(self._guard.settings), self._progress.steps_to_next_point)
             count, logs = loop.run(at.epoch, at.batch, count)
             self._end_step(logs, count)
 

@@ -35,12 +35,15 @@ from macml.runner.tracking.terminal import open_console, say
 
 
 def start(hydra: Hydra, flags: dict[str, str | None], overrides: list[str], config: DictConfig) -> int:
-    folder = Path(config.hydra.sweep.dir).expanduser().absolute()
+    # `data.folds` makes a sweep without `-m`, so the folder may have been named as for a single run.
+    named = {key_of(item) for item in overrides} & {"hydra.run.dir", "hydra.sweep.dir"}
+    where = config.hydra.run if named == {"hydra.run.dir"} else config.hydra.sweep
+    folder = Path(where.dir).expanduser().absolute()
     if holds_a_sweep(folder):
         raise BadInput(f"{folder} holds another sweep. Go on with resume={folder}, or choose another folder.")
     check_unused(folder, "hydra.sweep.dir")
     flags = {name: value and _absolute_if_folder(name, value) for name, value in flags.items()}
-    kept = [item for item in overrides if key_of(item) != "hydra.sweep.dir"]
+    kept = [item for item in overrides if key_of(item) not in named]
     sweep = Sweep(uuid.uuid4().hex, "", time.time(), str(Path.cwd()), flags, kept)
     existed = folder.exists()
     try:
