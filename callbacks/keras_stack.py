@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import keras
@@ -84,6 +84,13 @@ def replace_update_step(cls: type, update: Callable[[Any, Any, Any, Any], None])
 def stock_update(update_step: Any, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
     """Call an `update_step` that `replace_update_step` has replaced."""
     update_step(optimizer, gradient, variable, *([rate] if KERAS_3 else []))
+
+
+def settle_direction(callback: keras.callbacks.Callback) -> None:
+    """Keras 3 decides at the first epoch's end whether lower is better, and then flips the sign of `min_delta`."""
+    if KERAS_3 and getattr(callback, "monitor_op", ...) is None and hasattr(callback, "_set_monitor_op"):
+        with suppress(ValueError):  # Keras raises it again when it needs the answer.
+            callback._set_monitor_op()
 
 
 def finalize_weights(model: keras.Model) -> None:

@@ -172,9 +172,12 @@ class Story:
         """The CPU failed the same way, so the same failures just before were the user's all along."""
         for attempt in reversed(self.attempts[:-1]):
             fault = attempt.fault
-            if fault is None or not (
-                (fault.diverged and on_cpu.diverged)
-                or (fault.kind in _JUDGED_BY_THE_CPU and fault.op == on_cpu.op and fault.step == on_cpu.step)
+            if fault is None:
+                return
+            # The CPU's step is that of its burst, which may have begun a little earlier.
+            no_further = (on_cpu.step or 0) <= (fault.step or 0)
+            if not (
+                (fault.diverged and on_cpu.diverged) or (fault.kind in _JUDGED_BY_THE_CPU and no_further)
             ):
                 return
             attempt.fault = replace(fault, kind=FaultKind.USER_ERROR)

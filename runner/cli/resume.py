@@ -36,7 +36,7 @@ def with_overrides(job: Job, overrides: list[str]) -> Job:
         if key not in allowed:
             known = key in dotted_keys(job.arguments)
             raise BadInput(
-                f"{key} cannot be set here.{'' if known else suggestion(key, allowed, 0)} Only "
+                f"{key} cannot change here.{'' if known else suggestion(key, allowed, 0)} Only "
                 f"{'train.epochs, ' * (job.entry == 'train')}device, debug, fallback.*, monitor.*, checkpoint.* "
                 "and mlflow.* can."
             )

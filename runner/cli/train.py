@@ -130,3 +130,7 @@ def _on_a_folder(flags: argparse.Namespace) -> int:
         raise BadInput(f"{key}= takes one folder and no flags: macml-train {key}=RUN_DIR [KEY=VALUE ...]")
     folder, rest = existing_path(key, path.strip("'\"")), [i for i in flags.overrides if i not in chosen]
     return stored.resume(folder, rest) if key == "resume" else stored.log_again(folder, rest)
+
+
+if __name__ == "__main__":
+    main()

@@ -55,7 +55,8 @@ class Bursts:
         spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, cut.structured_outputs)
         method = model.train_step if training else model.test_step
         xla = keras_stack.uses_xla(model)
-        step = tf.function(lambda batch: method(batch), jit_compile=xla).get_concrete_function(spec)
+        self._step = tf.function(lambda batch: method(batch), input_signature=[spec], jit_compile=xla)
+        step = self._step.get_concrete_function()
 
         def run(order: tf.Tensor, place: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
             epoch, first, end = tf.unstack(place)
@@ -88,9 +89,21 @@ class Bursts:
             self._epoch, self._order = epoch, tf.constant(self._batches.order(epoch), tf.int64)
         began = time.monotonic()
         end = min(first + count, self._batches.steps)
-        index, logs = self._run(self._order, tf.constant([epoch, first, end], tf.int64))
+        try:
+            index, logs = self._run(self._order, tf.constant([epoch, first, end], tf.int64))
+        except tf.errors.OpError as error:
+            raise self._outside_the_loop(epoch, range(first, end)) or error from None
         done = int(index.numpy()) - first
         self._seconds_per_step = (time.monotonic() - began) / done
         return done, {
             name: log.numpy() if log.shape.rank else float(log.numpy()) for name, log in sorted(logs.items())
         }
+
+    def _outside_the_loop(self, epoch: int, indices: range) -> Exception | None:
+        """The same error from a single step, where TensorFlow can still name the user's own line."""
+        try:
+            for index in indices:
+                self._step(self._batches.cut(self._order, epoch, index))
+        except tf.errors.OpError as error:
+            return error
+        return None

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from macml.callbacks.keras_stack import settle_direction
 from macml.runner.files import replacing
 
 _SCALARS = (type(None), bool, int, float, str)
@@ -42,6 +43,7 @@ class CallbackState:
     def restore(self, records: list[dict[str, Any]], arrays: dict[str, np.ndarray]) -> None:
         for callback, record in zip(self._callbacks, records, strict=False):
             if type(callback).__name__ == record["class"]:
+                settle_direction(callback)
                 vars(callback).update(
                     {name: _unpack(value, arrays) for name, value in record["state"].items()}
                 )

@@ -16,7 +16,7 @@ def test_a_store_that_was_down_is_caught_up_later_and_a_replay_adds_nothing(supe
         down = f"http://127.0.0.1:{nobody_listens.getsockname()[1]}"
         run = supervise(*CRASH_THEN_FINISH, mlflow={"tracking_uri": down})
     assert (run.exit_status, run.summary["mlflow_run_id"]) == (0, None)
-    assert "To catch it up: macml-train resume=run" in run.screen
+    assert "To catch it up: macml-train log=run" in run.screen
 
     for _ in range(2):
         run = supervise(*CRASH_THEN_FINISH, resume=True, mlflow={"tracking_uri": "sqlite:///mlflow.db"})

@@ -45,16 +45,17 @@ def start(hydra: Hydra, flags: dict[str, str | None], overrides: list[str], conf
     flags = {name: value and _absolute_if_folder(name, value) for name, value in flags.items()}
     kept = [item for item in overrides if key_of(item) not in named]
     sweep = Sweep(uuid.uuid4().hex, "", time.time(), str(Path.cwd()), flags, kept)
-    existed = folder.exists()
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         with locked(folder):
             return _drive(hydra, config, sweep, folder, [])
     except BadInput:
-        if not existed and not holds_a_sweep(folder):
+        if made and not holds_a_sweep(folder):
             for name in ("multirun.yaml", ".lock"):
                 (folder / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
-                folder.rmdir()
+                for path in made:
+                    path.rmdir()
         raise
 
 
