@@ -75,7 +75,8 @@ def test_the_whole_grid_is_checked_before_anything_is_written(sweep, tmp_path, o
 
 def test_a_resume_skips_continues_reruns_and_grows(sweep):
     first = failing("config['optimizer']['learning_rate'] == 0.1")
-    first += "if config['optimizer']['learning_rate'] == 0.4: steps(5); heard('StepsEnded'); os.kill(os.getppid(), 15); obey()\n"
+    first += "if config['optimizer']['learning_rate'] == 0.4:\n"
+    first += "    steps(5); heard('StepsEnded'); os.kill(os.getppid(), 15); obey()\n"
     run = sweep("-m", f"{RATES},0.5", first=first, mlflow=True)
     assert (run.exit_status, column(run, "status")) == (143, ["finished", "failed", "interrupted", "not run"])
 
