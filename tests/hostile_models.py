@@ -105,7 +105,7 @@ class Misfit(layers.Layer):
     """Shapes that differ only once the step runs."""
 
     def call(self, x):
-        return x + tf.ones([100 + tf.cast(tf.reduce_max(x) > 0, tf.int32), 1])
+        return x + tf.reduce_mean(tf.stop_gradient(x) + tf.ones([100 + tf.cast(x[0, 0] > 0, tf.int32), 1]))
 
     def compute_output_shape(self, shape):
         return shape

@@ -189,7 +189,8 @@ class Supervisor:
                 f"TensorFlow cannot be imported. {cause} Install macml-train again in a fresh environment."
             )
         elif self._remedy == "cpu" and self._story.attempts[-2].was_the_users_fault:
-            cause = f"The CPU fails the same way, so the cause is in the model or its data. {cause}"
+            where = f", at layer {fault.layers[0]}" if fault.layers else ""
+            cause = f"The CPU fails the same way, so the cause is in the model or its data{where}. {cause}"
         if isinstance(verdict, GiveUp) and verdict.reason:
             cause += f" {verdict.reason}"
         if error is None:

@@ -7,6 +7,7 @@ while the user's callbacks still see a single training. On the CPU, bursts take 
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -132,7 +133,7 @@ class _Fit:
         self._callbacks.on_train_begin()
         self._callback_state = CallbackState([*self._also, *call.callbacks, model.history])
         self._restore()
-        size = 12 * sum(int(weight.numpy().size) for weight in model.trainable_weights)
+        size = 12 * sum(math.prod(weight.shape) for weight in model.trainable_weights) if model.built else 0
         every, after_fault = self._guard.settings.checkpoint.every_seconds, self._guard.assignment.after_fault
         self._scrutiny.before_first_step(at.step)
         self._interval = checkpoint.Interval(every, after_fault, size, time.monotonic())

@@ -26,7 +26,7 @@ def row(name, *fields, marks=()):
 
 legacy = pytest.mark.legacy
 ROWS = [
-    row("xla", {}, [], ["xla_unsupported"], "gpu", ["xla_off"], marks=legacy),
+    row("xla", {}, ["train.jit_compile=true"], ["xla_unsupported"], "gpu", ["xla_off"], marks=legacy),
     row(
         "own xla",
         {},

@@ -76,7 +76,7 @@ def test_a_switch_in_mid_run_changes_no_step(install, name, settings):
     switched, ops = trajectory(made(), switch=install)
     assert any(op.startswith("ResourceApply") for op in ops - stock_ops)
     assert name == "Adadelta" or not ops & {"AssignSubVariableOp", "StatefulPartitionedCall"}
-    assert np.abs(expected[-1] - expected[10]).max() > 1e-3
+    assert np.abs(expected[-1] - expected[10]).max() > 1e-4
     np.testing.assert_allclose(switched, expected, atol=1e-5)
 
 

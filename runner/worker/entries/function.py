@@ -43,7 +43,7 @@ def rebuild(build_model: Any, result: dict[str, Any]) -> tuple[keras.Model, kera
     """In the caller's process, which must not be brought down, and so on the CPU."""
     with tf.device("/CPU:0"):
         model = build_model()
-        if len(model.get_weights()) != len(result["weights"]):
+        if not model.built or len(model.get_weights()) != len(result["weights"]):
             model(tf.nest.map_structure(np.asarray, result["inputs"]))
         model.set_weights(result["weights"])
     history = model.history = keras.callbacks.History()

@@ -66,7 +66,7 @@ def _batches(parts: Any, size: int | None, steps: int | None, shuffle: bool, see
     ):
         steps = count
     parts = parts if is_stream(parts[0]) else [_as_keras_reads(part) for part in parts]
-    return as_batches(*parts, batch_size=size, shuffle=shuffle, seed=seed, steps=steps, any_shape=False)
+    return as_batches(*parts, batch_size=size, shuffle=shuffle, seed=seed, steps=steps)
 
 
 def _as_keras_reads(part: Any) -> Any:
