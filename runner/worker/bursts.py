@@ -53,9 +53,14 @@ class Bursts:
         self._seconds_per_step = _BURST_SECONDS
         cut = batches.cut.get_concrete_function()
         spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, cut.structured_outputs)
-        method = model.train_step if training else model.test_step
+
+        def on_batch(
+            batch: Any,
+        ) -> Any:  # By name: TensorFlow cannot quote the user's line from inside a lambda.
+            return model.train_step(batch) if training else model.test_step(batch)
+
         xla = keras_stack.uses_xla(model)
-        self._step = tf.function(lambda batch: method(batch), input_signature=[spec], jit_compile=xla)
+        self._step = tf.function(on_batch, input_signature=[spec], jit_compile=xla)
         step = self._step.get_concrete_function()
 
         def run(order: tf.Tensor, place: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:

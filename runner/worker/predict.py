@@ -144,7 +144,11 @@ class GuardedPredict:
 
 def compiled_predict(model: keras.Model) -> Callable[[Any], Any]:
     """`model.predict` builds a data pipeline on every call, which costs a hundred times a small batch."""
-    return tf.function(lambda x: model.predict_step((x,)), reduce_retracing=True)
+
+    def on_batch(x: Any) -> Any:
+        return model.predict_step((x,))
+
+    return tf.function(on_batch, reduce_retracing=True)
 
 
 def in_parts(batch: Any, parts: int) -> list[Any]:

@@ -26,7 +26,7 @@ def row(name, *fields, marks=()):
 
 legacy = pytest.mark.legacy
 ROWS = [
-    row("xla", {}, ["train.jit_compile=true"], ["xla_unsupported"], "gpu", ["xla_off"], marks=legacy),
+    row("xla", {}, [], ["xla_unsupported"], "gpu", ["xla_off"]),
     row(
         "own xla",
         {},
@@ -34,6 +34,7 @@ ROWS = [
         ["xla_unsupported"],
         "gpu",
         ["xla_off"],
+        marks=legacy,
     ),
     row(
         "optimizer",
