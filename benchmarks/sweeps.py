@@ -2,9 +2,18 @@
 
 import argparse
 import time
+from functools import partial
 
 import psutil
 from workbench import harness, scratch, verdict
+
+WITH_SCRIPTED_WORKERS = """
+import os, scripted_worker
+from macml.runner.cli import train
+from macml.runner.supervisor import process
+process._START, os.environ["SCRIPT"] = scripted_worker.START, "steps(50); export()"
+train.main()
+"""
 
 
 def hostile_grid(cwd):
@@ -31,21 +40,30 @@ def hostile_grid(cwd):
     return (run.exit_status, finished, faults.count("user_error")) == (1, 23, 1) and paid_once
 
 
-def tiny_trials(cwd):
-    tiny = ["seed=range(100)", "train.epochs=1", "data.limit=32", "device=cpu"]
-    process, sizes = harness.start(cwd, "-m", "hydra.sweep.dir=run", *tiny), {}
+def tiny_trials(cwd, scripted=False):
+    """Scripted workers spare each trial the import of TensorFlow. The supervisor does all that it otherwise does."""
+    tiny = ["-m", "hydra.sweep.dir=run", "seed=range(100)", "train.epochs=1", "data.limit=32", "device=cpu"]
+    program = {"program": "python"} if scripted else {}
+    process, sizes = harness.start(cwd, *["-c", WITH_SCRIPTED_WORKERS] * scripted, *tiny, **program), {}
     while process.poll() is None:
         sizes.setdefault(
             len(list(cwd.glob("run/*/report.html"))), psutil.Process(process.pid).memory_info().rss / 2**20
         )
         time.sleep(0.2)
     print("The supervisor's MB, by trials done:", {done: round(sizes[done]) for done in (10, 25, 50, 75, 99)})
+    print((cwd / "screen.txt").read_text()[-600:])
     return process.returncode == 0 and sizes[99] < 1.1 * sizes[10]
 
 
 if __name__ == "__main__":
-    benchmarks = {"grid": hostile_grid, "memory": tiny_trials}
+    benchmarks = {
+        "grid": hostile_grid,
+        "memory": tiny_trials,
+        "scripted": partial(tiny_trials, scripted=True),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=benchmarks, action="append")
     with scratch() as folder:
-        verdict(all([benchmarks[name](folder / name) for name in parser.parse_args().only or benchmarks]))  # noqa: C419
+        verdict(
+            all([benchmarks[name](folder / name) for name in parser.parse_args().only or ["grid", "memory"]])
+        )  # noqa: C419

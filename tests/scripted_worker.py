@@ -25,7 +25,11 @@ class Actor:
     def __init__(self, link, assignment):
         self.link, self.folder, self.scores = link, Path(assignment.folder), {}
         self.step = max((step for _, step in checkpoint_files.on_disk(self.folder)), default=0)
-        link.send(e.PlanApplied(assignment.plan.device, assignment.plan.remedies, {}, assignment.threads))
+        link.send(
+            e.PlanApplied(
+                assignment.plan.device, assignment.plan.remedies, {"keras": "3.0"}, assignment.threads
+            )
+        )
         link.send(e.FitStarted(0, self.step, 100_000, 1, 100_000, 32))
 
     def steps(self, count, seconds=0.001):
@@ -70,6 +74,11 @@ class Actor:
         self.save()
         self.link.send(e.FitEnded(self.step, {"loss": 1 / max(1, self.step), **self.scores}))
         self.link.send(e.JobEnded(finished=True))
+
+    def export(self):
+        (self.folder / "model.keras").write_bytes(os.urandom(100_000))
+        spec = [{"name": "x", "shape": [None, 8], "dtype": "float32"}]
+        self.link.send(e.ModelExported({"inputs": spec, "outputs": spec}))
 
     def fail(self, message, origin="python"):
         self.link.leave(e.ErrorRaised(origin, message))
