@@ -64,6 +64,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=benchmarks, action="append")
     with scratch() as folder:
-        verdict(
-            all([benchmarks[name](folder / name) for name in parser.parse_args().only or ["grid", "memory"]])
-        )  # noqa: C419
+        met = [benchmarks[name](folder / name) for name in parser.parse_args().only or ["grid", "memory"]]
+    verdict(all(met))
