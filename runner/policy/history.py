@@ -17,6 +17,7 @@ class Attempt:
     """What began it: the answer to the fault before."""
     alive: bool = False
     """The worker could go on in spite of the fault."""
+    first_step: int = 0
     steps_done: int = 0
     steps_kept: int = 0
     """Those that a checkpoint holds, or will hold once a live worker is stopped."""

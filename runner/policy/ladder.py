@@ -125,7 +125,7 @@ LADDER: dict[Kind, tuple[Rung, ...]] = {
 }
 
 _HELP_ON_CPU = ("xla_off", "micro_batch", "recycle", "retry")
-_MAY_PASS = (Kind.NATIVE_CRASH, Kind.COMMAND_BUFFER, Kind.HANG)
+MAY_PASS = (Kind.NATIVE_CRASH, Kind.COMMAND_BUFFER, Kind.HANG)
 
 
 def next_plan(history: History, rules: Rules) -> Verdict:
@@ -153,7 +153,7 @@ def next_plan(history: History, rules: Rules) -> Verdict:
             return _taking(remedy, history)
     if only_a_guess:
         return Tolerate()
-    if last.fault.kind in _MAY_PASS and _fruitless_attempts(history) < MOST_FRUITLESS_ATTEMPTS:
+    if last.fault.kind in MAY_PASS and _fruitless_attempts(history) < MOST_FRUITLESS_ATTEMPTS:
         return _taking("retry", history)
     return GiveUp(_why_none_is_left(last, rules))
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import signatures
 from macml.runner.policy.history import Attempt, History
+from macml.runner.policy.ladder import MAY_PASS
 from macml.runner.policy.plan import Plan, name_of
 
 _WHOLE_JOB = ("model", "optimizer", "data", "batch_size")
@@ -65,4 +66,13 @@ def _will_come_again(attempt: Attempt, history: History) -> bool:
         return True
     if fault.kind in _CERTAIN and signatures.find(fault.evidence, among=frozenset(_CERTAIN)):
         return True
-    return sum(other.fault.kind is fault.kind for other in history) >= 2
+    others = [other for other in history if other is not attempt and other.fault.kind is fault.kind]
+    if fault.kind in MAY_PASS and len(others) == 1:
+        return _at_the_same_point(attempt, others[0])  # Twice at random may be bad luck.
+    return bool(others)
+
+
+def _at_the_same_point(one: Attempt, other: Attempt) -> bool:
+    """At one step of the run, or about as far into each process."""
+    near, far = sorted((attempt.fault.step or 0) - attempt.first_step for attempt in (one, other))
+    return one.fault.step == other.fault.step or far - near <= max(3, far / 10)

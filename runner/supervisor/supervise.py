@@ -138,6 +138,7 @@ class Supervisor:
             fault,
             self._remedy,
             alive,
+            first_step=attempt.first_step,
             steps_done=attempt.steps_done,
             steps_kept=attempt.steps_done if can_save else attempt.steps_kept,
             steps_left=None if attempt.fit and attempt.fit.fit else attempt.steps_left,

@@ -87,3 +87,8 @@ def test_a_damaged_store_starts_afresh_and_a_later_one_is_left_alone():
 def test_a_cure_is_kept_although_another_fault_then_ends_on_the_cpu(supervise):
     supervise("see('optimizer', in_update=True)", "steps(5); see('unknown')", "steps(5)")
     assert [lesson.remedy for lesson in remembered.lessons()] == ["legacy_optimizer"]
+
+
+def test_two_crashes_at_unrelated_steps_do_not_ban_the_gpu(supervise):
+    run = supervise(CRASH, "steps(40); os.abort()", "steps(5)")
+    assert (run.final_plan[0], remembered.lessons()) == ("cpu", [])
