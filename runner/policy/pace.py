@@ -8,6 +8,8 @@ from collections import deque
 LONG_RUN_SECONDS = 60.0
 """A shorter run is not worth a race."""
 WORTH_MOVING = 1.5
+BEYOND_DOUBT = 5.0
+"""No noise in timing explains such a ratio."""
 NOISE = 1.15
 """Paces closer than this ratio count as equal."""
 

@@ -101,6 +101,7 @@ class Supervisor:
                 self._judge,
                 lambda: self._review.look_at(story.attempts[-1]),
                 lambda: self._workers.prepare(plan),
+                lambda: self._workers.prepare(plan.adding("cpu")),
             )
             with (
                 contextlib.closing(AttemptLog(log_path(self._journal.folder, number))) as log,

@@ -12,7 +12,7 @@ from macml.callbacks.events import Fault, FaultKind
 from macml.runner import machine
 from macml.runner.policy.diagnosis import Evidence, diagnose
 from macml.runner.policy.ladder import Tolerate, Verdict
-from macml.runner.policy.pace import LONG_RUN_SECONDS
+from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS
 from macml.runner.protocol import GO_ON, STOP, Activity, Assignment
 from macml.runner.supervisor.attempt_log import AttemptLog
 from macml.runner.supervisor.interrupts import Interrupts
@@ -48,6 +48,7 @@ class Referee:
     judge: Callable[[Fault], Verdict]
     review_pace: Callable[[], Fault | None]
     prepare_standby: Callable[[], None]
+    prepare_for_cpu: Callable[[], None]
 
 
 class Watch:
@@ -107,6 +108,8 @@ class Watch:
                 self._fitting = isinstance(event, e.FitStarted)
             case e.DeviceTimed(device="cpu", part="gradients"):
                 self._cpu_timed = event
+            case e.DeviceTimed(device="gpu", part="gradients") if self._will_lose_the_race(event.seconds):
+                self._referee.prepare_for_cpu()
             case e.FaultSeen():
                 self._on_fault(event.fault)
                 self._worker.tell(GO_ON)  # It waits for an answer; any `stop` has gone before.
@@ -117,6 +120,13 @@ class Watch:
                 self._ending = replace(self._ending, error=event)
             case e.JobEnded():
                 self._job_ended = event
+
+    def _will_lose_the_race(self, gpu_seconds: float) -> bool:
+        cpu, left = self._cpu_timed, self._attempt.steps_left
+        is_long = left is None or left * gpu_seconds > LONG_RUN_SECONDS
+        return (
+            self._assignment.race and is_long and cpu is not None and gpu_seconds > BEYOND_DOUBT * cpu.seconds
+        )
 
     def _on_steps(self, event: e.StepsEnded) -> None:
         if (fault := self._referee.review_pace()) is not None:

@@ -29,6 +29,8 @@ class Workers:
         return self._start(plan)
 
     def prepare(self, plan: Plan) -> None:
+        if self._standby is not None and self._standby.launch != Launch.of(plan):
+            self.close()
         if self._standby is None and psutil.virtual_memory().available > _SPARE_MEMORY_BYTES:
             self._standby = self._start(plan)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import tensorflow as tf
 from macml.callbacks.events import DeviceTimed, Fault, FaultKind, FaultSeen, Notice
 from macml.callbacks.twin import cpu_twin
 from macml.runner.data.batches import Batches
-from macml.runner.policy.pace import LONG_RUN_SECONDS, WORTH_MOVING, Pace, duration
+from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS, WORTH_MOVING, Pace, duration
 from macml.runner.protocol import Activity
 from macml.runner.worker import micro_batch
 from macml.runner.worker.guard import Guard
@@ -41,9 +42,13 @@ class Race:
         self._warm = True
         left = self._steps_left()
         # With no forecast to go by, a run shows that it is long by lasting.
-        if not self._gpu.is_settled(_MEASURE_SECONDS if left is not None else LONG_RUN_SECONDS / 3):
-            return False
+        settled = self._gpu.is_settled(_MEASURE_SECONDS if left is not None else LONG_RUN_SECONDS / 3)
         gpu = self._gpu.seconds_per_step or 0.0
+        # One warm step will do where it only confirms what the parity check has timed.
+        timed = self.gradient_seconds
+        confirmed = min(gpu, timed.get("gpu", 0.0)) > BEYOND_DOUBT * timed.get("cpu", math.inf)
+        if not (settled or (confirmed and left is not None)):
+            return False
         if left is None or left * gpu > LONG_RUN_SECONDS or self._in_a_long_loop:
             self._run(gpu, epoch)
         return True
