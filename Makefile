@@ -4,7 +4,7 @@ BIN := .venv/bin
 LEGACY := .venv-legacy/bin
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: run quick test test-full lint clean
+.PHONY: run quick test test-full test-metal bench lint clean bytecode
 
 run: .venv/ready
 	$(BIN)/macml-train $(ARGS)
@@ -12,7 +12,7 @@ run: .venv/ready
 quick: .venv/ready
 	$(BIN)/python $(PYTEST) -m "not tensorflow and not full"
 
-test: .venv/ready .venv-legacy/ready
+test: .venv/ready .venv-legacy/ready bytecode
 	$(BIN)/python $(PYTEST) -m "not full"
 	$(LEGACY)/python $(PYTEST) -m "legacy and not full"
 
@@ -20,6 +20,14 @@ test-full: test
 	$(UV) pip install --quiet --python .venv --compile-bytecode --editable ".[test-full]"
 	$(BIN)/python $(PYTEST) -m full
 	$(LEGACY)/python $(PYTEST) -m "legacy and full"
+
+# On the GPU that TensorFlow finds. tests/metal is no part of the other targets.
+test-metal: .venv/ready bytecode
+	$(BIN)/python -m pytest -q tests/metal/checks.py
+
+# make bench ARGS="--only startup --rounds 5"
+bench: .venv/ready bytecode
+	PYTHONPATH=benchmarks $(BIN)/python -m speed $(ARGS)
 
 lint: .venv/ready build/types
 	$(BIN)/ruff check .
@@ -29,6 +37,10 @@ lint: .venv/ready build/types
 
 clean:
 	rm -rf .venv .venv-legacy build *.egg-info
+
+# Hundreds of processes import the source, and PYTHONDONTWRITEBYTECODE would have each compile it.
+bytecode: .venv/ready
+	$(BIN)/python -m compileall -q runner callbacks configs
 
 build/uv/bin/uv:
 	python3 -m venv build/uv

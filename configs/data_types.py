@@ -1,24 +1,37 @@
 """The keys of each data source. docs/data.md explains them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from omegaconf import MISSING
+
+from macml.configs.limits import (
+    Amount,
+    Count,
+    Existing,
+    OneOf,
+    Range,
+    Seed,
+    Share,
+    Whole,
+)
+
+Task = Annotated[str, OneOf("auto", "classification", "regression")]
 
 
 @dataclass
 class Source:
     _target_: str = MISSING
-    validation: float | None = None
+    validation: Share | None = None
     """A fraction. `None` takes the source's own held-out part, or else a fifth."""
-    test: float = 0.0
-    limit: int | None = None
-    split_seed: int = 0
+    test: Share = 0.0
+    limit: Count | None = None
+    split_seed: Seed = 0
     """Apart from `seed`, so that runs with different seeds are judged on the same examples."""
-    folds: int | None = None
+    folds: Annotated[int, Range("at least 2", lambda value: value >= 2)] | None = None
     fold: int | None = None
     """The one to validate on, from 0. Without it, `folds` makes a sweep over all of them."""
-    splitter: str = "auto"
+    splitter: Annotated[str, OneOf("auto", "kfold", "stratified", "group", "time")] = "auto"
 
 
 @dataclass
@@ -30,38 +43,38 @@ class Bundled(Source):
 @dataclass
 class Published(Source):
     name: str = MISSING
-    root: str | None = None
+    root: Existing | None = None
     url: str | None = None
     """A mirror of the folder that holds the official files."""
-    crop_padding: int = 0
+    crop_padding: Whole = 0
     flip: bool = False
 
 
 @dataclass
 class Images(Source):
     _target_: str = "macml.runner.data.images.load"
-    root: str = MISSING
-    size: list[int] | None = None
-    channels: int = 3
-    crop_padding: int = 0
+    root: Existing = MISSING
+    size: list[Count] | None = None
+    channels: Annotated[int, OneOf(1, 3)] = 3
+    crop_padding: Whole = 0
     flip: bool = False
     skip_broken: bool = False
-    cache_limit_gb: float = 8.0
+    cache_limit_gb: Amount = 8.0
 
 
 @dataclass
 class Tabular(Source):
-    path: str = MISSING
+    path: Existing = MISSING
     target: Any = MISSING
     """A column, or a list of them."""
-    task: str = "auto"
+    task: Task = "auto"
     id: str | None = None
     group: str | None = None
     time: str | None = None
     delimiter: str | None = None
-    decimal: str | None = None
+    decimal: Annotated[str, OneOf(".", ",")] | None = None
     encoding: str | None = None
-    header_row: int | None = None
+    header_row: Count | None = None
     date_format: str | None = None
     drop_unlabelled: bool = False
 
@@ -72,16 +85,16 @@ class Table(Tabular):
     features: list[str] | None = None
     drop: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
-    max_categories: int = 100
+    max_categories: Count = 100
 
 
 @dataclass
 class Series(Table):
     _target_: str = "macml.runner.data.series.load"
-    window: int = 24
-    horizon: int = 1
-    stride: int = 1
-    split_by: str = "time"
+    window: Count = 24
+    horizon: Whole = 1
+    stride: Count = 1
+    split_by: Annotated[str, OneOf("time", "group")] = "time"
 
 
 @dataclass
@@ -89,24 +102,24 @@ class Text(Tabular):
     _target_: str = "macml.runner.data.text.load"
     target: Any = None
     text: str | None = None
-    length: int = 128
-    vocabulary_size: int = 20_000
-    vocabulary: str | None = None
+    length: Count = 128
+    vocabulary_size: Count = 20_000
+    vocabulary: Existing | None = None
     lowercase: bool = True
 
 
 @dataclass
 class Arrays(Source):
     _target_: str = "macml.runner.data.arrays.load"
-    path: str = MISSING
-    labels: str | None = None
-    groups: str | None = None
-    task: str = "auto"
+    path: Existing = MISSING
+    labels: Existing | None = None
+    groups: Existing | None = None
+    task: Task = "auto"
 
 
 @dataclass
 class CustomData(Source):
-    task: str = "auto"
+    task: Task = "auto"
     classes: list[str] | None = None
-    steps: int | None = None
-    validation_steps: int | None = None
+    steps: Count | None = None
+    validation_steps: Count | None = None

@@ -1,8 +1,21 @@
 """The keys of each model. docs/models.md explains them."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from omegaconf import MISSING
+
+from macml.configs.limits import (
+    Amount,
+    Count,
+    Existing,
+    Exists,
+    OneOf,
+    Range,
+    Share,
+)
+
+Depth = Annotated[int, Range("6n + 2, such as 8, 20, 32 or 56", lambda value: value >= 8 and value % 6 == 2)]
 
 
 @dataclass
@@ -13,71 +26,78 @@ class Model:
 @dataclass
 class Mlp(Model):
     _target_: str = "macml.runner.models.mlp.build"
-    units: int = 128
-    layers: int = 2
+    units: Count = 128
+    layers: Count = 2
     activation: str = "relu"
-    dropout: float = 0.0
+    dropout: Share = 0.0
 
 
 @dataclass
 class Cnn(Model):
     _target_: str = "macml.runner.models.cnn.build"
-    filters: list[int] = field(default_factory=lambda: [32, 64])
-    units: int = 128
-    dropout: float = 0.3
+    filters: list[Count] = field(default_factory=lambda: [32, 64])
+    units: Count = 128
+    dropout: Share = 0.3
 
 
 @dataclass
 class Resnet(Model):
     _target_: str = "macml.runner.models.resnet.build"
-    depth: int = 20
-    width: int = 16
-    weight_decay: float = 1e-4
-    batch_norm_momentum: float = 0.9
+    depth: Depth = 20
+    width: Count = 16
+    weight_decay: Amount = 1e-4
+    batch_norm_momentum: Share = 0.9
+
+
+@dataclass
+class WhitenedCnn(Model):
+    _target_: str = "macml.runner.models.whitened_cnn.build"
+    filters: list[Count] = field(default_factory=lambda: [32, 96, 192])
+    weight_decay: Amount = 1e-3
 
 
 @dataclass
 class Recurrent(Model):
     _target_: str = "macml.runner.models.recurrent.build"
-    cell: str = MISSING
-    units: int = 64
-    layers: int = 1
-    dropout: float = 0.0
+    cell: Annotated[str, OneOf("lstm", "gru", "simple_rnn")] = MISSING
+    units: Count = 64
+    layers: Count = 1
+    dropout: Share = 0.0
     bidirectional: bool = False
 
 
 @dataclass
 class Tcn(Model):
     _target_: str = "macml.runner.models.tcn.build"
-    filters: int = 32
-    kernel_size: int = 3
-    dilations: list[int] = field(default_factory=lambda: [1, 2, 4, 8])
-    dropout: float = 0.0
+    filters: Count = 32
+    kernel_size: Count = 3
+    dilations: list[Count] = field(default_factory=lambda: [1, 2, 4, 8])
+    dropout: Share = 0.0
 
 
 @dataclass
 class Transformer(Model):
     _target_: str = "macml.runner.models.transformer.build"
-    width: int = 64
-    layers: int = 2
-    heads: int = 2
-    dropout: float = 0.1
+    width: Count = 64
+    layers: Count = 2
+    heads: Count = 2
+    dropout: Share = 0.1
 
 
 @dataclass
 class Application(Model):
     _target_: str = "macml.runner.models.application.build"
     name: str = MISSING
-    weights: str | None = "imagenet"
+    weights: Annotated[str, Exists("imagenet")] | None = "imagenet"
     trainable: bool | None = None
     """`None` freezes pretrained weights and trains random ones."""
-    size: int | None = None
+    size: Count | None = None
     augment: bool = False
-    dropout: float = 0.0
+    dropout: Share = 0.0
 
 
 @dataclass
 class Saved(Model):
     _target_: str = "macml.runner.models.saved.build"
-    path: str = MISSING
+    path: Existing = MISSING
     imports: list[str] = field(default_factory=list)

@@ -1,6 +1,14 @@
 """The types of the config keys that steer the supervisor. `None` leaves a choice to its adaptive rule."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from macml.configs.limits import (
+    AT_LEAST_ONE,
+    Amount,
+    Positive,
+    Whole,
+)
 
 
 @dataclass
@@ -10,20 +18,20 @@ class Fallback:
     race: bool = True
     remember: bool = True
     parity: bool = True
-    max_slowdown: float | None = None
-    max_restarts: int | None = None
+    max_slowdown: Annotated[float, AT_LEAST_ONE] | None = None
+    max_restarts: Whole | None = None
     allow_inexact_micro_batch: bool = False
 
 
 @dataclass
 class Monitor:
-    hang_seconds: float | None = None
-    memory_limit_mb: float | None = None
+    hang_seconds: Positive | None = None
+    memory_limit_mb: Positive | None = None
 
 
 @dataclass
 class Checkpoint:
-    every_seconds: float | None = None
+    every_seconds: Amount | None = None
 
 
 @dataclass

@@ -1,54 +1,62 @@
 """The keys that say how a model is trained. docs/configs.md explains them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from omegaconf import MISSING
+
+from macml.configs.limits import (
+    Amount,
+    Count,
+    OneOf,
+    Positive,
+    Share,
+)
 
 
 @dataclass
 class Train:
-    epochs: int = 20
-    batch_size: int = 32
-    keep: str = "last"
+    epochs: Count = 20
+    batch_size: Count = 32
+    keep: Annotated[str, OneOf("last", "best")] = "last"
     monitor: str | None = None
     metrics: list[Any] | None = None
     class_weight: Any = None
-    precision: str = "float32"
+    precision: Annotated[str, OneOf("float32", "mixed_float16", "mixed_bfloat16")] = "float32"
     scale_target: bool = True
     score_test: bool = True
     jit_compile: bool | None = None
-    steps_per_execution: int | None = None
+    steps_per_execution: Count | None = None
 
 
 @dataclass
 class Optimizer:
     _target_: str = MISSING
-    learning_rate: float = 1e-3
-    weight_decay: float | None = None
-    clipnorm: float | None = None
-    global_clipnorm: float | None = None
-    clipvalue: float | None = None
+    learning_rate: Amount = 1e-3
+    weight_decay: Amount | None = None
+    clipnorm: Positive | None = None
+    global_clipnorm: Positive | None = None
+    clipvalue: Positive | None = None
 
 
 @dataclass
 class Adam(Optimizer):
-    beta_1: float = 0.9
-    beta_2: float = 0.999
+    beta_1: Share = 0.9
+    beta_2: Share = 0.999
     epsilon: float = 1e-7
     amsgrad: bool = False
 
 
 @dataclass
 class Sgd(Optimizer):
-    momentum: float = 0.0
+    momentum: Share = 0.0
     nesterov: bool = False
 
 
 @dataclass
 class Rmsprop(Optimizer):
     rho: float = 0.9
-    momentum: float = 0.0
+    momentum: Share = 0.0
     epsilon: float = 1e-7
     centered: bool = False
 
@@ -61,21 +69,21 @@ class Schedule:
 @dataclass
 class Cosine(Schedule):
     _target_: str = "macml.runner.models.schedules.cosine"
-    warmup: float = 0.1
-    final: float = 0.0
+    warmup: Share = 0.1
+    final: Amount = 0.0
 
 
 @dataclass
 class Piecewise(Schedule):
     _target_: str = "macml.runner.models.schedules.piecewise"
-    at: list[float] = field(default_factory=lambda: [0.5, 0.75])
-    factor: float = 0.1
+    at: list[Share] = field(default_factory=lambda: [0.5, 0.75])
+    factor: Positive = 0.1
 
 
 @dataclass
 class Exponential(Schedule):
     _target_: str = "macml.runner.models.schedules.exponential"
-    final: float = 0.01
+    final: Amount = 0.01
 
 
 @dataclass
@@ -85,7 +93,7 @@ class Loss:
 
 @dataclass
 class AutoLoss(Loss):
-    label_smoothing: float = 0.0
+    label_smoothing: Share = 0.0
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -27,6 +28,14 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def flush_the_drive(descriptor: int) -> None:
+    """macOS's fsync leaves data in the drive's own cache, which a power cut may write in any order."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined, unused-ignore]
+    except (AttributeError, OSError):  # Another system, or a network volume.
+        os.fsync(descriptor)
 
 
 def write_json(path: Path, value: Any) -> None:

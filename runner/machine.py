@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import os
@@ -15,16 +16,30 @@ from pathlib import Path
 import psutil
 
 _PACKAGES = ("tensorflow", "tensorflow-macos", "tensorflow-cpu", "tensorflow-metal", "keras", "numpy")
+_NONE = ctypes.c_size_t(0)
 
 
-def sysctl(name: str) -> str | None:
-    if sys.platform != "darwin":
-        return None
-    try:
-        answer = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, timeout=5)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return answer.stdout.strip() or None
+def _sysctl(name: str) -> bytes:
+    """Empty for an unknown name. Asked in this process, since a child may not share its translation."""
+    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    if sys.platform != "darwin" or _libc().sysctlbyname(
+        name.encode(), value, ctypes.byref(size), None, _NONE
+    ):
+        return b""
+    return value.raw[: size.value]
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _sysctl_number(name: str) -> int:
+    return int.from_bytes(_sysctl(name), "little")
+
+
+def is_under_rosetta() -> bool:
+    return _sysctl_number("sysctl.proc_translated") == 1
 
 
 def installed(package: str) -> str | None:
@@ -48,7 +63,7 @@ def stack() -> dict[str, str]:
     mac = platform.mac_ver()[0]
     facts = {
         "os": f"macOS {mac}" if mac else f"{platform.system()} {platform.release()}",
-        "chip": sysctl("machdep.cpu.brand_string") or platform.machine(),
+        "chip": _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode() or platform.machine(),
         "python": platform.python_version(),
         "plugins": ", ".join(
             f"{path.name} ({path.stat().st_size} bytes)" for path in plugins() if path.exists()
@@ -60,7 +75,7 @@ def stack() -> dict[str, str]:
 
 def compute_threads() -> int:
     """One for each performance core, since an op waits for its slowest thread."""
-    chosen = os.environ.get("TF_NUM_INTRAOP_THREADS") or sysctl("hw.perflevel0.physicalcpu") or ""
+    chosen = os.environ.get("TF_NUM_INTRAOP_THREADS") or str(_sysctl_number("hw.perflevel0.physicalcpu"))
     if chosen.isdecimal() and int(chosen) > 0:
         return int(chosen)
     process = psutil.Process()

@@ -53,6 +53,8 @@ class Sweep:
     direction: str = "auto"
     mlflow: Mlflow = field(default_factory=Mlflow)
     trials: list[Trial] = field(default_factory=list)
+    declared: bool = False
+    """An experiment file makes it a sweep, so a single run must say `hydra.mode=RUN`."""
 
     @property
     def varied(self) -> list[str]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import device
 
@@ -125,6 +126,15 @@ def wait_for(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+def workers_of(supervisor):
+    """The one at work, and then any standby."""
+    workers = []
+    for child in psutil.Process(supervisor.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            workers += [child] * ("worker.main" in " ".join(child.cmdline()))
+    return sorted(workers, key=psutil.Process.create_time)
 
 
 def custom(function):

@@ -9,7 +9,7 @@ from data.samples import config_of
 import macml.callbacks
 import macml.runner
 from macml.callbacks.events import FaultKind
-from macml.runner.policy.plan import REMEDIES, RESTARTS
+from macml.runner.policy.remedies import REMEDIES
 from macml.runner.story import Story
 from macml.runner.tracking.secrets import flatten
 
@@ -35,7 +35,7 @@ CALLBACKS = "StepTimeMonitor MemoryMonitor PlacementMonitor ParityCheck"
     [
         (KEYS, lambda: flatten(config_of("+experiment=resnet_cifar"))),
         (KINDS, lambda: [kind.value for kind in FaultKind]),
-        (REMEDY_NAMES, lambda: REMEDIES | RESTARTS),
+        (REMEDY_NAMES, lambda: REMEDIES),
         (COMMANDS, lambda: metadata.distribution("macml-train").entry_points.names),
         (SUMMARY, lambda: Story().summary("").to_json()),
         (CALLBACKS, lambda: macml.callbacks.__all__),

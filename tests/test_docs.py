@@ -12,7 +12,7 @@ import yaml
 
 from harness import command
 from macml.configs import data_types, model_types, schema
-from macml.runner.policy.plan import REMEDIES, RESTARTS
+from macml.runner.policy.remedies import REMEDIES
 from macml.runner.tracking.secrets import flatten
 
 ROOT = Path(__file__).parent.parent
@@ -42,7 +42,7 @@ def test_every_key_of_a_source_or_model_is_explained(name, types, prefix):
     keys = {
         f.name
         for one in vars(types).values()
-        if dataclasses.is_dataclass(one)
+        if dataclasses.is_dataclass(one) and one.__module__ == types.__name__
         for f in dataclasses.fields(one)
     }
     assert [key for key in keys - {"name"} if f"`{prefix}{key}`" not in page(name)] == []
@@ -51,9 +51,7 @@ def test_every_key_of_a_source_or_model_is_explained(name, types, prefix):
 def test_every_option_and_remedy_is_listed():
     options = [path.stem for path in ROOT.glob("configs/*/*.yaml")]
     assert [name for name in options if f"`{name}`" not in page("configs")] == []
-    assert [
-        name for name in REMEDIES | RESTARTS if f"`{name}" not in page("faults").partition("## Remedies")[2]
-    ] == []
+    assert [name for name in REMEDIES if f"`{name}" not in page("faults").partition("## Remedies")[2]] == []
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))

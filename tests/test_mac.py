@@ -1,6 +1,7 @@
 """The Mac-only code, against stand-ins that answer in the formats that Apple documents."""
 
 import ctypes
+import errno
 import os
 import struct
 import subprocess
@@ -11,7 +12,7 @@ from unittest import mock
 import pytest
 
 from macml.callbacks import footprint
-from macml.runner import machine
+from macml.runner import files, machine
 
 
 @pytest.fixture(autouse=True)
@@ -33,15 +34,43 @@ def test_memory_is_the_phys_footprint_of_rusage_info_v0(monkeypatch):
     assert (footprint.footprint_mb(42), footprint.footprint_mb(43)) == (700, None)
 
 
-def test_threads_are_the_performance_cores_and_an_unknown_key_is_no_error(monkeypatch):
-    def sysctl(line, **options):
-        known = line[1:] == ["-n", "hw.perflevel0.physicalcpu"]
-        return subprocess.CompletedProcess(
-            line, int(not known), "10\n" * known, "sysctl: unknown oid" * (not known)
-        )
+@pytest.mark.parametrize("translated", [None, 0, 1])
+def test_sysctl_gives_the_cores_the_chip_and_rosetta(monkeypatch, translated):
+    known = {
+        b"hw.perflevel0.physicalcpu": struct.pack("<i", 10),
+        b"machdep.cpu.brand_string": b"Apple M1 Pro\0",
+    }
+    known |= {} if translated is None else {b"sysctl.proc_translated": struct.pack("<i", translated)}
 
-    monkeypatch.setattr(subprocess, "run", sysctl)
-    assert (machine.compute_threads(), machine.sysctl("sysctl.proc_translated")) == (10, None)
+    def sysctlbyname(name, value, size, new, new_size):
+        if name not in known:
+            return -1
+        ctypes.memmove(value, known[name].ljust(size._obj.value, b"?"), size._obj.value)
+        size._obj.value = len(known[name])
+        return 0
+
+    monkeypatch.setattr(machine, "_libc", lambda: SimpleNamespace(sysctlbyname=sysctlbyname))
+    assert (machine.compute_threads(), machine.stack.__wrapped__()["chip"]) == (10, "Apple M1 Pro")
+    assert machine.is_under_rosetta() == (translated == 1)
+
+
+@pytest.mark.parametrize("refusal", [None, OSError(errno.ENOTSUP, "on a network volume")])
+def test_a_checkpoint_is_flushed_past_the_drives_cache_where_that_can_be_done(monkeypatch, refusal):
+    monkeypatch.setattr(
+        files, "fcntl", fcntl := SimpleNamespace(F_FULLFSYNC=51, fcntl=mock.Mock(side_effect=refusal))
+    )
+    monkeypatch.setattr(os, "fsync", fsync := mock.Mock())
+    files.flush_the_drive(7)
+    assert (fcntl.fcntl.call_args, fsync.called) == (mock.call(7, 51), refusal is not None)
+
+
+def test_the_plugin_is_found_where_its_wheel_puts_it(monkeypatch, tmp_path):
+    folder = tmp_path / "site-packages" / "tensorflow-plugins"
+    folder.mkdir(parents=True)
+    for name in ("__init__.py", "libmetal_plugin.dylib"):
+        (folder / name).touch()
+    monkeypatch.setattr(machine.sys, "path", [str(folder.parent)])
+    assert machine.plugins() == [folder / "libmetal_plugin.dylib"]
 
 
 def test_caffeinate_lasts_as_long_as_the_run(monkeypatch):

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from macml.runner.cli import launch
+from macml.runner.cli.overrides import with_overrides
 from macml.runner.cli.prediction_job import BATCH_SIZE, predict_to_file
-from macml.runner.cli.resume import with_overrides
 from macml.runner.cli.train import job_from_overrides
 from macml.runner.errors import BadInput, RunFailed
 from macml.runner.story import Story, Summary

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from macml.runner.cli.resume import with_overrides
+from macml.runner.cli.overrides import with_overrides
 from macml.runner.errors import BadInput
 from macml.runner.job import Job
 

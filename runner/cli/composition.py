@@ -13,6 +13,7 @@ import yaml
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
@@ -42,10 +43,14 @@ def open_hydra(config_dir: str | None = None, config_path: str | None = None) ->
         search_path.prepend("command-line", f"file://{path}", SearchPathQuery(provider="schema"))
     shared = GlobalHydra.instance()
     previous, shared.hydra = shared.hydra, None
+    # Hydra copies its whole store for every question about a group, and then each config that it takes out.
+    store = ConfigStore.instance()
+    vars(store)["__deepcopy__"] = lambda memo: store
     try:
         yield Hydra.create_main_hydra2("macml-train", search_path)
     finally:
         GlobalHydra.instance().hydra = previous
+        vars(store).pop("__deepcopy__", None)
 
 
 def tidy(overrides: list[str]) -> list[str]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,58 +12,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from macml.configs import schema
 from macml.configs.data_types import CustomData
+from macml.configs.limits import Exists, OneOf, Range
 from macml.configs.spelling import suggestion
 from macml.runner.cli.composition import wrong_type
 from macml.runner.errors import BadInput
-from macml.runner.policy.plan import parse_remedies
-
-CHOICES: dict[str, tuple[Any, ...]] = {
-    "device": ("auto", "gpu", "cpu"),
-    "train.keep": ("last", "best"),
-    "train.precision": ("float32", "mixed_float16", "mixed_bfloat16"),
-    "data.task": ("auto", "classification", "regression"),
-    "data.split_by": ("time", "group"),
-    "data.splitter": ("auto", "kfold", "stratified", "group", "time"),
-    "sweep.direction": ("auto", "min", "max"),
-    "data.decimal": (".", ","),
-    "data.channels": (1, 3),
-    "model.cell": ("lstm", "gru", "simple_rnn"),
-}
-
-# A rule, its wording, and the keys that it holds for. It holds for each item of a list.
-RANGES: list[tuple[Callable[[float], bool], str, str]] = [
-    (
-        lambda value: value >= 1,
-        "at least 1",
-        "train.epochs train.batch_size train.steps_per_execution fallback.max_slowdown data.limit data.size "
-        "data.window data.stride data.length data.steps data.validation_steps data.header_row "
-        "data.max_categories data.vocabulary_size model.units model.layers model.filters model.width "
-        "model.heads model.kernel_size model.dilations model.size sweep.repeats",
-    ),
-    (lambda value: value >= 2, "at least 2", "data.folds"),
-    (
-        lambda value: value > 0,
-        "above 0",
-        "monitor.hang_seconds monitor.memory_limit_mb optimizer.clipnorm optimizer.global_clipnorm "
-        "optimizer.clipvalue schedule.factor",
-    ),
-    (
-        lambda value: 0 <= value < math.inf,
-        "0 or more",
-        "optimizer.learning_rate optimizer.weight_decay model.weight_decay checkpoint.every_seconds "
-        "fallback.max_restarts data.crop_padding data.horizon data.cache_limit_gb schedule.final",
-    ),
-    (
-        lambda value: 0 <= value < 1,
-        "at least 0 and below 1",
-        "data.validation data.test model.dropout model.batch_norm_momentum optimizer.momentum "
-        "optimizer.beta_1 optimizer.beta_2 schedule.warmup schedule.at loss.label_smoothing",
-    ),
-    (lambda value: 0 <= value < 2**32, "from 0 to 4294967295", "seed data.split_seed"),
-    (lambda value: value >= 8 and value % 6 == 2, "6n + 2, such as 8, 20, 32 or 56", "model.depth"),
-]
-
-PATHS = "data.root data.path data.labels data.groups data.vocabulary model.path model.weights"
+from macml.runner.policy.remedy_text import parse_remedies
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -80,9 +32,9 @@ def resolved(config: DictConfig) -> dict[str, Any]:
     _check_keys(config)
     _type_own_data(plain["data"])
     check_values(plain)
-    for key in PATHS.split():
+    for key, limit in schema.limits().items():
         value = _shipped_value(plain, key)
-        if value is not None and (key, value) != ("model.weights", "imagenet"):
+        if isinstance(limit, Exists) and value not in (None, *limit.words):
             group, name = key.split(".")
             plain[group][name] = str(existing_path(key, value))
     return plain
@@ -131,16 +83,13 @@ def _shipped_value(config: dict[str, Any], key: str) -> Any:
 
 
 def check_values(config: dict[str, Any]) -> None:
-    for key, choices in CHOICES.items():
+    for key, limit in schema.limits().items():
         value = _shipped_value(config, key)
-        if value is not None and value not in choices:
-            raise BadInput(f"{key} cannot be {value}.{suggestion(str(value), map(str, choices))}")
-    for holds, wording, keys in RANGES:
-        for key in keys.split():
-            value = _shipped_value(config, key)
-            for item in value if isinstance(value, list) else [value]:
-                if item is not None and not (isinstance(item, int | float) and holds(item)):
-                    raise BadInput(f"{key} must be {wording}, not {item}.")
+        for item in value if isinstance(value, list) else [] if value is None else [value]:
+            if isinstance(limit, OneOf) and item not in limit.choices:
+                raise BadInput(f"{key} cannot be {item}.{suggestion(str(item), map(str, limit.choices))}")
+            if isinstance(limit, Range) and not (isinstance(item, int | float) and limit.holds(item)):
+                raise BadInput(f"{key} must be {limit.wording}, not {item}.")
     data = config.get("data", {})
     if (data.get("validation") or 0) + (data.get("test") or 0) >= 1:
         raise BadInput("data.validation and data.test leave nothing to train on. Keep their sum below 1.")
@@ -153,6 +102,11 @@ def check_values(config: dict[str, Any]) -> None:
             f"train.class_weight must be balanced or a map such as {{cat:1,dog:3}}, not {weights}."
         )
     parse_remedies(config["fallback"]["start_with"] or [])
+
+
+def swept_folds(data: Mapping[Any, Any]) -> int | None:
+    """How many folds a sweep must run, if `data.folds` is set and `data.fold` picks none."""
+    return data.get("folds") if data.get("fold") is None else None
 
 
 def existing_path(key: str, value: str) -> Path:

@@ -55,7 +55,7 @@ def run(argv: list[str]) -> int:
 def _check_up(probe: bool) -> dict[str, Any]:
     facts = dict(machine.stack())
     facts |= {"pyarrow": version} if (version := machine.installed("pyarrow")) else {}
-    facts |= {"rosetta": "yes"} if machine.sysctl("sysctl.proc_translated") == "1" else {}
+    facts |= {"rosetta": "yes"} if machine.is_under_rosetta() else {}
     problems, probes = stacks.problems(facts), []
     if probe:
         from macml.runner.cli.probing import run_probes

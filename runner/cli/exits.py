@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable
 
@@ -9,6 +10,8 @@ from macml.runner.errors import BadInput
 
 
 def exit_with(command: Callable[[list[str]], int]) -> None:
+    # Hydra and MLflow make many objects and little garbage, and each collection would walk them all.
+    gc.set_threshold(50_000)
     try:
         status = command(sys.argv[1:])
     except BadInput as error:
@@ -16,4 +19,5 @@ def exit_with(command: Callable[[list[str]], int]) -> None:
         status = 2
     except KeyboardInterrupt:
         status = 130
+    gc.freeze()
     sys.exit(status)

@@ -13,7 +13,7 @@ from typing import Any
 from macml.configs.supervision import Mlflow
 from macml.runner.cli import launch
 from macml.runner.cli.config_checks import existing_path
-from macml.runner.cli.resume import with_overrides
+from macml.runner.cli.overrides import with_overrides
 from macml.runner.errors import BadInput
 from macml.runner.files import cache_home
 from macml.runner.job import Job, Settings

@@ -42,7 +42,7 @@ def run(argv: list[str]) -> int:
     from macml.runner.cli import launch
     from macml.runner.cli.code_job import code_job, new_folder
     from macml.runner.cli.config_checks import existing_path
-    from macml.runner.cli.resume import with_overrides
+    from macml.runner.cli.overrides import with_overrides
     from macml.runner.supervisor.folder import holds_a_run
 
     script = existing_path("The script", command[0])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from macml.configs.supervision import Mlflow
 from macml.runner.cli import launch
-from macml.runner.cli.resume import with_overrides
+from macml.runner.cli.overrides import with_overrides
 from macml.runner.errors import BadInput
 from macml.runner.supervisor.sweep_folder import holds_a_sweep, stored_sweep
 from macml.runner.tracking.closing import short_path

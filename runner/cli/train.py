@@ -16,7 +16,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from macml.runner.cli.composition import compose, open_hydra, tidy
-from macml.runner.cli.config_checks import existing_path
+from macml.runner.cli.config_checks import existing_path, swept_folds
 from macml.runner.cli.config_job import claim, job_from_config
 from macml.runner.cli.exits import exit_with
 from macml.runner.errors import BadInput
@@ -75,8 +75,9 @@ def _compose_for_its_mode(hydra: Hydra, name: str, overrides: list[str], multiru
 
 
 def _is_a_sweep(config: DictConfig) -> bool:
-    folds, fold, repeats = (OmegaConf.select(config, k) for k in ("data.folds", "data.fold", "sweep.repeats"))
-    return config.hydra.mode == RunMode.MULTIRUN or (bool(folds) and fold is None) or (repeats or 1) > 1
+    data, repeats = (OmegaConf.select(config, key) for key in ("data", "sweep.repeats"))
+    has_folds = isinstance(data, DictConfig) and bool(swept_folds(data))
+    return config.hydra.mode == RunMode.MULTIRUN or has_folds or (repeats or 1) > 1
 
 
 def job_from_overrides(overrides: list[str], config_dir: str | None = None) -> tuple[Job, Path]:

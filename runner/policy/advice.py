@@ -7,8 +7,8 @@ from dataclasses import replace
 from macml.callbacks.events import Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy.history import Attempt, Rules
-from macml.runner.policy.ladder import LADDER
 from macml.runner.policy.plan import Plan, name_of
+from macml.runner.policy.remedies import LADDER
 
 _ON_CPU = "tf.config.set_visible_devices([], 'GPU') keeps a script on the CPU."
 _PIN = "build and call the layer under tf.device('/CPU:0')"

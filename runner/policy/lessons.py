@@ -9,22 +9,13 @@ from macml.runner.policy import signatures
 from macml.runner.policy.history import Attempt, History
 from macml.runner.policy.ladder import MAY_PASS
 from macml.runner.policy.plan import Plan, name_of
+from macml.runner.policy.remedies import REMEDIES, WHOLE_JOB
 
-_WHOLE_JOB = ("model", "optimizer", "data", "batch_size")
-_TRAITS_BY_REMEDY = {
-    "xla_off": (),
-    "fusion_off": (),
-    "legacy_optimizer": ("optimizer",),
-    "arithmetic_off": ("family",),
-    "cudnn_off": ("family",),
-    "pin_to_cpu": ("family",),
-    "micro_batch": _WHOLE_JOB,
-}
 _TRAITS_OF_CPU_BY_KIND = {
     Kind.PLUGIN_LOAD: (),
-    Kind.SLOW: _WHOLE_JOB,
-    Kind.LEAK: _WHOLE_JOB,
-    Kind.OUT_OF_MEMORY: _WHOLE_JOB,
+    Kind.SLOW: WHOLE_JOB,
+    Kind.LEAK: WHOLE_JOB,
+    Kind.OUT_OF_MEMORY: WHOLE_JOB,
 }
 _CERTAIN = (Kind.XLA_UNSUPPORTED, Kind.MISSING_KERNEL, Kind.COLOCATION, Kind.PLUGIN_LOAD)
 _OF_THE_MOMENT = (Kind.SLOW, Kind.LEAK, Kind.OUT_OF_MEMORY, Kind.HANG, Kind.NATIVE_CRASH, Kind.COMMAND_BUFFER)
@@ -52,9 +43,9 @@ def proven_cures(history: History, last_remedy: str | None, final: Plan) -> list
             continue
         kind = attempt.fault.kind
         if remedy != "cpu":
-            cures.append(Cure(kind, remedy, _TRAITS_BY_REMEDY[name_of(remedy)], kind in _OF_THE_MOMENT))
+            cures.append(Cure(kind, remedy, REMEDIES[name_of(remedy)].traits, kind in _OF_THE_MOMENT))
         elif _will_come_again(attempt, history):
-            traits = _TRAITS_OF_CPU_BY_KIND.get(kind, ("family", "optimizer"))
+            traits = _TRAITS_OF_CPU_BY_KIND.get(kind, REMEDIES["cpu"].traits)
             cures.append(Cure(kind, remedy, traits, kind in _OF_THE_MOMENT))
     return cures
 

@@ -11,7 +11,7 @@ from macml.runner.policy.diagnosis import Evidence, diagnose
 from macml.runner.protocol import Assignment, Pulse
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
-from macml.runner.supervisor.process import Launch
+from macml.runner.supervisor.process import EarlyPlan
 from macml.runner.supervisor.watch import Ending
 
 
@@ -40,10 +40,10 @@ class _DirectLink:
 
 
 def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interrupts) -> Ending:
-    launch, link = Launch.of(assignment.plan), _DirectLink(journal, interrupts)
-    os.environ.update(launch.environment(os.environ))
+    early, link = EarlyPlan.of(assignment.plan), _DirectLink(journal, interrupts)
+    os.environ.update(early.environment(os.environ))
     # By name, because this is the one case in which a supervisor loads the worker, and TensorFlow with it.
-    importlib.import_module("macml.runner.worker.main").attempt(link, launch.load_plugin, lambda: assignment)
+    importlib.import_module("macml.runner.worker.main").attempt(link, early.load_plugin, lambda: assignment)
     step = link.pulse.read().step
     if isinstance(link.last, e.ErrorRaised):
         device = journal.story.attempts[-1].device

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from macml.callbacks import events as e
 from macml.runner import checkpoint_files
-from macml.runner.files import write_json
+from macml.runner.files import flush_the_drive, write_json
 from macml.runner.story import Story
 from macml.runner.supervisor.folder import read_events
 
@@ -75,6 +75,6 @@ class Journal:
             line = line[self._file.write(line) :]
         if isinstance(event, e.CheckpointSaved):
             # A checkpoint counts only once the journal names it, also after a power cut.
-            os.fsync(self._file.fileno())
+            flush_the_drive(self._file.fileno())
         if isinstance(event, _CHANGE_THE_SUMMARY):
             write_json(self.folder / "summary.json", self.story.summary(str(self.folder)).to_json())

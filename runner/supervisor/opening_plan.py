@@ -5,7 +5,8 @@ from __future__ import annotations
 from macml.callbacks.events import Notice, Report
 from macml.runner import machine
 from macml.runner.job import Job
-from macml.runner.policy.plan import Plan, first_plan, name_of, parse_remedies
+from macml.runner.policy.plan import Plan, first_plan, name_of
+from macml.runner.policy.remedy_text import parse_remedies
 from macml.runner.story import Story
 from macml.runner.supervisor import remembered
 

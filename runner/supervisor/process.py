@@ -32,14 +32,14 @@ _PIPE_CAPACITY = 1 << 20
 
 
 @dataclass(frozen=True)
-class Launch:
+class EarlyPlan:
     """The part of a plan that must hold before TensorFlow is imported."""
 
     load_plugin: bool
     fusion_off: bool
 
     @classmethod
-    def of(cls, plan: Plan) -> Launch:
+    def of(cls, plan: Plan) -> EarlyPlan:
         return cls(load_plugin=plan.device == "gpu", fusion_off=plan.has("fusion_off"))
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -62,8 +62,8 @@ class Output:
 
 
 class WorkerProcess:
-    def __init__(self, launch: Launch, environment: Mapping[str, str], shares_stdout: bool) -> None:
-        self.launch = launch
+    def __init__(self, early: EarlyPlan, environment: Mapping[str, str], shares_stdout: bool) -> None:
+        self.early = early
         self._pulse_file = pulse_file = tempfile.TemporaryFile()  # noqa: SIM115
         pulse_file.truncate(Pulse.SIZE)
         self.pulse = Pulse(pulse_file.fileno())
@@ -72,8 +72,8 @@ class WorkerProcess:
         self._readers, (events, native, stdout, stderr) = zip(*(os.pipe() for _ in range(4)), strict=True)
         passed = (orders, events, stderr, pulse_file.fileno(), self._stacks.fileno())
         self._process = _spawn(
-            [sys.executable, "-c", _START, str(int(launch.load_plugin)), *map(str, passed)],
-            env=launch.environment(environment),
+            [sys.executable, "-c", _START, str(int(early.load_plugin)), *map(str, passed)],
+            env=early.environment(environment),
             stdout=None if shares_stdout else stdout,
             stderr=native,
             pass_fds=passed,

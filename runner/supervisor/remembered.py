@@ -15,7 +15,8 @@ from macml.runner.files import cache_home, write_json
 from macml.runner.job import Job
 from macml.runner.policy.history import History
 from macml.runner.policy.lessons import proven_cures
-from macml.runner.policy.plan import Plan, parse_remedies
+from macml.runner.policy.plan import Plan
+from macml.runner.policy.remedy_text import parse_remedies
 
 FORMAT = 1
 EXPIRY_SECONDS = 7 * 24 * 3600

@@ -72,6 +72,7 @@ class Watch:
         self._job_ended: e.JobEnded | None = None
         self._imported = self._fitting = self._stop_sent = self._killed = False
         self._cpu_timed: e.DeviceTimed | None = None
+        self._must_exit_by = float("inf")
         self._tolerated: set[FaultKind] = set()
 
     def until_the_end(self) -> Ending:
@@ -173,9 +174,10 @@ class Watch:
         now, beat, vitals = time.monotonic(), self._worker.pulse.read(), self._vitals
         if (sample := vitals.sample(now, beat.step, training=self._attempt.steps_done > 0)) is not None:
             self._journal.publish(sample)
-        last_word = self._job_ended or self._ending.error
-        if last_word is not None:
-            if time.time() - last_word.time > _EXIT_SECONDS:
+        if self._job_ended or self._ending.error:
+            # Not the event's own time, which counts a closed lid.
+            self._must_exit_by = min(self._must_exit_by, now + _EXIT_SECONDS)
+            if now > self._must_exit_by:
                 self._kill()
             return
         self._watchdog.saw(beat, now, cpu_seconds=vitals.cpu_seconds, stopped=vitals.stopped)
@@ -235,7 +237,7 @@ class Watch:
             return_code=self._worker.return_code,
             step=beat.step,
             importing=not self._imported and beat.activity is Activity.IMPORTING,
-            plugin_in_play=self._worker.launch.load_plugin and bool(machine.plugins()),
+            plugin_in_play=self._worker.early.load_plugin and bool(machine.plugins()),
             at_first_update=self._fitting and self._attempt.steps_done == 0,
             memory_share=self._vitals.memory_share,
             memory_was_climbing=self._vitals.memory_was_climbing,

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 import psutil
 
 from macml.runner.policy.plan import Plan
-from macml.runner.supervisor.process import Launch, WorkerProcess
+from macml.runner.supervisor.process import EarlyPlan, WorkerProcess
 
-_SPARE_MEMORY_BYTES = 3 << 30
+# A standby takes about 400 MB. macOS counts only free and inactive pages as available, which are always few.
+_SPARE_MEMORY_BYTES = 1500 << 20
 
 
 class Workers:
@@ -23,19 +24,19 @@ class Workers:
     def take(self, plan: Plan) -> WorkerProcess:
         standby, self._standby = self._standby, None
         if standby is not None:
-            if standby.launch == Launch.of(plan) and standby.return_code is None:
+            if standby.early == EarlyPlan.of(plan) and standby.return_code is None:
                 return standby
             standby.close()
         return self._start(plan)
 
     def prepare(self, plan: Plan) -> None:
-        if self._standby is not None and self._standby.launch != Launch.of(plan):
+        if self._standby is not None and self._standby.early != EarlyPlan.of(plan):
             self.close()
         if self._standby is None and psutil.virtual_memory().available > _SPARE_MEMORY_BYTES:
             self._standby = self._start(plan)
 
     def _start(self, plan: Plan) -> WorkerProcess:
-        return WorkerProcess(Launch.of(plan), self._environment, self._shares_stdout)
+        return WorkerProcess(EarlyPlan.of(plan), self._environment, self._shares_stdout)
 
     def close(self) -> None:
         if self._standby is not None:

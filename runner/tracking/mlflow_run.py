@@ -16,9 +16,9 @@ from macml.runner.tracking.curves import Point
 from macml.runner.tracking.mlflow_model import log_model
 from macml.runner.tracking.mlflow_store import STATUSES, mlflow, safe_key
 from macml.runner.tracking.secrets import Secrets, flatten, without_login
+from macml.runner.tracking.stores import LONGEST_VALUE
 
 _POINTS_A_CALL = 1000
-_LONGEST_VALUE = 5000
 
 
 class MlflowRun:
@@ -45,7 +45,7 @@ class MlflowRun:
 
     def _send_params(self, known: dict[str, str]) -> None:
         config = flatten(self._secrets.hide(self._job.arguments))
-        params = {safe_key(key): str(value)[:_LONGEST_VALUE] for key, value in config.items()}
+        params = {safe_key(key): str(value)[:LONGEST_VALUE] for key, value in config.items()}
         # A param cannot change, so what a resume changed becomes a tag.
         changed = {f"resumed.{key}": value for key, value in params.items() if known.get(key, value) != value}
         self._client.log_batch(
@@ -72,9 +72,7 @@ class MlflowRun:
             self._parent = parent and parent.info.run_id
         if self._parent is not None:
             tags["mlflow.parentRunId"] = self._parent
-        new = {
-            key: value[:_LONGEST_VALUE] for key, value in tags.items() if self._tags_sent.get(key) != value
-        }
+        new = {key: value[:LONGEST_VALUE] for key, value in tags.items() if self._tags_sent.get(key) != value}
         if new:
             self._client.log_batch(self._id, tags=[mlflow.entities.RunTag(*tag) for tag in new.items()])
             self._tags_sent = tags

@@ -13,6 +13,7 @@ from macml.runner.ranking import Ranking, Sweep
 from macml.runner.tracking import sentences
 from macml.runner.tracking.run_tags import as_markdown
 from macml.runner.tracking.secrets import Secrets, without_login
+from macml.runner.tracking.stores import LONGEST_VALUE, NO_ANSWER, as_problem
 
 _PATIENCE_SECONDS = 60.0
 _SECONDS_A_TRIAL = 0.5
@@ -68,10 +69,10 @@ class SweepTracker:
                 self._wait_for(self._opening)
 
     def _wait_for(self, thread: threading.Thread) -> None:
-        if self._problem != "the store did not answer in time":
+        if self._problem != NO_ANSWER:
             thread.join(_PATIENCE_SECONDS + _SECONDS_A_TRIAL * len(self._sweep.trials))
         if thread.is_alive():
-            self._problem = "the store did not answer in time"
+            self._problem = NO_ANSWER
 
     def _in_background(self, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
@@ -79,7 +80,7 @@ class SweepTracker:
                 work()
                 self._problem = None
             except Exception as error:  # Whatever MLflow raises, the results are safe on disk.
-                self._problem = without_login(" ".join(str(error).split()))[:200] or type(error).__name__
+                self._problem = as_problem(error)
 
         thread = threading.Thread(target=guarded, name="mlflow-sweep", daemon=True)
         thread.start()
@@ -125,7 +126,7 @@ class SweepTracker:
                 self._id, safe_key(f"best_{ranking.objective}"), best.mean, step=len(ranking.summaries)
             )
         for key, value in tags.items():
-            client.set_tag(self._id, key, value[:5000])
+            client.set_tag(self._id, key, value[:LONGEST_VALUE])
         for path in (self._folder / "results.csv", self._folder / "report.html"):
             if path.exists():
                 client.log_text(self._id, hide(path.read_text(encoding="utf-8")), path.name)

@@ -13,8 +13,7 @@ from macml.callbacks import events as e
 from macml.runner.job import Job
 from macml.runner.story import Story
 from macml.runner.tracking.curves import Curves, Point
-from macml.runner.tracking.secrets import without_login
-from macml.runner.tracking.stores import sqlite_file
+from macml.runner.tracking.stores import NO_ANSWER, as_problem, sqlite_file
 
 if TYPE_CHECKING:
     from macml.runner.tracking.mlflow_run import MlflowRun
@@ -65,7 +64,7 @@ class MlflowThread:
         patience += model.stat().st_size / _SLOWEST_UPLOAD_BYTES_A_SECOND if model.exists() else 0
         while self._thread.is_alive():
             if give_up() or time.monotonic() - self._answered_at > patience:
-                return self._problem or "the store did not answer in time"
+                return self._problem or NO_ANSWER
             self._thread.join(0.05)
         return self._problem
 
@@ -105,7 +104,7 @@ class MlflowThread:
         self._answered_at = time.monotonic()
 
     def _complain(self, error: Exception, last_round: bool) -> None:
-        self._problem = without_login(" ".join(str(error).split()))[:200] or type(error).__name__
+        self._problem = as_problem(error)
         if not self._warned and not last_round:
             self._warned = True
             self._publish(e.Notice(f"MLflow cannot be written to ({self._problem}). Training goes on."))

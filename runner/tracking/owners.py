@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import socket
@@ -12,7 +13,9 @@ SUPERVISOR_TAG = "macml.supervisor"
 SCRIPT_TAG = "macml.script_of"
 
 
+@functools.cache
 def this_process() -> str:
+    """Kept, since a Mac's host name changes with its network, and its start times with its clock."""
     return f"{socket.gethostname()} {os.getpid()} {psutil.Process().create_time():.0f}"
 
 

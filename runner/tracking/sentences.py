@@ -9,7 +9,8 @@ from collections.abc import Mapping
 
 from macml.callbacks.events import Fault, FaultKind, PlanChanged
 from macml.runner.policy.pace import duration
-from macml.runner.policy.plan import announce, name_of
+from macml.runner.policy.plan import name_of
+from macml.runner.policy.remedy_text import announce
 from macml.runner.ranking import Candidate, Ranking, Sweep
 from macml.runner.story import Story
 

@@ -7,9 +7,13 @@ import shlex
 from pathlib import Path
 
 from macml.callbacks.events import Tracked
+from macml.runner.tracking.secrets import without_login
 
 _SQLITE = "sqlite:///"
-_LOCAL_UI = "http://127.0.0.1:5000"
+_UI_PORT = 5001  # macOS's AirPlay Receiver holds MLflow's own 5000.
+_LOCAL_UI = f"http://127.0.0.1:{_UI_PORT}"
+NO_ANSWER = "the store did not answer in time"
+LONGEST_VALUE = 5000
 
 
 def absolute_uri(configured: str | None) -> str:
@@ -24,12 +28,16 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
 
 
+def as_problem(error: Exception) -> str:
+    return without_login(" ".join(str(error).split()))[:200] or type(error).__name__
+
+
 def ui_command(uri: str) -> str | None:
     """One worker and no job runner: a quarter of the start-up time of a bare `mlflow ui`."""
     if uri.startswith("http"):
         return None
     store = "" if sqlite_file(uri) == Path.cwd() / "mlflow.db" else f" --backend-store-uri {shlex.quote(uri)}"
-    return f"MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false mlflow ui --workers 1{store}"
+    return f"MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false mlflow ui --workers 1 --port {_UI_PORT}{store}"
 
 
 def run_link(tracked: Tracked) -> str:

@@ -50,7 +50,7 @@ class Terminal:
         self._bar = progress_bar(console) if progress and live and console.is_interactive else None
         self._task = self._bar.add_task("", total=None, status="") if self._bar else None
         self._unfinished_line = {"stdout": "", "stderr": ""}
-        self._last_line_at = time.monotonic()
+        self._last_line_at = self._first_step_at = time.monotonic()
         self._epoch_metrics: dict[str, float] = {}
         self._thread = threading.Thread(target=self._run, name="terminal", daemon=True)
         self._thread.start()
@@ -104,9 +104,11 @@ class Terminal:
         attempt = self._story.attempts[-1]
         total = attempt.fit.total_steps if attempt.fit else None
         place = f"step {attempt.last_step:,}" + ("" if total is None else f"/{total:,}")
-        # By the clock, so that validation and checkpoints count.
-        elapsed = event.time - (attempt.first_step_at or event.time)
-        if attempt.steps_left is not None and attempt.steps_done > 1 and elapsed > 0:
+        if attempt.steps_done == event.count:
+            self._first_step_at = time.monotonic()
+        # By a clock that counts validation and checkpoints, and stands still while the lid is closed.
+        elapsed = time.monotonic() - self._first_step_at
+        if attempt.steps_left is not None and attempt.steps_done > event.count:
             place += f"  ETA {duration(max(1.0, attempt.steps_left * elapsed / (attempt.steps_done - 1)))}"
         validation = {name: value for name, value in self._epoch_metrics.items() if name.startswith("val_")}
         status = f"{place}  {sentences.metrics_line(event.metrics | validation)}".strip()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import typing
 from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from macml.callbacks.keras_stack import is_graph, start_afresh
@@ -75,11 +77,12 @@ def _build_model(node: dict[str, Any], inputs: Any, data: Data) -> keras.Model:
         "input_shape": _each(inputs, lambda spec: tuple(spec.shape[1:])),
         "num_outputs": data.num_outputs,
     }
+    facts = data.facts | {"sample_inputs": functools.partial(_sample_inputs, data.train)}
     function = locate(node["_target_"], "model._target_")
     if inspect.isclass(function) or (callable(function) and sizes.keys() <= parameters(function)):
-        model = instantiate(node, "model", offers=sizes | data.facts)
+        model = instantiate(node, "model", offers=sizes | facts)
     else:
-        model = instantiate(node, "model", *sizes.values(), offers=data.facts)
+        model = instantiate(node, "model", *sizes.values(), offers=facts)
     if not isinstance(model, keras.Model):
         raise BadInput(f"{node['_target_']} must return a Keras model, but returned {type(model).__name__}.")
     if is_graph(model) and len(model.inputs) == 1 and isinstance(inputs, tf.TensorSpec):
@@ -89,6 +92,11 @@ def _build_model(node: dict[str, Any], inputs: Any, data: Data) -> keras.Model:
                 f"The model takes examples of shape {taken[1:]}, but the data's are {sizes['input_shape']}."
             )
     return model
+
+
+def _sample_inputs(train: Batches, count: int) -> Any:
+    inputs = [batch[0] for batch in train.sample(-(-count // (train.batch_size or 32)))]
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts)[:count], *inputs)
 
 
 def _callbacks(config: dict[str, Any], data: Data) -> list[keras.callbacks.Callback]:

@@ -11,7 +11,7 @@ import keras
 from macml.runner.data.batches import Batches
 from macml.runner.worker.evaluation import Evaluation
 from macml.runner.worker.guard import Guard
-from macml.runner.worker.progress import scalars
+from macml.runner.worker.step_reports import scalars
 
 
 class ScoredWeights(keras.callbacks.Callback):

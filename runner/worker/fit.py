@@ -25,9 +25,9 @@ from macml.runner.worker.evaluation import Evaluation
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Stop
 from macml.runner.worker.patching import patched
-from macml.runner.worker.progress import Progress, scalars
 from macml.runner.worker.relay import Logs, TrainingRelay, activity_of, alone
 from macml.runner.worker.scrutiny import Scrutiny, random_augmentation
+from macml.runner.worker.step_reports import StepReports, scalars
 
 # Taken before `macml-run` can replace it.
 _keras_fit = keras.Model.fit
@@ -88,7 +88,7 @@ class _Fit:
         self._total = None if steps is None else at.step + max(0, (call.epochs - at.epoch) * steps - at.batch)
         nan_is_fatal = call.nan_is_fatal_on_gpu if guard.on_gpu else call.nan_is_fatal_on_cpu
         self._scrutiny = Scrutiny(guard, model, call.train, self._steps_left, nan_is_fatal, call.index)
-        self._progress = Progress(guard.report, call.index, at.step, self._total, self._point_values)
+        self._reports = StepReports(guard.report, call.index, at.step, self._total, self._point_values)
         self._callbacks = keras.callbacks.CallbackList(
             [*self._scrutiny.monitors, *also, *call.callbacks],
             add_history=True,
@@ -195,7 +195,7 @@ class _Fit:
         self._begin_epoch()
         while not (at.trained or self._model.stop_training):
             self._begin_step()
-            count = min(loop.next_count(self._guard.settings), self._progress.steps_to_next_point)
+            count = min(loop.next_count(self._guard.settings), self._reports.steps_to_next_point)
             count, logs = loop.run(at.epoch, at.batch, count)
             self._end_step(logs, count)
 
@@ -236,7 +236,7 @@ class _Fit:
         at.step += count
         at.logs, at.trained = logs, at.batch == steps
         self._pulse.beat(Activity.USER_CODE, at.step)
-        self._progress.add(count, seconds, logs)
+        self._reports.add(count, seconds, logs)
         self._scrutiny.check_loss(logs.get("loss"), at.step)
         self._callbacks.on_train_batch_end(at.batch - 1, logs)
         self._scrutiny.race(seconds / count, at.epoch)
@@ -245,7 +245,7 @@ class _Fit:
 
     def _end_epoch(self) -> None:
         at, call = self._at, self._call
-        self._progress.flush()
+        self._reports.flush()
         logs, stopped = dict(at.logs), at.stopped
         if self._validation is not None and call.validates_after(at.epoch):
             try:
@@ -272,7 +272,7 @@ class _Fit:
         raise Stop
 
     def _save(self) -> None:
-        self._progress.flush()
+        self._reports.flush()
         at, began = self._at, time.monotonic()
         whole = at.step > 0 and training_state.weights_are_finite(self._model)
         if whole:

@@ -13,12 +13,12 @@ import tensorflow as tf
 
 from macml.callbacks import MemoryMonitor, ParityCheck
 from macml.callbacks.blame import alike
-from macml.callbacks.events import Event, FaultSeen, Notice, PlanApplied, Report
+from macml.callbacks.events import Event, FaultSeen, Notice, ParityChecked, PlanApplied, Report
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
-from macml.runner.protocol import Assignment
-from macml.runner.worker import fused_updates, graph_switches, micro_batch, pinning
+from macml.runner.protocol import Activity, Assignment
+from macml.runner.worker import fused_updates, micro_batch, remedies
 from macml.runner.worker.link import Link
 
 
@@ -36,6 +36,7 @@ class Guard:
             self.settings.monitor.memory_limit_mb, lambda: self._steps_left(), report=self.report
         )
         self._parity: dict[bool, ParityCheck] = {}
+        self._said: set[str] = set()
 
     @property
     def may_move_to_cpu(self) -> bool:
@@ -77,6 +78,23 @@ class Guard:
         self.link.ask(FaultSeen(replace(event.fault, step=self.link.pulse.read().step, layers=layers)))
         self.stopping_for_a_fault = self.link.told_to_stop
 
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.report(Notice(text))
+
+    def agrees_with_cpu(
+        self, parity: ParityCheck, step: int, *, training: bool, is_first: bool = False
+    ) -> bool:
+        """Run a parity check. What cannot be checked counts as agreeing, and the user is told."""
+        self.link.pulse.beat(Activity.CHECKING)
+        result = parity.check(step, training)
+        self.link.pulse.beat(Activity.USER_CODE)
+        # Before the first step it is no news: the step is about to raise the same error.
+        if isinstance(result, ParityChecked) and result.not_checked and not is_first:
+            self.say_once(f"The GPU's numbers are not checked against the CPU: {result.not_checked}")
+        return not isinstance(result, FaultSeen)
+
     def apply_plan(self) -> None:
         """The part of the plan that needs TensorFlow, and must come before any of the user's code."""
         tf.config.threading.set_intra_op_parallelism_threads(self.assignment.threads)
@@ -84,32 +102,27 @@ class Guard:
             tf.config.set_visible_devices([], "GPU")
         elif not tf.config.list_physical_devices("GPU"):
             self._do_without_gpu()
-        graph_switches.apply(self.plan)
-        if self.plan.has("legacy_optimizer"):
-            fused_updates.install()
-        if self.plan.pinned_layers or self.plan.has("cudnn_off"):
-            pinning.install(self.plan.pinned_layers, no_cudnn=self.plan.has("cudnn_off"))
+        remedies.apply(self.plan)
         self._report_plan()
 
     def adopt(self, model: keras.Model, *, training: bool) -> dict[str, str]:
         """The part of the plan that needs the model. Returns the remedies that do not fit it, with reasons."""
         self.model = model
+        if not training:
+            return {"legacy_optimizer": "Nothing is trained."}
+        inexact, allowed = micro_batch.why_inexact(model), self.settings.fallback.allow_inexact_micro_batch
         reasons = {
-            "legacy_optimizer": fused_updates.why_unfit(model.optimizer)
-            if training
-            else "Nothing is trained.",
-            "micro_batch": None
-            if not training or self.settings.fallback.allow_inexact_micro_batch
-            else micro_batch.why_inexact(model),
+            "legacy_optimizer": fused_updates.why_unfit(model.optimizer),
+            "micro_batch": None if allowed else inexact,
         }
         unfit = {name: reason for name, reason in reasons.items() if reason}
         for name, reason in unfit.items():
-            if self.plan.has(name) and training:
+            if self.plan.has(name):
                 self.report(Notice(f"{name} is not applied. {reason}"))
                 self.plan = self.plan.without(name)
                 self._report_plan()
-        if self.plan.micro_batches > 1 and training and micro_batch.why_inexact(model):
-            self.report(Notice("As allowed, micro_batch changes the maths of this model."))
+        if self.plan.micro_batches > 1 and inexact:
+            self.say_once("As allowed, micro_batch changes the maths of this model.")
         self.split_batches(model)
         return unfit
 

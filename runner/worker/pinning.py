@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -16,26 +16,44 @@ _CPU = "/device:CPU:0"
 _SCOPE = "pinned_to_cpu"
 
 
-def install(pinned: frozenset[str], *, no_cudnn: bool) -> None:
-    def on_its_device(method: Callable[..., Any]) -> Callable[..., Any]:
+def without_cudnn() -> None:
+    @contextlib.contextmanager
+    def scope(layer: keras.layers.Layer) -> Iterator[None]:
+        avoid_cudnn(layer)
+        yield
+
+    _around_every_layer(scope)
+
+
+def pin(names: frozenset[str]) -> None:
+    @contextlib.contextmanager
+    def scope(layer: keras.layers.Layer) -> Iterator[None]:
+        if getattr(layer, "name", None) not in names:
+            yield
+            return
+        for part in layer._flatten_layers():
+            avoid_cudnn(part)
+        with tf.device(_CPU), tf.name_scope(_SCOPE) if tf.inside_function() else contextlib.nullcontext():
+            yield
+
+    _around_every_layer(scope)
+    _pin_gradients()
+
+
+def _around_every_layer(
+    scope: Callable[[keras.layers.Layer], contextlib.AbstractContextManager[None]],
+) -> None:
+    def within_it(method: Callable[..., Any]) -> Callable[..., Any]:
         @tf.autograph.experimental.do_not_convert
         @functools.wraps(method)
         def wrapper(layer: keras.layers.Layer, *args: Any, **kwargs: Any) -> Any:
-            is_pinned = getattr(layer, "name", None) in pinned
-            if no_cudnn or is_pinned:
-                for part in layer._flatten_layers() if is_pinned else [layer]:
-                    avoid_cudnn(part)
-            if not is_pinned:
-                return method(layer, *args, **kwargs)
-            with tf.device(_CPU), tf.name_scope(_SCOPE) if tf.inside_function() else contextlib.nullcontext():
+            with scope(layer):
                 return method(layer, *args, **kwargs)
 
         return wrapper
 
     for name in ("__call__", "add_weight", "build_from_config"):
-        setattr(keras.layers.Layer, name, on_its_device(getattr(keras.layers.Layer, name)))
-    if pinned:
-        _pin_gradients()
+        setattr(keras.layers.Layer, name, within_it(getattr(keras.layers.Layer, name)))
 
 
 def _pin_gradients() -> None:

@@ -12,23 +12,20 @@ import numpy as np
 import tensorflow as tf
 
 from macml.callbacks import MemoryMonitor, ParityCheck
+from macml.callbacks.comparison import CONFIRMING_BATCHES
 from macml.callbacks.events import (
     DeviceTimed,
     Event,
     FaultKind,
     FaultSeen,
     FitStarted,
-    Notice,
-    ParityChecked,
     StepsEnded,
 )
 from macml.callbacks.twin import cpu_twin
 from macml.runner.protocol import Activity
 from macml.runner.worker.guard import Guard
-from macml.runner.worker.patching import patched
 
 _SEND_SECONDS = 0.25
-_PARITY_BATCHES = 3
 
 
 class GuardedPredict:
@@ -48,7 +45,7 @@ class GuardedPredict:
         self.trusted = True
         """Whether the parity check has vouched for every output so far."""
         self._function = compiled_predict(model)
-        self._said_not_checked = False
+        model.jit_compile = False  # That function has no XLA, and the parity check runs as the model says.
         self._samples: list[tuple[Any]] = []
         self._shapes: set[Any] = set()
         self._seconds, self._sent_at, self._warm = 0.0, 0.0, True
@@ -70,7 +67,9 @@ class GuardedPredict:
 
     def look_ahead(self, batches: list[Any]) -> None:
         """Offer further batches, on which the parity check can confirm a mismatch."""
-        self._samples = [(in_parts(x, self._guard.plan.micro_batches)[0],) for x in batches[:_PARITY_BATCHES]]
+        self._samples = [
+            (in_parts(x, self._guard.plan.micro_batches)[0],) for x in batches[:CONFIRMING_BATCHES]
+        ]
 
     def __call__(self, x: Any) -> Any:
         parts, pulse = in_parts(x, self._guard.plan.micro_batches), self._guard.link.pulse
@@ -99,21 +98,9 @@ class GuardedPredict:
 
     def check(self) -> None:
         if self._parity is not None and self._samples:
-            self._guard.link.pulse.beat(Activity.CHECKING)
-            with patched(self._model, _jit_compile=False):  # As the function that gives the outputs runs.
-                result = self._parity.check(self.step, training=False)
-            self.trusted = not isinstance(result, FaultSeen)
-            if (
-                isinstance(result, ParityChecked)
-                and result.not_checked
-                and self.step
-                and not self._said_not_checked
-            ):
-                self._said_not_checked = True
-                self._guard.report(
-                    Notice(f"The GPU's outputs are not checked against the CPU: {result.not_checked}")
-                )
-            self._guard.link.pulse.beat(Activity.USER_CODE)
+            self.trusted = self._guard.agrees_with_cpu(
+                self._parity, self.step, training=False, is_first=not self.step
+            )
 
     def flush(self) -> None:
         if count := self.step - self._sent_step:

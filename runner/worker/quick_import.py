@@ -9,11 +9,13 @@ from types import ModuleType
 
 # Keras imports these, if it can, for two corners of its API.
 _OPTIONAL = {"matplotlib": "visualization", "sklearn": "wrappers"}
+# And these to read audio files, which takes a fifth of the whole import.
+_FOR_AUDIO = {"scipy.signal": "signal", "scipy.io.wavfile": "wavfile"}
 _KERAS_ROOTS = ("keras", "keras.src", "keras._tf_keras.keras")
 
 
 def import_keras() -> None:
-    hidden = [name for name in _OPTIONAL if name not in sys.modules and "keras" not in sys.modules]
+    hidden = [name for name in _OPTIONAL | _FOR_AUDIO if not {name, "keras"} & sys.modules.keys()]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     # Nothing that the import makes is garbage, yet each collection would walk all of it.
     gc.disable()
@@ -26,7 +28,19 @@ def import_keras() -> None:
         gc.freeze()
         gc.enable()
     for root in filter(sys.modules.__contains__, _KERAS_ROOTS):
-        _import_again_on_use(sys.modules[root], [_OPTIONAL[name] for name in hidden])
+        _import_again_on_use(sys.modules[root], [_OPTIONAL[name] for name in hidden if name in _OPTIONAL])
+    audio = sys.modules.get("keras.src.utils.audio_dataset_utils")
+    for name, alias in _FOR_AUDIO.items():
+        if getattr(audio, alias, ...) is None:
+            setattr(audio, alias, _ImportedOnUse(name))
+
+
+class _ImportedOnUse:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> object:
+        return getattr(importlib.import_module(self._name), attribute)
 
 
 def _import_again_on_use(package: ModuleType, corners: list[str]) -> None:

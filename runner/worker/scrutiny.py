@@ -9,17 +9,15 @@ from typing import Any
 import keras
 
 from macml.callbacks import ParityCheck, PlacementMonitor, StepTimeMonitor
-from macml.callbacks.events import DeviceTimed, Event, FaultSeen, Notice, ParityChecked
+from macml.callbacks.comparison import CONFIRMING_BATCHES
+from macml.callbacks.events import DeviceTimed, Event, Notice
 from macml.callbacks.keras_stack import all_layers
 from macml.runner.data.batches import Batches
-from macml.runner.protocol import Activity
 from macml.runner.worker.failure import Diverged
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.predict import in_parts
 from macml.runner.worker.race import Race
 from macml.runner.worker.training_state import weights_are_finite
-
-_PARITY_BATCHES = 4
 
 
 def random_augmentation(model: keras.Model) -> tuple[str, ...]:
@@ -52,14 +50,14 @@ class Scrutiny:
             Race(guard, model, train, steps_left, fit) if guard.on_gpu and guard.assignment.race else None
         )
         self._checked_at: int | None = None
-        self._agreed = self._said_not_checked = self._said_not_finite = False
+        self._agreed = self._said_not_finite = False
         if guard.on_gpu:
             self.monitors.append(PlacementMonitor(report=guard.report))
         if guard.checks_parity:
 
             def samples() -> list[Any]:
                 return [
-                    in_parts(batch, guard.plan.micro_batches)[0] for batch in train.sample(_PARITY_BATCHES)
+                    in_parts(batch, guard.plan.micro_batches)[0] for batch in train.sample(CONFIRMING_BATCHES)
                 ]
 
             self._parity = guard.parity_check(model, samples, self._report, training=True)
@@ -74,10 +72,8 @@ class Scrutiny:
 
     def check(self, step: int) -> None:
         if self._parity is not None and self._checked_at != step:
-            self._guard.link.pulse.beat(Activity.CHECKING)
-            self._agreed = not isinstance(self._parity.check(step), FaultSeen)
+            self._agreed = self._guard.agrees_with_cpu(self._parity, step, training=True, is_first=not step)
             self._checked_at = step
-            self._guard.link.pulse.beat(Activity.USER_CODE)
 
     def check_if_due(self, step: int, loss: float | None) -> bool:
         due = self._parity is not None and self._checked_at != step and self._parity.due(loss)
@@ -113,14 +109,3 @@ class Scrutiny:
             if self._race is not None:
                 self._race.gradient_seconds[event.device] = event.seconds
         self._guard.report(event)
-        if (
-            isinstance(event, ParityChecked)
-            and event.not_checked
-            and event.step
-            and not self._said_not_checked
-        ):
-            # Before the first step it is no news: the step is about to raise the same error.
-            self._said_not_checked = True
-            self._guard.report(
-                Notice(f"The GPU's numbers are not checked against the CPU: {event.not_checked}")
-            )

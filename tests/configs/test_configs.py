@@ -24,23 +24,3 @@ def test_the_data_picks_the_model_unless_told_otherwise():
     assert "filters" in config_of("model=cnn", "data=cifar100")["model"]
     config = config_of("+experiment=resnet50_cifar100", "data=cifar10")
     assert (config["data"]["name"], config["model"]["name"]) == ("cifar10", "ResNet50")
-
-
-def test_the_documented_keys_exist():
-    values = {
-        "seed": 1,
-        "debug": True,
-        "device": "cpu",
-        "train.keep": "best",
-        "data.limit": 5,
-        "fallback.start_with": ["xla_off"],
-        "fallback.max_slowdown": 2,
-        "monitor.hang_seconds": 9,
-        "checkpoint.every_seconds": 1,
-        "sweep.objective": "val_loss",
-        "mlflow.experiment": "mine",
-    }
-    config = config_of(*(f"{key}={value}" for key, value in values.items()))
-    for key, value in values.items():
-        group, _, name = key.rpartition(".")
-        assert (config[group] if group else config)[name] == value

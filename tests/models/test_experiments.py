@@ -18,7 +18,9 @@ def series(folder):
 
 
 DATA = {
-    "resnet_cifar": lambda folder: [f"data.root={samples.write_cifar(folder)}"],
+    **dict.fromkeys(
+        ["resnet_cifar", "cifar_fast"], lambda folder: [f"data.root={samples.write_cifar(folder)}"]
+    ),
     "resnet50_cifar100": lambda folder: [f"data.root={samples.write_cifar(folder, 100)}"],
     "cnn_fashion_mnist": lambda folder: [f"data.root={samples.write_mnist(folder)}"],
     "efficientnet_transfer": lambda folder: [
@@ -47,6 +49,16 @@ def test_resnet_20_has_the_papers_size_and_decay(tmp_path):
     assert round(model.count_params() / 1e6, 2) == 0.27
     squares = sum(np.square(layer.kernel).sum() for layer in model.layers if hasattr(layer, "kernel"))
     assert float(sum(model.losses)) == pytest.approx(1e-4 / 2 * squares, rel=1e-3)
+
+
+def test_the_first_layer_of_cifar_fast_whitens_real_images():
+    import keras
+
+    assembly = samples.assembled("model=whitened_cnn")
+    whiten = keras.Model(assembly.model.input, assembly.model.get_layer("whiten").output)
+    x = np.concatenate([batch[0] for batch in assembly.validation.sample(10)])
+    features = np.asarray(whiten(x)).reshape(-1, 8)[:, :4]
+    np.testing.assert_allclose(features.T @ features / len(features), np.eye(4), atol=0.1)
 
 
 def test_pretrained_weights_get_their_own_preprocessing(tmp_path):

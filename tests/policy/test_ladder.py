@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from macml.callbacks.events import Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy.history import Attempt, Rules
-from macml.runner.policy.ladder import LADDER, Continue, GiveUp, Tolerate, next_plan
+from macml.runner.policy.ladder import Continue, GiveUp, Tolerate, next_plan
 from macml.runner.policy.plan import Plan
+from macml.runner.policy.remedies import LADDER
 
 GPU, DEFAULTS = Plan(), Rules()
 PAID = {"steps_kept": 1000, "seconds_per_step": 1.0, "seconds": 1010.0}

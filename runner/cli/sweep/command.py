@@ -112,6 +112,7 @@ def _drive(
     shown_from: Path | None = None,
 ) -> int:
     sweep.objective, sweep.direction = config.sweep.objective, config.sweep.direction
+    sweep.declared = config.hydra.mode == RunMode.MULTIRUN and bool(config.hydra.sweeper.get("params"))
     chosen = Mlflow(**config.mlflow)
     uri = chosen.tracking_uri if not sweep.trials or "mlflow.tracking_uri" in map(key_of, changes) else None
     sweep.mlflow = replace(chosen, tracking_uri=absolute_uri(uri or sweep.mlflow.tracking_uri))
@@ -127,8 +128,7 @@ def _drive(
     status = "interrupted" if driver.interrupts.signal is not None else _status(ranking)
     ranking, mlflow_problem = _close(ranking, folder, tracker, status)
     os.chdir(shown_from or Path.cwd())
-    declared = config.hydra.mode == RunMode.MULTIRUN and bool(config.hydra.sweeper.get("params"))
-    rerun = _rerun_command(ranking, declared)
+    rerun = _rerun_command(ranking)
     print_sweep_summary(console, ranking, folder, rerun, tracker.tracked, mlflow_problem, driver.hopeless)
     if status == "interrupted":
         return driver.interrupts.exit_status
@@ -154,13 +154,13 @@ def _close(ranking: Ranking, folder: Path, tracker: SweepTracker, status: str) -
         from macml.runner.tracking.sweep_report import write_sweep_report
 
         write_results(folder, ranking)
-        write_sweep_report(folder, ranking, status, _rerun_command(ranking, declared=False))
+        write_sweep_report(folder, ranking, status, _rerun_command(ranking))
     except OSError as error:
         say(open_console(stderr=True), f"The results cannot be written to {folder}: {error.strerror}.")
     return ranking, tracker.finish(ranking, status)
 
 
-def _rerun_command(ranking: Ranking, declared: bool) -> str | None:
+def _rerun_command(ranking: Ranking) -> str | None:
     if ranking.best is None:
         return None
     sweep, values = ranking.sweep, ranking.best.trials[0][0].overrides
@@ -168,4 +168,4 @@ def _rerun_command(ranking: Ranking, declared: bool) -> str | None:
     prefixes = {key_of(item): item.partition("=")[0] for item in sweep.overrides}
     items = [f"{prefixes.get(key, key)}={value}" for key, value in values.items()]
     items += [item for item in sweep.overrides if group_of(item) == "device" and "device" not in values]
-    return shlex.join(["macml-train", *flags, *items, *["hydra.mode=RUN"] * declared])
+    return shlex.join(["macml-train", *flags, *items, *["hydra.mode=RUN"] * sweep.declared])

@@ -16,10 +16,11 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from macml.runner.cli import resume
+from macml.runner.cli.config_checks import swept_folds
+from macml.runner.cli.overrides import with_overrides
 from macml.runner.cli.sweep.engines import engine_for
+from macml.runner.cli.sweep.follower import Follower
 from macml.runner.cli.sweep.grid import Grid, check_size, group_of
-from macml.runner.cli.sweep.progress import Progress
 from macml.runner.errors import BadInput
 from macml.runner.job import SETTINGS
 from macml.runner.ranking import Ranking, Sweep
@@ -52,7 +53,7 @@ class Driver:
         self._arguments = [item for item in sweep.overrides if group_of(item) != "hydra"]
         self._search = config.hydra.sweeper.get("n_trials")
         self._grid = Grid(hydra, sweep, folder, self._swept_keys(hydra))
-        self._folds = config.data.get("folds") if config.data.get("fold") is None else None
+        self._folds = swept_folds(config.data)
         self.interrupts = Interrupts()
         self.hopeless = False
 
@@ -91,14 +92,14 @@ class Driver:
         stop_marker(self._folder).unlink(missing_ok=True)
         with contextlib.ExitStack() as self._held, contextlib.suppress(_Halted):
             self._held.callback(stop_marker(self._folder).unlink, missing_ok=True)
-            self._progress = Progress(self._sweep, self._folder, self._terminal, self.interrupts)
-            self._held.callback(self._progress.close)
+            self._follower = Follower(self._sweep, self._folder, self._terminal, self.interrupts)
+            self._held.callback(self._follower.close)
             self._engine = self._held.enter_context(
-                engine_for(self._config, self._context, self._folder, self._progress, self.interrupts)
+                engine_for(self._config, self._context, self._folder, self._follower, self.interrupts)
             )
             self._begun, self._tried, self._proposed = False, set[str](), 0
             self._sweeper().sweep(self._arguments)  # type: ignore[attr-defined]
-            ranking = Ranking(self._sweep, self._progress.known)
+            ranking = Ranking(self._sweep, self._follower.known)
             if self._config.sweep.refit and ranking.best and not ranking.refit:
                 self._grid.add_refit(ranking.best.trials[0][0])
                 self._run_unfinished()
@@ -134,7 +135,7 @@ class Driver:
         digests = self._grid.add(candidates, self._config.sweep.repeats, self._folds)
         self._proposed += len(candidates)
         self._run_unfinished()
-        ranking = Ranking(self._sweep, self._progress.known)
+        ranking = Ranking(self._sweep, self._follower.known)
         if self._search and ranking.objective_is_unknown:
             raise _Halted
         worst = math.inf if ranking.minimise else -math.inf
@@ -145,7 +146,7 @@ class Driver:
         ]
 
     def _run_unfinished(self) -> None:
-        sweep, known = self._sweep, self._progress.known
+        sweep, known = self._sweep, self._follower.known
         over = ("finished",) if self._config.sweep.rerun_failed else ("finished", "failed")
         names = [
             trial.folder
@@ -161,15 +162,13 @@ class Driver:
             self._terminal.announce(sweep, expected, len(sweep.trials) - len(names))
             self._tracker.start()
         for name in names if self._settings else ():
-            store_job(
-                self._folder / name, resume.with_overrides(stored_job(self._folder / name), self._settings)
-            )
+            store_job(self._folder / name, with_overrides(stored_job(self._folder / name), self._settings))
         self._tried.update(names)
-        self._progress.follow(names, expected)
+        self._follower.follow(names, expected)
         self._engine.more_to_come = self._proposed < (self._search or 0)
         if names:
             self._engine.run(names)
-        self._progress.look(most=None)
-        self.hopeless = self._progress.hopeless
+        self._follower.look(most=None)
+        self.hopeless = self._follower.hopeless
         if self.hopeless or self.interrupts.signal is not None:
             raise _Halted

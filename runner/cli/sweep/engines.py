@@ -15,7 +15,7 @@ from omegaconf import DictConfig, open_dict
 
 from macml.callbacks import events as e
 from macml.runner import machine
-from macml.runner.cli.sweep.progress import Progress
+from macml.runner.cli.sweep.follower import Follower
 from macml.runner.cli.sweep.trial import Task, run_trial
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
@@ -28,8 +28,8 @@ from macml.runner.supervisor.workers import Workers
 class InTurn:
     """Hydra's basic launcher, with the next trial's worker importing TensorFlow while this one trains."""
 
-    def __init__(self, folder: Path, progress: Progress, interrupts: Interrupts) -> None:
-        self._folder, self._progress, self._interrupts = folder, progress, interrupts
+    def __init__(self, folder: Path, follower: Follower, interrupts: Interrupts) -> None:
+        self._folder, self._follower, self._interrupts = folder, follower, interrupts
         self._workers = Workers()
         self._plan = Plan()
         self.more_to_come = False
@@ -37,13 +37,13 @@ class InTurn:
     def run(self, names: Sequence[str]) -> None:
         self._left = list(names)
         while self._left and self._interrupts.signal is None and not stop_marker(self._folder).exists():
-            ended = self._progress.ended.values()
+            ended = self._follower.ended.values()
             # The far corner of the grid differs in every key, so it shows whether the error is in all trials.
             doubtful = len(ended) == FAILURES_TO_GIVE_UP - 1 and shared_error(ended) is not None
             name = self._left.pop(-1 if doubtful else 0)
-            self._progress.follow_first(name)
+            self._follower.follow_first(name)
             run_trial(self._folder / name, self._interrupts, workers=self._workers, readers=[self._stand_by])
-            self._progress.look()
+            self._follower.look()
 
     def _stand_by(self, event: e.Event) -> None:
         if isinstance(event, e.AttemptStarted):
@@ -93,12 +93,12 @@ class Launched:
 
 
 def engine_for(
-    config: DictConfig, context: HydraContext, folder: Path, progress: Progress, interrupts: Interrupts
+    config: DictConfig, context: HydraContext, folder: Path, follower: Follower, interrupts: Interrupts
 ) -> contextlib.closing[InTurn | Launched]:
     node = config.hydra.launcher
     in_turn = node._target_.endswith(".BasicLauncher") or node.get("n_jobs") == 1
     return contextlib.closing(
-        InTurn(folder, progress, interrupts) if in_turn else Launched(folder, config, context)
+        InTurn(folder, follower, interrupts) if in_turn else Launched(folder, config, context)
     )
 
 

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, open_dict
 
 from macml.configs.spelling import suggestion
 from macml.runner.cli.composition import compose
+from macml.runner.cli.config_checks import swept_folds
 from macml.runner.cli.config_job import job_from_config
 from macml.runner.errors import BadInput
 from macml.runner.job import SETTINGS, SWEEP_TAG, Job
@@ -141,10 +142,10 @@ def check_size(trials: int) -> None:
 def _repeats(config: dict[str, Any]) -> list[tuple[int | None, int | None, dict[str, Any]]]:
     """The fold, the seed and the config of each of a candidate's trials."""
     count, first, data = config["sweep"]["repeats"], config["seed"], config["data"]
-    every_fold = data.get("folds") and data.get("fold") is None
-    check_size(count * (data["folds"] if every_fold else 1))
+    folds = swept_folds(data)
+    check_size(count * (folds or 1))
     # A test score that is seen for every candidate is a second validation score.
-    blind = {"score_test": False} if every_fold or config["sweep"]["refit"] else {}
+    blind = {"score_test": False} if folds or config["sweep"]["refit"] else {}
     return [
         (
             fold,
@@ -152,7 +153,7 @@ def _repeats(config: dict[str, Any]) -> list[tuple[int | None, int | None, dict[
             config | {"seed": seed, "train": config["train"] | blind} | _with_fold(data, fold),
         )
         for seed in range(first, first + count)
-        for fold in (range(data["folds"]) if every_fold else [None])
+        for fold in (range(folds) if folds else [None])
     ]
 
 

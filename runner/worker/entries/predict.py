@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from macml.callbacks.comparison import CONFIRMING_BATCHES
 from macml.callbacks.events import CheckpointSaved, FitEnded
 from macml.runner.data.prediction_input import open_input
 from macml.runner.worker import checkpoint
@@ -44,7 +45,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
         guard.report(CheckpointSaved(predict.step, time.monotonic() - began, predict.trusted))
 
     batches = source.batches(output.rows)
-    ahead = list(itertools.islice(batches, 3))
+    ahead = list(itertools.islice(batches, CONFIRMING_BATCHES))
     predict.look_ahead([x for _, x in ahead])
     for ids, x in itertools.chain(ahead, batches):
         output.add(ids, predict(x))

@@ -38,7 +38,6 @@ class Calls:
     def __init__(self, guard: Guard) -> None:
         self._guard, self._inference = guard, Inference(guard)
         self._process, self._busy = os.getpid(), False
-        self._said: set[str] = set()
         self.fits = self.seen = 0
         self.trained: keras.Model | None = None
         self._train_batches: Batches | None = None
@@ -81,7 +80,7 @@ class Calls:
         self._busy, guard.model, self.seen = True, model, self.seen + 1
         guard.notice_hidden_gpu()
         if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
-            self._say_once("The script asks for another Keras backend, but macml-run always uses TensorFlow.")
+            guard.say_once("The script asks for another Keras backend, but macml-run always uses TensorFlow.")
         try:
             yield
         except Stop:
@@ -103,7 +102,7 @@ class Calls:
             call = as_call(model, given, index, nan_is_fatal=guard.may_move_to_cpu)
         except Exception as error:  # Keras may take what we cannot, and has the words for what it refuses.
             reason = str(error).strip().partition("\n")[0].rstrip(".")
-            self._say_once(f"This fit call runs as plain Keras, without checkpoints: {reason}.")
+            guard.say_once(f"This fit call runs as plain Keras, without checkpoints: {reason}.")
             return stock({})
         self.fits, self.trained, self._train_batches = index + 1, model, call.train
         stored = checkpoint.load_latest(guard.folder, index, guard.report)
@@ -135,11 +134,6 @@ class Calls:
         replay.seal(guard, model, call, end.step)
         guard.report(FitEnded(end.step, metrics, call.index))
         return model.history
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._guard.report(Notice(text))
 
 
 def _check_guardable(model: keras.Model, index: int) -> None:

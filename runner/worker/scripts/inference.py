@@ -8,13 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from macml.callbacks.events import FaultSeen
+from macml.callbacks.comparison import CONFIRMING_BATCHES
 from macml.runner.data.foreign import as_batches, is_stream
 from macml.runner.protocol import Activity
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Stop
-
-_PARITY_BATCHES = 3
 
 
 class Inference:
@@ -38,26 +36,26 @@ class Inference:
 
     def _check(self, model: keras.Model, given: dict[str, Any]) -> None:
         x, guard = given["x"], self._guard
-        if not guard.checks_parity or isinstance(
-            x, Iterator
-        ):  # A look at a generator would use up its batches.
+        if not guard.checks_parity:
+            return
+        if isinstance(x, Iterator):
+            guard.say_once(
+                "Calls on a generator are not checked against the CPU, since a look would use it up."
+            )
             return
 
         def samples() -> list[tuple[Any, ...]]:
-            first = x.take(_PARITY_BATCHES) if isinstance(x, tf.data.Dataset) else x
+            first = x.take(CONFIRMING_BATCHES) if isinstance(x, tf.data.Dataset) else x
             size = None if is_stream(x) else given["batch_size"]
             return [
                 batch[:1]
-                for batch in as_batches(first, batch_size=size, shuffle=False).sample(_PARITY_BATCHES)
+                for batch in as_batches(first, batch_size=size, shuffle=False).sample(CONFIRMING_BATCHES)
             ]
 
         parity = guard.parity_check(model, samples, guard.report, training=False)
         if model is not self._checked or parity.due(None):
-            guard.link.pulse.beat(Activity.CHECKING)
-            result = parity.check(guard.link.pulse.read().step, training=False)
+            guard.agrees_with_cpu(parity, guard.link.pulse.read().step, training=False)
             self._checked = model
-            if isinstance(result, FaultSeen) and guard.link.told_to_stop:
-                raise Stop
 
 
 class _Watcher(keras.callbacks.Callback):

@@ -22,7 +22,7 @@ _RESULTS_SECONDS = 5.0
 _MOST_FOLLOWED = 128
 
 
-class Progress:
+class Follower:
     def __init__(self, sweep: Sweep, folder: Path, terminal: SweepTerminal, interrupts: Interrupts) -> None:
         self._sweep, self._folder, self._terminal, self._interrupts = sweep, folder, terminal, interrupts
         self.known = summaries(folder, sweep)
@@ -33,7 +33,7 @@ class Progress:
         self._labels: dict[str, str] = {}
         self._written_at = 0.0
         self._lock, self._done = threading.RLock(), threading.Event()
-        self._thread = threading.Thread(target=self._keep_looking, name="progress", daemon=True)
+        self._thread = threading.Thread(target=self._keep_looking, name="follower", daemon=True)
         self._thread.start()
 
     def follow(self, names: Sequence[str], expected: int) -> None:

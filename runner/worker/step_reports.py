@@ -23,7 +23,7 @@ def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
     }
 
 
-class Progress:
+class StepReports:
     def __init__(
         self,
         report: Report,

@@ -1,0 +1,61 @@
+"""What values a key takes, as part of its type."""
+
+import dataclasses
+import math
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+
+@dataclass(frozen=True)
+class Range:
+    wording: str
+    holds: Callable[[float], bool]
+
+
+class OneOf:
+    def __init__(self, *choices: object) -> None:
+        self.choices = choices
+
+
+class Exists:
+    """A path, unless it is one of `words`."""
+
+    def __init__(self, *words: str) -> None:
+        self.words = words
+
+
+Limit = Range | OneOf | Exists
+
+AT_LEAST_ONE = Range("at least 1", lambda value: value >= 1)
+NOT_NEGATIVE = Range("0 or more", lambda value: 0 <= value < math.inf)
+
+Count = Annotated[int, AT_LEAST_ONE]
+Whole = Annotated[int, NOT_NEGATIVE]
+Amount = Annotated[float, NOT_NEGATIVE]
+Positive = Annotated[float, Range("above 0", lambda value: value > 0)]
+Share = Annotated[float, Range("at least 0 and below 1", lambda value: 0 <= value < 1)]
+Seed = Annotated[int, Range("from 0 to 4294967295", lambda value: 0 <= value < 2**32)]
+Existing = Annotated[str, Exists()]
+
+
+def limits_of(kind: Any, prefix: str = "") -> dict[str, Limit]:
+    """By dotted key, over a dataclass, its subclasses and the dataclasses inside. A list's is its items'."""
+    found: dict[str, Limit] = {}
+    for name, hint in typing.get_type_hints(kind, include_extras=True).items():
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            found |= limits_of(hint, f"{prefix}{name}.")
+        elif limit := next(_within(hint), None):
+            found[prefix + name] = limit
+    for subclass in kind.__subclasses__():
+        found |= limits_of(subclass, prefix)
+    return found
+
+
+def _within(hint: Any) -> Iterator[Limit]:
+    for part in typing.get_args(hint):
+        if isinstance(part, Limit):
+            yield part
+        else:
+            yield from _within(part)

@@ -1,0 +1,71 @@
+"""A convolutional network that learns small images in a few epochs, after airbench (Jordan 2024)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import keras
+import numpy as np
+from keras import layers
+
+from macml.runner.models.ends import Shape, Statistics, finish, start
+
+_PATCH = 2
+_LEAST_VARIANCE = 5e-4
+# The next BatchNorm undoes any scale, so a small one only makes these scales and biases learn 16 times faster.
+_NORM_SCALE = 0.25
+_LOGIT_SCALE = 1 / 9
+
+
+def build(
+    input_shape: Shape,
+    num_outputs: int,
+    sample_inputs: Callable[[int], np.ndarray],
+    filters: Sequence[int] = (32, 96, 192),
+    weight_decay: float = 1e-3,
+    statistics: Statistics = None,
+) -> keras.Model:
+    """Two convolutions and a pooling for each entry of `filters`, behind a fixed whitening layer."""
+    penalty = keras.regularizers.L2(weight_decay / 2) if weight_decay else None
+    inputs, x = start("whitened_cnn", input_shape, statistics, rank=3)
+    kernel = _whitening(np.asarray(keras.Model(inputs, x)(sample_inputs(1000)), np.float64))
+    whiten = layers.Conv2D(kernel.shape[-1], _PATCH, use_bias=False, trainable=False, name="whiten")
+    x = layers.Activation("relu", name="whiten_relu")(whiten(x))
+    whiten.set_weights([kernel])
+    for number, count in enumerate(filters, 1):
+        for name in (f"block{number}_a", f"block{number}_b"):
+            convolution = layers.Conv2D(
+                count, 3, padding="same", use_bias=False, kernel_regularizer=penalty, name=f"{name}_conv"
+            )
+            x = convolution(x)
+            convolution.set_weights([_passing_through(convolution.kernel.shape)])
+            if name.endswith("a") and min(x.shape[1:3]) > 1:
+                x = layers.MaxPooling2D(name=f"{name}_pool")(x)
+            x = layers.BatchNormalization(
+                momentum=0.8,
+                epsilon=1e-4,
+                gamma_initializer=keras.initializers.Constant(_NORM_SCALE),
+                name=f"{name}_norm",
+            )(x)
+            x = layers.Activation("relu", name=f"{name}_relu")(x)
+    x = layers.Rescaling(_LOGIT_SCALE / _NORM_SCALE, name="scale")(layers.GlobalMaxPooling2D(name="pool")(x))
+    return finish("whitened_cnn", inputs, x, num_outputs, kernel_regularizer=penalty)
+
+
+def _whitening(images: np.ndarray) -> np.ndarray:
+    """The principal components of all patches at unit variance, with both signs so that ReLU loses nothing."""
+    shape = (_PATCH, _PATCH, images.shape[-1])
+    patches = np.lib.stride_tricks.sliding_window_view(images, (1, *shape)).reshape(-1, np.prod(shape))
+    variances, components = np.linalg.eigh(patches.T @ patches / len(patches))
+    scaled = components / np.sqrt(variances + _LEAST_VARIANCE)
+    return np.concatenate([scaled, -scaled], axis=1).reshape(*shape, -1)
+
+
+def _passing_through(shape: Sequence[int]) -> np.ndarray:
+    """The first filters each hand on one channel, so the network starts out shallow. The others are random."""
+    height, width, channels, filters = shape
+    bound = (height * width * channels) ** -0.5
+    kernel, kept = np.random.uniform(-bound, bound, tuple(shape)), min(channels, filters)
+    kernel[..., :kept] = 0
+    kernel[height // 2, width // 2, range(kept), range(kept)] = 1
+    return kernel
