@@ -5,6 +5,7 @@ import csv
 import hashlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -23,7 +24,16 @@ PATIENCE_SECONDS = 600
 
 
 def command(name):
-    return str(Path(sys.executable).with_name(name))
+    return str(Path(sys.executable).parent / name)
+
+
+def shown(page, under=""):
+    """The commands in a page's `sh` blocks, or in those of the section whose heading starts so."""
+    text = (TESTS.parent / page).read_text()
+    text = text.partition(f"\n## {under}")[2].partition("\n## ")[0] if under else text
+    lines = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines()
+    assert lines, f"{page} shows no command there"
+    return [line.partition("  #")[0].strip() for line in lines]
 
 
 def environment(cwd, faults=None):
@@ -152,12 +162,12 @@ def serving(cwd, program, *arguments, port=None):
     """A server on loopback, with all its children ended afterwards."""
     cwd.mkdir(parents=True, exist_ok=True)
     env = environment(cwd) | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with (cwd / f"{program}.log").open("w") as log:
+    with (log_path := cwd / f"{Path(program).name}.log").open("w") as log:
         line = [command(program), *map(str, arguments)]
         server = subprocess.Popen(line, cwd=cwd, env=env, stdout=log, stderr=log, start_new_session=True)
     try:
         wait_for(lambda: port is None or _listens(port) or server.poll() is not None)
-        assert server.poll() is None, (cwd / f"{program}.log").read_text()
+        assert server.poll() is None, log_path.read_text()
         yield server
     finally:
         with contextlib.suppress(ProcessLookupError):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness import command
+from harness import command, finish, shown, start
 from macml.configs import data_types, model_types, schema
 from macml.runner.policy.remedies import REMEDIES
 from macml.runner.tracking.secrets import flatten
@@ -65,7 +65,7 @@ def test_every_link_leads_somewhere(path):
         ), target
 
 
-@pytest.mark.parametrize("line", "".join(blocks("configs", "sh") + blocks("faults", "sh")).splitlines())
+@pytest.mark.parametrize("line", shown("docs/configs.md") + shown("docs/faults.md"))
 def test_the_commands_shown_work(tmp_path, line):
     program, *arguments = shlex.split(line)
     done = subprocess.run([command(program), *arguments], cwd=tmp_path, capture_output=True, text=True)
@@ -80,3 +80,12 @@ def test_the_python_shown_works(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", program + check], cwd=tmp_path).endswith(
         b"(8, 10) 5\n"
     )
+
+
+@pytest.mark.full
+@pytest.mark.tensorflow
+def test_the_model_shown_trains(tmp_path):
+    (tmp_path / "my_module.py").write_text(blocks("models", "python")[0])
+    (line,) = shown("docs/models.md")
+    run = finish(start(tmp_path, *shlex.split(line)[1:], "hydra.run.dir=run"), tmp_path)
+    assert run.summary["metrics"]["val_accuracy"] > 0.9

@@ -1,13 +1,17 @@
 """Clean installs, which need the package index."""
 
+import csv
+import json
 import os
 import re
 import shutil
 import subprocess
+import urllib.request
 from pathlib import Path
 
 import pytest
 
+from harness import free_port, serving, shown
 from macml.runner.policy.stacks import problems
 
 pytestmark = pytest.mark.full
@@ -43,29 +47,51 @@ def test_each_stack_resolves_for_apple_silicon_to_versions_that_fit(python, extr
     assert problems({"os": "macOS 14.0", "chip": "Apple M1", "python": python, **versions}) == []
 
 
-@pytest.mark.tensorflow
-def test_all_four_commands_work_from_a_git_url(tmp_path):
-    run(UV, "venv", "-q", "--python", "3.11", "env", cwd=tmp_path)
-    run(
-        UV,
-        "pip",
-        "install",
-        "-q",
-        "--python",
-        "env",
-        f"macml-train @ git+{ROOT.resolve().as_uri()}",
-        cwd=tmp_path,
-    )
-    programs = tmp_path / "env" / "bin"
-    shutil.copy(ROOT / "examples" / "own_table" / "wine.csv", tmp_path)
+def write_houses(path, rows, **prices):
+    with path.open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["id", "area", "district", *prices])
+        for row in range(rows):
+            area, district = 40 + row * 37 % 120, row % 2
+            table.writerow(
+                [row, area, ["north", "south"][district], *(f(area, district) for f in prices.values())]
+            )
 
-    table = ["data=table", "data.path=wine.csv", "data.target=cultivar", "hydra.run.dir=run"]
-    assert "tensorflow-metal is not installed" in run(programs / "macml-train", *table, cwd=tmp_path)
-    assert (tmp_path / "run" / "report.html").exists()
-    assert "Wrote 178 rows" in run(
-        programs / "macml-predict", "run=run", "input=wine.csv", "output=o.csv", cwd=tmp_path
+
+def requirement(source, tmp_path):
+    if source == "git":
+        return f"macml-train @ git+{ROOT.resolve().as_uri()}"
+    # Through the source distribution, so that a file which either lacks is missed.
+    run(UV, "build", "-q", "--out-dir", tmp_path / "dist", cwd=ROOT)
+    return next((tmp_path / "dist").glob("*.whl"))
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_readmes_commands_work_in_a_clean_install(tmp_path, source):
+    run(UV, "venv", "-q", "--python", "3.11", "env", cwd=tmp_path)
+    run(UV, "pip", "install", "-q", "--python", "env", requirement(source, tmp_path), cwd=tmp_path)
+    write_houses(tmp_path / "houses.csv", 600, price=lambda area, district: 3000 * area + 50_000 * district)
+    write_houses(tmp_path / "new.csv", 3)
+    shutil.copy(ROOT / "examples/plain_script/train.py", tmp_path / "my_script.py")
+
+    programs, lines = tmp_path / "env" / "bin", shown("README.md")
+    clean = {"PATH": f"{programs}:{os.defpath}", "PYTHONDONTWRITEBYTECODE": ""}
+    screen = "".join(
+        run("sh", "-c", line, cwd=tmp_path, **clean) for line in lines if line.startswith("macml-")
     )
-    assert "Held-out accuracy" in run(
-        programs / "macml-run", ROOT / "examples/plain_script/train.py", cwd=tmp_path
-    )
-    assert "Nothing is wrong" in run(programs / "macml-doctor", cwd=tmp_path)
+    for words in ("tensorflow-metal is not installed", "Held-out accuracy", "Best:", "Nothing is wrong"):
+        assert words in screen
+    assert "<svg" in (tmp_path / "first" / "report.html").read_text()
+    with (tmp_path / "predictions.csv").open() as file:
+        prices = [float(row["price"]) for row in csv.DictReader(file)]
+    assert prices == pytest.approx([120_000, 281_000, 342_000], rel=0.1)
+
+    (ui,) = (line.split() for line in lines if line.startswith("mlflow"))
+    port = free_port()
+    with serving(tmp_path, programs / "mlflow", *ui[1:], "--host", "127.0.0.1", "--port", port, port=port):
+        run_id = json.loads((tmp_path / "first" / "summary.json").read_text())["mlflow_run_id"]
+        with urllib.request.urlopen(
+            f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={run_id}"
+        ) as answer:
+            assert json.load(answer)["run"]["info"]["status"] == "FINISHED"

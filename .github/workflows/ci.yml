@@ -22,3 +22,6 @@ jobs:
       - uses: astral-sh/setup-uv@v6
       - run: make quick run
       - run: .venv/bin/macml-doctor --no-probe
+      # A runner's GPU is virtual, so what it does is worth reading and no reason to fail.
+      - run: make test-metal
+        continue-on-error: true

@@ -5,6 +5,7 @@ import signal
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import psutil
 from workbench import harness
@@ -84,9 +85,7 @@ def long_run(bench):
         epoch["time"]
         for epoch in bench.train(*ON_THE_GPU, "train.epochs=4", faults=WAITING_GPU).events("EpochEnded")
     ]
-    epochs = round(
-        (RUN_SECONDS - 10) / statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False))
-    )
+    epochs = round((RUN_SECONDS - 10) / statistics.median(b - a for a, b in pairwise(ends)))
     pairs = []
     for _ in range(bench.long_rounds):
         # Side by side, since both mostly wait.

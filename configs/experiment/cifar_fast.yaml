@@ -17,5 +17,5 @@ schedule:
 loss:
   label_smoothing: 0.2
 train:
-  epochs: 8
+  epochs: 12
   batch_size: 128

@@ -42,7 +42,7 @@ def build(
             if name.endswith("a") and min(x.shape[1:3]) > 1:
                 x = layers.MaxPooling2D(name=f"{name}_pool")(x)
             x = layers.BatchNormalization(
-                momentum=0.8,
+                momentum=0.9,
                 epsilon=1e-4,
                 gamma_initializer=keras.initializers.Constant(_NORM_SCALE),
                 name=f"{name}_norm",

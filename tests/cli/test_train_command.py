@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from macml.runner.cli import resume
+from macml.runner.cli.overrides import with_overrides
 from macml.runner.cli.train import job_from_overrides, run
 from macml.runner.errors import BadInput
 
@@ -103,8 +103,8 @@ def test_a_models_family_follows_its_code_and_not_its_sizes(tmp_path):
 
 def test_a_resumed_run_changes_only_what_leaves_the_maths_alone():
     job, _ = job_from_overrides(["train.epochs=3", "monitor.hang_seconds=5"])
-    assert resume.with_overrides(job, []) == job
-    changed = resume.with_overrides(job, ["train.epochs=9", "device=cpu", "fallback.race=false"])
+    assert with_overrides(job, []) == job
+    changed = with_overrides(job, ["train.epochs=9", "device=cpu", "fallback.race=false"])
     assert (changed.arguments["train"]["epochs"], changed.arguments["device"]) == (9, "cpu")
     assert (changed.settings.fallback.race, changed.settings.monitor.hang_seconds) == (False, 5)
     for override, message in {
@@ -113,7 +113,7 @@ def test_a_resumed_run_changes_only_what_leaves_the_maths_alone():
         "device=x": "auto",
     }.items():
         with pytest.raises(BadInput, match=message):
-            resume.with_overrides(job, [override])
+            with_overrides(job, [override])
 
 
 def test_help_and_cfg_only_print(capsys, tmp_path):

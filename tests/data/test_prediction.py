@@ -5,7 +5,8 @@ from data.samples import REQUEST, house_rows, noise, write_images, write_reviews
 
 from macml.configs.data_types import Images, Series, Table, Text
 from macml.runner.data import images, prediction_output, series, table, table_file, text
-from macml.runner.data.prediction_input import encode, open_input
+from macml.runner.data.encoding import encode
+from macml.runner.data.prediction_input import open_input
 from macml.runner.errors import BadInput
 
 PICTURES = {"kind": "images", "inputs": {"shape": [16, 16, 3], "dtype": "float32"}}

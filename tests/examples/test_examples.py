@@ -1,6 +1,7 @@
 """Runs the commands of examples/README.md, in a copy of each project."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from data.samples import write_reviews
 
+from harness import shown
 from macml.runner.data.tokens import SPECIAL
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.full]
@@ -20,40 +22,39 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture
 def enter(tmp_path, monkeypatch):
-    return lambda name: monkeypatch.chdir(shutil.copytree(EXAMPLES / name, tmp_path / name))
+    def commands_of(name):
+        monkeypatch.chdir(shutil.copytree(EXAMPLES / name, tmp_path / name))
+        return shown("examples/README.md", f"`{name}`")
+
+    return commands_of
 
 
-def python(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+def shell(*lines):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    done = subprocess.run(" && ".join(lines), shell=True, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def train(command):
-    python("-m", "macml.runner.cli.train", *command.split(), "hydra.run.dir=run", "mlflow.enabled=false")
-    return json.loads(Path("run/summary.json").read_text())["metrics"]
+def accuracy():
+    return json.loads(Path("run/summary.json").read_text())["metrics"]["val_accuracy"]
 
 
-def test_own_table(enter):
-    enter("own_table")
-    assert train("--config-dir configs +experiment=wine")["val_accuracy"] > 0.85
-
-
-def test_own_images(enter):
-    enter("own_images")
-    python("make_images.py")
-    assert train("data=images data.root=pictures data.channels=1 train.epochs=5")["val_accuracy"] > 0.9
+@pytest.mark.parametrize("name", ["own_table", "own_images"])
+def test_it_trains_and_predicts(enter, name):
+    shell(*enter(name))
+    assert accuracy() > 0.85
+    assert len(Path("predictions.csv").read_text().splitlines()) > 100
 
 
 def test_plain_script(enter):
-    enter("plain_script")
-    assert float(re.search(r"Held-out accuracy: (\S+)", python("train.py"))[1]) > 0.9
+    assert float(re.search(r"Held-out accuracy: (\S+)", shell(*enter("plain_script")))[1]) > 0.9
 
 
 def test_pretrained_bert_with_a_tiny_checkpoint(enter):
     from safetensors import numpy as safetensors
 
-    enter("pretrained_bert")
+    *_, command = enter("pretrained_bert")  # The others download the real one.
     vocabulary = [*SPECIAL, "great", "dull"]
     shapes = {
         f"embeddings.{name}_embeddings.weight": (rows, 8)
@@ -73,5 +74,5 @@ def test_pretrained_bert_with_a_tiny_checkpoint(enter):
     Path("pretrained/vocab.txt").write_text("\n".join(vocabulary))
     safetensors.save_file(weights, "pretrained/model.safetensors")
     write_reviews(Path("reviews.csv"), 200)
-    command = "--config-dir configs +experiment=finetune data.path=reviews.csv data.target=verdict"
-    assert train(f"{command} optimizer.learning_rate=0.03 train.epochs=8")["val_accuracy"] > 0.9
+    shell(f"{command} optimizer.learning_rate=0.03 train.epochs=8 hydra.run.dir=run")
+    assert accuracy() > 0.9

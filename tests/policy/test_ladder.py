@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from macml.callbacks.events import Fault
 from macml.callbacks.events import FaultKind as Kind
+from macml.runner.policy.advice import remedies_for
 from macml.runner.policy.history import Attempt, Rules
 from macml.runner.policy.ladder import Continue, GiveUp, Tolerate, next_plan
 from macml.runner.policy.plan import Plan
-from macml.runner.policy.remedies import LADDER
+from macml.runner.policy.remedies import LADDER, REMEDIES
 
 GPU, DEFAULTS = Plan(), Rules()
 PAID = {"steps_kept": 1000, "seconds_per_step": 1.0, "seconds": 1010.0}
@@ -135,3 +136,9 @@ def test_giving_up_says_what_would_have_helped():
     )
     assert "BN." in verdict[0].reason
     assert "device=auto" in verdict[0].reason
+
+
+def test_every_rung_offers_a_remedy_of_the_table_and_every_remedy_has_a_rung():
+    facts = {"layers": ("a",), "recurrent": True, "made_by_arithmetic_pass": True}
+    offered = {remedy for kind in Kind for remedy in remedies_for(Fault(kind, **facts))}
+    assert offered == set(REMEDIES)

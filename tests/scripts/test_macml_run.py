@@ -88,3 +88,17 @@ def test_a_predict_loop_outlives_a_leak(tmp_path):
 def test_a_bad_command_exits_2(tmp_path, arguments, words):
     done = subprocess.run([command("macml-run"), *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, words in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.full
+def test_a_call_that_cannot_be_checked_says_so(tmp_path):
+    script = tmp_path / "unchecked.py"
+    script.write_text(
+        "import keras, numpy as np, tensorflow as tf\n"
+        "noisy = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: tf.random.normal(tf.shape(x)))])\n"
+        "noisy.compile(jit_compile=False); x = np.ones((4, 2), 'float32')\n"
+        "noisy.predict(x, verbose=0); noisy.predict(((x,) for _ in range(3)), verbose=0)\n"
+    )
+    run, _ = macml_run(tmp_path, script, faults={})
+    assert run.exit_status == 0, run.screen
+    assert "draws random numbers" in run.screen and "on a generator are not checked" in run.screen

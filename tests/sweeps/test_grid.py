@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from harness import results
+from harness import results, shown
 from macml.runner import BadInput
 from macml.runner.cli.train import job_from_overrides
 
@@ -117,6 +117,7 @@ def test_an_experiment_declares_a_sweep(sweep, tmp_path):
     run = sweep("+experiment=lstm_grid", *table, "model.units=4", "model.layers=1")
     assert (run.exit_status, sorted(column(run, "model.dropout"))) == (0, ["0.0", "0.0", "0.2", "0.2"])
     assert "tied with dropout=0.2" in run.screen
+    assert "hydra.mode=RUN" in run.screen and "hydra.mode=RUN" in (run.folder / "report.html").read_text()
 
 
 @pytest.mark.full
@@ -130,3 +131,14 @@ def test_optuna_searches_past_a_failure_and_resumes(sweep):
     assert (run.exit_status, run.trained) == (1, ["0", "2", "3"])
     assert column(run, "optimizer.learning_rate")[0] in (run.folder / "optimization_results.yaml").read_text()
     assert sweep("resume=sweep", "hydra.sweeper.n_trials=6").trained == ["4", "5"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("section", ["", "Cross-validation", "Searching"])
+def test_the_commands_in_the_manual_work(sweep, section):
+    lines = shown("docs/sweeps.md", section)[:1]
+    if not section:
+        lines += shown("docs/sweeps.md", "Resuming") + shown("docs/reviewing.md")
+    for line in lines:
+        run = sweep(*shlex.split(line.replace("SWEEP_DIR", "sweep").replace("RUN_DIR", "sweep/0"))[1:])
+        assert (run.exit_status, set(column(run, "status"))) == (0, {"finished"}), run.screen

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from macml.callbacks.events import CheckpointSaved
-from macml.runner.data.prediction_input import encode
+from macml.runner.data.encoding import encode
 from macml.runner.data.prediction_output import as_array
 from macml.runner.errors import BadInput
 from macml.runner.protocol import Activity

@@ -1,0 +1,4 @@
+- model.units=8
+- model.layers=1
+- train.epochs=3
+- fallback.race=false

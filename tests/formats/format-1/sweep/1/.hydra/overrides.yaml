@@ -1,0 +1,5 @@
+- model.units=8
+- model.layers=1
+- train.epochs=3
+- fallback.race=False
+- optimizer.learning_rate=0.003
