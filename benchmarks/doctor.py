@@ -1,5 +1,6 @@
 """The doctor must name each lasting fault of the test device."""
 
+import argparse
 import json
 
 from workbench import harness, in_parallel, scratch, verdict
@@ -30,7 +31,9 @@ def is_named(cwd, fault, kind):
 
 
 if __name__ == "__main__":
-    cases = [(fault, kind) for kind, faults in KINDS.items() for fault in faults]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=KINDS, action="append")
+    cases = [(fault, kind) for kind in parser.parse_args().only or KINDS for fault in KINDS[kind]]
     with scratch() as folder:
         named = in_parallel(lambda case: is_named(folder / case[0], *case), cases)
     print(f"{sum(named)} of {len(cases)} faults are named.")

@@ -318,7 +318,7 @@ def warn(event: Event) -> None:
 
 
 def encode(event: Event) -> str:
-    return json.dumps({"event": type(event).__name__, **dataclasses.asdict(event)}, separators=(",", ":"))
+    return json.dumps({"event": type(event).__name__, **vars(event)}, separators=(",", ":"), default=vars)
 
 
 def decode(line: str | bytes) -> Event | None:

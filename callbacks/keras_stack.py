@@ -55,11 +55,15 @@ def is_legacy(optimizer: Any) -> bool:
     return not KERAS_3 and isinstance(optimizer, keras.optimizers.legacy.Optimizer)
 
 
-def learning_rate(optimizer: Any) -> float:
+def learning_rate(optimizer: Any) -> tf.Tensor:
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    return float(
-        inner._decayed_lr(tf.float32) if is_legacy(inner) else tf.convert_to_tensor(inner.learning_rate)
-    )
+    return inner._decayed_lr(tf.float32) if is_legacy(inner) else tf.convert_to_tensor(inner.learning_rate)
+
+
+def has_schedule(optimizer: Any) -> bool:
+    """Whether the rate may change from step to step by itself. For a legacy optimizer, assume so."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return not hasattr(getattr(inner, "_learning_rate", None), "assign")
 
 
 def moment(optimizer: Any, name: str, variable: Any) -> tf.Variable:

@@ -10,7 +10,7 @@ from typing import Any
 from macml.callbacks import events as e
 from macml.callbacks.events import Fault, FaultKind
 from macml.runner.policy.pace import Pace
-from macml.runner.policy.plan import name_of
+from macml.runner.policy.plan import Plan, name_of
 
 Place = tuple[int, int]
 """The index of a fit call, and a step in it."""
@@ -36,6 +36,11 @@ class AttemptStory:
     steps_kept: int = 0
     first_step_at: float | None = None
     kept_at: float | None = None
+
+    @property
+    def plan(self) -> Plan:
+        """As applied, which is less than was asked where there is no GPU."""
+        return Plan(self.device, self.remedies)
 
     @property
     def remedy_names(self) -> list[str]:

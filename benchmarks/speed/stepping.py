@@ -5,7 +5,7 @@ from functools import partial
 from speed.measuring import Result, alternately, ratio
 
 TRAINING_ONLY = ["data.validation=0", "train.score_test=false"]
-RESNET_STEPS = 20
+RESNET_STEPS = 12
 
 
 def _rate(ends, each):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from collections.abc import Callable
 
@@ -12,8 +13,12 @@ from macml.runner.errors import BadInput
 def exit_with(command: Callable[[list[str]], int]) -> None:
     # Hydra and MLflow make many objects and little garbage, and each collection would walk them all.
     gc.set_threshold(50_000)
+    status = 1
     try:
         status = command(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # As after `| head`. Python would try once more at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except BadInput as error:
         print(error, file=sys.stderr)
         status = 2

@@ -15,7 +15,7 @@ from macml.runner.tracking.terminal import open_console, say
 
 _SETTINGS = Settings(
     fallback=Fallback(start_with=[], race=False, remember=False, max_restarts=0),
-    monitor=Monitor(hang_seconds=20),
+    monitor=Monitor(hang_seconds=45),  # The probes are small, so this holds for their first steps too.
     mlflow=Mlflow(enabled=False),
 )
 _MOST_DEATHS = 3

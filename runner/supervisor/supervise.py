@@ -100,7 +100,7 @@ class Supervisor:
             referee = Referee(
                 self._judge,
                 lambda: self._review.look_at(story.attempts[-1]),
-                lambda: self._workers.prepare(plan),
+                lambda: self._workers.prepare(story.attempts[-1].plan),
                 lambda: self._workers.prepare(plan.adding("cpu")),
             )
             with (
@@ -135,7 +135,7 @@ class Supervisor:
         pace = attempt.pace.seconds_per_step
         can_save = alive and fault.kind in (e.FaultKind.LEAK, e.FaultKind.SLOW)
         past = Attempt(
-            Plan(attempt.device, attempt.remedies),
+            attempt.plan,
             fault,
             self._remedy,
             alive,
@@ -201,5 +201,4 @@ class Supervisor:
 
     def _remember(self) -> None:
         if self._job.settings.fallback.remember and self._history:
-            last = self._story.attempts[-1]
-            remembered.learn(self._job, self._history, self._remedy, Plan(last.device, last.remedies))
+            remembered.learn(self._job, self._history, self._remedy, self._story.attempts[-1].plan)

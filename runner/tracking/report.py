@@ -11,7 +11,6 @@ from typing import Any
 
 from macml.callbacks import events as e
 from macml.runner.job import Job
-from macml.runner.policy.plan import Plan
 from macml.runner.story import Story
 from macml.runner.tracking import sentences
 from macml.runner.tracking.curves import Curves
@@ -89,7 +88,7 @@ def _placement(story: Story) -> list[tuple[str, str]]:
     last, found = story.attempts[-1] if story.attempts else None, story.placement
     if last is None or last.device == "cpu" or found is None:
         return []
-    pinned = Plan(last.device, last.remedies).pinned_layers
+    pinned = last.plan.pinned_layers
 
     def place(layer: str) -> str:
         if layer in pinned:

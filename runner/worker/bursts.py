@@ -18,24 +18,16 @@ from macml.callbacks import keras_stack
 from macml.runner.data.array_batches import ArrayBatches
 from macml.runner.data.batches import Batches
 from macml.runner.job import Settings
+from macml.runner.worker.relay import acts_on_batches
 
 _BURST_SECONDS = 0.05
 _LOOP_METHODS = ("train_step", "test_step", "make_train_function", "make_test_function")
-_BATCH_HOOKS = [f"on_{kind}batch_{edge}" for kind in ("", "train_", "test_") for edge in ("begin", "end")]
 
 
 def suits(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> bool:
     """Whether nothing of the user's could tell bursts from Keras's own loop."""
-    stock = keras.callbacks.Callback
-    return not (
-        model.run_eagerly
-        or any(keras_stack.has_own(model, method) for method in _LOOP_METHODS)
-        or any(
-            hook in vars(callback) or getattr(type(callback), hook) is not getattr(stock, hook)
-            for callback in callbacks
-            for hook in _BATCH_HOOKS
-        )
-    )
+    own_loop = any(keras_stack.has_own(model, method) for method in _LOOP_METHODS)
+    return not (model.run_eagerly or own_loop or any(map(acts_on_batches, callbacks)))
 
 
 def bursts_of(model: keras.Model, batches: Batches | None, *, training: bool) -> Bursts | None:

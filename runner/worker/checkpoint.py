@@ -77,5 +77,5 @@ class Interval:
             wait = max(0.5, 120 * self._cost)
         else:
             # A long healthy run has little to fear, and spares the disk.
-            wait = max(1.0, 240 * self._cost, min(300.0, (now - self._began) / 20))
+            wait = max(1.0, 400 * self._cost, min(300.0, (now - self._began) / 20))
         self.due_at = now + wait

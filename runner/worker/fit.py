@@ -10,7 +10,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -23,9 +23,10 @@ from macml.runner.worker import bursts, checkpoint, training_state
 from macml.runner.worker.callback_state import CallbackState, continue_csv_logs
 from macml.runner.worker.evaluation import Evaluation
 from macml.runner.worker.guard import Guard
+from macml.runner.worker.learning_rate import LearningRate
 from macml.runner.worker.link import Stop
 from macml.runner.worker.patching import patched
-from macml.runner.worker.relay import Logs, TrainingRelay, activity_of, alone
+from macml.runner.worker.relay import Logs, TrainingRelay, activity_of, acts_on_batches, alone
 from macml.runner.worker.scrutiny import Scrutiny, random_augmentation
 from macml.runner.worker.step_reports import StepReports, scalars
 
@@ -98,6 +99,10 @@ class _Fit:
             epochs=call.epochs,
             steps=steps,
         )
+        others_listen = call.verbose != 0 or any(map(acts_on_batches, call.callbacks))
+        # The list converts the logs again at every call, which takes longer than all our monitors.
+        self._batch_listeners = [self._callbacks] if others_listen else self._scrutiny.monitors
+        self._rate = LearningRate(model, changed_by_callbacks=others_listen)
         self._first_batch = self._whole_epochs = 0
         self._step_began = 0.0
         self._in_bursts = call.allows_bursts and not guard.on_gpu and bursts.suits(model, call.callbacks)
@@ -223,7 +228,8 @@ class _Fit:
 
     def _begin_step(self) -> None:
         at, train = self._at, self._call.train
-        self._callbacks.on_train_batch_begin(at.batch)
+        for listener in self._batch_listeners:
+            listener.on_train_batch_begin(at.batch)
         seen = train.exact and self._whole_epochs > 0
         self._pulse.beat(activity_of(at.batch, self._first_batch, train.steps, seen))
         self._step_began = time.monotonic()
@@ -238,7 +244,8 @@ class _Fit:
         self._pulse.beat(Activity.USER_CODE, at.step)
         self._reports.add(count, seconds, logs)
         self._scrutiny.check_loss(logs.get("loss"), at.step)
-        self._callbacks.on_train_batch_end(at.batch - 1, logs)
+        for listener in self._batch_listeners:
+            listener.on_train_batch_end(at.batch - 1, logs)
         self._scrutiny.race(seconds / count, at.epoch)
         if not self._model.stop_training:
             self._between_steps(logs.get("loss"))
@@ -274,11 +281,11 @@ class _Fit:
     def _save(self) -> None:
         self._reports.flush()
         at, began = self._at, time.monotonic()
-        whole = at.step > 0 and training_state.weights_are_finite(self._model)
+        arrays = training_state.capture(self._model) if at.step else {}
+        whole = at.step > 0 and training_state.weights_are_finite(self._model, arrays)
         if whole:
-            arrays = training_state.capture(self._model)
             record: dict[str, Any] = {
-                "position": asdict(Position(**{**vars(at), "logs": scalars(at.logs)})),
+                "position": {**vars(at), "logs": scalars(at.logs)},
                 "fingerprint": self._call.fingerprint,
                 "callbacks": self._callback_state.capture(arrays),
             }
@@ -297,7 +304,7 @@ class _Fit:
 
     def _point_values(self, seconds_per_step: float) -> dict[str, float]:
         values = {
-            "learning_rate": keras_stack.learning_rate(self._model.optimizer),
+            "learning_rate": self._rate.now(self._at.epoch),
             "step_seconds": seconds_per_step,
         }
         if self._call.train.batch_size and seconds_per_step:

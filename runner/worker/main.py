@@ -47,6 +47,9 @@ def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignm
         import_keras()
         from macml.runner.worker.guard import Guard
 
+        importlib.import_module(
+            "macml.runner.worker.fit"
+        )  # A standby has time to spare, and a restart has none.
         assignment = take_assignment()
         guard = Guard(link, assignment)
         guard.apply_plan()

@@ -51,7 +51,7 @@ class _Workload:
         optimizer: str = "SGD",
         xla: bool = False,
     ) -> None:
-        pulse.beat(Activity.FIRST_STEP)
+        pulse.beat(Activity.STEP)
         keras.utils.set_random_seed(0)
         self.model = keras.Sequential(
             [keras.Input(shape), *middle(), layers.Flatten(), layers.Dense(_CLASSES)]
@@ -64,11 +64,11 @@ class _Workload:
         self.x = np.random.uniform(0, 4, (3 * rows, *shape)).astype("float32")
         self.y = np.random.randint(_CLASSES, size=3 * rows)
         self._pulse, self._batch = pulse, (tf.constant(self.x[:rows]), tf.constant(self.y[:rows]))
-        self._step, self._warm = tf.function(self.model.train_step, jit_compile=xla), False
+        self._step = tf.function(self.model.train_step, jit_compile=xla)
 
     def step(self) -> float:
-        self._pulse.beat(Activity.STEP if self._warm else Activity.FIRST_STEP)
-        began, self._warm = time.perf_counter(), True
+        self._pulse.beat(Activity.STEP)
+        began = time.perf_counter()
         float(self._step(self._batch)["loss"])
         return time.perf_counter() - began
 
@@ -77,7 +77,7 @@ def _against_the_cpu(middle: Layers, pulse: Pulse, **options: Any) -> Fault | st
     work = _Workload(pulse, middle, **options)
     for _ in range(5):
         work.step()
-    pulse.beat(Activity.CHECKING)
+    pulse.beat(Activity.STEP)
     check = ParityCheck((work.x, work.y), report=lambda event: None)
     check.set_model(work.model)
     result = check.check(5)
@@ -92,7 +92,7 @@ def _runs(middle: Layers, pulse: Pulse, **options: Any) -> str:
 
 
 def _integer_sum(pulse: Pulse) -> str:
-    pulse.beat(Activity.FIRST_STEP)
+    pulse.beat(Activity.STEP)
     tf.function(lambda x: 2 * x + x // 2 + x // 3 + x // 5)(tf.range(4, dtype=tf.int64)).numpy()
     return "runs"
 

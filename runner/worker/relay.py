@@ -12,6 +12,8 @@ from macml.runner.worker.link import Link, Stop
 
 Logs = dict[str, Any]
 
+_BATCH_HOOKS = [f"on_{kind}batch_{edge}" for kind in ("", "train_", "test_") for edge in ("begin", "end")]
+
 
 class TrainingRelay(keras.callbacks.Callback):
     """Passes on the batches alone. The guard itself begins and ends epochs, and the training as a whole."""
@@ -71,3 +73,10 @@ def activity_of(index: int, first: int, steps: int | None, shapes_seen: bool) ->
 def alone(relay: keras.callbacks.Callback, model: keras.Model) -> keras.callbacks.CallbackList:
     """As a ready CallbackList, so that Keras adds no History or progress bar of its own."""
     return keras.callbacks.CallbackList([relay], model=model)
+
+
+def acts_on_batches(callback: keras.callbacks.Callback) -> bool:
+    return any(
+        hook in vars(callback) or getattr(type(callback), hook) is not getattr(keras.callbacks.Callback, hook)
+        for hook in _BATCH_HOOKS
+    )

@@ -54,5 +54,9 @@ def restore(model: keras.Model, arrays: dict[str, np.ndarray]) -> None:
         target.assign(array.view(target.dtype.as_numpy_dtype) if array.dtype.kind == "V" else array)
 
 
-def weights_are_finite(model: keras.Model) -> bool:
-    return all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights)
+def weights_are_finite(model: keras.Model, captured: dict[str, np.ndarray] | None = None) -> bool:
+    """`captured` spares reading them from the device again."""
+    state = enumerate(keras_stack.model_state(model) if captured else ())
+    known = {id(variable): (captured or {})[f"model/{index}"] for index, variable in state}
+    values = (known[id(w)] if id(w) in known else w.numpy() for w in model.trainable_weights)
+    return all(np.isfinite(value).all() for value in values)

@@ -1,8 +1,11 @@
 import json
+import os
+import subprocess
 import textwrap
 
 import pytest
 
+from harness import command
 from macml.callbacks.events import FaultKind
 from macml.runner import BadInput
 from macml.runner.cli import doctor
@@ -63,3 +66,12 @@ def test_every_kind_has_advice():
 def test_a_missing_log_is_named():
     with pytest.raises(BadInput, match="nowhere cannot be read"):
         doctor.run(["--explain", "nowhere"])
+
+
+def test_a_reader_that_has_left_causes_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    line = [command("macml-doctor"), "--explain", "-"]
+    done = subprocess.run(line, input=b"Segmentation fault", stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert done.stderr == b""

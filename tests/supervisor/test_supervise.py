@@ -11,8 +11,10 @@ import pytest
 
 from harness import TESTS, Run, wait_for
 from macml.runner.errors import BadInput
+from macml.runner.supervisor import watch
 from macml.runner.supervisor.folder import locked, stored_job
 from macml.runner.supervisor.journal import Journal
+from macml.runner.supervisor.workers import Workers
 
 COMMAND_BUFFER = "os.write(2, b'Error: command buffer exited with error status.\\n')"
 
@@ -184,3 +186,11 @@ def test_the_last_allowed_restart_goes_to_the_cpu(supervise):
     )
     assert [attempt["remedies"] for attempt in run.attempts] == [[], ["recycle"], ["recycle"], ["cpu"]]
     assert (run.exit_status, "fallback.max_restarts=3" in run.screen) == (1, True)
+
+
+def test_the_standby_suits_the_plan_that_was_applied(supervise, monkeypatch):
+    prepared = []
+    monkeypatch.setattr(watch, "_STANDBY_AFTER_SECONDS", -1)
+    monkeypatch.setattr(Workers, "prepare", lambda self, plan: prepared.append(plan.device))
+    supervise("link.send(e.PlanApplied('cpu', (), {'keras': '3.0'}, 1)); steps(1, seconds=1)")
+    assert prepared == ["cpu"]

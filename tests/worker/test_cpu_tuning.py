@@ -70,3 +70,22 @@ def test_a_per_batch_callback_sees_every_batch():
     assert suits(model, [keras.callbacks.EarlyStopping(), keras.callbacks.LambdaCallback(on_epoch_end=print)])
     assert not suits(model, [keras.callbacks.TerminateOnNaN()])
     assert not suits(model, [keras.callbacks.LambdaCallback(on_train_batch_end=print)])
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_the_logged_rate_follows_a_schedule_and_an_epochs_callback(scheduled):
+    import keras
+
+    from macml.runner.worker.learning_rate import LearningRate
+
+    model, batches = model_and_batches()
+    if scheduled:
+        model.compile(
+            keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(0.05, 9, 0.5)), model.loss
+        )
+    rate = LearningRate(model, changed_by_callbacks=False)
+    assert rate.now(epoch=0) == pytest.approx(0.05)
+    model.fit(batches.dataset(0), verbose=0, shuffle=False)
+    if not scheduled:
+        model.optimizer.learning_rate = 0.025
+    assert rate.now(epoch=int(not scheduled)) == pytest.approx(0.025, rel=0.1)
