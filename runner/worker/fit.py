@@ -101,7 +101,7 @@ class _Fit:
         )
         others_listen = call.verbose != 0 or any(map(acts_on_batches, call.callbacks))
         # The list converts the logs again at every call, which takes longer than all our monitors.
-        self._batch_listeners = [self._callbacks] if others_listen else self._scrutiny.monitors
+        self._batch_listeners: list[Any] = [self._callbacks] if others_listen else self._scrutiny.monitors
         self._rate = LearningRate(model, changed_by_callbacks=others_listen)
         self._first_batch = self._whole_epochs = 0
         self._step_began = 0.0

@@ -13,8 +13,8 @@ assert not {"sklearn", "matplotlib", "scipy.signal"} & set(sys.modules)
 
 import keras, numpy, scipy.io.wavfile
 scipy.io.wavfile.write("sound.wav", 8000, numpy.ones(800, "int16"))
-(sounds,) = keras.utils.audio_dataset_from_directory(".", labels=None, sampling_rate=4000)
-assert sounds.shape == (1, 400, 1), sounds.shape
+audio = keras.src.utils.audio_dataset_utils  # Its public way in needs the grain package.
+assert len(audio.signal.resample(audio.wavfile.read("sound.wav")[1], 400)) == 400
 assert hasattr(keras.wrappers.SKLearnClassifier, "get_params")
 """
 
