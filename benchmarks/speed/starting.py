@@ -34,7 +34,7 @@ def answers(bench):
 def _watched(bench, program, *arguments):
     """A sweep's seconds, and how its main process grew from the first quarter to the last tenth."""
     cwd, began, sizes = bench.folder(), time.monotonic(), []
-    process = harness.start(cwd, *arguments, "-m", f"seed=range({TRIALS})", program=program)
+    process = harness.start(cwd, *arguments, f"seed=range({TRIALS})", "-m", program=program)
     while process.poll() is None:
         sizes.append(megabytes(process))
         time.sleep(0.25)
