@@ -53,6 +53,7 @@ class Resnet(Model):
 class WhitenedCnn(Model):
     _target_: str = "macml.runner.models.whitened_cnn.build"
     filters: list[Count] = field(default_factory=lambda: [32, 96, 192])
+    activation: Annotated[str, OneOf("relu", "gelu")] = "relu"
     weight_decay: Amount = 1e-3
 
 

@@ -12,7 +12,7 @@ from macml.runner.models.ends import Shape, Statistics, finish, start
 
 _PATCH = 2
 _LEAST_VARIANCE = 5e-4
-# The next BatchNorm undoes any scale, so a small one only makes these scales and biases learn 16 times faster.
+# Kept small and scaled up later, BatchNorm's scales and biases learn 16 times faster.
 _NORM_SCALE = 0.25
 _LOGIT_SCALE = 1 / 9
 
@@ -22,6 +22,7 @@ def build(
     num_outputs: int,
     sample_inputs: Callable[[int], np.ndarray],
     filters: Sequence[int] = (32, 96, 192),
+    activation: str = "relu",
     weight_decay: float = 1e-3,
     statistics: Statistics = None,
 ) -> keras.Model:
@@ -32,6 +33,8 @@ def build(
     whiten = layers.Conv2D(kernel.shape[-1], _PATCH, use_bias=False, trainable=False, name="whiten")
     x = layers.Activation("relu", name="whiten_relu")(whiten(x))
     whiten.set_weights([kernel])
+    # A scale passes through ReLU and the next BatchNorm undoes it, which saves a pass over each output.
+    scales_once = activation == "relu"
     for number, count in enumerate(filters, 1):
         for name in (f"block{number}_a", f"block{number}_b"):
             convolution = layers.Conv2D(
@@ -47,8 +50,11 @@ def build(
                 gamma_initializer=keras.initializers.Constant(_NORM_SCALE),
                 name=f"{name}_norm",
             )(x)
-            x = layers.Activation("relu", name=f"{name}_relu")(x)
-    x = layers.Rescaling(_LOGIT_SCALE / _NORM_SCALE, name="scale")(layers.GlobalMaxPooling2D(name="pool")(x))
+            if not scales_once:
+                x = layers.Rescaling(1 / _NORM_SCALE, name=f"{name}_scale")(x)
+            x = layers.Activation(activation, name=f"{name}_{activation}")(x)
+    scale = _LOGIT_SCALE / _NORM_SCALE if scales_once else _LOGIT_SCALE
+    x = layers.Rescaling(scale, name="scale")(layers.GlobalMaxPooling2D(name="pool")(x))
     return finish("whitened_cnn", inputs, x, num_outputs, kernel_regularizer=penalty)
 
 

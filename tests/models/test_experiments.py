@@ -61,6 +61,16 @@ def test_the_first_layer_of_cifar_fast_whitens_real_images():
     np.testing.assert_allclose(features.T @ features / len(features), np.eye(4), atol=0.1)
 
 
+@pytest.mark.parametrize(("activation", "spread"), [("relu", 0.25), ("gelu", 1.0)])
+def test_the_whitened_cnn_hands_gelu_inputs_of_unit_spread(activation, spread):
+    import keras
+
+    assembly = samples.assembled("model=whitened_cnn", f"model.activation={activation}")
+    before = keras.Model(assembly.model.input, assembly.model.get_layer(f"block1_a_{activation}").input)
+    x = np.concatenate([batch[0] for batch in assembly.validation.sample(10)])
+    assert np.std(before(x, training=True)) == pytest.approx(spread, rel=0.05)
+
+
 def test_pretrained_weights_get_their_own_preprocessing(tmp_path):
     import keras
 
