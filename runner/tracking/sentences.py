@@ -34,6 +34,10 @@ _CLUTTER = re.compile(
 )
 
 
+def steps(count: int) -> str:
+    return f"{count:,} step{'s' * (count != 1)}"
+
+
 def fault_sentence(fault: Fault) -> str:
     evidence = " ".join(fault.evidence.split()).rstrip(".")
     headline = None if fault.diverged else _HEADLINES.get(fault.kind)
@@ -61,7 +65,7 @@ def outcome_sentence(story: Story) -> str:
         return f"{capitalised(story.status)} before the first attempt."
     last, count = story.attempts[-1], len(story.attempts)
     seconds = duration(sum(attempt.ended - attempt.started for attempt in story.attempts))
-    how_far = f"{last.last_step:,} steps" if story.status == "finished" else f"at step {last.last_step:,}"
+    how_far = steps(last.last_step) if story.status == "finished" else f"at step {last.last_step:,}"
     sentence = f"{capitalised(story.status)} {how_far} on the {last.device.upper()}, after {seconds}"
     if count == 1:
         return f"{sentence}."

@@ -96,7 +96,7 @@ class Terminal:
         self._set_bar(attempt.device.upper(), "first step")
         self._last_line_at = time.monotonic()
         if attempt.fit is fit and not any(past.fit for past in self._story.attempts[:-1]):
-            length = "" if fit.total_steps is None else f", {fit.total_steps:,} steps"
+            length = "" if fit.total_steps is None else f", {sentences.steps(fit.total_steps)}"
             name = self._story.started.name if self._story.started else ""
             say(self._console, f"Running {name} on the {attempt.device.upper()}{length}.")
 
