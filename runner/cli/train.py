@@ -42,6 +42,9 @@ def run(argv: list[str]) -> int:
 
     name, overrides = flags.config_name or "config", tidy(flags.overrides)
     with open_hydra(flags.config_dir, flags.config_path) as hydra:
+        if flags.help and len(argv) == 1:  # Nothing to check, and Hydra composes the config itself.
+            _show(hydra, name, overrides, flags, parser)
+            return 0
         config = _compose_for_its_mode(hydra, name, overrides, flags.multirun)
         if _show(hydra, name, overrides, flags, parser):
             return 0
