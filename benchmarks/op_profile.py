@@ -2,9 +2,9 @@
 
 import os
 import sys
-import time
 from collections import Counter
 
+from speed.measuring import timed
 from workbench import scratch
 
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -50,9 +50,7 @@ def ops_of(work):
 
 def seconds_of(work):
     work()
-    began = time.monotonic()
-    work()
-    return time.monotonic() - began
+    return timed(work)()
 
 
 def profile(name):
