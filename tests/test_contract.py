@@ -1,6 +1,7 @@
 """The names that users' scripts rely on. Add to these lists, and never take from them."""
 
 import inspect
+import pkgutil
 from importlib import metadata
 
 import pytest
@@ -27,6 +28,28 @@ REMEDY_NAMES = (
 )
 COMMANDS = "macml-train macml-predict macml-run macml-doctor"
 SUMMARY = "format status steps metrics mlflow_run_id seconds_lost attempts"
+ENTRIES = "train predict serve script function probes"
+SOURCES = "arrays bundled cifar images mnist series table text"
+MODELS = "application auto cnn mlp recurrent resnet saved tcn transformer whitened_cnn"
+API = "train predict fit Predictor Summary BadInput RunFailed"
+EVENTS = "Fault FaultKind FaultSeen Notice encode decode warn"
+# A stored job or config, a console script, a pickle or a user's import holds each of these.
+PATHS = [
+    *(f"macml.runner.data.{name}.load" for name in SOURCES.split()),
+    *(f"macml.runner.cli.{name}.main" for name in ("train", "predict", "run", "doctor")),
+    *(f"macml.runner.{name}" for name in API.split()),
+    *(f"macml.callbacks.events.{name}" for name in EVENTS.split()),
+]
+PATHS_WITH_TENSORFLOW = [
+    *(f"macml.runner.models.{name}.build" for name in MODELS.split()),
+    *(f"macml.runner.models.schedules.{name}" for name in ("cosine", "exponential", "piecewise")),
+    *(f"macml.runner.worker.entries.{name}.run" for name in ENTRIES.split()),
+    "macml.callbacks.twin.cpu_twin",
+    "macml.callbacks.memory.MemoryMonitor",
+    "macml.callbacks.parity.ParityCheck",
+    "macml.callbacks.placement.PlacementMonitor",
+    "macml.callbacks.step_time.StepTimeMonitor",
+]
 CALLBACKS = "StepTimeMonitor MemoryMonitor PlacementMonitor ParityCheck"
 
 
@@ -57,3 +80,20 @@ def test_promised_names_exist(promised, present):
 )
 def test_the_python_api_keeps_its_arguments(name, first_parameters):
     assert " ".join(inspect.signature(getattr(macml.runner, name)).parameters).startswith(first_parameters)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_released_path_still_leads_to_its_object(path):
+    assert pkgutil.resolve_name(path).__name__ == path.rpartition(".")[2]
+
+
+@pytest.mark.tensorflow
+def test_so_does_each_that_needs_tensorflow():
+    assert [path for path in PATHS_WITH_TENSORFLOW if not callable(pkgutil.resolve_name(path))] == []
+
+
+@pytest.mark.full
+def test_a_stored_config_still_finds_the_dask_launcher():
+    from hydra.utils import get_class
+
+    assert get_class("macml.runner.cli.sweep.dask_launcher.DaskLauncher").__name__ == "DaskLauncher"

@@ -1,0 +1,7 @@
+- data=series
+- data.path=levels.csv
+- train.epochs=2
+- mlflow.enabled=false
+- data.target=level
+- data.window=6
+- model.units=4

@@ -1,0 +1,6 @@
+- data=table
+- data.path=houses.csv
+- train.epochs=2
+- mlflow.enabled=false
+- data.target=price
+- model.units=8

@@ -1,0 +1,9 @@
+- data=text
+- data.path=reviews.csv
+- train.epochs=2
+- mlflow.enabled=false
+- data.target=mood
+- data.length=12
+- model.width=8
+- model.layers=1
+- model.heads=2
