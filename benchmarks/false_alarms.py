@@ -34,7 +34,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=50)
     parser.add_argument(
-        "--traces", type=Path, help="keep the recorded traces here, as in tests/callbacks/traces"
+        "--traces", type=Path, help="keep the recorded traces here, as in tests/callbacks/detectors/traces"
     )
     arguments = parser.parse_args()
     half = arguments.runs // 2

@@ -58,7 +58,7 @@ def measure(name: str, seeds: range) -> int:
 
     from macml.callbacks import ParityCheck
     from macml.callbacks.events import FaultSeen
-    from macml.callbacks.keras_stack import KERAS_3, all_layers, avoid_cudnn
+    from macml.callbacks.keras_compat import KERAS_3, all_layers, avoid_cudnn
 
     module, arguments, shape, policy = MODELS[name]
     keras.mixed_precision.set_global_policy(policy)

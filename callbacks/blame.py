@@ -10,7 +10,7 @@ import keras
 
 from macml.callbacks.detectors.placement import LayerTree, layer_of, nodes_in, parse_error
 from macml.callbacks.events import Fault
-from macml.callbacks.keras_stack import all_layers
+from macml.callbacks.keras_compat import all_layers
 
 _RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from macml.callbacks.detectors.memory import MemoryDetector
 from macml.callbacks.events import DeviceMemorySampled, Report, warn
-from macml.callbacks.footprint import default_limit_mb, footprint_mb
+from macml.callbacks.measuring.footprint import default_limit_mb, footprint_mb
 
 _LONGEST_REST_SECONDS = 0.25
 _FASTEST_MB_A_SECOND = 50_000

@@ -12,9 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from macml.callbacks import passes
 from macml.callbacks.blame import blamable_layers
-from macml.callbacks.comparison import (
+from macml.callbacks.comparing import passes
+from macml.callbacks.comparing.comparison import (
     CONFIRMING_BATCHES,
     CannotCompare,
     Comparison,
@@ -22,6 +22,9 @@ from macml.callbacks.comparison import (
     differ,
     random_ops_repeat,
 )
+from macml.callbacks.comparing.passes import Batch, Computation, Pass
+from macml.callbacks.comparing.samples import sample_batches
+from macml.callbacks.comparing.update_comparison import UpdateComparison
 from macml.callbacks.detectors.parity import Excess, Numbers, Schedule
 from macml.callbacks.events import (
     DeviceTimed,
@@ -33,11 +36,8 @@ from macml.callbacks.events import (
     Report,
     warn,
 )
-from macml.callbacks.keras_stack import call_model, weight_name
-from macml.callbacks.passes import Batch, Computation, Pass
-from macml.callbacks.samples import sample_batches
+from macml.callbacks.keras_compat import call_model, weight_name
 from macml.callbacks.twin import CannotCopy, Twin, make_twin
-from macml.callbacks.update_comparison import UpdateComparison
 
 _PARTS = ("output", "loss", "gradient")
 _TIMING_SECONDS = 0.03

@@ -14,7 +14,7 @@ from tensorflow.python.framework import kernels
 from macml.callbacks.blame import blamable_layers, layer_tree, locate
 from macml.callbacks.detectors.placement import layer_of
 from macml.callbacks.events import Fault, Notice, PlacementFound, Report, warn
-from macml.callbacks.keras_stack import traced_graphs
+from macml.callbacks.keras_compat import traced_graphs
 
 OUTSIDE_LAYERS = "(loss, metrics and optimizer)"
 # These steer the graph or feed it, and compute nothing.

@@ -17,8 +17,8 @@ from macml.callbacks.detectors.step_time import (
     judge_slowdown,
 )
 from macml.callbacks.events import FaultSeen, Report, warn
-from macml.callbacks.input_wait import InputWait
-from macml.callbacks.machine_load import MachineLoad
+from macml.callbacks.measuring.input_wait import InputWait
+from macml.callbacks.measuring.machine_load import MachineLoad
 
 _LISTEN_CALLS, _LISTEN_SECONDS = 10, 1.0
 

@@ -19,7 +19,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from macml.callbacks.keras_stack import (
+from macml.callbacks.keras_compat import (
     all_layers,
     avoid_cudnn,
     model_state,

@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+import macml.callbacks  # noqa: F401  It keeps our former import paths working too.
+
 _MODULES = {
-    "train": "cli.api",
-    "predict": "cli.api",
-    "fit": "cli.function_fit",
-    "Predictor": "cli.predictor",
-    "Summary": "story",
+    "train": "api.runs",
+    "predict": "api.runs",
+    "fit": "api.function_fit",
+    "Predictor": "api.predictor",
+    "Summary": "records.story",
     "BadInput": "errors",
     "RunFailed": "errors",
 }

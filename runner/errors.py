@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from macml.runner.story import Summary
+    from macml.runner.records.story import Summary
 
 
 class BadInput(ValueError):

@@ -12,8 +12,8 @@ import threading
 from pathlib import Path
 
 from macml.callbacks import events as e
-from macml.runner import checkpoint_files
-from macml.runner.protocol import Activity
+from macml.runner.records import checkpoint_files
+from macml.runner.records.protocol import Activity
 from macml.runner.worker.link import PipeLink
 
 START = (

@@ -11,8 +11,9 @@ from unittest import mock
 
 import pytest
 
-from macml.callbacks import footprint
-from macml.runner import files, machine
+from macml.callbacks.measuring import footprint
+from macml.runner import machine
+from macml.runner.records import files
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Records a run's step times and memory, for tests/callbacks/test_traces.py to replay."""
+"""Records a run's step times and memory, for tests/callbacks/detectors/test_traces.py to replay."""
 
 import json
 import os
@@ -7,8 +7,8 @@ from pathlib import Path
 
 import keras
 
-from macml.callbacks.footprint import footprint_mb
-from macml.callbacks.machine_load import MachineLoad
+from macml.callbacks.measuring.footprint import footprint_mb
+from macml.callbacks.measuring.machine_load import MachineLoad
 
 
 class TraceRecorder(keras.callbacks.Callback):

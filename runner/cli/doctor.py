@@ -15,7 +15,7 @@ from macml.runner.errors import BadInput
 from macml.runner.policy import stacks
 from macml.runner.policy.advice import ADVICE, remedies_for
 from macml.runner.policy.diagnosis import Evidence, diagnose
-from macml.runner.supervisor import remembered
+from macml.runner.records import remembered
 
 _LARGEST_LOG = 200 << 20
 
@@ -37,7 +37,7 @@ def run(argv: list[str]) -> int:
     only.add_argument("--forget", action="store_true", help="clear the remembered remedies")
     flags = parser.parse_args(argv)
 
-    from macml.runner.tracking import doctor_page
+    from macml.runner.tracking.terminal import doctor_page
 
     record: dict[str, Any]
     if flags.explain is not None:
@@ -58,7 +58,7 @@ def _check_up(probe: bool) -> dict[str, Any]:
     facts |= {"rosetta": "yes"} if machine.is_under_rosetta() else {}
     problems, probes = stacks.problems(facts), []
     if probe:
-        from macml.runner.cli.probing import run_probes
+        from macml.runner.api.probing import run_probes
 
         probes = run_probes()
     return {

@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from macml.configs.spelling import suggestion
+from macml.runner.api.prediction import BATCH_SIZE, predict_to_file
 from macml.runner.cli.exits import exit_with
-from macml.runner.cli.prediction_job import BATCH_SIZE, predict_to_file
 from macml.runner.errors import BadInput
-from macml.runner.job import SETTINGS
-from macml.runner.story import Story
-from macml.runner.supervisor.folder import read_events
-from macml.runner.tracking.closing import print_cause, short_path
-from macml.runner.tracking.terminal import open_console, say
+from macml.runner.records.job import SETTINGS
+from macml.runner.records.run_folder import read_events
+from macml.runner.records.story import Story
+from macml.runner.tracking.terminal.closing import print_cause, short_path
+from macml.runner.tracking.terminal.console import open_console, say
 
 _HELP = f"""\
 macml-predict run=RUN_DIR input=PATH output=FILE [KEY=VALUE ...]

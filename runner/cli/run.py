@@ -39,11 +39,11 @@ def run(argv: list[str]) -> int:
     if not command:
         parser.error("name the script to run")
 
-    from macml.runner.cli import launch
-    from macml.runner.cli.code_job import code_job, new_folder
-    from macml.runner.cli.config_checks import existing_path
-    from macml.runner.cli.overrides import with_overrides
-    from macml.runner.supervisor.folder import holds_a_run
+    from macml.runner import launch
+    from macml.runner.jobs.code_job import code_job, new_folder
+    from macml.runner.jobs.config_checks import existing_path
+    from macml.runner.jobs.overrides import with_overrides
+    from macml.runner.records.run_folder import holds_a_run
 
     script = existing_path("The script", command[0])
     if not script.is_file() or script.suffix == ".ipynb":
@@ -60,8 +60,8 @@ def run(argv: list[str]) -> int:
 
 
 def _is_unfinished(folder: Path, arguments: dict[str, object]) -> bool:
-    from macml.runner.story import Story
-    from macml.runner.supervisor.folder import read_events, stored_job
+    from macml.runner.records.run_folder import read_events, stored_job
+    from macml.runner.records.story import Story
 
     before = stored_job(folder).arguments
     same = all(before.get(key) == arguments[key] for key in ("script", "argv"))

@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from macml.configs.supervision import Mlflow
-from macml.runner.cli import launch
-from macml.runner.cli.overrides import with_overrides
+from macml.runner import launch
 from macml.runner.errors import BadInput
-from macml.runner.supervisor.sweep_folder import holds_a_sweep, stored_sweep
-from macml.runner.tracking.closing import short_path
+from macml.runner.jobs.overrides import with_overrides
+from macml.runner.records.sweep_folder import holds_a_sweep, stored_sweep
+from macml.runner.tracking.mlflow.locations import absolute_uri, sqlite_file
 from macml.runner.tracking.secrets import without_login
-from macml.runner.tracking.stores import absolute_uri, sqlite_file
+from macml.runner.tracking.terminal.closing import short_path
 
 
 def resume(folder: Path, overrides: list[str]) -> int:
     if holds_a_sweep(folder):
-        from macml.runner.cli.sweep import command
+        from macml.runner.sweep import command
 
         return command.resume(folder, overrides)
     return launch.run(with_overrides(launch.stored_job(folder), overrides), folder, resume=True).exit_status
@@ -29,7 +29,7 @@ def log_again(folder: Path, overrides: list[str]) -> int:
         stored_sweep(folder).mlflow if is_sweep else launch.stored_job(folder).settings.mlflow, overrides
     )
     if is_sweep:
-        from macml.runner.cli.sweep import command
+        from macml.runner.sweep import command
 
         problem = command.log_again(folder, store)
     else:

@@ -6,21 +6,17 @@ import argparse
 import contextlib
 import shutil
 from importlib import metadata
-from pathlib import Path
 
-from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
-from hydra.core.utils import run_job
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import RunMode
+from omegaconf import DictConfig
 
-from macml.runner.cli.composition import compose, open_hydra, tidy
-from macml.runner.cli.config_checks import existing_path, swept_folds
-from macml.runner.cli.config_job import claim, job_from_config
 from macml.runner.cli.exits import exit_with
 from macml.runner.errors import BadInput
-from macml.runner.job import Job
+from macml.runner.jobs.composition import compose, open_hydra, tidy
+from macml.runner.jobs.config_checks import existing_path
+from macml.runner.jobs.single_run import claimed_job, is_a_sweep
 
 _ON_A_FOLDER = ("resume=", "log=")
 
@@ -48,14 +44,14 @@ def run(argv: list[str]) -> int:
         config = _compose_for_its_mode(hydra, name, overrides, flags.multirun)
         if _show(hydra, name, overrides, flags, parser):
             return 0
-        if flags.multirun or _is_a_sweep(config):
-            from macml.runner.cli.sweep import command
+        if flags.multirun or is_a_sweep(config):
+            from macml.runner.sweep import command
 
             chosen = {key: getattr(flags, key) for key in ("config_name", "config_dir", "config_path")}
             return command.start(hydra, chosen, overrides, config)
-        job, folder = _prepare(hydra, config)
+        job, folder = claimed_job(hydra, config)
 
-    from macml.runner.cli import launch
+    from macml.runner import launch
 
     try:
         return launch.run(job, folder).exit_status
@@ -72,34 +68,9 @@ def _compose_for_its_mode(hydra: Hydra, name: str, overrides: list[str], multiru
     try:
         return compose(hydra, name, overrides, RunMode.MULTIRUN if multirun else RunMode.RUN)
     except BadInput:
-        if not multirun and _is_a_sweep(config := compose(hydra, name, overrides, RunMode.MULTIRUN)):
+        if not multirun and is_a_sweep(config := compose(hydra, name, overrides, RunMode.MULTIRUN)):
             return config
         raise
-
-
-def _is_a_sweep(config: DictConfig) -> bool:
-    data, repeats = (OmegaConf.select(config, key) for key in ("data", "sweep.repeats"))
-    has_folds = isinstance(data, DictConfig) and bool(swept_folds(data))
-    return config.hydra.mode == RunMode.MULTIRUN or has_folds or (repeats or 1) > 1
-
-
-def job_from_overrides(overrides: list[str], config_dir: str | None = None) -> tuple[Job, Path]:
-    """Compose and check a config, claim its run folder and write `.hydra/` there. Raises BadInput."""
-    with open_hydra(config_dir) as hydra:
-        config = compose(hydra, "config", tidy(list(overrides)))
-        if _is_a_sweep(config):
-            raise BadInput("This config is a sweep. Run it with the macml-train command.")
-        return _prepare(hydra, config)
-
-
-def _prepare(hydra: Hydra, config: DictConfig) -> tuple[Job, Path]:
-    job = job_from_config(config, config.hydra.runtime.choices)
-    folder = Path(config.hydra.run.dir).expanduser().absolute()
-    claim(folder)
-    config.hydra.run.dir, config.hydra.mode, config.hydra.job.chdir = str(folder), RunMode.RUN, False
-    context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
-    run_job(lambda _: None, config, "hydra.run.dir", None, context, configure_logging=False)
-    return job, folder
 
 
 def _show(

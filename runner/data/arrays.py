@@ -10,14 +10,14 @@ import numpy as np
 
 from macml.configs.data_types import Arrays
 from macml.runner.data import tasks
-from macml.runner.data.array_batches import cut
-from macml.runner.data.array_files import read_array, read_arrays
-from macml.runner.data.batches import Batch
-from macml.runner.data.image_files import listing_key
+from macml.runner.data.batching.array_batches import cut
+from macml.runner.data.batching.batches import Batch
+from macml.runner.data.disk.array_files import read_array, read_arrays
+from macml.runner.data.disk.image_files import listing_key
 from macml.runner.data.source import Data, Request, fingerprint, statistics
 from macml.runner.data.splits import Population, split
 from macml.runner.errors import BadInput
-from macml.runner.files import cache_home
+from macml.runner.records.files import cache_home
 
 if TYPE_CHECKING:
     import tensorflow as tf

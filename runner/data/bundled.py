@@ -9,7 +9,7 @@ import numpy as np
 
 from macml.configs.data_types import Bundled
 from macml.configs.spelling import suggestion
-from macml.runner.data.array_batches import cut
+from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.source import Data, Request, fingerprint, statistics
 from macml.runner.data.splits import Population, split
 from macml.runner.errors import BadInput

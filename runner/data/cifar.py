@@ -11,14 +11,14 @@ import numpy as np
 
 from macml.configs.data_types import Published
 from macml.runner.data import images
-from macml.runner.data.archives import is_archive, unpack
-from macml.runner.data.array_files import column
-from macml.runner.data.class_folders import subfolders
-from macml.runner.data.download import fetch
-from macml.runner.data.image_files import listing_key
+from macml.runner.data.disk.archives import is_archive, unpack
+from macml.runner.data.disk.array_files import column
+from macml.runner.data.disk.class_folders import subfolders
+from macml.runner.data.disk.download import fetch
+from macml.runner.data.disk.image_files import listing_key
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.errors import BadInput
-from macml.runner.files import cache_home, replacing
+from macml.runner.records.files import cache_home, replacing
 
 URL = "https://www.cs.toronto.edu/~kriz"
 

@@ -12,14 +12,14 @@ import tensorflow as tf
 from macml.configs.data_types import CustomData
 from macml.configs.spelling import suggestion
 from macml.runner.data import tasks
-from macml.runner.data.array_batches import cut
-from macml.runner.data.batches import Batch, Batches
-from macml.runner.data.foreign import as_batches, as_columns, is_stream
-from macml.runner.data.mapped_batches import mapped
+from macml.runner.data.batching.array_batches import cut
+from macml.runner.data.batching.batches import Batch, Batches
+from macml.runner.data.batching.foreign import as_batches, as_columns, is_stream
+from macml.runner.data.batching.mapped_batches import mapped
+from macml.runner.data.instantiation import instantiate
 from macml.runner.data.source import Data, Request, fingerprint, statistics, tell
 from macml.runner.data.splits import Population, split
 from macml.runner.errors import BadInput
-from macml.runner.models.targets import instantiate
 
 PARTS = ("train", "validation", "test")
 

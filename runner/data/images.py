@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from macml.configs.data_types import Images, Published
-from macml.runner.data import image_files
-from macml.runner.data.array_batches import Transform, cut
-from macml.runner.data.batches import Batch
-from macml.runner.data.class_folders import list_classes
+from macml.runner.data.batching.array_batches import Transform, cut
+from macml.runner.data.batching.batches import Batch
+from macml.runner.data.disk import image_files
+from macml.runner.data.disk.class_folders import list_classes
 from macml.runner.data.source import Data, Request, fingerprint, spread, statistics, tell
 from macml.runner.data.splits import Population, Split, split
 from macml.runner.errors import BadInput

@@ -9,9 +9,9 @@ import numpy as np
 
 from macml.configs.data_types import Published
 from macml.runner.data import images
-from macml.runner.data.archives import is_archive, unpack
-from macml.runner.data.array_files import read_array
-from macml.runner.data.download import fetch
+from macml.runner.data.disk.archives import is_archive, unpack
+from macml.runner.data.disk.array_files import read_array
+from macml.runner.data.disk.download import fetch
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.errors import BadInput
 

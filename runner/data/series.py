@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from macml.configs.data_types import Series
-from macml.runner.data import features, labelled_table
-from macml.runner.data.array_batches import cut
+from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.source import Data, Request, fingerprint, tell
 from macml.runner.data.splits import Population, Split, split
+from macml.runner.data.tabular import features, labelled_table
 from macml.runner.errors import BadInput
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from macml.runner.data.batches import Batches
+from macml.runner.data.batching.batches import Batches
 
 
 @dataclass(frozen=True)

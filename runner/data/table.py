@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from macml.configs.data_types import Table
-from macml.runner.data import features, labelled_table
-from macml.runner.data.array_batches import cut
+from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import split
-from macml.runner.data.table_file import find_column
+from macml.runner.data.tabular import features, labelled_table
+from macml.runner.data.tabular.table_file import find_column
 from macml.runner.errors import BadInput
 
 

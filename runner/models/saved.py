@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import keras
 
+from macml.runner.data.instantiation import locate
 from macml.runner.errors import BadInput
 from macml.runner.models.ends import Shape
-from macml.runner.models.targets import locate
 
 
 def build(input_shape: Shape, num_outputs: int, path: str, imports: Sequence[str] = ()) -> keras.Model:

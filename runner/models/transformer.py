@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keras
 
-from macml.callbacks.keras_stack import operations
+from macml.callbacks.keras_compat import operations
 from macml.runner.errors import BadInput
 from macml.runner.models.ends import Shape, finish, start
 

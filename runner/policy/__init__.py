@@ -1,1 +1,1 @@
-"""Log signatures, plans and the ladder. Pure: no I/O."""
+"""Every decision, as pure functions over tables. No I/O."""

@@ -1,1 +1,1 @@
-"""Attempts, the watchdog and the run folder. Never imports TensorFlow."""
+"""Processes and time: attempts and the watchdog. Never imports TensorFlow."""

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from macml.callbacks import events as e
 from macml.runner.policy.diagnosis import Evidence, diagnose
-from macml.runner.protocol import Assignment, Pulse
+from macml.runner.records.protocol import Assignment, Pulse
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.process import EarlyPlan

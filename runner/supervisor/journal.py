@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from macml.callbacks import events as e
-from macml.runner import checkpoint_files
-from macml.runner.files import flush_the_drive, write_json
-from macml.runner.story import Story
-from macml.runner.supervisor.folder import read_events
+from macml.runner.records import checkpoint_files
+from macml.runner.records.files import flush_the_drive, write_json
+from macml.runner.records.run_folder import read_events
+from macml.runner.records.story import Story
 
 _CHANGE_THE_SUMMARY = (e.RunStarted, e.AttemptStarted, e.PlanApplied, e.AttemptEnded, e.Tracked, e.RunEnded)
 _RESERVE_BYTES = 256 * 1024

@@ -6,7 +6,7 @@ from macml.callbacks.events import Fault, FaultKind, Notice, Report
 from macml.runner.policy.history import History
 from macml.runner.policy.ladder import GiveUp
 from macml.runner.policy.pace import LONG_RUN_SECONDS, NOISE, duration
-from macml.runner.story import AttemptStory
+from macml.runner.records.story import AttemptStory
 
 _MEASURE_SECONDS = 2.0
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from macml.callbacks.events import Notice, Report
 from macml.runner import machine
-from macml.runner.job import Job
 from macml.runner.policy.plan import Plan, first_plan, name_of
 from macml.runner.policy.remedy_text import parse_remedies
-from macml.runner.story import Story
-from macml.runner.supervisor import remembered
+from macml.runner.records import remembered
+from macml.runner.records.job import Job
+from macml.runner.records.story import Story
 
 
 def opening_plan(job: Job, report: Report) -> Plan:

@@ -18,7 +18,7 @@ import psutil
 
 from macml.callbacks.events import Event, decode
 from macml.runner.policy.plan import Plan
-from macml.runner.protocol import Pulse
+from macml.runner.records.protocol import Pulse
 
 # A fresh interpreter for each attempt: a forked child cannot use Metal. The working directory leaves the
 # path, so that a user's `random.py` cannot shadow what TensorFlow imports.

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 from macml.callbacks import events as e
 from macml.callbacks.events import Fault
-from macml.runner import checkpoint_files, machine
-from macml.runner.job import Job
+from macml.runner import machine
 from macml.runner.policy.history import Attempt, History, Rules
 from macml.runner.policy.ladder import Continue, GiveUp, Verdict, next_plan
 from macml.runner.policy.plan import RESTARTS, Plan
-from macml.runner.protocol import Assignment
-from macml.runner.supervisor import remembered
+from macml.runner.records import checkpoint_files, remembered
+from macml.runner.records.job import Job
+from macml.runner.records.protocol import Assignment
+from macml.runner.records.run_folder import log_path
 from macml.runner.supervisor.attempt_log import AttemptLog
-from macml.runner.supervisor.folder import log_path
 from macml.runner.supervisor.in_process import run_in_process
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal

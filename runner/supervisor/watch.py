@@ -13,12 +13,12 @@ from macml.runner import machine
 from macml.runner.policy.diagnosis import Evidence, diagnose
 from macml.runner.policy.ladder import Tolerate, Verdict
 from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS
-from macml.runner.protocol import GO_ON, STOP, Activity, Assignment
+from macml.runner.records.protocol import GO_ON, STOP, Activity, Assignment
 from macml.runner.supervisor.attempt_log import AttemptLog
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.process import Output, WorkerProcess
-from macml.runner.supervisor.vitals import Vitals
+from macml.runner.supervisor.usage import Vitals
 from macml.runner.supervisor.watchdog import Expectations, Watchdog
 
 _TICK_SECONDS = 0.1

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from macml.callbacks.events import Fault, FaultKind, Notice
 from macml.runner.policy.pace import duration
-from macml.runner.protocol import Activity, Beat
+from macml.runner.records.protocol import Activity, Beat
 
 HANG_SECONDS = 30.0
 HANG_STEPS = 300

@@ -11,8 +11,8 @@ from macml.callbacks.events import Fault, FaultKind, PlanChanged
 from macml.runner.policy.pace import duration
 from macml.runner.policy.plan import name_of
 from macml.runner.policy.remedy_text import announce
-from macml.runner.ranking import Candidate, Ranking, Sweep
-from macml.runner.story import Story
+from macml.runner.records.ranking import Candidate, Ranking, Sweep
+from macml.runner.records.story import Story
 
 _HEADLINES = {
     FaultKind.XLA_UNSUPPORTED: "the device cannot run XLA",

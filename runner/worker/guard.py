@@ -17,9 +17,9 @@ from macml.callbacks.events import Event, FaultSeen, Notice, ParityChecked, Plan
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
-from macml.runner.protocol import Activity, Assignment
-from macml.runner.worker import fused_updates, micro_batch, remedies
+from macml.runner.records.protocol import Activity, Assignment
 from macml.runner.worker.link import Link
+from macml.runner.worker.remedies import effects, fused_updates, micro_batch
 
 
 class Guard:
@@ -102,7 +102,7 @@ class Guard:
             tf.config.set_visible_devices([], "GPU")
         elif not tf.config.list_physical_devices("GPU"):
             self._do_without_gpu()
-        remedies.apply(self.plan)
+        effects.apply(self.plan)
         self._report_plan()
 
     def adopt(self, model: keras.Model, *, training: bool) -> dict[str, str]:

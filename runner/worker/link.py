@@ -11,7 +11,7 @@ import threading
 from typing import NoReturn, Protocol
 
 from macml.callbacks.events import Event, FaultSeen, encode
-from macml.runner.protocol import STOP, Assignment, Pulse
+from macml.runner.records.protocol import STOP, Assignment, Pulse
 
 
 class Stop(BaseException):

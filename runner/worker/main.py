@@ -12,11 +12,11 @@ from collections.abc import Callable
 from typing import TextIO
 
 from macml.callbacks.events import JobEnded
-from macml.runner.protocol import Activity, Assignment
+from macml.runner.records.protocol import Activity, Assignment
 from macml.runner.worker.failure import describe
 from macml.runner.worker.link import Link, PipeLink, Stop
-from macml.runner.worker.plugin_block import block_plugins
-from macml.runner.worker.quick_import import import_keras
+from macml.runner.worker.remedies.plugin_block import block_plugins
+from macml.runner.worker.tuning.quick_import import import_keras
 
 
 def main() -> None:
@@ -48,7 +48,7 @@ def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignm
         from macml.runner.worker.guard import Guard
 
         importlib.import_module(
-            "macml.runner.worker.fit"
+            "macml.runner.worker.loop.fit"
         )  # A standby has time to spare, and a restart has none.
         assignment = take_assignment()
         guard = Guard(link, assignment)

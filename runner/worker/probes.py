@@ -18,10 +18,10 @@ from keras import layers
 from macml.callbacks import ParityCheck
 from macml.callbacks.events import Fault, FaultSeen
 from macml.callbacks.events import FaultKind as Kind
-from macml.callbacks.footprint import footprint_mb
-from macml.callbacks.keras_stack import KERAS_3
+from macml.callbacks.keras_compat import KERAS_3
+from macml.callbacks.measuring.footprint import footprint_mb
 from macml.runner.policy.pace import duration
-from macml.runner.protocol import Activity, Pulse
+from macml.runner.records.protocol import Activity, Pulse
 
 _CLASSES = 4
 _SLOWER = 4.0

@@ -19,8 +19,8 @@ from device.models import Crunch, integer_sum
 from macml.callbacks import MemoryMonitor, PlacementMonitor, StepTimeMonitor
 from macml.callbacks.blame import alike, locate
 from macml.callbacks.events import DeviceMemorySampled, FaultKind, FaultSeen, Notice
-from macml.callbacks.footprint import footprint_mb
-from macml.callbacks.machine_load import MachineLoad
+from macml.callbacks.measuring.footprint import footprint_mb
+from macml.callbacks.measuring.machine_load import MachineLoad
 
 
 def faults(events):

@@ -15,7 +15,7 @@ from small_models import X, Y, compiled, mlp, values
 import device
 from macml.callbacks import ParityCheck
 from macml.callbacks.events import DeviceTimed, FaultSeen, ParityChecked
-from macml.callbacks.keras_stack import KERAS_3, metric_state, model_state, optimizer_state, tf_variable
+from macml.callbacks.keras_compat import KERAS_3, metric_state, model_state, optimizer_state, tf_variable
 from macml.callbacks.twin import cpu_twin
 
 

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from macml.callbacks.keras_stack import KERAS_3
+from macml.callbacks.keras_compat import KERAS_3
 
 X = np.random.default_rng(0).normal(size=(96, 8)).astype("float32")
 Y = np.tanh(X[:, :2] + X[:, 2:4])

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from macml.runner.cli.overrides import with_overrides
-from macml.runner.cli.train import job_from_overrides, run
+from macml.runner.cli.train import run
 from macml.runner.errors import BadInput
+from macml.runner.jobs.overrides import with_overrides
+from macml.runner.jobs.single_run import job_from_overrides
 
 
 @pytest.fixture(autouse=True)

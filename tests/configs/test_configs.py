@@ -4,7 +4,7 @@ import pytest
 from data.samples import config_of
 
 import macml.configs
-from macml.runner.cli.composition import compose, open_hydra
+from macml.runner.jobs.composition import compose, open_hydra
 
 ROOT = Path(macml.configs.__file__).parent
 

@@ -8,9 +8,9 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from macml.runner.cli.composition import compose, open_hydra, tidy
-from macml.runner.cli.config_job import job_from_config
 from macml.runner.data.source import Request
+from macml.runner.jobs.composition import compose, open_hydra, tidy
+from macml.runner.jobs.config_job import job_from_config
 
 REQUEST = Request(batch_size=8, seed=0)
 
@@ -22,7 +22,7 @@ def config_of(*overrides):
 
 
 def assembled(*overrides):
-    from macml.runner.worker.assembly import assemble
+    from macml.runner.worker.assembly.assembling import assemble
 
     return assemble(config_of(*overrides))
 

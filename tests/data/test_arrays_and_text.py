@@ -3,8 +3,9 @@ import pytest
 from data.samples import REQUEST, noise, write_reviews
 
 from macml.configs.data_types import Arrays, Text
-from macml.runner.data import array_files, arrays, text
-from macml.runner.data.tokens import SPECIAL, Tokenizer
+from macml.runner.data import arrays, text
+from macml.runner.data.disk import array_files
+from macml.runner.data.tabular.tokens import SPECIAL, Tokenizer
 from macml.runner.errors import BadInput
 
 

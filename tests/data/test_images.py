@@ -8,7 +8,8 @@ from data.samples import REQUEST, cifar_records, noise, write_cifar, write_image
 from PIL import Image
 
 from macml.configs.data_types import Images, Published
-from macml.runner.data import cifar, image_files, images, mnist
+from macml.runner.data import cifar, images, mnist
+from macml.runner.data.disk import image_files
 from macml.runner.errors import BadInput
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from harness import Run, finish, resume, start, train, wait_for, workers_of
-from macml.callbacks.footprint import footprint_mb
+from macml.callbacks.measuring.footprint import footprint_mb
 from macml.runner import machine
 
 QUIET = ["mlflow.enabled=false", "fallback.remember=false"]

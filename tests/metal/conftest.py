@@ -4,7 +4,7 @@ import json
 import subprocess
 
 from harness import command
-from macml.runner.tracking import doctor_page
+from macml.runner.tracking.terminal import doctor_page
 
 
 def pytest_terminal_summary(terminalreporter):

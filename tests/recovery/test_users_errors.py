@@ -3,7 +3,7 @@
 import pytest
 
 from harness import custom, train
-from macml.runner.supervisor import remembered
+from macml.runner.records import remembered
 
 pytestmark = pytest.mark.tensorflow
 

@@ -11,8 +11,8 @@ import pytest
 
 from harness import TESTS, Run, wait_for
 from macml.runner.errors import BadInput
+from macml.runner.records.run_folder import locked, stored_job
 from macml.runner.supervisor import watch
-from macml.runner.supervisor.folder import locked, stored_job
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.workers import Workers
 

@@ -1,7 +1,7 @@
 import pytest
 
 from macml.callbacks.events import Notice
-from macml.runner.protocol import Activity, Beat
+from macml.runner.records.protocol import Activity, Beat
 from macml.runner.supervisor.watchdog import Expectations, Watchdog
 
 HEADING = "Thread 0x01 (most recent call first):\n"

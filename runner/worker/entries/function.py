@@ -10,19 +10,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from macml.callbacks import keras_stack
+from macml.callbacks import keras_compat
 from macml.runner.errors import BadInput
-from macml.runner.files import replacing
-from macml.runner.worker.export import export
+from macml.runner.records.files import replacing
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.scripts.calls import Calls
+from macml.runner.worker.state.export import export
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     sys.path[:] = dict.fromkeys([*arguments["path"], *sys.path])
     calls = Calls(guard)
     calls.install()
-    keras_stack.start_afresh(arguments["seed"])
+    keras_compat.start_afresh(arguments["seed"])
     with (guard.folder / "call.pickle").open("rb") as file:
         build_model, options = pickle.load(file)
     model = build_model()

@@ -8,15 +8,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from macml.callbacks.comparison import CONFIRMING_BATCHES
+from macml.callbacks.comparing.comparison import CONFIRMING_BATCHES
 from macml.callbacks.events import CheckpointSaved, FitEnded
-from macml.runner.data.prediction_input import open_input
-from macml.runner.worker import checkpoint
+from macml.runner.data.predicting.prediction_input import open_input
+from macml.runner.worker.assembly.trained_model import load_trained
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Stop
-from macml.runner.worker.predict import GuardedPredict
-from macml.runner.worker.prediction_file import PredictionFile
-from macml.runner.worker.trained_model import load_trained
+from macml.runner.worker.loop.predict import GuardedPredict
+from macml.runner.worker.state import checkpoint
+from macml.runner.worker.state.prediction_file import PredictionFile
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:

@@ -10,19 +10,19 @@ from typing import Any
 
 import keras
 
-from macml.callbacks import keras_stack
+from macml.callbacks import keras_compat
 from macml.callbacks.events import Notice
-from macml.runner.worker.export import export
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.scripts import stdin
 from macml.runner.worker.scripts.calls import Calls
+from macml.runner.worker.state.export import export
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     path, calls = Path(arguments["script"]), Calls(guard)
     calls.install()
     # A script that sets no seed still has to split its data the same way after a restart.
-    keras_stack.start_afresh(arguments["seed"])
+    keras_compat.start_afresh(arguments["seed"])
     stdin.record_and_replay(guard.folder / "stdin.bin")
     sys.argv, sys.path[0] = [arguments["as_typed"], *arguments["argv"]], str(path.resolve().parent)
     main = sys.modules["__main__"] = types.ModuleType("__main__")

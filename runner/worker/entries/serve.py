@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from macml.callbacks.events import CheckpointSaved
-from macml.runner.data.encoding import encode
-from macml.runner.data.prediction_output import as_array
+from macml.runner.data.predicting.encoding import encode
+from macml.runner.data.predicting.prediction_output import as_array
 from macml.runner.errors import BadInput
-from macml.runner.protocol import Activity
+from macml.runner.records.protocol import Activity
+from macml.runner.worker.assembly.trained_model import load_trained
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Stop
-from macml.runner.worker.predict import GuardedPredict
-from macml.runner.worker.trained_model import load_trained
+from macml.runner.worker.loop.predict import GuardedPredict
 
 _PROGRESS_SECONDS = 5.0
 

@@ -6,15 +6,15 @@ import dataclasses
 from typing import Any
 
 from macml.callbacks.events import DataLoaded, FitEnded, Notice
-from macml.runner.files import write_json
-from macml.runner.worker import fused_batch_norm
-from macml.runner.worker.assembly import Assembly, assemble
-from macml.runner.worker.confusion import confusion
-from macml.runner.worker.export import export
-from macml.runner.worker.final_scores import ScoredWeights, final_scores, scores_on
-from macml.runner.worker.fit import FitCall, guarded_fit
+from macml.runner.records.files import write_json
+from macml.runner.worker.assembly.assembling import Assembly, assemble
 from macml.runner.worker.guard import Guard
-from macml.runner.worker.keep_best import KeepBest
+from macml.runner.worker.loop.fit import FitCall, guarded_fit
+from macml.runner.worker.scoring.confusion import confusion
+from macml.runner.worker.scoring.final_scores import ScoredWeights, final_scores, scores_on
+from macml.runner.worker.scoring.keep_best import KeepBest
+from macml.runner.worker.state.export import export
+from macml.runner.worker.tuning import fused_batch_norm
 
 
 def run(config: dict[str, Any], guard: Guard) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from macml.runner.data.batches import Batch, Batches
-from macml.runner.data.foreign import as_batches, is_stream
-from macml.runner.data.mapped_batches import mapped
-from macml.runner.worker.fit import FitCall
+from macml.runner.data.batching.batches import Batch, Batches
+from macml.runner.data.batching.foreign import as_batches, is_stream
+from macml.runner.data.batching.mapped_batches import mapped
+from macml.runner.worker.loop.fit import FitCall
 from macml.runner.worker.scripts.identity import identity_of
 
 

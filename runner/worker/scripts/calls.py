@@ -14,19 +14,19 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.events import DataLoaded, FaultKind, FitEnded, JobEnded, Notice
-from macml.runner import checkpoint_files
-from macml.runner.data.batches import Batches
+from macml.runner.data.batching.batches import Batches
 from macml.runner.policy.diagnosis import Evidence, diagnose
-from macml.runner.protocol import Activity
-from macml.runner.worker import checkpoint, training_state
+from macml.runner.records import checkpoint_files
+from macml.runner.records.protocol import Activity
 from macml.runner.worker.failure import Diverged, describe
-from macml.runner.worker.final_scores import ScoredWeights, final_scores
-from macml.runner.worker.fit import FitCall, guarded_fit
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Stop
+from macml.runner.worker.loop.fit import FitCall, guarded_fit
+from macml.runner.worker.scoring.final_scores import ScoredWeights, final_scores
 from macml.runner.worker.scripts import replay
 from macml.runner.worker.scripts.arguments import as_call
 from macml.runner.worker.scripts.inference import Inference
+from macml.runner.worker.state import checkpoint, training_state
 
 MOST_FITS = 500
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from macml.callbacks.keras_stack import all_layers
-from macml.runner.data.array_batches import ArrayBatches
-from macml.runner.data.batches import Batches
+from macml.callbacks.keras_compat import all_layers
+from macml.runner.data.batching.array_batches import ArrayBatches
+from macml.runner.data.batching.batches import Batches
 from macml.runner.data.source import fingerprint
 
 _SHAPING = ("epochs", "initial_epoch", "batch_size", "steps_per_epoch", "shuffle", "class_weight")

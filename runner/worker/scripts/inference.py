@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from macml.callbacks.comparison import CONFIRMING_BATCHES
-from macml.runner.data.foreign import as_batches, is_stream
-from macml.runner.protocol import Activity
+from macml.callbacks.comparing.comparison import CONFIRMING_BATCHES
+from macml.runner.data.batching.foreign import as_batches, is_stream
+from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Stop
 

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from macml.callbacks import keras_stack
-from macml.runner.worker import checkpoint, training_state
-from macml.runner.worker.callback_state import CallbackState
-from macml.runner.worker.fit import FitCall
+from macml.callbacks import keras_compat
 from macml.runner.worker.guard import Guard
+from macml.runner.worker.loop.fit import FitCall
+from macml.runner.worker.state import checkpoint, training_state
+from macml.runner.worker.state.callback_state import CallbackState
 
 _RANDOM = "callbacks/keras_random"
 
@@ -23,7 +23,7 @@ def seal(guard: Guard, model: keras.Model, call: FitCall, step: int) -> None:
     if stored is None or stored.record["position"]["step"] != step:
         return
     arrays = training_state.capture(model)
-    if (state := keras_stack.global_random_state(create=False)) is not None:
+    if (state := keras_compat.global_random_state(create=False)) is not None:
         arrays[_RANDOM] = state.numpy()
     name, keys, *rest = np.random.get_state()
     record = stored.record | {
@@ -43,7 +43,7 @@ def replay(model: keras.Model, call: FitCall, stored: checkpoint.Checkpoint) -> 
         callback.set_params({"verbose": call.verbose, "epochs": call.epochs, "steps": call.train.steps})
     CallbackState(callbacks).restore(stored.record["callbacks"], stored.arrays)
     model.history = history
-    if _RANDOM in stored.arrays and (state := keras_stack.global_random_state(create=True)) is not None:
+    if _RANDOM in stored.arrays and (state := keras_compat.global_random_state(create=True)) is not None:
         state.assign(stored.arrays[_RANDOM])
     version, words, gauss = stored.record["finished"]["python"]
     random.setstate((version, tuple(words), gauss))

@@ -1,0 +1,1 @@
+"""Runs one computation on the GPU and on the CPU."""

@@ -1,0 +1,1 @@
+"""Readings of the process and the machine, which the detectors judge."""

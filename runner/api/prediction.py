@@ -1,0 +1,85 @@
+"""Predicts into a file, and goes on where a killed prediction stopped."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from macml.runner import launch
+from macml.runner.errors import BadInput
+from macml.runner.jobs.config_checks import existing_path
+from macml.runner.jobs.prediction_job import prediction_job
+from macml.runner.records.files import cache_home
+from macml.runner.records.job import Job
+from macml.runner.records.run_folder import holds_a_run, locked, read_events, stored_job
+from macml.runner.records.story import Story, Summary
+
+BATCH_SIZE = 128
+_OUTPUT_SUFFIXES = (".csv", ".npy")
+
+
+def predict_to_file(
+    run: str | os.PathLike[str],
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    batch_size: int = BATCH_SIZE,
+    overrides: list[str],
+    folder: Path | None = None,
+    view: launch.View | None = None,
+) -> Summary:
+    """Run a predict job. The same call goes on from where a killed one stopped."""
+    if batch_size < 1:
+        raise BadInput(f"batch_size must be 1 or more, not {batch_size}.")
+    source, output = existing_path("input", os.fspath(source)), Path(output).expanduser().absolute()
+    _check_output(output, source)
+    job = prediction_job(
+        "predict", run, overrides, input=str(source), output=str(output), batch_size=batch_size
+    )
+    folder = folder or _folder_for(job)
+    resume = holds_a_run(folder) and _can_go_on(folder, job)
+    summary = launch.run(job, folder, resume=resume, view=view or replace(launch.View(), summary=False))
+    if summary.status == "finished":
+        (folder / "output.partial").unlink(missing_ok=True)
+    return summary
+
+
+def _check_output(output: Path, source: Path) -> None:
+    if output.suffix.lower() not in _OUTPUT_SUFFIXES or output.is_dir():
+        raise BadInput(f"output must name a .csv or an .npy file, not {output}.")
+    if output.exists() and output.samefile(source):
+        raise BadInput(f"output={output} would overwrite the input. Choose another name.")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"The folder of output={output} cannot be made: {error.strerror}.") from None
+    if not os.access(output.parent, os.W_OK):
+        raise BadInput(f"{output.parent} cannot be written to. Choose another output.")
+
+
+def _folder_for(job: Job) -> Path:
+    run, output = Path(job.arguments["run"]), Path(job.arguments["output"])
+    key = hashlib.sha256(os.fsencode(f"{run}\n{output}")).hexdigest()[:8]
+    return (run if os.access(run, os.W_OK) else cache_home()) / "predictions" / f"{output.stem[:50]}-{key}"
+
+
+def _can_go_on(folder: Path, job: Job) -> bool:
+    """Whether the folder holds this very job, unfinished. An earlier prediction's is cleared."""
+    before = stored_job(folder)
+    if before.entry != "predict":
+        raise BadInput(f"{folder} holds a training run. Choose another hydra.run.dir.")
+    if (
+        before.arguments == json.loads(json.dumps(job.arguments))
+        and Story(read_events(folder)).status != "finished"
+    ):
+        return True
+    with locked(folder):
+        for name in ("checkpoints", "logs"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+        for name in ("events.jsonl", "summary.json", "output.partial", "job.json"):
+            (folder / name).unlink(missing_ok=True)
+    return False

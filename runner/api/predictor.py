@@ -1,0 +1,126 @@
+"""`Predictor`: a trained run as a function, served by a supervised worker."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from macml.runner import launch
+from macml.runner.errors import BadInput, RunFailed
+from macml.runner.jobs.prediction_job import prediction_job
+from macml.runner.records.job import Job
+from macml.runner.records.story import Summary
+from macml.runner.tracking.terminal.console import open_console
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_POLL_SECONDS = 0.1
+
+
+class Predictor:
+    """Call it on one batch after another: `for x in batches: probabilities = predictor(x)`.
+
+    The model lives in a worker, so a crash or a leak there costs a pause and never this process. `x` is
+    whatever the run was trained on: an array, a DataFrame, a dict, strings or images. The result is an array
+    of probabilities, one column for each class, or of values in the target's own units.
+
+    Args:
+        run: The folder of a finished run.
+        overrides: Such as `["device=cpu", "monitor.memory_limit_mb=2000"]`.
+    """
+
+    def __init__(self, run: str | os.PathLike[str], overrides: Sequence[str] = ()) -> None:
+        self._service = _Service(run, list(overrides))
+        self._one_at_a_time = threading.Lock()
+        self._close = weakref.finalize(self, self._service.close)
+
+    def __call__(self, x: Any) -> np.ndarray:
+        if not self._close.alive:
+            raise RuntimeError("This Predictor is closed. Make a new one.")
+        with self._one_at_a_time:
+            answer = self._service.ask(x)
+        if isinstance(answer, BadInput):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Predictor:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Service:
+    """A supervisor on a thread, and a socket in a private folder to which each of its workers connects."""
+
+    def __init__(self, run: str | os.PathLike[str], overrides: list[str]) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="macml-"))
+        try:
+            job = prediction_job("serve", run, overrides, socket=str(self._scratch / "s"))
+        except BadInput:
+            self._scratch.rmdir()
+            raise
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(job.arguments["socket"])
+        self._listener.listen()
+        self._listener.settimeout(_POLL_SECONDS)
+        self._worker: Connection | None = None
+        self._unanswered = False
+        self._summary: Summary | None = None
+        self._thread = threading.Thread(target=self._supervise, args=(job,), name="predictor", daemon=True)
+        self._thread.start()
+
+    def _supervise(self, job: Job) -> None:
+        view = launch.View(open_console(stderr=True), progress=False, summary=False)
+        self._summary = launch.run(job, self._scratch / "run", view=view)
+
+    def ask(self, x: Any) -> Any:
+        if self._worker is not None and self._unanswered:
+            # An interrupted call's answer must not pass for this one's.
+            with contextlib.suppress(EOFError, OSError):
+                self._worker.recv()
+        while True:
+            worker = self._connected()
+            try:
+                worker.send(x)
+                self._unanswered = True
+                answer = worker.recv()
+                self._unanswered = False
+                return answer
+            except (EOFError, OSError):  # The supervisor has ended this worker, and the next gets the batch.
+                worker.close()
+                self._worker, self._unanswered = None, False
+
+    def _connected(self) -> Connection:
+        while self._worker is None:
+            if not self._thread.is_alive():
+                raise RunFailed(
+                    self._summary.cause if self._summary else "The supervisor ended.", self._summary
+                )
+            with contextlib.suppress(TimeoutError):
+                accepted = self._listener.accept()[0]
+                accepted.setblocking(True)
+                self._worker = Connection(accepted.detach())
+        return self._worker
+
+    def close(self) -> None:
+        """Hang up on each worker until one takes that as the end of its job."""
+        with contextlib.suppress(RunFailed):
+            while True:
+                self._connected().close()
+                self._worker = None
+        self._listener.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,0 +1,60 @@
+"""Runs the doctor's probes in workers. A probe that ends its worker is a finding, and the next gets a new one."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from macml.configs.supervision import Fallback, Mlflow, Monitor
+from macml.runner import launch
+from macml.runner.records.job import Job, Settings
+from macml.runner.tracking.terminal.console import open_console, say
+
+_SETTINGS = Settings(
+    fallback=Fallback(start_with=[], race=False, remember=False, max_restarts=0),
+    monitor=Monitor(hang_seconds=45),  # The probes are small, so this holds for their first steps too.
+    mlflow=Mlflow(enabled=False),
+)
+_MOST_DEATHS = 3
+
+
+def run_probes() -> list[dict[str, Any]]:
+    console = open_console(stderr=True)
+    if console.is_interactive:
+        say(console, "Probing the device, which takes about a minute.", "dim")
+    results: dict[str, dict[str, Any]] = {}
+    with tempfile.TemporaryDirectory(prefix="macml-doctor-") as scratch:
+        for deaths in itertools.count(1):
+            folder = Path(scratch, str(deaths))
+            job = Job("probes", {"done": list(results)}, "the doctor's probes", _SETTINGS, directory=scratch)
+            summary = launch.run(job, folder, view=launch.View(sentences=False, summary=False))
+            if summary.status == "interrupted":
+                raise KeyboardInterrupt
+            notes = folder / "probes.jsonl"
+            records = [json.loads(line) for line in notes.read_text().splitlines()] if notes.exists() else []
+            results |= {record["probe"]: record for record in records}
+            if summary.status == "finished":
+                break
+            fault = summary.attempts[-1]["fault"] or {"kind": "unknown", "evidence": summary.cause}
+            name = records[-1]["probe"] if records else "import tensorflow"
+            results[name] = {
+                "probe": name,
+                "result": "fault",
+                "kind": fault["kind"],
+                "detail": fault["evidence"],
+            }
+            if not records:
+                break
+            if deaths == _MOST_DEATHS:
+                detail = f"{deaths} workers have died already"
+                results["the rest"] = {
+                    "probe": "the rest",
+                    "result": "not run",
+                    "kind": None,
+                    "detail": detail,
+                }
+                break
+    return list(results.values())

@@ -1,0 +1,156 @@
+"""Batches of arrays, as a pure function of the seed, the epoch and the batch's index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from macml.runner.data.batching.batches import Batch, Batches
+from macml.runner.data.source import Request
+from macml.runner.data.splits import Split
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+Transform = Callable[[Batch, "tf.Tensor"], Batch]
+"""TensorFlow ops on one batch. The second argument seeds stateless random ops."""
+
+
+class ArrayBatches(Batches):
+    """`columns` is `(x,)`, `(x, y)` or `(x, y, weight)`, each a column or a nest of them.
+
+    A NumPy array is gathered inside the graph. So is a column with an `in_graph()` of its own. Anything else
+    with a `shape`, a `dtype` and indexing by an array of rows is read by Python, a batch at a time.
+    """
+
+    steps: int
+    examples: int
+    batch_size: int
+
+    def __init__(
+        self,
+        columns: tuple[Any, ...],
+        rows: np.ndarray,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = False,
+        transforms: tuple[Transform, ...] = (),
+        steps: int | None = None,
+    ) -> None:
+        self.columns, self.rows, self.transforms = columns, rows, transforms
+        self.seed, self.shuffle = seed, shuffle
+        self.batch_size, self.examples = batch_size, min(len(rows), batch_size * (steps or len(rows)))
+        self.steps = -(-self.examples // batch_size)
+
+    def then(self, transform: Transform) -> ArrayBatches:
+        transforms = (*self.transforms, transform)
+        return ArrayBatches(
+            self.columns,
+            self.rows,
+            self.batch_size,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            transforms=transforms,
+            steps=self.steps,
+        )
+
+    def order(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self.seed, epoch]).permutation(self.rows) if self.shuffle else self.rows
+
+    def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
+        import tensorflow as tf
+
+        batch = self.cut
+        with tf.device("/CPU:0"):
+            order, number = tf.constant(self.order(epoch), tf.int64), tf.constant(epoch, tf.int64)
+            cut = tf.autograph.experimental.do_not_convert(lambda index: batch(order, number, index))
+            dataset = tf.data.Dataset.range(start, self.steps).map(cut).prefetch(2)
+            # Rewriting so small a pipeline gains nothing, and would be paid for in every epoch.
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            options.experimental_optimization.apply_default_optimizations = False
+            return dataset.with_options(options)
+
+    def sample(self, count: int) -> list[Batch]:
+        return list(self.dataset(0).take(count).as_numpy_iterator())
+
+    @property
+    def is_in_graph(self) -> bool:
+        import tensorflow as tf
+
+        return all(isinstance(c, np.ndarray) or hasattr(c, "in_graph") for c in tf.nest.flatten(self.columns))
+
+    @cached_property
+    def cut(self) -> Any:
+        """The graph function `(order, epoch, index) -> batch`."""
+        import tensorflow as tf
+
+        with tf.device("/CPU:0"):
+            readers = [_reader(column) for column in tf.nest.flatten(self.columns)]
+
+        def batch(order: tf.Tensor, epoch: tf.Tensor, index: tf.Tensor) -> Batch:
+            with tf.device("/CPU:0"):
+                rows = order[index * self.batch_size : (index + 1) * self.batch_size]
+                result = tf.nest.pack_sequence_as(self.columns, [read(rows) for read in readers])
+                seed = tf.stack([tf.constant(self.seed, tf.int64), epoch * self.steps + index])
+                for transform in self.transforms:
+                    result = transform(result, seed)
+                return lists_as_tuples(result)
+
+        number = tf.TensorSpec([], tf.int64)
+        return tf.function(
+            batch, input_signature=[tf.TensorSpec([None], tf.int64), number, number], autograph=False
+        )
+
+
+def _reader(column: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+    import tensorflow as tf
+
+    if hasattr(column, "in_graph"):
+        return column.in_graph()
+    if isinstance(column, np.ndarray):
+        # An eager tensor is captured by reference, so the 2 GB limit on a graph does not apply.
+        values = tf.constant(column)
+        return lambda rows: tf.gather(values, rows)
+    dtype, shape = tf.as_dtype(column.dtype), (None, *column.shape[1:])
+    return lambda rows: tf.ensure_shape(
+        tf.numpy_function(lambda chosen: column[chosen], [rows], dtype), shape
+    )
+
+
+def lists_as_tuples(nest: Any) -> Any:
+    """tf.data would stack a list into one tensor."""
+    if isinstance(nest, dict):
+        return {key: lists_as_tuples(value) for key, value in nest.items()}
+    return tuple(map(lists_as_tuples, nest)) if isinstance(nest, list | tuple) else nest
+
+
+def cut(
+    columns: tuple[Any, ...],
+    parts: Split,
+    request: Request,
+    given: dict[str, tuple[tuple[Any, ...], np.ndarray]] | None = None,
+    transforms: tuple[Transform, ...] = (),
+    augment: tuple[Transform, ...] = (),
+) -> tuple[ArrayBatches, ArrayBatches | None, ArrayBatches | None]:
+    """Training, validation and test batches. `given` has the columns and rows of a source's own parts."""
+
+    def held_out(name: str) -> ArrayBatches | None:
+        own, rows = columns, getattr(parts, name)
+        if not len(rows):
+            own, rows = (given or {}).get(name, (own, rows))
+        return ArrayBatches(own, rows, request.batch_size, transforms=transforms) if len(rows) else None
+
+    train = ArrayBatches(
+        columns,
+        parts.train,
+        request.batch_size,
+        seed=request.seed,
+        shuffle=True,
+        transforms=augment + transforms,
+    )
+    return train, held_out("validation"), held_out("test")

@@ -1,0 +1,150 @@
+"""Finds and decodes image files, and keeps the pixels in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from PIL import Image, ImageOps
+
+from macml.runner.data.disk.archives import is_stray
+from macml.runner.data.disk.array_files import column
+from macml.runner.data.disk.progress import Progress
+from macml.runner.errors import BadInput
+from macml.runner.records.files import cache_home, replacing, write_json
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jfif")
+UNSUPPORTED = (".heic", ".heif")
+BROKEN = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+Shape = tuple[int, int, int]
+
+
+def find_files(
+    folder: str, suffixes: tuple[str, ...] = SUFFIXES, above: tuple[str, ...] = ()
+) -> Iterator[str]:
+    """Files at any depth, in name order. Paths are strings, which cost a tenth of a `Path`."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return  # A link that leads back up.
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise BadInput(f"{folder} cannot be read: {error.strerror}.") from None
+    for entry in entries:
+        if is_stray(entry.name):
+            continue
+        if entry.is_dir():
+            yield from find_files(entry.path, suffixes, (*above, real))
+        elif entry.name.lower().endswith(suffixes):
+            yield entry.path
+        elif suffixes is SUFFIXES and entry.name.lower().endswith(UNSUPPORTED):
+            raise BadInput(
+                f"{entry.path} is a HEIC image. Convert such files first: sips -s format jpeg FILE --out NEW.jpg"
+            )
+
+
+def pixels(image: Image.Image, shape: Shape) -> np.ndarray:
+    """The image upright, on white where it is transparent, and stretched to `shape`."""
+    height, width, channels = shape
+    image.draft(None, (2 * max(height, width),) * 2)  # A JPEG decodes much faster at a fraction of its size.
+    if image.getexif():
+        image = ImageOps.exif_transpose(image) or image
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) // 257).astype(np.uint8))
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(shape)
+
+
+def decode(path: str, shape: Shape) -> np.ndarray:
+    try:
+        with Image.open(path) as image:
+            return pixels(image, shape)
+    except BROKEN as error:
+        raise BadInput(
+            f"{path} cannot be read as an image ({str(error).split(' ' + repr(path))[0]})."
+        ) from None
+
+
+class ImageFiles:
+    """A column of images that are decoded when a batch asks for them."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, paths: Sequence[str], shape: Shape) -> None:
+        self._paths, self._each = paths, shape
+        self.shape = (len(paths), *shape)
+        self._pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return np.stack(list(self._pool.map(lambda row: decode(self._paths[row], self._each), rows)))
+
+
+def listing_key(paths: Sequence[str]) -> str:
+    """Changes when any file is added, removed, renamed or written."""
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            status = os.stat(path)  # noqa: PTH116
+            digest.update(os.fsencode(f"{path}:{status.st_size}:{status.st_mtime_ns}"))
+        except OSError:
+            digest.update(os.fsencode(path))  # A dead link, which decoding reports.
+    return digest.hexdigest()[:24]
+
+
+def decoded(paths: Sequence[str], shape: Shape, cache_limit: float) -> tuple[Any, dict[int, str], str]:
+    """A column of the images, why each broken one is broken, and a hash of the pixels.
+
+    Every image is decoded once before training. The pixels are kept unless they would outgrow the limit.
+    """
+    stem = cache_home() / "images" / f"{listing_key(paths)}-{'x'.join(map(str, shape))}"
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    record, store = stem.with_suffix(".json"), stem.with_suffix(".pixels")
+    with FileLock(f"{stem}.lock"):
+        if not record.exists():
+            keep = len(paths) * int(np.prod(shape)) <= min(
+                cache_limit, shutil.disk_usage(stem.parent).free / 2
+            )
+            with replacing(store) as scratch, scratch.open("wb") as file:
+                found = _decode_all(paths, shape, file if keep else None)
+            write_json(record, found)
+    found = json.loads(record.read_text(encoding="utf-8"))
+    broken = {int(row): reason for row, reason in found["broken"].items()}
+    if store.exists() and store.stat().st_size == len(paths) * int(np.prod(shape)):
+        return column(np.memmap(store, np.uint8, "r", shape=(len(paths), *shape))), broken, found["digest"]
+    return ImageFiles(paths, shape), broken, found["digest"]
+
+
+def _decode_all(paths: Sequence[str], shape: Shape, file: Any) -> dict[str, Any]:
+    broken: dict[int, str] = {}
+
+    def attempt(row: int) -> bytes:
+        try:
+            return decode(paths[row], shape).tobytes()
+        except BadInput as error:
+            broken[row] = str(error).encode(errors="replace").decode()
+            return bytes(int(np.prod(shape)))
+
+    digest, progress = hashlib.sha256(), Progress(f"Decoding {len(paths):,} images, once", len(paths))
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        # On tiny images the threads would only fight over the interpreter.
+        apply: Any = map if shape[0] * shape[1] <= 48 * 48 else pool.map
+        for first in range(0, len(paths), 64):
+            rows = range(first, min(first + 64, len(paths)))
+            block = b"".join(apply(attempt, rows))
+            digest.update(block)
+            if file is not None:
+                file.write(block)
+            progress.advance(len(rows))
+    return {"broken": dict(sorted(broken.items())), "digest": digest.hexdigest()[:16]}

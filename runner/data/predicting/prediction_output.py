@@ -1,0 +1,86 @@
+"""A model's outputs as class names and probabilities, or as values in the target's own units."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from macml.runner.errors import BadInput
+from macml.runner.records.spreadsheet import as_text_cell
+
+Description = dict[str, Any]
+
+
+def columns(description: Description) -> list[str]:
+    names = ["id"]
+    for head in _heads(description):
+        prefix = f"{head['name']}_" if head["name"] else ""
+        shape = head.get("output_shape") or []
+        if None in shape or ("classes" in head and len(shape) > 1):
+            raise BadInput(
+                f"Each output has the shape {tuple(shape)}, which fits no table. Write an .npy file."
+            )
+        if "classes" in head:
+            names += [f"{prefix}class", *(f"{prefix}probability_{name}" for name in head["classes"])]
+        else:
+            names += head.get("targets") or [
+                f"{prefix}output_{index}" for index in range(int(np.prod(shape)))
+            ]
+    return [as_text_cell(name) for name in names]
+
+
+def rows(ids: list[str], outputs: Any, description: Description) -> list[list[Any]]:
+    table: list[list[Any]] = [[as_text_cell(own)] for own in ids]
+    for head, values in zip(_heads(description), _arrays(outputs, description), strict=True):
+        flat = values.reshape(len(values), -1)
+        # Through text, so that 0.1 in float32 is not written as 0.10000000149011612.
+        numbers = flat.astype(str).astype(np.float64).tolist()
+        classes = [as_text_cell(name) for name in head.get("classes", ())]
+        for row, own, best, valid in zip(
+            table, numbers, flat.argmax(axis=1), ~np.isnan(flat).any(axis=1), strict=True
+        ):
+            row += [classes[best] if valid else "", *own] if classes else own
+    return table
+
+
+def as_array(outputs: Any, description: Description) -> np.ndarray:
+    """Probabilities, one column a class, or values. Several outputs lie side by side, as in `columns`."""
+    arrays = _arrays(outputs, description)
+    return arrays[0] if len(arrays) == 1 else np.concatenate([a.reshape(len(a), -1) for a in arrays], axis=1)
+
+
+def _heads(description: Description) -> list[dict[str, Any]]:
+    if "heads" not in description:
+        return [{**description, "name": ""}]
+    meanings = description["outputs"]
+    return [
+        {**head, "outputs": meanings[head["name"]] if isinstance(meanings, dict) else meanings}
+        for head in description["heads"]
+    ]
+
+
+def _arrays(outputs: Any, description: Description) -> list[np.ndarray]:
+    heads = _heads(description)
+    if isinstance(outputs, dict):
+        outputs = (
+            [outputs[head["name"]] for head in heads] if "heads" in description else list(outputs.values())
+        )
+    elif not isinstance(outputs, list | tuple):
+        outputs = [outputs]
+    return [
+        _interpret(np.asarray(values, np.float32), head) for head, values in zip(heads, outputs, strict=True)
+    ]
+
+
+def _interpret(values: np.ndarray, head: dict[str, Any]) -> np.ndarray:
+    values = values[:, None] if values.ndim == 1 else values
+    if "classes" not in head:
+        return values
+    logits = head["outputs"] == "logits"
+    if values.shape[-1] == 1:  # One unit speaks for the second of two classes.
+        values = np.concatenate([np.zeros_like(values) if logits else 1 - values, values], axis=-1)
+    if logits:
+        values = np.exp(values - values.max(axis=-1, keepdims=True))
+        values /= values.sum(axis=-1, keepdims=True)
+    return values

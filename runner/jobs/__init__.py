@@ -1,0 +1,1 @@
+"""From overrides or the user's code to a checked `Job`."""

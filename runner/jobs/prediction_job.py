@@ -1,0 +1,41 @@
+"""From a trained run to a job that predicts with it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from macml.configs.supervision import Mlflow
+from macml.runner.errors import BadInput
+from macml.runner.jobs.config_checks import existing_path
+from macml.runner.jobs.overrides import with_overrides
+from macml.runner.records.job import Job, Settings
+from macml.runner.records.run_folder import stored_job
+
+
+def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str], **arguments: Any) -> Job:
+    folder = existing_path("run", os.fspath(run))
+    trained = stored_job(folder)
+    model = next((folder / name for name in ("model.keras", "weights.npz") if (folder / name).exists()), None)
+    if model is None or not (folder / "inputs.json").exists():
+        if trained.entry != "train":
+            raise BadInput(
+                f"{folder} was not trained from a config. Load its model.keras with Keras instead."
+            )
+        raise BadInput(f"{folder} has no model yet. Finish the run with: macml-train resume={folder}")
+    job = Job(
+        entry,
+        {
+            "run": str(folder),
+            "model_written": model.stat().st_mtime_ns,
+            "config": trained.arguments,
+            **arguments,
+        },
+        f"predictions of {trained.name}",
+        Settings(mlflow=Mlflow(enabled=False)),
+        # The user's own layers are imported from where they were trained, if that is still there.
+        directory=trained.directory if Path(trained.directory).is_dir() else str(Path.cwd()),
+        traits={**trained.traits, "optimizer": "none", "batch_size": str(arguments.get("batch_size"))},
+    )
+    return with_overrides(job, overrides)

@@ -1,0 +1,75 @@
+"""What passes between the supervisor and a worker, apart from events."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import mmap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from macml.runner.policy.plan import Plan
+from macml.runner.records.job import Job
+
+STOP = "stop"
+GO_ON = "go_on"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The first line that a worker reads."""
+
+    job: Job
+    plan: Plan
+    folder: str
+    threads: int
+    after_fault: bool = False
+    race: bool = True
+
+    def to_line(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_line(cls, line: str) -> Assignment:
+        record = json.loads(line)
+        plan = Plan(record["plan"]["device"], tuple(record["plan"]["remedies"]))
+        return cls(**{**record, "job": Job.from_json(record["job"]), "plan": plan})
+
+
+class Activity(enum.IntEnum):
+    IMPORTING = 0
+    USER_CODE = 1
+    """Loading, building, callbacks, saving: anything that may rightly take hours."""
+    FIRST_STEP = 2
+    """A device step that may have to trace, compile or fill a buffer."""
+    STEP = 3
+    CHECKING = 4
+
+
+class Beat(NamedTuple):
+    number: int
+    activity: Activity
+    step: int
+
+
+class Pulse:
+    """Three integers in shared memory, set around every step.
+
+    Events leave a few times a second, which is too coarse to say at which step a worker died, or whether
+    it fell silent inside the device or inside a user's callback.
+    """
+
+    SIZE = 24
+
+    def __init__(self, descriptor: int = -1) -> None:
+        self._cells = memoryview(mmap.mmap(descriptor, self.SIZE)).cast("q")
+
+    def beat(self, activity: Activity, step: int | None = None) -> None:
+        if step is not None:
+            self._cells[2] = step
+        self._cells[1] = activity
+        self._cells[0] += 1
+
+    def read(self) -> Beat:
+        return Beat(self._cells[0], Activity(self._cells[1]), self._cells[2])

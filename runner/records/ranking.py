@@ -1,0 +1,212 @@
+"""A sweep's trials, gathered into candidates and ranked. Pure.
+
+A candidate is one point of the grid. It has one trial, or one for each fold and seed.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from macml.configs.supervision import Mlflow
+from macml.runner.records.story import Summary
+
+FAILURES_TO_GIVE_UP = 3
+_TIE_LEVEL = 0.05
+_LOWER_IS_BETTER = (
+    *("loss", "error", "mae", "mse", "mape", "msle", "crossentropy", "hinge", "divergence", "logcosh"),
+    *("false_", "poisson"),
+)
+
+
+def lower_is_better(metric: str) -> bool:
+    return any(word in metric.lower() for word in _LOWER_IS_BETTER)
+
+
+@dataclass(frozen=True)
+class Trial:
+    folder: str
+    """Inside the sweep's folder."""
+    overrides: dict[str, str]
+    """Those that tell its candidate from the others."""
+    digest: str
+    """Of the candidate's resolved config, by which it is known under other overrides too."""
+    fold: int | None = None
+    seed: int | None = None
+    refit: bool = False
+
+
+@dataclass
+class Sweep:
+    """What `sweep.json` holds."""
+
+    key: str
+    name: str
+    began: float
+    directory: str
+    flags: dict[str, str | None]
+    """Hydra's `config_name`, `config_dir` and `config_path`."""
+    overrides: list[str]
+    objective: str | None = None
+    direction: str = "auto"
+    mlflow: Mlflow = field(default_factory=Mlflow)
+    trials: list[Trial] = field(default_factory=list)
+    declared: bool = False
+    """An experiment file makes it a sweep, so a single run must say `hydra.mode=RUN`."""
+
+    @property
+    def varied(self) -> list[str]:
+        keys = dict.fromkeys(key for trial in self.trials for key in trial.overrides)
+        return [key for key in keys if len({trial.overrides.get(key) for trial in self.trials}) > 1]
+
+
+def label(trial: Trial, varied: Sequence[str], *, whole: bool = True) -> str:
+    """A trial by what varies or, if not `whole`, its candidate."""
+    leaves = [key.rpartition(".")[2] for key in varied]
+    parts = [
+        f"{leaf if leaves.count(leaf) == 1 else key}={trial.overrides[key]}"
+        for key, leaf in zip(varied, leaves, strict=True)
+        if key in trial.overrides
+    ]
+    if whole:
+        repeat = {"fold": trial.fold, "seed": trial.seed}
+        parts += [f"{name}={value}" for name, value in repeat.items() if value is not None]
+        parts += ["refit"] * trial.refit
+    return " ".join(parts) or "as configured"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    trials: list[tuple[Trial, Summary | None]]
+    objective: str
+
+    @property
+    def scores(self) -> dict[tuple[int | None, int | None], float]:
+        return {
+            (trial.fold, trial.seed): score
+            for trial, summary in self.trials
+            if summary is not None
+            and summary.status == "finished"
+            and math.isfinite(score := summary.metrics.get(self.objective, math.nan))
+        }
+
+    @property
+    def is_scored(self) -> bool:
+        """A mean over the folds that happened to finish would flatter it."""
+        return len(self.scores) == len(self.trials)
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.scores.values()) if self.is_scored else math.nan
+
+    @property
+    def spread(self) -> float | None:
+        return statistics.stdev(self.scores.values()) if self.is_scored and len(self.trials) > 1 else None
+
+    @property
+    def status(self) -> str:
+        statuses = {status_of(summary, self.objective) for _, summary in self.trials}
+        return next(s for s in ("diverged", "failed", "interrupted", "not run", "finished") if s in statuses)
+
+    @property
+    def devices(self) -> str:
+        ended = (summary.attempts[-1]["device"] for _, summary in self.trials if summary and summary.attempts)
+        return "+".join(sorted(set(ended), reverse=True)).upper()
+
+    @property
+    def faults(self) -> list[str]:
+        return list(dict.fromkeys(kind for _, summary in self.trials for kind in faults_of(summary)))
+
+
+def faults_of(summary: Summary | None) -> list[str]:
+    return [attempt["fault"]["kind"] for attempt in summary.attempts if attempt["fault"]] if summary else []
+
+
+def status_of(summary: Summary | None, objective: str) -> str:
+    if summary is None:
+        return "not run"
+    if summary.diverged or not math.isfinite(summary.metrics.get(objective, 0.0)):
+        return "diverged"
+    return "interrupted" if summary.status == "running" else summary.status
+
+
+class Ranking:
+    def __init__(self, sweep: Sweep, summaries: Mapping[str, Summary]) -> None:
+        self.sweep, self.summaries, self.varied = sweep, summaries, sweep.varied
+        finished = (summary for summary in summaries.values() if summary.status == "finished")
+        self.metric_names = list(dict.fromkeys(name for summary in finished for name in summary.metrics))
+        self.objective = sweep.objective or ""
+        self.objective_is_unknown = bool(sweep.objective and self.metric_names) and (
+            sweep.objective not in self.metric_names
+        )
+        if not sweep.objective or self.objective_is_unknown:
+            self.objective = (
+                "loss" if self.metric_names and "val_loss" not in self.metric_names else "val_loss"
+            )
+        automatic = sweep.direction == "auto" or self.objective_is_unknown
+        self.minimise = lower_is_better(self.objective) if automatic else sweep.direction == "min"
+        grouped: dict[str, list[tuple[Trial, Summary | None]]] = {}
+        for trial in sweep.trials:
+            if not trial.refit:
+                grouped.setdefault(trial.digest, []).append((trial, summaries.get(trial.folder)))
+        self.by_digest = {
+            digest: Candidate(label(trials[0][0], self.varied, whole=False), trials, self.objective)
+            for digest, trials in grouped.items()
+        }
+        self.candidates = sorted(self.by_digest.values(), key=self._place)
+
+    def _place(self, candidate: Candidate) -> tuple[int, float]:
+        if candidate.is_scored:
+            return 0, candidate.mean if self.minimise else -candidate.mean
+        return 1 + (candidate.status == "diverged"), 0.0
+
+    @property
+    def best(self) -> Candidate | None:
+        return self.candidates[0] if self.candidates and self.candidates[0].is_scored else None
+
+    @property
+    def refit(self) -> tuple[Trial, Summary | None] | None:
+        digest = self.best and self.best.trials[0][0].digest
+        found = (trial for trial in self.sweep.trials if trial.refit and trial.digest == digest)
+        return next(((trial, self.summaries.get(trial.folder)) for trial in found), None)
+
+    @property
+    def statuses(self) -> list[str]:
+        return [status_of(self.summaries.get(trial.folder), self.objective) for trial in self.sweep.trials]
+
+    def tied_with_best(self) -> list[Candidate]:
+        """Those that a paired t-test over the shared folds and seeds cannot tell from the leader."""
+        best = self.best
+        return [other for other in self.candidates[1:] if best and other.is_scored and _tied(best, other)]
+
+
+def _tied(best: Candidate, other: Candidate) -> bool:
+    gaps = [score - other.scores[key] for key, score in best.scores.items() if key in other.scores]
+    if len(gaps) < 2 or not statistics.stdev(gaps):
+        return best.mean == other.mean
+    from scipy.special import stdtrit
+
+    error = statistics.stdev(gaps) / math.sqrt(len(gaps))
+    return abs(statistics.fmean(gaps)) < error * float(stdtrit(len(gaps) - 1, 1 - _TIE_LEVEL / 2))
+
+
+def shared_error(ended: Iterable[Summary]) -> str | None:
+    """The user's error with which all of these trials failed, if there is one."""
+    causes = {
+        summary.cause if faults_of(summary)[-1:] == ["user_error"] and not summary.diverged else None
+        for summary in ended
+    }
+    return causes.pop() if len(causes) == 1 else None
+
+
+def is_hopeless(sweep: Sweep, ended: Mapping[str, Summary]) -> bool:
+    """Whether several trials, and all so far, share one error that no varied key has any bearing on."""
+    tried = [trial for trial in sweep.trials if trial.folder in ended]
+    return (
+        len(tried) >= FAILURES_TO_GIVE_UP
+        and shared_error(ended.values()) is not None
+        and all(len({trial.overrides.get(key) for trial in tried}) > 1 for key in sweep.varied)
+    )

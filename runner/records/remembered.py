@@ -1,0 +1,107 @@
+"""The store of remedies that worked, shared by all of a user's runs. Losing it costs time and nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import filelock
+
+from macml.runner import machine
+from macml.runner.policy.history import History
+from macml.runner.policy.lessons import proven_cures
+from macml.runner.policy.plan import Plan
+from macml.runner.policy.remedy_text import parse_remedies
+from macml.runner.records.files import cache_home, write_json
+from macml.runner.records.job import Job
+
+FORMAT = 1
+EXPIRY_SECONDS = 7 * 24 * 3600
+_MOST_LESSONS = 1000
+
+
+@dataclass(frozen=True)
+class Lesson:
+    kind: str
+    remedy: str
+    job: str
+    stack: dict[str, str]
+    traits: dict[str, str]
+    learnt: float
+    expires: float | None
+
+    @property
+    def day(self) -> str:
+        return time.strftime("%Y-%m-%d", time.localtime(self.learnt))
+
+
+def store_path() -> Path:
+    return cache_home() / "remedies.json"
+
+
+def lessons() -> list[Lesson]:
+    """All that have not expired, whatever their stack."""
+    return [lesson for lesson in _read() or () if lesson.expires is None or lesson.expires > time.time()]
+
+
+def recall(job: Job) -> list[Lesson]:
+    fitting = [
+        lesson
+        for lesson in lessons()
+        if lesson.stack == machine.stack() and lesson.traits.items() <= job.traits.items()
+    ]
+    return sorted(fitting, key=lambda lesson: lesson.remedy != "cpu")
+
+
+def learn(job: Job, history: History, last_remedy: str | None, final: Plan) -> None:
+    now = time.time()
+    new = [
+        Lesson(
+            cure.kind.value,
+            cure.remedy,
+            job.name,
+            machine.stack(),
+            {trait: job.traits[trait] for trait in cure.traits},
+            now,
+            now + EXPIRY_SECONDS if cure.expires else None,
+        )
+        for cure in proven_cures(history, last_remedy, final)
+        if set(cure.traits) <= set(job.traits)
+    ]
+    if new:
+        with contextlib.suppress(OSError), _lock():
+            if _read() is not None:
+                unique = {json.dumps([one.remedy, one.stack, one.traits]): one for one in (*lessons(), *new)}
+                _write(list(unique.values())[-_MOST_LESSONS:])
+
+
+def forget_all() -> int:
+    with _lock():
+        count = len(lessons())
+        _write([])
+    return count
+
+
+def _lock() -> filelock.BaseFileLock:
+    cache_home().mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(store_path().with_suffix(".lock"), timeout=10)
+
+
+def _read() -> list[Lesson] | None:
+    """None for a store of a later release, which is left alone. A damaged one counts as empty."""
+    try:
+        record = json.loads(store_path().read_text(encoding="utf-8"))
+        if record["format"] > FORMAT:
+            return None
+        found = [Lesson(**lesson) for lesson in record["lessons"]]
+        parse_remedies(lesson.remedy for lesson in found)
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+    return found
+
+
+def _write(kept: list[Lesson]) -> None:
+    write_json(store_path(), {"format": FORMAT, "lessons": [asdict(lesson) for lesson in kept]})

@@ -1,0 +1,79 @@
+"""The run folder: its lock, the stored job and the files that say what happened."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+
+from macml.callbacks.events import Event, decode
+from macml.runner.errors import BadInput
+from macml.runner.records.files import write_json
+from macml.runner.records.job import Job
+
+FORMAT = 1
+
+Stored = TypeVar("Stored")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder. The system frees the lock when its holder dies, so none is ever stale."""
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise BadInput(
+            f"{folder} is in use by a run that is still going. Wait for it, or stop it first."
+        ) from None
+    except OSError as error:
+        raise BadInput(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def holds_a_run(folder: Path) -> bool:
+    return (folder / "job.json").exists()
+
+
+def store_job(folder: Path, job: Job) -> None:
+    write_json(folder / "job.json", {"format": FORMAT, **job.to_json()})
+
+
+def stored_job(folder: Path) -> Job:
+    path = folder / "job.json"
+    if not path.is_file():
+        problem = "holds no run (it has no job.json)" if folder.is_dir() else "is not a folder"
+        raise BadInput(f"{folder} {problem}. Give the run folder that the closing summary named.")
+    job = read_versioned(path, Job.from_json)
+    return job if Path(job.directory).is_dir() else job.moved_to(str(Path.cwd()))
+
+
+def read_versioned(path: Path, build: Callable[[dict[str, Any]], Stored]) -> Stored:
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        if (version := record["format"]) <= FORMAT:
+            return build(record)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise BadInput(
+            f"{path} cannot be read ({error}). Restore it from a copy, or start a new run."
+        ) from None
+    raise BadInput(f"{path.parent} has format {version}, from a later macml-train. Upgrade to open it.")
+
+
+def read_events(folder: Path) -> Iterator[Event]:
+    path = folder / "events.jsonl"
+    if path.exists():
+        with path.open("rb") as lines:
+            yield from filter(None, map(decode, lines))
+
+
+def log_path(folder: Path, attempt: int) -> Path:
+    return folder / "logs" / f"attempt-{attempt}.log"

@@ -1,0 +1,68 @@
+"""A sweep's folder, which is all that its trials share: `sweep.json`, and a run folder for each."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from macml.callbacks import events as e
+from macml.configs.supervision import Mlflow
+from macml.runner.records.files import write_json
+from macml.runner.records.ranking import Sweep, Trial
+from macml.runner.records.run_folder import FORMAT, read_events, read_versioned
+from macml.runner.records.story import Story, Summary
+
+
+def holds_a_sweep(folder: Path) -> bool:
+    return (folder / "sweep.json").exists()
+
+
+def store_sweep(folder: Path, sweep: Sweep) -> None:
+    write_json(folder / "sweep.json", {"format": FORMAT, **dataclasses.asdict(sweep)})
+
+
+def stored_sweep(folder: Path) -> Sweep:
+    def build(record: dict[str, Any]) -> Sweep:
+        parts: dict[str, Any] = {
+            "mlflow": Mlflow(**record["mlflow"]),
+            "trials": [Trial(**t) for t in record["trials"]],
+        }
+        return Sweep(**{key: value for key, value in (record | parts).items() if key != "format"})
+
+    return read_versioned(folder / "sweep.json", build)
+
+
+def stop_marker(folder: Path) -> Path:
+    """While this exists, running trials save and stop, and no other starts."""
+    return folder / ".stop"
+
+
+def summaries(folder: Path, sweep: Sweep) -> dict[str, Summary]:
+    """Of the trials that have begun."""
+    stories = ((trial.folder, Story(read_events(folder / trial.folder))) for trial in sweep.trials)
+    return {name: story.summary(str(folder / name)) for name, story in stories if story.started}
+
+
+class Tail:
+    """Reads a trial's events as they are written, whichever process writes them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.story = Story()
+        self._path, self._offset = folder / "events.jsonl", 0
+        for _ in self.new_events():
+            pass
+
+    def new_events(self) -> Iterator[e.Event]:
+        if not self._path.exists() or self._path.stat().st_size == self._offset:
+            return
+        with self._path.open("rb") as lines:
+            lines.seek(self._offset)
+            for line in lines:
+                if not line.endswith(b"\n"):
+                    return
+                self._offset += len(line)
+                if (event := e.decode(line)) is not None:
+                    self.story.add(event)
+                    yield event

@@ -1,0 +1,55 @@
+"""Samples of a worker's memory and CPU use, taken from outside so that they outlive it."""
+
+from __future__ import annotations
+
+import time
+
+import psutil
+
+from macml.callbacks.events import SystemSampled
+from macml.callbacks.measuring.footprint import default_limit_mb, footprint_mb
+
+_SAMPLE_SECONDS = 0.25
+_PUBLISH_SECONDS = 10.0
+
+
+class Vitals:
+    def __init__(self, process: psutil.Process, limit_mb: float | None) -> None:
+        self._process = process
+        self._limit_mb = limit_mb or default_limit_mb()
+        self._sampled_at = self._published_at = float("-inf")
+        self._published_cpu_seconds = 0.0
+        self._peak_mb = 0.0
+        self._rises = 0
+        self.memory_share = 0.0
+        self.cpu_seconds = 0.0
+        self.stopped = False
+
+    @property
+    def memory_was_climbing(self) -> bool:
+        """It kept reaching new peaks after training had begun, which one oversized batch does not."""
+        return self._rises >= 4
+
+    def sample(self, now: float, step: int, training: bool) -> SystemSampled | None:
+        if now - self._sampled_at < _SAMPLE_SECONDS:
+            return None
+        self._sampled_at = now
+        try:
+            times, status = self._process.cpu_times(), self._process.status()
+        except psutil.Error:
+            return None
+        self.cpu_seconds = times.user + times.system
+        self.stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        megabytes = footprint_mb(self._process.pid)
+        if not megabytes or status == psutil.STATUS_ZOMBIE:
+            return None
+        system = psutil.virtual_memory()
+        self.memory_share = megabytes / min(self._limit_mb, megabytes + system.available / 2**20)
+        if megabytes > 1.02 * self._peak_mb:
+            self._peak_mb, self._rises = megabytes, self._rises + training
+        if not training or now - self._published_at < _PUBLISH_SECONDS:
+            return None
+        age = min(now - self._published_at, max(1e-3, time.time() - self._process.create_time()))
+        cpu_percent = 100 * (self.cpu_seconds - self._published_cpu_seconds) / age
+        self._published_at, self._published_cpu_seconds = now, self.cpu_seconds
+        return SystemSampled(step, round(megabytes, 1), round(cpu_percent, 1), system.percent)

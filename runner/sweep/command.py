@@ -1,0 +1,170 @@
+"""Starts, resumes and closes a sweep."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from hydra._internal.hydra import Hydra
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from macml.configs.supervision import Mlflow
+from macml.runner import launch, machine
+from macml.runner.errors import BadInput
+from macml.runner.jobs.composition import compose, open_hydra, tidy
+from macml.runner.jobs.config_job import check_unused
+from macml.runner.records.job import rebased
+from macml.runner.records.ranking import Ranking, Sweep
+from macml.runner.records.run_folder import locked
+from macml.runner.records.sweep_folder import holds_a_sweep, store_sweep, stored_sweep, summaries
+from macml.runner.sweep.driver import Driver
+from macml.runner.sweep.grid import group_of, key_of
+from macml.runner.tracking.mlflow.locations import absolute_uri
+from macml.runner.tracking.mlflow.sweep import SweepTracker
+from macml.runner.tracking.report.sweep_results import write_results
+from macml.runner.tracking.terminal.console import open_console, say
+from macml.runner.tracking.terminal.sweep_closing import print_sweep_summary
+from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
+
+
+def start(hydra: Hydra, flags: dict[str, str | None], overrides: list[str], config: DictConfig) -> int:
+    # `data.folds` makes a sweep without `-m`, so the folder may have been named as for a single run.
+    named = {key_of(item) for item in overrides} & {"hydra.run.dir", "hydra.sweep.dir"}
+    where = config.hydra.run if named == {"hydra.run.dir"} else config.hydra.sweep
+    folder = Path(where.dir).expanduser().absolute()
+    if holds_a_sweep(folder):
+        raise BadInput(f"{folder} holds another sweep. Go on with resume={folder}, or choose another folder.")
+    check_unused(folder, "hydra.sweep.dir")
+    flags = {name: value and _absolute_if_folder(name, value) for name, value in flags.items()}
+    kept = [item for item in overrides if key_of(item) not in named]
+    sweep = Sweep(uuid.uuid4().hex, "", time.time(), str(Path.cwd()), flags, kept)
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        with locked(folder):
+            return _drive(hydra, config, sweep, folder, [])
+    except BadInput:
+        if made and not holds_a_sweep(folder):
+            for name in ("multirun.yaml", ".lock"):
+                (folder / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for path in made:
+                    path.rmdir()
+        raise
+
+
+def resume(folder: Path, changes: list[str]) -> int:
+    with locked(folder):
+        sweep, changes = _reopened(folder), tidy(changes)
+        # A key keeps its place, and the `+` that it was first given with.
+        earlier = {key_of(item): item for item in sweep.overrides if key_of(item) != "sweep.rerun_failed"}
+        for item in changes:
+            before = earlier.get(key_of(item), item)
+            earlier[key_of(item)] = f"{before.partition('=')[0]}={item.partition('=')[2]}"
+        sweep.overrides = list(earlier.values())
+        with open_hydra(sweep.flags["config_dir"], sweep.flags["config_path"]) as hydra:
+            config = compose(hydra, sweep.flags["config_name"] or "config", sweep.overrides, RunMode.MULTIRUN)
+            here = Path.cwd()
+            os.chdir(sweep.directory)  # New trials find their files where the first did.
+            try:
+                return _drive(hydra, config, sweep, folder, changes, shown_from=here)
+            finally:
+                os.chdir(here)
+
+
+def log_again(folder: Path, mlflow: Mlflow) -> str | None:
+    with locked(folder):
+        sweep = _reopened(folder)
+        sweep.mlflow = replace(mlflow, tracking_uri=absolute_uri(mlflow.tracking_uri))
+        store_sweep(folder, sweep)
+        tracker = SweepTracker(sweep, folder)
+        tracker.start()
+        ranking = Ranking(sweep, summaries(folder, sweep))
+        status = {"interrupted", "not run"} & set(ranking.statuses) and "interrupted"
+        return _close(ranking, folder, tracker, status or _status(ranking))[1]
+
+
+def _reopened(folder: Path) -> Sweep:
+    sweep = stored_sweep(folder)
+    if Path(sweep.directory).is_dir():
+        return sweep
+    old, new = sweep.directory, str(Path.cwd())
+    mlflow = replace(sweep.mlflow, tracking_uri=rebased(sweep.mlflow.tracking_uri, old, new))
+    return replace(sweep, directory=new, flags=rebased(sweep.flags, old, new), mlflow=mlflow)
+
+
+def _absolute_if_folder(name: str, value: str) -> str:
+    return value if name == "config_name" else str(Path(value).expanduser().absolute())
+
+
+def _drive(
+    hydra: Hydra,
+    config: DictConfig,
+    sweep: Sweep,
+    folder: Path,
+    changes: list[str],
+    shown_from: Path | None = None,
+) -> int:
+    sweep.objective, sweep.direction = config.sweep.objective, config.sweep.direction
+    sweep.declared = config.hydra.mode == RunMode.MULTIRUN and bool(config.hydra.sweeper.get("params"))
+    chosen = Mlflow(**config.mlflow)
+    uri = chosen.tracking_uri if not sweep.trials or "mlflow.tracking_uri" in map(key_of, changes) else None
+    sweep.mlflow = replace(chosen, tracking_uri=absolute_uri(uri or sweep.mlflow.tracking_uri))
+    console, tracker = open_console(), SweepTracker(sweep, folder)
+    with contextlib.closing(SweepTerminal(console)) as terminal, machine.kept_awake():
+        driver = Driver(hydra, config, sweep, folder, terminal, tracker)
+        try:
+            driver.run(changes)
+        except BadInput:
+            tracker.abandon()
+            raise
+    ranking = Ranking(sweep, summaries(folder, sweep))
+    status = "interrupted" if driver.interrupts.signal is not None else _status(ranking)
+    ranking, mlflow_problem = _close(ranking, folder, tracker, status)
+    os.chdir(shown_from or Path.cwd())
+    rerun = _rerun_command(ranking)
+    print_sweep_summary(console, ranking, folder, rerun, tracker.tracked, mlflow_problem, driver.hopeless)
+    if status == "interrupted":
+        return driver.interrupts.exit_status
+    all_bad_input = all(summary.exit_status == 2 for summary in ranking.summaries.values())
+    return 0 if status == "finished" else 2 if all_bad_input else 1
+
+
+def _status(ranking: Ranking) -> str:
+    ended = [ranking.summaries.get(trial.folder) for trial in ranking.sweep.trials]
+    return "finished" if all(summary and summary.status == "finished" for summary in ended) else "failed"
+
+
+def _close(ranking: Ranking, folder: Path, tracker: SweepTracker, status: str) -> tuple[Ranking, str | None]:
+    """Bring MLflow up to date, write the results, and return them with what is wrong with MLflow."""
+    sweep = ranking.sweep
+    behind = tracker.behind(ranking)
+    for name in behind:
+        with contextlib.suppress(BadInput):
+            launch.log_again(folder / name, replace(sweep.mlflow, run_name=None))
+    if behind:
+        ranking = Ranking(sweep, summaries(folder, sweep))
+    try:
+        from macml.runner.tracking.report.sweep_report import write_sweep_report
+
+        write_results(folder, ranking)
+        write_sweep_report(folder, ranking, status, _rerun_command(ranking))
+    except OSError as error:
+        say(open_console(stderr=True), f"The results cannot be written to {folder}: {error.strerror}.")
+    return ranking, tracker.finish(ranking, status)
+
+
+def _rerun_command(ranking: Ranking) -> str | None:
+    if ranking.best is None:
+        return None
+    sweep, values = ranking.sweep, ranking.best.trials[0][0].overrides
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in sweep.flags.items() if value]
+    prefixes = {key_of(item): item.partition("=")[0] for item in sweep.overrides}
+    items = [f"{prefixes.get(key, key)}={value}" for key, value in values.items()]
+    items += [item for item in sweep.overrides if group_of(item) == "device" and "device" not in values]
+    return shlex.join(["macml-train", *flags, *items, *["hydra.mode=RUN"] * sweep.declared])

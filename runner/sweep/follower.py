@@ -1,0 +1,82 @@
+"""Follows the trials through their folders: tells the terminal, keeps `results.csv` fresh, and calls a halt."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from macml.callbacks import events as e
+from macml.runner.records.ranking import Ranking, Sweep, is_hopeless, label
+from macml.runner.records.story import Summary
+from macml.runner.records.sweep_folder import Tail, stop_marker, summaries
+from macml.runner.supervisor.interrupts import Interrupts
+from macml.runner.tracking.report.sweep_results import write_results
+from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
+
+_LOOK_SECONDS = 0.25
+_RESULTS_SECONDS = 5.0
+_MOST_FOLLOWED = 128
+
+
+class Follower:
+    def __init__(self, sweep: Sweep, folder: Path, terminal: SweepTerminal, interrupts: Interrupts) -> None:
+        self._sweep, self._folder, self._terminal, self._interrupts = sweep, folder, terminal, interrupts
+        self.known = summaries(folder, sweep)
+        self.ended: dict[str, Summary] = {}
+        """The trials that have finished or failed since this command began."""
+        self.hopeless = False
+        self._tails: dict[str, Tail] = {}
+        self._labels: dict[str, str] = {}
+        self._written_at = 0.0
+        self._lock, self._done = threading.RLock(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_looking, name="follower", daemon=True)
+        self._thread.start()
+
+    def follow(self, names: Sequence[str], expected: int) -> None:
+        """`expected` counts all trials, also those that a search has yet to propose."""
+        with self._lock:
+            varied = self._sweep.varied
+            self._labels = {trial.folder: label(trial, varied) for trial in self._sweep.trials}
+            self._tails = {name: Tail(self._folder / name) for name in names}
+            self._terminal.expect(expected, done=len(self._sweep.trials) - len(names))
+
+    def follow_first(self, name: str) -> None:
+        with self._lock:
+            self._tails = {name: self._tails[name]} | self._tails
+
+    def look(self, most: int | None = _MOST_FOLLOWED) -> None:
+        with self._lock:
+            for name, tail in list(itertools.islice(self._tails.items(), most)):
+                for event in tail.new_events():
+                    self._terminal.show(name, self._labels[name], event, tail.story)
+                    if isinstance(event, e.RunEnded):
+                        self._on_end(name, tail.story.summary(str(self._folder / name)))
+            if self.hopeless or self._interrupts.signal is not None:
+                stop_marker(self._folder).touch()
+
+    def _on_end(self, name: str, summary: Summary) -> None:
+        self.known[name] = summary
+        del self._tails[name]
+        if summary.status == "interrupted":
+            return
+        self.ended[name] = summary
+        ranking = Ranking(self._sweep, self.known)
+        self._terminal.trial_ended(name, self._labels[name], summary, ranking)
+        none_finished = not any(past.status == "finished" for past in self.known.values())
+        self.hopeless = bool(self._tails) and none_finished and is_hopeless(self._sweep, self.ended)
+        if time.monotonic() - self._written_at > _RESULTS_SECONDS:
+            self._written_at = time.monotonic()
+            write_results(self._folder, ranking)
+
+    def _keep_looking(self) -> None:
+        while not self._done.wait(_LOOK_SECONDS):
+            with contextlib.suppress(OSError):  # The trials themselves report a full disk.
+                self.look()
+
+    def close(self) -> None:
+        self._done.set()
+        self._thread.join()

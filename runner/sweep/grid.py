@@ -1,0 +1,187 @@
+"""From a sweeper's overrides to checked trials, each stored as a job in its own folder."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.hydra import Hydra
+from hydra.types import RunMode
+from omegaconf import DictConfig, open_dict
+
+from macml.configs.spelling import suggestion
+from macml.runner.errors import BadInput
+from macml.runner.jobs.composition import compose
+from macml.runner.jobs.config_checks import swept_folds
+from macml.runner.jobs.config_job import job_from_config
+from macml.runner.records.job import SETTINGS, SWEEP_TAG, Job
+from macml.runner.records.ranking import Sweep, Trial, label
+from macml.runner.records.run_folder import store_job, stored_job
+from macml.runner.records.sweep_folder import store_sweep
+
+MOST_TRIALS = 10_000
+_STOCK_METRICS = [f"{split}{name}" for split in ("val_", "", "test_") for name in ("loss", "accuracy", "mae")]
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def group_of(override: str) -> str:
+    return key_of(override).replace("/", ".").partition(".")[0]
+
+
+@dataclass(frozen=True)
+class _Planned:
+    trial: Trial
+    job: Job
+    overrides: list[str]
+
+
+class Grid:
+    def __init__(self, hydra: Hydra, sweep: Sweep, folder: Path, swept: Collection[str]) -> None:
+        """`swept` are the keys that take several values. Of the settings, only those make a new candidate."""
+        self._hydra, self._sweep, self._folder, self._swept = hydra, sweep, folder, swept
+
+    def add(self, candidates: Sequence[Sequence[str]], repeats: int, folds: int | None) -> list[str]:
+        """Check every candidate, and only then store the trials that are new. Returns their digests."""
+        known = {_identity(trial.overrides): trial.digest for trial in self._sweep.trials}
+        counts = dict.fromkeys(known.values(), 0)
+        for trial in self._sweep.trials:
+            counts[trial.digest] += not trial.refit
+        digests, planned = [], list[_Planned]()
+        for overrides in candidates:
+            digest = known.get(_identity(self._telling(overrides)))
+            if digest is None or counts[digest] < repeats * (folds or 1):
+                digest = self._plan(list(overrides), digest, planned)
+            digests.append(digest)
+        self._store(planned)
+        return digests
+
+    def add_refit(self, winner: Trial) -> None:
+        """The winner on all but the test data, which it alone is scored on."""
+        job = stored_job(self._folder / winner.folder)
+        config = copy.deepcopy(job.arguments)
+        watched = [str((node or {}).get("monitor", "")) for node in config["callbacks"].values()]
+        validates = config["train"]["keep"] == "best" or any(name.startswith("val_") for name in watched)
+        if config["data"].get("folds"):
+            config["data"] |= {"folds": None, "fold": None}
+            config["data"]["validation"] = (config["data"]["validation"] or 0.1) if validates else 0.0
+        config["train"]["score_test"] = True
+        trial = Trial(f"refit-{winner.digest[:6]}", winner.overrides, winner.digest, refit=True)
+        self._store([_Planned(trial, replace(job, arguments=config), [])])
+
+    def _telling(self, overrides: Sequence[str]) -> dict[str, str]:
+        return {key_of(item): item.partition("=")[2] for item in overrides if not self.is_setting(item)}
+
+    def is_setting(self, override: str) -> bool:
+        """Whether it says how to run the trials, and not what they are."""
+        return group_of(override) in (*SETTINGS, "hydra", "sweep") and key_of(override) not in self._swept
+
+    def _plan(self, overrides: list[str], digest: str | None, planned: list[_Planned]) -> str:
+        own = [item for item in self._sweep.overrides if group_of(item) == "hydra"]
+        name = self._sweep.flags["config_name"] or "config"
+        try:
+            config = compose(self._hydra, name, [*own, *overrides], RunMode.MULTIRUN)
+            job = job_from_config(config, config.hydra.runtime.choices)
+        except BadInput as error:
+            swept = " ".join(item for item in overrides if key_of(item) in self._swept)
+            raise BadInput(f"In the trial {swept}: {error}" if swept else str(error)) from None
+        _check_objective(job.arguments)
+        digest = digest or _digest(job.arguments)
+        trials = [*self._sweep.trials, *(new.trial for new in planned)]
+        siblings = [trial for trial in trials if trial.digest == digest and not trial.refit]
+        present = {
+            (trial.fold, job.arguments["seed"] if trial.seed is None else trial.seed) for trial in siblings
+        }
+        telling = siblings[0].overrides if siblings else self._telling(overrides)
+        number = len(trials)
+        for fold, seed, arguments in _repeats(job.arguments):
+            if (fold, arguments["seed"]) not in present:
+                trial = Trial(_subfolder(config, number), telling, digest, fold, seed)
+                planned.append(_Planned(trial, replace(job, arguments=arguments), overrides))
+                number += 1
+        check_size(number)
+        self._sweep.name = self._sweep.name or job.name
+        return digest
+
+    def _store(self, planned: list[_Planned]) -> None:
+        sweep = self._sweep
+        folders = [trial.folder for trial in (*sweep.trials, *(new.trial for new in planned))]
+        if len(set(folders)) < len(folders):
+            raise BadInput("hydra.sweep.subdir gives two trials one folder. Put ${hydra.job.num} in it.")
+        sweep.trials += [new.trial for new in planned]
+        varied = sweep.varied
+        for new in planned:
+            folder = self._folder / new.trial.folder
+            (folder / ".hydra").mkdir(parents=True, exist_ok=True)
+            for name, value in (("overrides.yaml", new.overrides), ("config.yaml", new.job.arguments)):
+                (folder / ".hydra" / name).write_text(
+                    yaml.safe_dump(value, sort_keys=False), encoding="utf-8"
+                )
+            mlflow = replace(sweep.mlflow, run_name=label(new.trial, varied))
+            settings = replace(new.job.settings, mlflow=mlflow)
+            store_job(folder, replace(new.job, settings=settings, tags={SWEEP_TAG: sweep.key}))
+        store_sweep(self._folder, sweep)
+
+
+def check_size(trials: int) -> None:
+    if trials > MOST_TRIALS:
+        raise BadInput(
+            f"This sweep has {trials:,} trials or more, past the limit of {MOST_TRIALS:,}. "
+            "Take fewer values, or search with hydra/sweeper=optuna."
+        )
+
+
+def _repeats(config: dict[str, Any]) -> list[tuple[int | None, int | None, dict[str, Any]]]:
+    """The fold, the seed and the config of each of a candidate's trials."""
+    count, first, data = config["sweep"]["repeats"], config["seed"], config["data"]
+    folds = swept_folds(data)
+    check_size(count * (folds or 1))
+    # A test score that is seen for every candidate is a second validation score.
+    blind = {"score_test": False} if folds or config["sweep"]["refit"] else {}
+    return [
+        (
+            fold,
+            seed if count > 1 else None,
+            config | {"seed": seed, "train": config["train"] | blind} | _with_fold(data, fold),
+        )
+        for seed in range(first, first + count)
+        for fold in (range(folds) if folds else [None])
+    ]
+
+
+def _with_fold(data: dict[str, Any], fold: int | None) -> dict[str, Any]:
+    return {} if fold is None else {"data": data | {"fold": fold}}
+
+
+def _check_objective(config: dict[str, Any]) -> None:
+    """Only a shipped model's metrics are known before it has run."""
+    objective = config["sweep"]["objective"]
+    stock = config["model"]["_target_"].startswith("macml.") and config["train"]["metrics"] is None
+    if objective and stock and not config["callbacks"] and objective not in _STOCK_METRICS:
+        raise BadInput(f"sweep.objective cannot be {objective}.{suggestion(objective, _STOCK_METRICS)}")
+
+
+def _subfolder(config: DictConfig, number: int) -> str:
+    with open_dict(config):
+        config.hydra.job.num = config.hydra.job.id = number
+    name = str(config.hydra.sweep.subdir)
+    if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
+        raise BadInput(f"hydra.sweep.subdir must name a folder inside the sweep's, not '{name}'.")
+    return name
+
+
+def _identity(overrides: dict[str, str]) -> str:
+    return json.dumps(overrides, sort_keys=True)
+
+
+def _digest(config: dict[str, Any]) -> str:
+    telling = {key: value for key, value in config.items() if key not in ("sweep", "mlflow")}
+    return hashlib.sha256(json.dumps(telling, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,107 @@
+"""Where trials run: one after another here, or through the launcher that the config names."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from hydra.utils import instantiate
+from omegaconf import DictConfig, open_dict
+
+from macml.callbacks import events as e
+from macml.runner import machine
+from macml.runner.errors import BadInput
+from macml.runner.policy.plan import Plan
+from macml.runner.records.ranking import FAILURES_TO_GIVE_UP, shared_error
+from macml.runner.records.sweep_folder import stop_marker
+from macml.runner.supervisor.interrupts import Interrupts
+from macml.runner.supervisor.workers import Workers
+from macml.runner.sweep.follower import Follower
+from macml.runner.sweep.trial import Task, run_trial
+
+
+class InTurn:
+    """Hydra's basic launcher, with the next trial's worker importing TensorFlow while this one trains."""
+
+    def __init__(self, folder: Path, follower: Follower, interrupts: Interrupts) -> None:
+        self._folder, self._follower, self._interrupts = folder, follower, interrupts
+        self._workers = Workers()
+        self._plan = Plan()
+        self.more_to_come = False
+
+    def run(self, names: Sequence[str]) -> None:
+        self._left = list(names)
+        while self._left and self._interrupts.signal is None and not stop_marker(self._folder).exists():
+            ended = self._follower.ended.values()
+            # The far corner of the grid differs in every key, so it shows whether the error is in all trials.
+            doubtful = len(ended) == FAILURES_TO_GIVE_UP - 1 and shared_error(ended) is not None
+            name = self._left.pop(-1 if doubtful else 0)
+            self._follower.follow_first(name)
+            run_trial(self._folder / name, self._interrupts, workers=self._workers, readers=[self._stand_by])
+            self._follower.look()
+
+    def _stand_by(self, event: e.Event) -> None:
+        if isinstance(event, e.AttemptStarted):
+            self._plan = Plan(event.device, event.remedies)
+        elif isinstance(event, e.PlanApplied) and (self._left or self.more_to_come):
+            self._workers.prepare(self._plan)
+
+    def close(self) -> None:
+        self._workers.close()
+
+
+class Launched:
+    def __init__(self, folder: Path, config: DictConfig, context: HydraContext) -> None:
+        node = config.hydra.launcher
+        self._config, self._at_once = config, node.get("n_jobs")
+        self._folder, self._context = folder, context
+        self.more_to_come = False
+        with open_dict(node):
+            if node.get("batch_size") == "auto":
+                node.batch_size = "1"  # After some skipped trials, joblib would queue many on one process.
+
+    def run(self, names: Sequence[str]) -> None:
+        config, task = self._config, Task(str(self._folder), self._threads(len(names)))
+        if config.hydra.launcher._target_.startswith("macml."):  # Hydra's loader takes only its own plugins.
+            launcher = instantiate(config.hydra.launcher)
+            launcher.setup(hydra_context=self._context, task_function=task, config=config)
+        else:
+            launcher = Plugins.instance().instantiate_launcher(self._context, task, config)
+        where = [f"hydra.sweep.dir={quoted(self._folder)}", "hydra.output_subdir=null"]
+        try:
+            for result in launcher.launch([[*where, f"hydra.sweep.subdir={quoted(n)}"] for n in names], 0):
+                result.return_value  # noqa: B018  Reading it raises what the task raised.
+        except BadInput:
+            raise
+        except Exception as error:  # A pool or a cluster has broken. What it finished is in the folder.
+            print(f"The launcher failed: {type(error).__name__}: {error}", file=sys.stderr)
+
+    def _threads(self, trials: int) -> int | None:
+        if not self._at_once or "TF_NUM_INTRAOP_THREADS" in os.environ:
+            return None
+        # joblib counts back from the number of cores.
+        at_once = self._at_once if self._at_once > 0 else (os.cpu_count() or 1) + 1 + self._at_once
+        return max(1, machine.compute_threads() // max(1, min(at_once, trials)))
+
+    def close(self) -> None:
+        pass
+
+
+def engine_for(
+    config: DictConfig, context: HydraContext, folder: Path, follower: Follower, interrupts: Interrupts
+) -> contextlib.closing[InTurn | Launched]:
+    node = config.hydra.launcher
+    in_turn = node._target_.endswith(".BasicLauncher") or node.get("n_jobs") == 1
+    return contextlib.closing(
+        InTurn(folder, follower, interrupts) if in_turn else Launched(folder, config, context)
+    )
+
+
+def quoted(path: object) -> str:
+    """As a value in Hydra's grammar."""
+    return "'" + str(path).replace("'", "\\'").replace("${", "\\${") + "'"

@@ -1,0 +1,94 @@
+"""Runs one stored trial, in the driver or in a launcher's own process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from macml.callbacks import events as e
+from macml.runner import launch
+from macml.runner.errors import BadInput
+from macml.runner.records.sweep_folder import stop_marker
+from macml.runner.supervisor.interrupts import Interrupts
+from macml.runner.supervisor.workers import Workers
+
+_LOOK_SECONDS = 0.2
+_POOL_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def run_trial(
+    folder: Path,
+    interrupts: Interrupts,
+    *,
+    workers: Workers | None = None,
+    readers: Sequence[e.Report] = (),
+) -> None:
+    """Start it or go on with it. How it ended is in its folder, and the driver tells of that."""
+    view = launch.View(sentences=False, summary=False, readers=[_pass_on_output, *readers])
+    try:
+        launch.run(
+            launch.stored_job(folder), folder, resume=True, view=view, workers=workers, interrupts=interrupts
+        )
+    except BadInput as error:
+        print(error, file=sys.stderr)
+
+
+def _pass_on_output(event: e.Event) -> None:
+    if isinstance(event, e.Printed):
+        with contextlib.suppress(OSError):
+            print(event.text, end="", file=getattr(sys, event.stream), flush=True)
+
+
+@contextlib.contextmanager
+def interrupted_when(condition: Callable[[], bool]) -> Iterator[Interrupts]:
+    """For a trial that the driver's signals do not reach."""
+    interrupts, done = Interrupts(), threading.Event()
+
+    def look() -> None:
+        while not done.wait(_LOOK_SECONDS):
+            if condition():
+                interrupts.signal = interrupts.signal or signal.SIGTERM
+
+    threading.Thread(target=look, name="stop", daemon=True).start()
+    try:
+        with interrupts:
+            yield interrupts
+    finally:
+        done.set()
+
+
+def share_threads(threads: int | None) -> None:
+    """A pool limits its processes to one thread each, and the worker would inherit that."""
+    for name in _POOL_LIMITS:
+        os.environ.pop(name, None)
+    if threads is not None:
+        os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Hydra's task function. The job was stored when the grid was checked, so the config is not needed."""
+
+    sweep_folder: str
+    threads: int | None
+
+    def __call__(self, config: DictConfig) -> None:
+        marker, parent = stop_marker(Path(self.sweep_folder)), os.getppid()
+        if marker.exists():
+            return
+        share_threads(self.threads)
+        # Between trials, Ctrl-C would break the pool, which then kills those that are still saving.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        with interrupted_when(lambda: marker.exists() or os.getppid() != parent) as interrupts:
+            run_trial(Path(HydraConfig.get().runtime.output_dir), interrupts)
+        if os.getppid() != parent:
+            os._exit(1)  # The driver was killed, and nobody else would end this process.

@@ -1,0 +1,114 @@
+"""One MLflow run for all attempts. Every method may be called again after a failure, and adds nothing twice."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import yaml
+
+from macml.callbacks.events import Tracked
+from macml.runner.records.job import SWEEP_TAG, Job
+from macml.runner.records.story import Story
+from macml.runner.tracking.curves import Point
+from macml.runner.tracking.mlflow import run_tags, store
+from macml.runner.tracking.mlflow.locations import LONGEST_VALUE
+from macml.runner.tracking.mlflow.model import log_model
+from macml.runner.tracking.mlflow.store import STATUSES, mlflow, safe_key
+from macml.runner.tracking.secrets import Secrets, flatten, without_login
+
+_POINTS_A_CALL = 1000
+
+
+class MlflowRun:
+    def __init__(self, job: Job, folder: Path, story: Story, on_answer: Callable[[], None]) -> None:
+        self._job, self._folder, self._story, self._on_answer = job, folder, story, on_answer
+        self._secrets = Secrets(job.arguments)
+        self._tags_sent: dict[str, str] = {}
+        self._parent: str | None = None
+        uri = str(job.settings.mlflow.tracking_uri)
+        on_answer()
+        self._client, experiment_id = store.open_experiment(uri, job.settings.mlflow.experiment)
+        store.end_orphaned_runs(self._client)
+        run = self._find_or_create(experiment_id)
+        self._id = run.info.run_id
+        self.tracked = Tracked(without_login(uri), experiment_id, self._id)
+        self._send_params(run.data.params)
+
+    def _find_or_create(self, experiment_id: str) -> mlflow.entities.Run:
+        started = self._story.started
+        assert started is not None
+        tags = self._secrets.hide(run_tags.lasting_tags(self._job, started))
+        name = self._secrets.hide(self._job.settings.mlflow.run_name or self._job.name)
+        return store.take_run(self._client, experiment_id, started.key, started.time, name, tags)
+
+    def _send_params(self, known: dict[str, str]) -> None:
+        config = flatten(self._secrets.hide(self._job.arguments))
+        params = {safe_key(key): str(value)[:LONGEST_VALUE] for key, value in config.items()}
+        # A param cannot change, so what a resume changed becomes a tag.
+        changed = {f"resumed.{key}": value for key, value in params.items() if known.get(key, value) != value}
+        self._client.log_batch(
+            self._id,
+            params=[mlflow.entities.Param(key, value) for key, value in params.items() if key not in known],
+            tags=[mlflow.entities.RunTag(key, value) for key, value in changed.items()],
+        )
+
+    def send_points(self, points: list[Point]) -> None:
+        """Takes out of the list what the store has accepted."""
+        while points:
+            metrics = [
+                mlflow.entities.Metric(safe_key(point.name), point.value, int(point.time * 1000), point.step)
+                for point in points[:_POINTS_A_CALL]
+            ]
+            self._client.log_batch(self._id, metrics=metrics)
+            del points[:_POINTS_A_CALL]
+            self._on_answer()
+
+    def send_tags(self) -> None:
+        tags = run_tags.changing_tags(self._story, self._folder, self._secrets.hide)
+        if self._parent is None and (sweep := self._job.tags.get(SWEEP_TAG)):
+            parent = store.find_run(self._client, self.tracked.experiment_id, sweep)
+            self._parent = parent and parent.info.run_id
+        if self._parent is not None:
+            tags["mlflow.parentRunId"] = self._parent
+        new = {key: value[:LONGEST_VALUE] for key, value in tags.items() if self._tags_sent.get(key) != value}
+        if new:
+            self._client.log_batch(self._id, tags=[mlflow.entities.RunTag(*tag) for tag in new.items()])
+            self._tags_sent = tags
+            self._on_answer()
+
+    def close(self) -> None:
+        story = self._story
+        try:
+            if self._job.entry == "script":
+                store.end_orphaned_runs(self._client, script_has_ended=True)
+            self._send_dataset()
+            self._send_artifacts()
+            if story.status == "finished" and story.exported is not None:
+                log_model(self._client, self.tracked, self._folder / "model.keras", story)
+        finally:
+            ended = int(story.ended.time * 1000) if story.ended else None
+            self._client.set_terminated(self._id, STATUSES[story.status], ended)
+
+    def _send_dataset(self) -> None:
+        if (data := self._story.data) is not None:
+            profile = f'{{"num_rows": {data.examples}}}' if data.examples else None
+            dataset = mlflow.entities.Dataset(
+                data.name[:500], data.fingerprint[:32], "code", "{}", profile=profile
+            )
+            context = mlflow.entities.InputTag("mlflow.data.context", "training")
+            self._client.log_inputs(self._id, [mlflow.entities.DatasetInput(dataset, [context])])
+
+    def _send_artifacts(self) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            staged = Path(scratch)
+            config = self._secrets.hide(self._job.arguments)
+            (staged / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+            (staged / "logs").mkdir()
+            for pattern in ("summary.json", "inputs.json", "report.html", "logs/*.log"):
+                for path in self._folder.glob(pattern):
+                    text = self._secrets.hide(path.read_text(encoding="utf-8", errors="replace"))
+                    (staged / path.relative_to(self._folder)).write_text(text, encoding="utf-8")
+            self._client.log_artifacts(self._id, scratch)
+        self._on_answer()

@@ -1,0 +1,63 @@
+"""The searchable tags of an MLflow run, and its description."""
+
+from __future__ import annotations
+
+import getpass
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from macml.callbacks.events import RunStarted
+from macml.runner.policy.plan import name_of
+from macml.runner.records.job import Job
+from macml.runner.records.story import Story
+from macml.runner.tracking import sentences
+
+_MOST_FAULTS_TOLD = 8
+
+
+def lasting_tags(job: Job, started: RunStarted) -> dict[str, str]:
+    tags = {f"stack.{name}": value for name, value in started.stack.items()}
+    tags |= {"mlflow.source.name": f"macml {job.entry}", "mlflow.source.type": "LOCAL", **job.tags}
+    try:
+        tags["mlflow.user"] = getpass.getuser()
+        git = subprocess.run(
+            ["git", "rev-parse", "HEAD"], cwd=job.directory, capture_output=True, text=True, timeout=5
+        )
+    except (OSError, KeyError, subprocess.SubprocessError):
+        return tags
+    return tags | ({"mlflow.source.git.commit": git.stdout.strip()} if git.returncode == 0 else {})
+
+
+def changing_tags(story: Story, folder: Path, hide: Callable[[str], str]) -> dict[str, str]:
+    tags = {"macml.folder": str(folder)}
+    if not story.attempts:
+        return tags
+    kinds = dict.fromkeys(attempt.fault.kind.value for attempt in story.attempts if attempt.fault)
+    answers = (remedy for attempt in story.attempts if attempt.answer for remedy in attempt.answer.remedies)
+    remedies = dict.fromkeys(map(name_of, (*answers, *story.attempts[-1].remedies)))
+    return tags | {
+        "device": story.attempts[-1].device,
+        "faults": ",".join(kinds) or "none",
+        "remedies": ",".join(remedies) or "none",
+        "attempts": str(len(story.attempts)),
+        "seconds_lost": str(story.summary("").seconds_lost),
+        "mlflow.note.content": "\n\n".join(as_markdown(hide(paragraph)) for paragraph in _description(story)),
+    }
+
+
+def _description(story: Story) -> list[str]:
+    changes = [attempt.answer for attempt in story.attempts if attempt.answer]
+    told = [f"{sentences.fault_sentence(c.fault)} {sentences.remedy_sentence(c)}" for c in changes]
+    if len(told) > _MOST_FAULTS_TOLD:
+        told[3:-3] = [f"{len(told) - 6} more faults are in report.html."]
+    if story.ended is None:
+        return ["Running.", *told]
+    ending = story.ended.cause or sentences.metrics_line(story.metrics)
+    return [sentences.outcome_sentence(story), *told, *filter(None, [ending])]
+
+
+def as_markdown(text: str) -> str:
+    """Markdown that shows this very text. Character references survive every dialect; backslashes do not."""
+    return re.sub(r"[\\`*_{}\[\]<>#|~$&!]", lambda found: f"&#{ord(found[0])};", text)

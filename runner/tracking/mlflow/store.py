@@ -1,0 +1,103 @@
+"""Opens an MLflow store and its experiment. This is where MLflow is first imported."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+import sqlite3
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlparse
+
+import filelock
+
+from macml.runner.tracking.mlflow.locations import sqlite_file
+from macml.runner.tracking.mlflow.owners import SCRIPT_TAG, SUPERVISOR_TAG, is_gone, this_process
+
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # We try again ourselves, without blocking.
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
+
+import mlflow
+
+for _noisy in ("mlflow", "alembic", "urllib3"):
+    logging.getLogger(_noisy).setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", module=r"(mlflow|sqlalchemy)\b")
+
+STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "running": "KILLED"}
+_KEY_TAG = "macml.key"
+_ARTIFACT_COLUMNS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "logged_models": "artifact_location",
+}
+_REFUSED_IN_KEYS = re.compile(r"[^\w\-. /]|\.{2,}|^[./]+|/+$|/(?=[./])")
+_opening = threading.Lock()
+
+
+def safe_key(name: str) -> str:
+    return _REFUSED_IN_KEYS.sub("_", name)[:250] or "_"
+
+
+def open_experiment(uri: str, name: str) -> tuple[Any, str]:
+    """The client and the experiment's id. Processes that create one SQLite store at once would corrupt it."""
+    database = sqlite_file(uri)
+    if database is not None:
+        database.parent.mkdir(parents=True, exist_ok=True)
+    with _opening, filelock.FileLock(f"{database}.lock") if database else contextlib.nullcontext():
+        client = mlflow.MlflowClient(uri)
+        experiment = client.get_experiment_by_name(name)
+        # Beside the database, so that the two can be found together from any folder.
+        artifacts = database and database.parent / "mlruns" / re.sub(r"\W", "_", name)
+        if experiment is None:
+            # Without this tag the UI opens on its pages for language models, which show no runs.
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            return client, client.create_experiment(name, artifacts and artifacts.as_uri(), kind)
+        if database and artifacts:
+            _follow_a_move(database, experiment.artifact_location, artifacts)
+        return client, experiment.experiment_id
+
+
+def _follow_a_move(database: Path, recorded: str, artifacts: Path) -> None:
+    """MLflow stores absolute paths and has no call to change them, so a moved project loses its artifacts."""
+    old = Path(unquote(urlparse(recorded).path))
+    if recorded.startswith("file:") and old.parts[-2:] == artifacts.parts[-2:] and not old.exists():
+        with contextlib.closing(sqlite3.connect(database, timeout=30)) as store, store:
+            for table, column in _ARTIFACT_COLUMNS.items() if artifacts.exists() else ():
+                store.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                    {"old": recorded, "new": artifacts.as_uri()},
+                )
+
+
+def find_run(client: Any, experiment_id: str, key: str) -> Any:
+    return next(iter(client.search_runs([experiment_id], f"tags.`{_KEY_TAG}` = '{key}'")), None)
+
+
+def take_run(client: Any, experiment_id: str, key: str, began: float, name: str, tags: dict[str, str]) -> Any:
+    """The run with this key, new or not, marked as running under this process."""
+    run = find_run(client, experiment_id, key)
+    if run is None:
+        tags = {_KEY_TAG: key, SUPERVISOR_TAG: this_process(), **tags}
+        return client.create_run(experiment_id, int(began * 1000), tags, name)
+    client.set_tag(run.info.run_id, SUPERVISOR_TAG, this_process())
+    client.update_run(run.info.run_id, status="RUNNING")
+    return run
+
+
+def end_orphaned_runs(client: Any, script_has_ended: bool = False) -> None:
+    """Mark as KILLED the runs whose supervisor is gone, and those that a script's killed attempts began."""
+    experiments = [experiment.experiment_id for experiment in client.search_experiments(max_results=100)]
+    for run in client.search_runs(experiments, "attributes.status = 'RUNNING'"):
+        script = run.data.tags.get(SCRIPT_TAG)
+        if is_gone(run.data.tags.get(SUPERVISOR_TAG) or script) or (
+            script_has_ended and script == this_process()
+        ):
+            client.set_terminated(run.info.run_id, "KILLED")

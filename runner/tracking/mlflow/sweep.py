@@ -1,0 +1,147 @@
+"""A sweep's parent run. The trials find it by its key. As with them, a store that fails costs nothing else."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from macml.callbacks.events import Tracked
+from macml.runner.records.job import SWEEP_TAG
+from macml.runner.records.ranking import Ranking, Sweep
+from macml.runner.tracking import sentences
+from macml.runner.tracking.mlflow.locations import LONGEST_VALUE, NO_ANSWER, as_problem
+from macml.runner.tracking.mlflow.run_tags import as_markdown
+from macml.runner.tracking.secrets import Secrets, without_login
+
+_PATIENCE_SECONDS = 60.0
+_SECONDS_A_TRIAL = 0.5
+
+
+class SweepTracker:
+    def __init__(self, sweep: Sweep, folder: Path) -> None:
+        self._sweep, self._folder = sweep, folder
+        self._secrets = Secrets.of_overrides(sweep.overrides)
+        self._opening: threading.Thread | None = None
+        self._problem: str | None = None
+        self.tracked: Tracked | None = None
+
+    def start(self) -> None:
+        if self._sweep.mlflow.enabled:
+            self._opening = self._in_background(self._open)
+
+    def behind(self, ranking: Ranking) -> list[str]:
+        """The trials of which the store lacks the run, or its end."""
+        found: list[str] = []
+
+        def compare() -> None:
+            from macml.runner.tracking.mlflow.store import STATUSES
+
+            statuses = {run.info.run_id: run.info.status for run in self._children()}
+            found.extend(
+                name
+                for name, summary in ranking.summaries.items()
+                if statuses.get(summary.mlflow_run_id) != STATUSES[summary.status]
+            )
+
+        self._patiently(compare)
+        return found
+
+    def finish(self, ranking: Ranking, status: str) -> str | None:
+        """Returns what is wrong with the store, if anything."""
+        self._patiently(lambda: self._close(ranking, status))
+        return self._problem
+
+    def abandon(self) -> None:
+        self._patiently(lambda: self._client.set_terminated(self._id, "FAILED"))
+
+    def _patiently(self, work: Callable[[], None]) -> None:
+        def once_open() -> None:
+            if self.tracked is None:
+                self._open()
+            work()
+
+        if self._opening is not None:
+            self._wait_for(self._opening)
+            if not self._opening.is_alive():
+                self._opening = self._in_background(once_open)
+                self._wait_for(self._opening)
+
+    def _wait_for(self, thread: threading.Thread) -> None:
+        if self._problem != NO_ANSWER:
+            thread.join(_PATIENCE_SECONDS + _SECONDS_A_TRIAL * len(self._sweep.trials))
+        if thread.is_alive():
+            self._problem = NO_ANSWER
+
+    def _in_background(self, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+                self._problem = None
+            except Exception as error:  # Whatever MLflow raises, the results are safe on disk.
+                self._problem = as_problem(error)
+
+        thread = threading.Thread(target=guarded, name="mlflow-sweep", daemon=True)
+        thread.start()
+        return thread
+
+    def _open(self) -> None:
+        from macml.runner.tracking.mlflow import store
+
+        sweep, uri = self._sweep, str(self._sweep.mlflow.tracking_uri)
+        self._client, experiment_id = store.open_experiment(uri, sweep.mlflow.experiment)
+        name = self._secrets.hide(sentences.sweep_name(sweep))
+        tags = {"mlflow.source.name": "macml sweep", "macml.folder": str(self._folder)}
+        run = store.take_run(self._client, experiment_id, sweep.key, sweep.began, name, tags)
+        self._id = run.info.run_id
+        self.tracked = Tracked(without_login(uri), experiment_id, self._id)
+
+    def _children(self) -> Iterator[Any]:
+        assert self.tracked is not None
+        query, token = f"tags.`{SWEEP_TAG}` = '{self._sweep.key}'", None
+        while True:
+            page = self._client.search_runs(
+                [self.tracked.experiment_id], query, max_results=50, page_token=token
+            )
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _close(self, ranking: Ranking, status: str) -> None:
+        from macml.runner.tracking.mlflow.store import STATUSES, safe_key
+
+        client, hide, best = self._client, self._secrets.hide, ranking.best
+        self._tag_children(ranking)
+        told = sentences.sweep_sentences(ranking)
+        faults = dict.fromkeys(kind for candidate in ranking.candidates for kind in candidate.faults)
+        tags = {
+            "mlflow.note.content": "\n\n".join(as_markdown(hide(sentence)) for sentence in told),
+            "overrides": hide(" ".join(self._sweep.overrides)),
+            "trial_faults": ",".join(faults) or "none",
+        }
+        if best is not None:
+            tags["winner"] = hide(best.name)
+            client.log_metric(
+                self._id, safe_key(f"best_{ranking.objective}"), best.mean, step=len(ranking.summaries)
+            )
+        for key, value in tags.items():
+            client.set_tag(self._id, key, value[:LONGEST_VALUE])
+        for path in (self._folder / "results.csv", self._folder / "report.html"):
+            if path.exists():
+                client.log_text(self._id, hide(path.read_text(encoding="utf-8")), path.name)
+        client.set_terminated(self._id, STATUSES[status])
+
+    def _tag_children(self, ranking: Ranking) -> None:
+        winners = ranking.best.trials if ranking.best else []
+        best = {summary.mlflow_run_id for _, summary in winners if summary}
+        for run in self._children():
+            run_id, tags = run.info.run_id, run.data.tags
+            if tags.get("mlflow.parentRunId") != self._id:
+                self._client.set_tag(run_id, "mlflow.parentRunId", self._id)
+            if run_id in best and "best" not in tags:
+                self._client.set_tag(run_id, "best", "true")
+            elif run_id not in best and "best" in tags:
+                self._client.delete_tag(run_id, "best")
+            if run.info.status == "RUNNING":  # Its machine was lost, and the trial ran again on another.
+                self._client.set_terminated(run_id, "KILLED")

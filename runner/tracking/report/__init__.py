@@ -1,0 +1,1 @@
+"""The files that people read afterwards: `report.html` and `results.csv`."""

@@ -1,0 +1,53 @@
+"""`results.csv`: one row for each trial, the best candidate's first."""
+
+from __future__ import annotations
+
+import csv
+from pathlib import Path
+from typing import Any
+
+from macml.runner.records.files import replacing
+from macml.runner.records.ranking import Ranking, Trial, faults_of, status_of
+from macml.runner.records.spreadsheet import as_text_cell
+
+
+def write_results(folder: Path, ranking: Ranking) -> None:
+    rows: list[dict[str, Any]] = []
+    for rank, candidate in enumerate(ranking.candidates, 1):
+        score = (
+            {"rank": rank, "mean": candidate.mean, "spread": candidate.spread} if candidate.is_scored else {}
+        )
+        rows += [score | _row(trial, ranking) for trial, _ in candidate.trials]
+    rows += [_row(trial, ranking) for trial in ranking.sweep.trials if trial.refit]
+    repeats = [name for name in ("fold", "seed") if any(row.get(name) is not None for row in rows)]
+    columns = ["rank", "trial", *ranking.varied, *repeats, "status", *ranking.metric_names]
+    columns += [*["mean", "spread"] * bool(repeats), "device", "faults", "remedies", "attempts"]
+    columns = list(dict.fromkeys([*columns, "seconds_lost", "mlflow_run_id", "cause"]))
+    table: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
+    with (
+        replacing(folder / "results.csv") as scratch,
+        scratch.open("w", newline="", encoding="utf-8") as file,
+    ):
+        for cells in table:
+            csv.writer(file).writerow(as_text_cell(cell) if isinstance(cell, str) else cell for cell in cells)
+
+
+def _row(trial: Trial, ranking: Ranking) -> dict[str, Any]:
+    summary = ranking.summaries.get(trial.folder)
+    row = {"fold": trial.fold, "seed": trial.seed, **trial.overrides}
+    row |= {"trial": trial.folder, "status": status_of(summary, ranking.objective)}
+    if summary is None or not summary.attempts:
+        return row
+    return (
+        (summary.metrics if summary.status == "finished" else {})
+        | row
+        | {
+            "device": summary.attempts[-1]["device"],
+            "faults": " ".join(faults_of(summary)),
+            "remedies": " ".join(summary.attempts[-1]["remedies"]),
+            "attempts": len(summary.attempts),
+            "seconds_lost": summary.seconds_lost,
+            "mlflow_run_id": summary.mlflow_run_id,
+            "cause": summary.cause,
+        }
+    )

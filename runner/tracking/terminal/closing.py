@@ -1,0 +1,67 @@
+"""The last lines on the screen: how the run ended, where things are and, at the very end, the cause."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from rich.console import Console
+
+from macml.callbacks.events import Tracked
+from macml.runner.records.story import Story
+from macml.runner.tracking import sentences
+from macml.runner.tracking.mlflow.locations import run_link, ui_command
+from macml.runner.tracking.terminal.console import open_console, say
+
+_STYLES = {"finished": "bold green", "failed": "bold red", "interrupted": "bold yellow"}
+
+
+def short_path(path: Path) -> str:
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: str | None) -> None:
+    finished, resume = story.status == "finished", f"macml-train resume={short_path(folder)}"
+    say(console, "")
+    say(console, sentences.outcome_sentence(story), _STYLES.get(story.status, ""))
+    rows = {
+        "Metrics": sentences.metrics_line(story.metrics) if finished else None,
+        "Folder": short_path(folder),
+        "Report": short_path(folder / "report.html") if (folder / "report.html").exists() else None,
+        "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
+        "Resume": resume if not finished and (story.saved or story.status == "interrupted") else None,
+    }
+    print_rows(console, rows | mlflow_rows(story.tracked, mlflow_problem, folder))
+    if finished and story.exported and "fusion_off" in story.attempts[-1].remedies:
+        say(console, "\nTo use model.keras safely on this GPU outside macml, begin with:")
+        say(console, sentences.FUSION_OFF_LINES, "dim")
+    print_cause(story)
+
+
+def mlflow_rows(tracked: Tracked | None, problem: str | None, folder: Path) -> dict[str, str]:
+    if problem is not None:
+        catch_up = f"macml-train log={short_path(folder)}"
+        return {"MLflow": f"is behind ({problem}). Nothing is lost. To catch it up: {catch_up}"}
+    if tracked is None:
+        return {}
+    command, link = ui_command(tracked.tracking_uri), run_link(tracked)
+    return {"MLflow": command, "then open": link} if command else {"MLflow": link}
+
+
+def print_rows(console: Console, rows: Mapping[str, object]) -> None:
+    for label, value in rows.items():
+        if value:
+            say(console, f"  {label:<10} {value}")
+
+
+def print_cause(story: Story) -> None:
+    if story.ended is None or not story.ended.cause:
+        return
+    errors, cause, traceback = open_console(stderr=True), story.ended.cause, story.ended.traceback
+    say(errors, "")
+    # A cause that only repeats the exception would push the traceback off the last line for nothing.
+    if cause.rstrip(".").casefold() not in traceback.casefold():
+        say(errors, cause, "bold red")
+    if traceback:
+        say(errors, traceback.rstrip())

@@ -1,0 +1,45 @@
+"""Prints text as text, and survives a terminal that has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+
+
+def say(console: Console, text: str, style: str = "", *, prose: bool = False) -> None:
+    """Print text as text, with no markup or escape codes. Only `prose` is wrapped, since a path may be pasted."""
+    # A closed pipe or a lost terminal is no reason to end a run.
+    with contextlib.suppress(OSError, SystemExit):
+        console.print(
+            Text(_CONTROL.sub("", text), style=style), soft_wrap=not (prose and console.is_terminal)
+        )
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+
+def open_console(*, stderr: bool = False) -> Console:
+    return _Console(stderr=stderr, highlight=False, force_jupyter=False)
+
+
+def progress_bar(console: Console, *, above_prints: bool = False) -> Progress:
+    return Progress(
+        TextColumn("{task.description}", style="bold", markup=False),
+        BarColumn(16, style="dim", complete_style="blue", pulse_style="blue"),
+        TextColumn("{task.fields[status]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+        console=console,
+        transient=True,
+        expand=True,
+        refresh_per_second=4,
+        redirect_stdout=above_prints,
+        redirect_stderr=above_prints,
+    )

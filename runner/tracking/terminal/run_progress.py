@@ -1,0 +1,125 @@
+"""The terminal: one live progress bar, or plain lines when piped."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import sys
+import threading
+import time
+
+from rich.console import Console
+from rich.text import Text
+
+from macml.callbacks import events as e
+from macml.runner.policy.pace import duration
+from macml.runner.records.story import Story
+from macml.runner.tracking import sentences
+from macml.runner.tracking.terminal.console import progress_bar, say
+
+_PLAIN_LINE_SECONDS = 30.0
+
+
+class Terminal:
+    """Prints from a thread of its own, so that a stalled terminal never stalls the worker."""
+
+    def __init__(self, console: Console, story: Story, *, progress: bool = True, live: bool = True) -> None:
+        self._console, self._story, self._shows_progress = console, story, progress
+        self._events: queue.SimpleQueue[e.Event | None] = queue.SimpleQueue()
+        self._bar = progress_bar(console) if progress and live and console.is_interactive else None
+        self._task = self._bar.add_task("", total=None, status="") if self._bar else None
+        self._unfinished_line = {"stdout": "", "stderr": ""}
+        self._last_line_at = self._first_step_at = time.monotonic()
+        self._epoch_metrics: dict[str, float] = {}
+        self._thread = threading.Thread(target=self._run, name="terminal", daemon=True)
+        self._thread.start()
+
+    def __call__(self, event: e.Event) -> None:
+        self._events.put(event)
+
+    def close(self) -> None:
+        self._events.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        with contextlib.suppress(OSError), self._bar or contextlib.nullcontext():
+            while (event := self._events.get()) is not None:
+                self._story.add(event)
+                with contextlib.suppress(OSError):
+                    self._show(event)
+            for rest in filter(None, self._unfinished_line.values()):
+                say(self._console, rest)
+
+    def _show(self, event: e.Event) -> None:
+        match event:
+            case e.Printed():
+                self._pass_on(event)
+            case e.Notice():
+                say(self._console, event.text, "cyan", prose=True)
+            case e.PlanChanged():
+                say(self._console, sentences.fault_sentence(event.fault), "yellow", prose=True)
+                say(self._console, sentences.remedy_sentence(event), "bold")
+            case e.AttemptStarted():
+                self._set_bar("starting", "importing TensorFlow")
+            case e.PlanApplied():
+                self._set_bar(event.device.upper(), "loading")
+            case e.FitStarted() if self._shows_progress:
+                self._announce_fit(event)
+            case e.StepsEnded() if self._shows_progress:
+                self._show_steps(event)
+            case e.EpochEnded() if self._shows_progress:
+                self._show_epoch(event)
+
+    def _announce_fit(self, fit: e.FitStarted) -> None:
+        attempt = self._story.attempts[-1]
+        self._set_bar(attempt.device.upper(), "first step")
+        self._last_line_at = time.monotonic()
+        if attempt.fit is fit and not any(past.fit for past in self._story.attempts[:-1]):
+            length = "" if fit.total_steps is None else f", {sentences.steps(fit.total_steps)}"
+            name = self._story.started.name if self._story.started else ""
+            say(self._console, f"Running {name} on the {attempt.device.upper()}{length}.")
+
+    def _show_steps(self, event: e.StepsEnded) -> None:
+        attempt = self._story.attempts[-1]
+        total = attempt.fit.total_steps if attempt.fit else None
+        place = f"step {attempt.last_step:,}" + ("" if total is None else f"/{total:,}")
+        if attempt.steps_done == event.count:
+            self._first_step_at = time.monotonic()
+        # By a clock that counts validation and checkpoints, and stands still while the lid is closed.
+        elapsed = time.monotonic() - self._first_step_at
+        if attempt.steps_left is not None and attempt.steps_done > event.count:
+            place += f"  ETA {duration(max(1.0, attempt.steps_left * elapsed / (attempt.steps_done - 1)))}"
+        validation = {name: value for name, value in self._epoch_metrics.items() if name.startswith("val_")}
+        status = f"{place}  {sentences.metrics_line(event.metrics | validation)}".strip()
+        if self._bar is not None and self._task is not None:
+            self._bar.update(self._task, total=total, completed=attempt.last_step, status=status)
+        elif time.monotonic() - self._last_line_at > _PLAIN_LINE_SECONDS:
+            self._plain_line(f"{attempt.device.upper()}  {status}")
+
+    def _show_epoch(self, event: e.EpochEnded) -> None:
+        self._epoch_metrics = event.metrics
+        fit = self._story.attempts[-1].fit
+        if self._bar is None and fit is not None:
+            self._plain_line(f"Epoch {event.epoch + 1}/{fit.epochs}  {sentences.metrics_line(event.metrics)}")
+
+    def _plain_line(self, text: str) -> None:
+        self._last_line_at = time.monotonic()
+        say(self._console, text)
+
+    def _set_bar(self, description: str, status: str) -> None:
+        if self._bar is not None and self._task is not None:
+            self._bar.update(self._task, description=description, status=status)
+
+    def _pass_on(self, printed: e.Printed) -> None:
+        stream = sys.stdout if printed.stream == "stdout" else sys.stderr
+        if self._bar is None or not stream.isatty():
+            stream.write(printed.text)
+            stream.flush()
+            return
+        *lines, rest = (self._unfinished_line[printed.stream] + printed.text).split("\n")
+        # A line that redraws itself, such as a download's progress, takes the bar's place for the time being.
+        self._unfinished_line[printed.stream] = rest.rpartition("\r")[2]
+        if "\r" in rest and self._task is not None:
+            self._bar.update(self._task, status=Text.from_ansi(rest.rpartition("\r")[2]).plain)
+        for line in lines:
+            self._console.print(Text.from_ansi(line.rstrip("\r").rpartition("\r")[2]), soft_wrap=True)

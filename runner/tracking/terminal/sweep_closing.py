@@ -1,0 +1,70 @@
+"""The last lines of a sweep: the ranking, the winner, and where things are."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rich.cells import cell_len
+from rich.console import Console
+
+from macml.callbacks.events import Tracked
+from macml.runner.records.ranking import Ranking
+from macml.runner.tracking import sentences
+from macml.runner.tracking.terminal.closing import mlflow_rows, print_rows, short_path
+from macml.runner.tracking.terminal.console import open_console, say
+
+_MOST_ROWS = 20
+
+
+def print_sweep_summary(
+    console: Console,
+    ranking: Ranking,
+    folder: Path,
+    rerun: str | None,
+    tracked: Tracked | None,
+    mlflow_problem: str | None,
+    hopeless: bool,
+) -> None:
+    statuses, resume = set(ranking.statuses), f"macml-train resume={short_path(folder)}"
+    say(console, "")
+    if ranking.best is not None:
+        _print_table(console, ranking)
+        say(console, "")
+    outcome, *verdict = sentences.sweep_sentences(ranking)
+    say(console, outcome, "bold green" if statuses == {"finished"} else "bold yellow")
+    for sentence in verdict:
+        say(console, sentence)
+    cross_validated = any(trial.fold is not None for trial in ranking.sweep.trials)
+    rows = {
+        "Best again": rerun,
+        "Refit it": f"{resume} sweep.refit=true" if rerun and cross_validated and not ranking.refit else None,
+        "Resume": resume if statuses & {"interrupted", "not run"} and not hopeless else None,
+        "Retry": f"{resume} sweep.rerun_failed=true" if "failed" in statuses else None,
+        "Results": short_path(folder / "results.csv"),
+        "Report": short_path(folder / "report.html"),
+    }
+    print_rows(console, rows | mlflow_rows(tracked, mlflow_problem, folder))
+    if hopeless:
+        cause = next(summary.cause for summary in ranking.summaries.values() if summary.cause)
+        say(
+            open_console(stderr=True),
+            f"\nEvery trial fails the same way, so the sweep stopped. {cause}",
+            "bold red",
+        )
+
+
+def _print_table(console: Console, ranking: Ranking) -> None:
+    keys = ranking.varied
+    table = [["rank", *keys, ranking.objective, "device", "faults"]]
+    for rank, candidate in enumerate(ranking.candidates[:_MOST_ROWS], 1):
+        values = [candidate.trials[0][0].overrides.get(key, "") for key in keys]
+        place = str(rank) if candidate.is_scored else ""
+        table.append(
+            [place, *values, sentences.score(candidate), candidate.devices, ", ".join(candidate.faults)]
+        )
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    for number, row in enumerate(table):
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        say(console, "  ".join(cells).rstrip(), {0: "dim", 1: "bold"}.get(number, ""))
+    if (more := len(ranking.candidates) - _MOST_ROWS) > 0:
+        say(console, f"and {more:,} more in results.csv", "dim")

@@ -1,0 +1,1 @@
+"""From a config to a compiled model and its data."""

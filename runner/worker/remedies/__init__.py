@@ -1,0 +1,1 @@
+"""What each remedy does to TensorFlow and Keras."""

@@ -1,0 +1,163 @@
+"""`legacy_optimizer`: update through the fused ops that `optimizers.legacy` uses and Metal has kernels for.
+
+Only the update is replaced. The optimizer itself stays, and with it the schedule, clipping, EMA and the
+moments, so checkpoints load with and without this remedy.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from macml.callbacks.keras_compat import is_legacy, moment, replace_update_step, stock_update, tf_variable
+
+_STOCK_ADADELTA = keras.optimizers.Adadelta.update_step
+_scratch: weakref.WeakKeyDictionary[Any, dict[Any, tf.Variable]] = weakref.WeakKeyDictionary()
+
+
+class _Update:
+    """One weight's update, with every number cast to the weight's type."""
+
+    def __init__(self, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
+        self.optimizer, self.weight, self.variable = optimizer, variable, tf_variable(variable)
+        self.sparse = gradient if isinstance(gradient, tf.IndexedSlices) else None
+        # An Embedding's gradient is sparse, and Metal has no sparse update.
+        self.operands = {"var": self.variable.handle, "grad": self.cast(gradient), "lr": self.cast(rate)}
+
+    def cast(self, value: Any) -> tf.Tensor:
+        dtype = self.variable.dtype.base_dtype
+        return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
+
+    def moment(self, name: str) -> tf.Variable:
+        return moment(self.optimizer, name, self.variable)
+
+    def squares(self, name: str, decay: float | None = None) -> tf.Tensor:
+        """The handle of a sum of squared gradients, or of their running mean if it has a `decay`.
+
+        Where a row is looked up twice, Keras adds the squares of its two gradients, and the fused op would
+        square their sum. The difference is paid in beforehand.
+        """
+        squares = self.moment(name)
+        if (sparse := self.sparse) is not None:
+            keras_adds = self.cast(tf.IndexedSlices(sparse.values**2, sparse.indices, sparse.dense_shape))
+            weight = 1.0 if decay is None else (1 - decay) / decay
+            squares.assign(squares + weight * (keras_adds - self.operands["grad"] ** 2))
+        return squares.handle
+
+    def settings(self, **attributes: str) -> dict[str, tf.Tensor]:
+        return {operand: self.cast(getattr(self.optimizer, name)) for operand, name in attributes.items()}
+
+
+def _adam(u: _Update) -> None:
+    betas = u.settings(beta1="beta_1", beta2="beta_2")
+    step = u.cast(u.optimizer.iterations) + 1
+    operands = {
+        **u.operands,
+        **betas,
+        **{f"{name}_power": beta**step for name, beta in betas.items()},
+        **u.settings(epsilon="epsilon"),
+        "m": u.moment("_momentums").handle,
+        "v": u.squares("_velocities", u.optimizer.beta_2),
+    }
+    if u.optimizer.amsgrad:
+        tf.raw_ops.ResourceApplyAdamWithAmsgrad(vhat=u.moment("_velocity_hats").handle, **operands)
+    else:
+        tf.raw_ops.ResourceApplyAdam(**operands)
+
+
+def _sgd(u: _Update) -> None:
+    if u.optimizer.momentum:
+        tf.raw_ops.ResourceApplyKerasMomentum(
+            accum=u.moment("momentums").handle,
+            use_nesterov=u.optimizer.nesterov,
+            **u.settings(momentum="momentum"),
+            **u.operands,
+        )
+    else:
+        var, grad, lr = u.operands.values()
+        tf.raw_ops.ResourceApplyGradientDescent(var=var, alpha=lr, delta=grad)
+
+
+def _rmsprop(u: _Update) -> None:
+    operands = {
+        **u.operands,
+        **u.settings(rho="rho", momentum="momentum", epsilon="epsilon"),
+        "ms": u.squares("_velocities", u.optimizer.rho),
+        "mom": (u.moment("_momentums") if u.optimizer.momentum > 0 else _scratch_for(u)).handle,
+    }
+    if u.optimizer.centered:
+        tf.raw_ops.ResourceApplyCenteredRMSProp(mg=u.moment("_average_gradients").handle, **operands)
+    else:
+        tf.raw_ops.ResourceApplyRMSProp(**operands)
+
+
+def _scratch_for(u: _Update) -> tf.Variable:
+    """The op wants a momentum buffer even at momentum 0, where nothing in it outlives the step."""
+    buffers = _scratch.setdefault(u.optimizer, {})
+    if u.variable.ref() not in buffers:
+        with tf.init_scope(), tf.device(u.variable.device):
+            buffers[u.variable.ref()] = tf.Variable(
+                tf.zeros(u.variable.shape, u.variable.dtype), trainable=False
+            )
+    return buffers[u.variable.ref()]
+
+
+def _adagrad(u: _Update) -> None:
+    # Keras adds epsilon under the root, and neither version of the op does.
+    accumulator, epsilon = u.moment("_accumulators"), u.cast(u.optimizer.epsilon)
+    accumulator.assign(accumulator + epsilon)
+    tf.raw_ops.ResourceApplyAdagrad(accum=u.squares("_accumulators"), **u.operands)
+    accumulator.assign(accumulator - epsilon)
+
+
+def _adadelta(u: _Update) -> None:
+    if u.sparse is not None:
+        # Keras works out a step for each lookup of a row, which no sum of their gradients can give.
+        stock_update(_STOCK_ADADELTA, u.optimizer, u.sparse, u.weight, u.operands["lr"])
+        return
+    tf.raw_ops.ResourceApplyAdadelta(
+        accum=u.moment("_accumulated_grads").handle,
+        accum_update=u.moment("_accumulated_delta_vars").handle,
+        **u.settings(rho="rho", epsilon="epsilon"),
+        **u.operands,
+    )
+
+
+def _decay_weights(optimizer: Any, variables: Any) -> None:
+    """Decoupled weight decay is a step of plain gradient descent on the weight itself."""
+    if optimizer.weight_decay is not None:
+        for variable in filter(optimizer._use_weight_decay, map(tf_variable, variables)):
+            u = _Update(optimizer, variable, variable, optimizer.learning_rate)
+            var, weight, lr = u.operands.values()
+            tf.raw_ops.ResourceApplyGradientDescent(
+                var=var, alpha=lr * u.cast(optimizer.weight_decay), delta=weight
+            )
+
+
+_UPDATES: dict[type, Callable[[_Update], None]] = {
+    keras.optimizers.Adam: _adam,
+    keras.optimizers.AdamW: _adam,
+    keras.optimizers.SGD: _sgd,
+    keras.optimizers.RMSprop: _rmsprop,
+    keras.optimizers.Adagrad: _adagrad,
+    keras.optimizers.Adadelta: _adadelta,
+}
+
+
+def install() -> None:
+    for cls, update in _UPDATES.items():
+        replace_update_step(cls, lambda *operands, update=update: update(_Update(*operands)))
+        cls._apply_weight_decay = _decay_weights  # type: ignore[attr-defined]
+
+
+def why_unfit(optimizer: Any) -> str | None:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    name = type(optimizer).__name__
+    if is_legacy(optimizer):
+        return f"{name} is a legacy optimizer already."
+    owner = next((cls for cls in type(optimizer).__mro__ if "update_step" in vars(cls)), None)
+    return None if owner in _UPDATES else f"TensorFlow has no fused update for {name}."

@@ -1,0 +1,1 @@
+"""Which weights a training ends on, and how good they are."""

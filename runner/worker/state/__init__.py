@@ -1,0 +1,1 @@
+"""What a worker writes down and reads back: checkpoints, the model and predictions."""

@@ -1,0 +1,81 @@
+"""A checkpoint: plain arrays in one `.npz`, which loads under every plan. The zip's CRCs expose damage."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from macml.callbacks.events import Notice, Report
+from macml.runner.errors import BadInput
+from macml.runner.records import checkpoint_files
+from macml.runner.records.files import replacing
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    record: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+
+def save(checkpoint: Checkpoint, folder: Path, fit: int, step: int) -> None:
+    path = checkpoint_files.path_of(folder, fit, step)
+    path.parent.mkdir(exist_ok=True)
+    record = np.frombuffer(json.dumps({"format": FORMAT, **checkpoint.record}).encode(), np.uint8)
+    with replacing(path) as scratch:
+        np.savez(scratch, record=record, **checkpoint.arrays)
+
+
+def load_latest(folder: Path, fit: int, report: Report) -> Checkpoint | None:
+    for (its_fit, step), path in reversed(checkpoint_files.on_disk(folder).items()):
+        if its_fit != fit:
+            continue
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+                arrays = dict(stored)
+            record = json.loads(arrays.pop("record").tobytes())
+        except (
+            zipfile.BadZipFile,
+            OSError,
+            EOFError,
+            ValueError,
+            KeyError,
+            NotImplementedError,
+            RuntimeError,
+        ):
+            report(Notice(f"The checkpoint at step {step:,} is damaged, so the run goes on from before it."))
+            continue
+        if record["format"] > FORMAT:
+            raise BadInput(
+                f"{path} has format {record['format']}, from a later macml-train. Upgrade to resume."
+            )
+        return Checkpoint(record, arrays)
+    return None
+
+
+class Interval:
+    """When to save: for under 1% of the time, and as often as that allows once faults appear."""
+
+    def __init__(self, every_seconds: float | None, after_fault: bool, size_bytes: int, now: float) -> None:
+        self._every_seconds, self._after_fault = every_seconds, after_fault
+        self._began = now
+        self._cost = 0.01 + size_bytes / 300e6
+        self.saved(now, self._cost)
+
+    def saved(self, now: float, cost: float) -> None:
+        # One slow write should not put off the next for minutes, so the cost rises only by halves.
+        self._cost = min(cost, (self._cost + cost) / 2)
+        if self._every_seconds is not None:
+            wait = self._every_seconds
+        elif self._after_fault:
+            wait = max(0.5, 120 * self._cost)
+        else:
+            # A long healthy run has little to fear, and spares the disk.
+            wait = max(1.0, 400 * self._cost, min(300.0, (now - self._began) / 20))
+        self.due_at = now + wait

@@ -1,0 +1,45 @@
+"""Writes `model.keras`: the layers and weights, with no optimizer and no trace of a remedy."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+
+from macml.callbacks.events import ModelExported, Notice
+from macml.callbacks.keras_compat import uncompiled
+from macml.runner.records.files import replacing
+from macml.runner.worker.guard import Guard
+
+
+def export(guard: Guard, model: keras.Model, details: dict[str, Any]) -> None:
+    try:
+        with replacing(guard.folder / "model.keras") as scratch, uncompiled(model), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model.save(scratch)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        # The night's training is worth more than the file format.
+        with replacing(guard.folder / "weights.npz") as scratch:
+            np.savez(scratch, *model.get_weights())
+        cause = str(error).strip().partition("\n")[0]
+        guard.report(
+            Notice(f"Keras cannot save this model ({cause}). Its get_weights() list is in weights.npz.")
+        )
+        return
+    guard.report(
+        ModelExported({**details, "inputs": _specs(model, "inputs"), "outputs": _specs(model, "outputs")})
+    )
+
+
+def _specs(model: keras.Model, side: str) -> list[dict[str, Any]]:
+    tensors = getattr(model, side, None) or []
+    return [
+        {
+            "name": tensor.name,
+            "shape": list(tensor.shape),
+            "dtype": getattr(tensor.dtype, "name", tensor.dtype),
+        }
+        for tensor in tensors
+    ]

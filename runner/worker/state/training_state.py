@@ -1,0 +1,64 @@
+"""Every variable that a step changes, by position, as NumPy arrays and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from macml.callbacks import keras_compat
+from macml.runner.errors import BadInput
+
+
+class Mismatch(BadInput):
+    """A checkpoint of another model, or of other data."""
+
+
+def _variables(model: keras.Model) -> dict[str, Any]:
+    # A model with its own train_step may hold several optimizers.
+    optimizers = {id(value): value for value in vars(model).values() if hasattr(value, "apply_gradients")}
+    groups = {
+        "model": keras_compat.model_state(model),
+        "optimizer": [
+            v for optimizer in optimizers.values() for v in keras_compat.optimizer_state(optimizer)
+        ],
+        "metrics": keras_compat.metric_state(model),
+    }
+    return {f"{group}/{index}": v for group, variables in groups.items() for index, v in enumerate(variables)}
+
+
+def capture(model: keras.Model) -> dict[str, np.ndarray]:
+    arrays = {name: np.asarray(variable.numpy()) for name, variable in _variables(model).items()}
+    return {name: array.astype(bytes) if array.dtype == object else array for name, array in arrays.items()}
+
+
+def create_variables(model: keras.Model, element_spec: Any) -> None:
+    """Keras creates metrics and moments while it traces the first step. Trace one, and run none."""
+    own_step = keras_compat.has_own(model, "train_step")
+    step = type(model).train_step if own_step else type(model).test_step
+    tf.function(lambda batch: step(model, batch)).get_concrete_function(element_spec)
+    if not own_step:
+        keras_compat.build_optimizer(model.optimizer, model.trainable_variables)
+
+
+def restore(model: keras.Model, arrays: dict[str, np.ndarray]) -> None:
+    variables = _variables(model)
+    stored = {name: array.shape for name, array in arrays.items() if not name.startswith("callbacks/")}
+    if stored != {name: tuple(variable.shape) for name, variable in variables.items()}:
+        raise Mismatch(
+            "The model or its optimizer no longer matches the checkpoint. Undo the change, or start a new run."
+        )
+    for name, variable in variables.items():
+        target, array = keras_compat.tf_variable(variable), arrays[name]
+        # NumPy stores bfloat16 as raw bytes.
+        target.assign(array.view(target.dtype.as_numpy_dtype) if array.dtype.kind == "V" else array)
+
+
+def weights_are_finite(model: keras.Model, captured: dict[str, np.ndarray] | None = None) -> bool:
+    """`captured` spares reading them from the device again."""
+    state = enumerate(keras_compat.model_state(model) if captured else ())
+    known = {id(variable): (captured or {})[f"model/{index}"] for index, variable in state}
+    values = (known[id(w)] if id(w) in known else w.numpy() for w in model.trainable_weights)
+    return all(np.isfinite(value).all() for value in values)

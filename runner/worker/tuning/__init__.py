@@ -1,0 +1,1 @@
+"""What makes a worker quick. None of it changes the maths."""

@@ -1,0 +1,106 @@
+"""Many steps in one graph call, with the batches gathered inside it. A small model's step is mostly Python.
+
+Unlike `steps_per_execution`, the count is an argument. So a burst can end on the logging grid and last a
+twentieth of a second, while the graph, and with it every bit of the result, stays the same.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from macml.callbacks import keras_compat
+from macml.runner.data.batching.array_batches import ArrayBatches
+from macml.runner.data.batching.batches import Batches
+from macml.runner.records.job import Settings
+from macml.runner.worker.loop.relay import acts_on_batches
+
+_BURST_SECONDS = 0.05
+_LOOP_METHODS = ("train_step", "test_step", "make_train_function", "make_test_function")
+
+
+def suits(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> bool:
+    """Whether nothing of the user's could tell bursts from Keras's own loop."""
+    own_loop = any(keras_compat.has_own(model, method) for method in _LOOP_METHODS)
+    return not (model.run_eagerly or own_loop or any(map(acts_on_batches, callbacks)))
+
+
+def bursts_of(model: keras.Model, batches: Batches | None, *, training: bool) -> Bursts | None:
+    if not (isinstance(batches, ArrayBatches) and batches.is_in_graph):
+        return None
+    try:
+        return Bursts(model, batches, training)
+    except Exception:  # Keras's own loop takes over, and raises it again if it is the user's.
+        return None
+
+
+class Bursts:
+    def __init__(self, model: keras.Model, batches: ArrayBatches, training: bool) -> None:
+        self._batches, self._epoch = batches, -1
+        self._seconds_per_step = _BURST_SECONDS
+        cut = batches.cut.get_concrete_function()
+        spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, cut.structured_outputs)
+
+        def on_batch(
+            batch: Any,
+        ) -> Any:  # By name: TensorFlow cannot quote the user's line from inside a lambda.
+            return model.train_step(batch) if training else model.test_step(batch)
+
+        xla = keras_compat.uses_xla(model)
+        self._step = tf.function(on_batch, input_signature=[spec], jit_compile=xla)
+        step = self._step.get_concrete_function()
+
+        def run(order: tf.Tensor, place: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+            epoch, first, end = tf.unstack(place)
+
+            def goes_on(index: tf.Tensor, logs: dict[str, tf.Tensor]) -> tf.Tensor:
+                # So that a loss that is no longer a number is met at its very step.
+                return (index < end) & tf.math.is_finite(logs.get("loss", 0.0))
+
+            def one_step(index: tf.Tensor, logs: Any) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+                return index + 1, step(cut(order, epoch, index))
+
+            none_yet = tf.nest.map_structure(
+                lambda log: tf.zeros(log.shape, log.dtype), step.structured_outputs
+            )
+            return tf.while_loop(goes_on, one_step, (first, none_yet), parallel_iterations=1)
+
+        self._run = tf.function(run, autograph=False).get_concrete_function(
+            tf.TensorSpec([None], tf.int64), tf.TensorSpec([3], tf.int64)
+        )
+
+    def next_count(self, settings: Settings) -> int:
+        every, hang = settings.checkpoint.every_seconds, settings.monitor.hang_seconds
+        count = min(_BURST_SECONDS, math.inf if every is None else every) / self._seconds_per_step
+        # A limit on a step's silence must not be met by a burst of steps that are each well within it.
+        return max(1, int(min(count, math.inf if hang is None else hang / 10)))
+
+    def run(self, epoch: int, first: int, count: int) -> tuple[int, dict[str, Any]]:
+        """Up to `count` steps from batch `first` on. Returns how many were made, and the running metrics."""
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, tf.constant(self._batches.order(epoch), tf.int64)
+        began = time.monotonic()
+        end = min(first + count, self._batches.steps)
+        try:
+            index, logs = self._run(self._order, tf.constant([epoch, first, end], tf.int64))
+        except tf.errors.OpError as error:
+            raise self._outside_the_loop(epoch, range(first, end)) or error from None
+        done = int(index.numpy()) - first
+        self._seconds_per_step = (time.monotonic() - began) / done
+        return done, {
+            name: log.numpy() if log.shape.rank else float(log.numpy()) for name, log in sorted(logs.items())
+        }
+
+    def _outside_the_loop(self, epoch: int, indices: range) -> Exception | None:
+        """The same error from a single step, where TensorFlow can still name the user's own line."""
+        try:
+            for index in indices:
+                self._step(self._batches.cut(self._order, epoch, index))
+        except tf.errors.OpError as error:
+            return error
+        return None

@@ -1,0 +1,132 @@
+"""What format 1 stored must open and resume in every later release. Never write `format-1/` again.
+
+It was made in a folder that no longer exists. On the test device: `run` met a fault and was then interrupted,
+`sweep` was interrupted in its second trial, and `home` has the remedy that the first trial found. On the CPU:
+`table`, `series` and `text` finished and wrote `*-predicted.csv`, `script` was interrupted in the second fit
+call of `two_fits.py`, which prints `two_fits.out` under `python`, and `prediction` was interrupted at row 3.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from harness import Run, finish, results, resume, start
+from macml.runner import machine
+from macml.runner.records import remembered
+from macml.runner.records.run_folder import read_events, stored_job
+from macml.runner.records.story import Story
+
+STORED = Path(__file__).with_name("format-1")
+UNBROKEN_LOSS = {"run": 2.03658, "sweep/1": 1.36355}
+"""Of the same jobs, run to their end on the CPU when the folders were made."""
+INPUTS = {"table": "houses.csv", "series": "levels.csv", "text": "reviews.csv"}
+
+
+@pytest.fixture
+def project(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "project")
+
+
+@pytest.mark.parametrize("name", ["run", "sweep/0", "sweep/1", *INPUTS, "script", "prediction"])
+def test_every_event_is_read_and_gives_the_stored_summary(name):
+    events, stored = (
+        list(read_events(STORED / name)),
+        json.loads((STORED / name / "summary.json").read_text()),
+    )
+    assert len(events) == len((STORED / name / "events.jsonl").read_text().splitlines())
+    summary = Story(events).summary(name).to_json()
+    assert {key: summary[key] for key in stored} == stored
+
+
+def test_the_remembered_remedy_is_recalled_on_its_own_stack(project, monkeypatch):
+    monkeypatch.setenv("MACML_HOME", str(project / "home"))
+    monkeypatch.setattr(machine, "stack", lambda: Story(read_events(project / "run")).started.stack)
+    recalled = remembered.recall(stored_job(project / "run"))
+    assert [(lesson.kind, lesson.remedy) for lesson in recalled] == [("xla_unsupported", "xla_off")]
+
+
+@pytest.mark.tensorflow
+def test_the_run_resumes_to_the_end_of_an_unbroken_one(project):
+    stopped_at = Run(project, project / "run").summary["steps"]
+    run = resume(project)
+    assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, stopped_at), run.screen
+    assert run.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS["run"], rel=1e-3)
+    assert [step for step, _ in run.curve("val_loss")] == [45, 90, 135]
+
+
+@pytest.mark.tensorflow
+def test_the_sweep_resumes_only_its_unfinished_trial(project):
+    sweep = resume(project, folder="sweep")
+    assert (sweep.exit_status, [row["status"] for row in results(sweep.folder)]) == (0, ["finished"] * 2)
+    assert Run(project, sweep.folder / "0").attempts == Run(STORED, STORED / "sweep" / "0").attempts
+    trial = Run(project, sweep.folder / "1")
+    assert trial.attempts[-1]["first_step"] > 0
+    assert trial.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS["sweep/1"], rel=1e-3)
+    assert [logged.info.status for logged in sweep.mlflow_runs()] == ["FINISHED"] * 3
+
+
+@pytest.mark.tensorflow
+@pytest.mark.full
+def test_the_finished_trial_predicts(project):
+    from sklearn.datasets import load_digits
+
+    x, y = load_digits(return_X_y=True)
+    np.save(project / "x.npy", x / 16)
+    done = finish(
+        start(project, "run=sweep/0", "input=x.npy", "output=y.npy", program="macml-predict"), project
+    )
+    assert done.exit_status == 0, done.screen
+    assert (np.load(project / "y.npy").argmax(axis=1) == y).mean() > 0.7
+
+
+def assert_same_rows(found, stored):
+    pd.testing.assert_frame_equal(pd.read_csv(found), pd.read_csv(stored), rtol=1e-4)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    "name", ["table", *(pytest.param(n, marks=pytest.mark.full) for n in ("series", "text"))]
+)
+def test_a_finished_run_predicts_what_it_did(project, name):
+    arguments = f"run={name}", f"input={INPUTS[name]}", "output=now.csv"
+    done = finish(start(project, *arguments, program="macml-predict"), project)
+    assert done.exit_status == 0, done.screen
+    assert_same_rows(project / "now.csv", STORED / f"{name}-predicted.csv")
+
+
+@pytest.mark.tensorflow
+@pytest.mark.full
+@pytest.mark.parametrize("name", INPUTS)
+def test_a_finished_run_trains_on(project, name):
+    steps = Run(project, project / name).summary["steps"]
+    run = resume(project, "train.epochs=3", folder=name)
+    assert run.exit_status == 0, run.screen
+    assert (run.attempts[-1]["first_step"], run.summary["steps"]) == (steps, steps * 3 // 2)
+
+
+@pytest.mark.tensorflow
+def test_the_script_goes_on_to_what_python_prints(project):
+    run = resume(project, folder="script")
+    assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, 17), run.screen
+    printed = [line.split() for line in run.screen.splitlines() if line[:1].isdigit()]
+    assert np.array(printed, float) == pytest.approx(np.loadtxt(STORED / "two_fits.out"), rel=1e-3)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.full
+def test_the_prediction_goes_on_at_its_row(project):
+    # An input is known by its path and its time of writing, and a copy keeps neither.
+    status = (project / "houses.csv").stat()
+    key = hashlib.sha256(f"{project / 'houses.csv'}:{status.st_size}:{status.st_mtime_ns}".encode())
+    latest = max((project / "prediction" / "checkpoints").iterdir())
+    record = json.loads(np.load(latest)["record"].tobytes()) | {"fingerprint": key.hexdigest()[:24]}
+    np.savez(latest, record=np.frombuffer(json.dumps(record).encode(), np.uint8))
+
+    run = resume(project, folder="prediction")
+    assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, 3), run.screen
+    assert_same_rows(project / "resumed.csv", STORED / "table-predicted.csv")

@@ -1,0 +1,67 @@
+"""MLflow as the supervisor feeds it, from scripted workers."""
+
+import socket
+
+import pytest
+
+from macml.runner.tracking.mlflow import thread
+
+ON = {"mlflow": {"enabled": True}}
+CRASH_THEN_FINISH = ("steps(25); save(); steps(10); os.abort()", "steps(15)")
+
+
+def test_a_store_that_was_down_is_caught_up_later_and_a_replay_adds_nothing(supervise, tmp_path):
+    with socket.socket() as nobody_listens:
+        nobody_listens.bind(("127.0.0.1", 0))
+        down = f"http://127.0.0.1:{nobody_listens.getsockname()[1]}"
+        run = supervise(*CRASH_THEN_FINISH, mlflow={"tracking_uri": down})
+    assert (run.exit_status, run.summary["mlflow_run_id"]) == (0, None)
+    assert "To catch it up: macml-train log=run" in run.screen
+
+    for _ in range(2):
+        run = supervise(*CRASH_THEN_FINISH, resume=True, mlflow={"tracking_uri": "sqlite:///mlflow.db"})
+        (logged,) = run.mlflow_runs()
+        assert (len(run.attempts), logged.info.status) == (2, "FINISHED")
+        assert run.curve("loss") == [(step, 1 / step) for step in (10, 20, 30, 40)]
+    assert (logged.data.tags["faults"], logged.data.tags["remedies"]) == ("native_crash", "retry")
+    assert "continuing from step 25" in logged.data.tags["mlflow.note.content"]
+
+
+def test_a_store_that_never_answers_holds_up_nothing(supervise, monkeypatch):
+    monkeypatch.setattr(thread, "_PATIENCE_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        run = supervise("steps(30)", mlflow={"tracking_uri": f"http://127.0.0.1:{silent.getsockname()[1]}"})
+    assert (run.exit_status, run.summary["steps"]) == (0, 30)
+    assert "is behind" in run.screen
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("os._exit(3)", "FAILED"),
+        ("heard('FitStarted'); os.kill(os.getppid(), signal.SIGTERM); obey()", "KILLED"),
+    ],
+)
+def test_statuses_are_true(supervise, script, status):
+    assert [run.info.status for run in supervise(script, **ON).mlflow_runs()] == [status]
+
+
+def test_a_run_whose_supervisor_died_is_not_left_running(supervise):
+    first = supervise("steps(1)", **ON)
+    orphan = first.summary["mlflow_run_id"]
+    first.mlflow.update_run(orphan, status="RUNNING")
+    first.mlflow.set_tag(orphan, "macml.supervisor", f"{socket.gethostname()} 1 0")
+    supervise("steps(1)", folder="later", **ON)
+    assert first.mlflow.get_run(orphan).info.status == "KILLED"
+
+
+def test_secrets_stay_out_and_odd_names_get_in(supervise, monkeypatch, tmp_path):
+    monkeypatch.setenv("HUB_TOKEN", "from-the-environment")
+    arguments = {"data": {"api_key": "from-the-config", "url": "https://me:in-a-uri@host/x", "top@5(%)": 1}}
+    run = supervise("print(os.environ['HUB_TOKEN']); steps(1)", arguments=arguments, **ON)
+    assert run.mlflow_runs()[0].data.params["data.top_5___"] == "1"
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "mlflow.db", *tmp_path.glob("mlruns/**/*.*")))
+    assert b"https://host/x" in stored
+    assert [
+        secret for secret in (b"from-the-environment", b"from-the-config", b"in-a-uri") if secret in stored
+    ] == []

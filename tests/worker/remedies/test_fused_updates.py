@@ -1,0 +1,101 @@
+"""`legacy_optimizer`, step for step against the optimizer that it replaces."""
+
+import numpy as np
+import pytest
+
+pytestmark = [pytest.mark.tensorflow, pytest.mark.legacy]
+
+OPTIMIZERS = [
+    ("SGD", {}),
+    ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "clipnorm": 0.5}),
+    ("Adam", {"beta_1": 0.8, "epsilon": 1e-3, "global_clipnorm": 0.5}),
+    ("Adam", {"amsgrad": True, "use_ema": True}),
+    ("AdamW", {"weight_decay": 0.1, "clipvalue": 0.2}),
+    ("RMSprop", {}),
+    ("RMSprop", {"momentum": 0.5, "centered": True}),
+    ("Adagrad", {"epsilon": 1e-2}),
+    ("Adadelta", {}),
+]
+
+
+@pytest.fixture
+def install(monkeypatch):
+    from macml.runner.worker.remedies import fused_updates
+
+    def for_this_test():
+        for cls in fused_updates._UPDATES:
+            for name in ("update_step", "_update_step_xla", "_apply_weight_decay"):
+                monkeypatch.setattr(cls, name, getattr(cls, name, None), raising=False)
+        fused_updates.install()
+
+    return for_this_test
+
+
+def trajectory(optimizer, switch=None):
+    """Two weights after each of 30 steps, and the ops of the last. One weight has a sparse gradient."""
+    import keras
+    import tensorflow as tf
+
+    model = keras.Sequential(
+        [keras.Input((3,)), keras.layers.Embedding(5, 2), keras.layers.Dense(1, use_bias=False)]
+    )
+    model.set_weights(
+        [np.linspace(-1, 1, weight.size).reshape(weight.shape) for weight in model.get_weights()]
+    )
+    if getattr(optimizer, "weight_decay", None):
+        optimizer.exclude_from_weight_decay(var_names=["embeddings"])
+
+    def step(tokens):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(tokens) - 1) ** 2)
+        optimizer.apply_gradients(
+            zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights, strict=True)
+        )
+
+    compiled, weights = tf.function(step), []
+    for index, tokens in enumerate(np.random.default_rng(0).integers(5, size=(30, 4, 3))):
+        if switch and index == 10:
+            switch()
+            compiled = tf.function(lambda tokens: step(tokens))
+        compiled(tokens)
+        weights.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
+    return np.array(weights), {
+        op.type for op in compiled.get_concrete_function(tokens).graph.get_operations()
+    }
+
+
+@pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
+def test_a_switch_in_mid_run_changes_no_step(install, name, settings):
+    import keras
+
+    def made():
+        rate = keras.optimizers.schedules.CosineDecay(1.0 if name == "Adadelta" else 0.05, 40)
+        return getattr(keras.optimizers, name)(rate, **settings)
+
+    expected, stock_ops = trajectory(made())
+    switched, ops = trajectory(made(), switch=install)
+    assert any(op.startswith("ResourceApply") for op in ops - stock_ops)
+    assert name == "Adadelta" or not ops & {"AssignSubVariableOp", "StatefulPartitionedCall"}
+    assert np.abs(expected[-1] - expected[10]).max() > 1e-4
+    np.testing.assert_allclose(switched, expected, atol=1e-5)
+
+
+def test_it_is_what_the_true_legacy_adam_computes(install):
+    import keras
+
+    from macml.callbacks.keras_compat import KERAS_3
+
+    if KERAS_3:
+        pytest.skip("Keras 3 has no legacy optimizers")
+    expected, _ = trajectory(keras.optimizers.legacy.Adam(0.05))
+    install()
+    np.testing.assert_allclose(trajectory(keras.optimizers.Adam(0.05))[0], expected, atol=1e-5)
+
+
+def test_an_optimizer_with_an_update_of_its_own_is_left_alone():
+    import keras
+
+    from macml.runner.worker.remedies.fused_updates import why_unfit
+
+    assert why_unfit(keras.optimizers.AdamW()) is None
+    assert "Nadam" in why_unfit(keras.optimizers.Nadam())
