@@ -37,7 +37,7 @@ def shown(page, under=""):
 
 
 def environment(cwd, faults=None):
-    """`faults` None means no GPU at all, and {} a healthy one."""
+    """`faults` None means no GPU at all, {} a healthy one, and {"metal": True} one shaped like Metal."""
     env = os.environ | ({} if faults is None else device.environment(cwd / "device-state", **faults))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(TESTS)]))
     return env

@@ -32,23 +32,36 @@ FAULTS = (
     "noise",
     "bad_fusion",
     "stuck_random",
+    "ignore_masks",
     "load_error",
     "load_abort",
 )
 KEYS = ("step", "relu", "until", "times", "amount")
+HERE = Path(__file__).parent
+METAL_TABLE = HERE / "metal-kernels.tsv"
 
 Setting = bool | dict[str, float]
 """`True` for always and everywhere, or some of `KEYS`."""
 
 
-def environment(state_dir: Path, **faults: Setting) -> dict[str, str]:
-    """The variables that give a subprocess the device, as in `abort={"step": 70, "times": 1}`."""
+def environment(state_dir: Path, metal: bool = False, **faults: Setting) -> dict[str, str]:
+    """The variables that give a subprocess the device, as in `abort={"step": 70, "times": 1}`.
+
+    With `metal` it has tensorflow-metal's kernels, and Keras and macml believe that they are on an ARM Mac.
+    """
     state_dir.mkdir(parents=True, exist_ok=True)
     plugin = built() / ("mismatched" if faults.get("load_error") else "working") / "site-packages"
-    path = [str(plugin), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    path = [
+        str(plugin),
+        str(HERE / "mac") if metal else "",
+        str(HERE.parent),
+        os.environ.get("PYTHONPATH", ""),
+    ]
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
         "TEST_DEVICE_STATE": str(state_dir.resolve()),
+        # A Mac has no oneDNN, whose rewrites take the borrowed kernels for the CPU's.
+        **({"TEST_DEVICE_METAL": str(METAL_TABLE), "TF_ENABLE_ONEDNN_OPTS": "0"} if metal else {}),
         **_variables(faults),
     }
 

@@ -1,4 +1,4 @@
-"""Prints shell exports: eval "$(PYTHONPATH=tests python -m device abort:step=70,times=1 noise)"."""
+"""Prints shell exports: eval "$(PYTHONPATH=tests python -m device metal abort:step=70,times=1 noise)"."""
 
 import shlex
 import sys
@@ -12,5 +12,6 @@ for argument in sys.argv[1:]:
     name, _, fields = argument.partition(":")
     pairs = (field.split("=") for field in fields.split(",") if field)
     faults[name] = {key: float(value) for key, value in pairs}
-for name, value in environment(Path(tempfile.mkdtemp(prefix="test-device-")), **faults).items():
+metal = faults.pop("metal", None) is not None
+for name, value in environment(Path(tempfile.mkdtemp(prefix="test-device-")), metal, **faults).items():
     print(f"export {name}={shlex.quote(value)}")

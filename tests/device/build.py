@@ -16,7 +16,15 @@ SOURCES = Path(__file__).parent / "src"
 BUILD = Path(__file__).parents[2] / "build" / "device"
 PLUGIN = "site-packages/tensorflow-plugins/libmetal_plugin.so"
 LIBRARIES = {
-    f"working/{PLUGIN}": ["platform.cc", "faults.cc", "kernels.cc", "variables.cc", "graph_pass.cc"],
+    f"working/{PLUGIN}": [
+        "platform.cc",
+        "faults.cc",
+        "kernels.cc",
+        "variables.cc",
+        "graph_pass.cc",
+        "metal_table.cc",
+        "recurrent.cc",
+    ],
     f"mismatched/{PLUGIN}": ["mismatched.cc"],
     "crunch.so": ["crunch.cc"],
 }
@@ -42,6 +50,7 @@ def built() -> Path:
 def _compile(sources: list[str], library: Path, tensorflow: Path) -> None:
     library.parent.mkdir(parents=True, exist_ok=True)
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-Wall", "-isystem", tensorflow / "include"]
+    flags += ["-DNDEBUG", "-DEIGEN_MAX_ALIGN_BYTES=64"]  # As TensorFlow itself was built.
     linked = [f"-L{tensorflow}", "-l:libtensorflow_framework.so.2"]
     compiler = os.environ.get("CXX", "g++")
     subprocess.run([compiler, *flags, *sources, *linked, "-o", library], cwd=SOURCES, check=True)

@@ -122,7 +122,7 @@ void BeforeUpdate(const char* op, const std::string& node_and_variable) {
 
 void Count(const char* name) {
   struct Counter { char name[56]; int64_t calls; };
-  constexpr size_t kBytes = 64 * sizeof(Counter);
+  constexpr size_t kBytes = 256 * sizeof(Counter);
   static Counter* counters = [] {
     int file = open(StatePath("calls-" + std::to_string(getpid())).c_str(), O_CREAT | O_RDWR, 0644);
     if (file < 0 || ftruncate(file, kBytes) != 0) return static_cast<Counter*>(calloc(1, kBytes));

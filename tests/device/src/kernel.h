@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "metal_table.h"
 #include "tensorflow/c/kernels.h"
 #include "tensorflow/c/kernels_experimental.h"
 
@@ -97,6 +98,7 @@ void Register(const char* op, const char* type_attr, TF_DataType dtype,
   TF_KernelBuilder_TypeConstraint(builder, type_attr, dtype, status);
   for (const char* argument : on_host) TF_KernelBuilder_HostMemory(builder, argument);
   TF_RegisterKernelBuilder(op, builder, status);
+  OwnKernels().insert({op, dtype});
   TF_DeleteStatus(status);
 }
 

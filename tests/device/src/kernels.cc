@@ -113,4 +113,5 @@ void TF_InitKernel() {
     Register<RandomUniform>("RandomUniform", "dtype", TF_FLOAT, {"shape"});
     Register<RandomUniform>("StatelessRandomUniformV2", "dtype", TF_FLOAT, {"shape", "alg"});
   }
+  if (const char* table = getenv("TEST_DEVICE_METAL")) RegisterMetalTable(table);
 }

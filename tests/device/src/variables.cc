@@ -141,11 +141,14 @@ void RegisterArithmetic(TF_DataType dtype) {
 }  // namespace
 
 void RegisterVariableKernels() {
-  for (TF_DataType dtype : {TF_FLOAT, TF_DOUBLE, TF_HALF, TF_INT64, TF_UINT32, TF_BOOL})
+  for (TF_DataType dtype : {TF_FLOAT, TF_DOUBLE, TF_HALF, TF_INT64, TF_BOOL})
     Register<Assign>("AssignVariableOp", "dtype", dtype, {"resource"});
   RegisterArithmetic<float>(TF_FLOAT);
-  RegisterArithmetic<double>(TF_DOUBLE);
   RegisterArithmetic<int64_t>(TF_INT64);
+  if (!IsSet("METAL")) {
+    Register<Assign>("AssignVariableOp", "dtype", TF_UINT32, {"resource"});
+    RegisterArithmetic<double>(TF_DOUBLE);
+  }
   Register<GradientDescent>("ResourceApplyGradientDescent", "T", TF_FLOAT, {"var"});
   Register<Momentum>("ResourceApplyKerasMomentum", "T", TF_FLOAT, {"var", "accum"});
   Register<Adam>("ResourceApplyAdam", "T", TF_FLOAT, {"var", "m", "v"});
