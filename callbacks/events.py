@@ -32,6 +32,7 @@ class FaultKind(str, enum.Enum):
     PLUGIN_LOAD = "plugin_load"
     INSTALL = "install"
     USER_ERROR = "user_error"
+    INTERNAL = "internal"
     HARMLESS = "harmless"
     UNKNOWN = "unknown"
 
@@ -61,6 +62,8 @@ class Fault:
     """`slow` only: the pace that was found wanting."""
     diverged: bool = False
     """The loss is no longer a number, and no comparison says why."""
+    patch: str | None = None
+    """`internal` only: the module that raised it, if that is a remedy's or a tuning's, as "tuning.bursts"."""
 
 
 @dataclass(frozen=True)
@@ -208,7 +211,10 @@ class ModelExported(Event):
 
 @dataclass(frozen=True)
 class ErrorRaised(Event):
-    """An exception that ended the job. `origin` is "op", "python", "import", "input", "disk" or "nan"."""
+    """An exception that ended the job.
+
+    `origin` is "op", "python", "import", "input", "disk", "nan" or, for an error in our own code, "internal".
+    """
 
     origin: str
     message: str

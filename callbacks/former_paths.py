@@ -10,14 +10,24 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Home(NamedTuple):
+    modules: list[str]
+    renamed: dict[str, str]
 
 
 @functools.cache
-def homes() -> dict[str, list[str]]:
+def homes() -> dict[str, Home]:
     lines = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8").splitlines()
-    rows = ([f"macml.{name}" for name in line.split()] for line in lines if not line.startswith("#"))
-    return {former: present for former, *present in rows}
+    return {
+        f"macml.{former}": Home(
+            [f"macml.{word}" for word in words if "=" not in word],
+            dict(word.split("=") for word in words if "=" in word),
+        )
+        for former, *words in (line.split() for line in lines if not line.startswith("#"))
+    }
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -51,9 +61,10 @@ class _Forwarding(importlib.abc.Loader):
 def _look_up(former: ModuleType, name: str) -> Any:
     # `from package import module` asks for the attribute first, and must not load a sibling for that.
     if not name.startswith("_") and not PathFinder.find_spec(name, vars(former).get("__path__", [])):
-        for home in map(importlib.import_module, homes()[former.__name__]):
-            if hasattr(home, name):
-                return getattr(home, name)
+        home = homes()[former.__name__]
+        for module in map(importlib.import_module, home.modules):
+            if (present := home.renamed.get(name, name)) in vars(module):
+                return getattr(module, present)
     raise AttributeError(f"module {former.__name__!r} has no attribute {name!r}")
 
 

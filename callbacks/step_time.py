@@ -117,12 +117,12 @@ class StepTimeMonitor(keras.callbacks.Callback):
             return
         # One call makes `steps_per_execution` steps.
         steps = max(1, batch - self._first + 1)
-        verdict = self._detector.saw(seconds / steps, self._epochs_done(batch), self._load.others(now), steps)
-        if isinstance(verdict, Spike):
+        seen = self._detector.saw(seconds / steps, self._epochs_done(batch), self._load.others(now), steps)
+        if isinstance(seen, Spike):
             if batch + 1 < (self._steps() or batch + 2):  # A short last batch is traced anew.
-                self._report(describe_spike(verdict))
-        elif verdict is not None:
-            self._suspect = verdict
+                self._report(describe_spike(seen))
+        elif seen is not None:
+            self._suspect = seen
 
     def _steps(self) -> int:
         return (self.params or {}).get("steps") or self._learnt_steps

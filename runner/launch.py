@@ -14,8 +14,8 @@ from macml.configs.supervision import Mlflow
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.records.job import Job
-from macml.runner.records.run_folder import holds_a_run, locked, read_events, store_job, stored_job
-from macml.runner.records.story import Story, Summary
+from macml.runner.records.run_folder import holds_a_run, locked, read_events, store_job, stored_job, story_of
+from macml.runner.records.story import Summary
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.opening_plan import opening_plan, resumed_plan
@@ -29,8 +29,6 @@ from macml.runner.tracking.terminal.console import open_console
 from macml.runner.tracking.terminal.run_progress import Terminal
 
 __all__ = ["View", "log_again", "run", "stored_job"]
-
-_WITHOUT_REPORT = ("predict", "serve", "probes")
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ def run(
     interrupts: Interrupts | None = None,
 ) -> Summary:
     """A series of runs may share `workers` and `interrupts`. Raises BadInput if the folder cannot be had."""
-    folder, is_script = folder.absolute(), job.entry == "script"
+    folder, is_script = folder.absolute(), job.kind.owns_its_process
     # A script's stdout is its own.
     view = view or (View(open_console(stderr=True), progress=False) if is_script else View())
     with contextlib.ExitStack() as held:
@@ -114,7 +112,7 @@ def _with_its_store(job: Job, before: Job | None) -> Job:
 def _shown(job: Job, journal: Journal, view: View) -> contextlib.AbstractContextManager[object]:
     if not view.sentences:
         return contextlib.nullcontext()
-    past = Story(read_events(journal.folder))
+    past = story_of(journal.folder)
     terminal = Terminal(view.console, past, progress=view.progress, live=not job.settings.debug)
     journal.readers.append(terminal)
     return contextlib.closing(terminal)
@@ -132,14 +130,14 @@ def _supervise(
     if nothing_to_do:
         journal.publish(
             Notice(
-                "This run has finished." + " To train on, add a larger train.epochs." * (job.entry == "train")
+                "This run has finished." + " To train on, add a larger train.epochs." * (job.kind.from_config)
             )
         )
     else:
         supervisor.announce()
     if mlflow is not None:
         mlflow.start()
-        if job.entry == "script":
+        if job.kind.owns_its_process:
             mlflow.wait_for_a_new_store()
     if before is None:
         supervisor.run(opening_plan(job, journal.publish))
@@ -154,7 +152,7 @@ def _supervise(
 
 
 def _write_report(job: Job, journal: Journal) -> None:
-    if job.entry in _WITHOUT_REPORT:
+    if not job.kind.has_report:
         return
     try:
         from macml.runner.tracking.report.run_report import write_report

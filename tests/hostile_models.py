@@ -162,3 +162,14 @@ def _crash_in_time(calls=itertools.count()):  # noqa: B008
 
 def misbehaves(input_shape, num_outputs, how):
     return _stack(input_shape, num_outputs, layers.Flatten(), _relu(), *[Crasher()] * (how == "crashes"))
+
+
+def batch_norm_of_another_keras(input_shape, num_outputs):
+    """Its epsilon cannot be compared. Keras's own layer never does that, and our fused one does."""
+
+    class Epsilon(float):
+        __ge__ = None
+
+    layers = [keras.layers.Reshape((8, 8, 1)), keras.layers.BatchNormalization(), keras.layers.Flatten()]
+    vars(layers[1])["epsilon"] = Epsilon(1e-3)
+    return keras.Sequential([keras.Input(input_shape), *layers, keras.layers.Dense(num_outputs)])

@@ -85,9 +85,9 @@ class Actor:
 
 
 def main():
-    _, orders, events, _, pulse, stacks = map(int, sys.argv[1:])
+    _, orders, events, _, pulse, tracebacks = map(int, sys.argv[1:])
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    faulthandler.register(signal.SIGUSR2, file=stacks)
+    faulthandler.register(signal.SIGUSR2, file=tracebacks)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGUSR2})
     link = PipeLink(orders, events, pulse)
     assignment = link.assignment()

@@ -23,7 +23,7 @@ monitor.memory_limit_mb checkpoint.every_seconds sweep.objective mlflow.tracking
 """
 KINDS = """
 xla_unsupported optimizer missing_kernel colocation spurious_shape native_crash command_buffer hang leak
-out_of_memory slow wrong_result plugin_load install user_error harmless unknown
+out_of_memory slow wrong_result plugin_load install user_error internal harmless unknown
 """
 REMEDY_NAMES = (
     "xla_off fusion_off arithmetic_off cudnn_off legacy_optimizer pin_to_cpu micro_batch cpu retry recycle"
@@ -105,15 +105,17 @@ def test_a_program_may_import_from_where_a_module_was():
     from macml.runner.cli import launch
     from macml.runner.cli.api import train
     from macml.runner.story import Summary
+    from macml.runner.supervisor.remembered import lessons
     from macml.runner.tracking.terminal import say
 
     assert (train, Summary) == (macml.runner.train, macml.runner.Summary)
     assert (launch.run.__module__, say.__name__) == ("macml.runner.launch", "say")
+    assert lessons() == []
 
 
 def test_every_former_path_leads_to_a_file():
     root = Path(__file__).parent.parent
     present = [
-        root.joinpath(*home.split(".")[1:]) for homes in former_paths.homes().values() for home in homes
+        root.joinpath(*home.split(".")[1:]) for one in former_paths.homes().values() for home in one.modules
     ]
     assert [path for path in present if not (path.is_dir() or path.with_suffix(".py").is_file())] == []

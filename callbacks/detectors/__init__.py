@@ -1,1 +1,1 @@
-"""Numbers in, verdict out. No Keras here."""
+"""Numbers in, finding out. No Keras here."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import io
 import os
 import pickle
@@ -18,6 +19,7 @@ from macml.runner import launch
 from macml.runner.api.runs import Overrides, as_list, finished
 from macml.runner.errors import BadInput
 from macml.runner.jobs.code_job import code_job, new_folder
+from macml.runner.records import file_names
 from macml.runner.records.run_folder import holds_a_run
 
 
@@ -47,21 +49,25 @@ def fit(
     """
     if not callable(build_model) or (hasattr(build_model, "fit") and not isinstance(build_model, type)):
         raise BadInput("fit needs the function that builds and compiles the model, not the model itself.")
+    try:
+        inspect.signature(build_model).bind()
+    except TypeError as error:
+        raise BadInput(f"fit calls build_model with no argument, but it is {error}.") from None
     call = _pickled((build_model, {"x": x, "y": y, "verbose": 0, **fit_options}))
     name = getattr(build_model, "__name__", "a function")
     arguments = {"path": [entry or str(Path.cwd()) for entry in sys.path]}
     job = code_job("function", arguments, name, _pickled(build_model), as_list(overrides))
     folder = new_folder() if out is None else Path(out).expanduser().absolute()
-    resume = holds_a_run(folder) and (folder / "call.pickle").exists()
+    resume = holds_a_run(folder) and (folder / file_names.CALL).exists()
     if resume:
         job.arguments["seed"] = launch.stored_job(folder).arguments["seed"]
     elif holds_a_run(folder):
         raise BadInput(f"{folder} holds another run. Choose a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "call.pickle").write_bytes(call)
+    (folder / file_names.CALL).write_bytes(call)
     summary = finished(launch.run(job, folder, resume=resume))
-    result = pickle.loads((folder / "result.pickle").read_bytes())
-    for scratch in ("call.pickle", "result.pickle"):
+    result = pickle.loads((folder / file_names.RESULT).read_bytes())
+    for scratch in (file_names.CALL, file_names.RESULT):
         (folder / scratch).unlink()
     # By name, since these load TensorFlow, which the supervisor itself never does.
     if "tensorflow" not in sys.modules and summary.attempts[-1]["device"] == "cpu":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import shutil
 from dataclasses import replace
@@ -13,10 +12,17 @@ from macml.runner import launch
 from macml.runner.errors import BadInput
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.prediction_job import prediction_job
+from macml.runner.records import file_names
+from macml.runner.records.entries import ENTRIES
 from macml.runner.records.files import cache_home
 from macml.runner.records.job import Job
-from macml.runner.records.run_folder import holds_a_run, locked, read_events, stored_job
-from macml.runner.records.story import Story, Summary
+from macml.runner.records.run_folder import (
+    holds_a_run,
+    holds_unfinished,
+    locked,
+    stored_job,
+)
+from macml.runner.records.story import Summary
 
 BATCH_SIZE = 128
 _OUTPUT_SUFFIXES = (".csv", ".npy")
@@ -41,10 +47,12 @@ def predict_to_file(
         "predict", run, overrides, input=str(source), output=str(output), batch_size=batch_size
     )
     folder = folder or _folder_for(job)
-    resume = holds_a_run(folder) and _can_go_on(folder, job)
+    resume = holds_unfinished(folder, job, job.arguments)
+    if holds_a_run(folder) and not resume:
+        _clear(folder)
     summary = launch.run(job, folder, resume=resume, view=view or replace(launch.View(), summary=False))
     if summary.status == "finished":
-        (folder / "output.partial").unlink(missing_ok=True)
+        (folder / file_names.PARTIAL_OUTPUT).unlink(missing_ok=True)
     return summary
 
 
@@ -64,22 +72,19 @@ def _check_output(output: Path, source: Path) -> None:
 def _folder_for(job: Job) -> Path:
     run, output = Path(job.arguments["run"]), Path(job.arguments["output"])
     key = hashlib.sha256(os.fsencode(f"{run}\n{output}")).hexdigest()[:8]
-    return (run if os.access(run, os.W_OK) else cache_home()) / "predictions" / f"{output.stem[:50]}-{key}"
+    return (
+        (run if os.access(run, os.W_OK) else cache_home())
+        / file_names.PREDICTIONS
+        / f"{output.stem[:50]}-{key}"
+    )
 
 
-def _can_go_on(folder: Path, job: Job) -> bool:
-    """Whether the folder holds this very job, unfinished. An earlier prediction's is cleared."""
-    before = stored_job(folder)
-    if before.entry != "predict":
+def _clear(folder: Path) -> None:
+    """Make room for a prediction where an earlier one lies."""
+    if stored_job(folder).kind is not ENTRIES["predict"]:
         raise BadInput(f"{folder} holds a training run. Choose another hydra.run.dir.")
-    if (
-        before.arguments == json.loads(json.dumps(job.arguments))
-        and Story(read_events(folder)).status != "finished"
-    ):
-        return True
     with locked(folder):
-        for name in ("checkpoints", "logs"):
+        for name in (file_names.CHECKPOINTS, file_names.LOGS):
             shutil.rmtree(folder / name, ignore_errors=True)
-        for name in ("events.jsonl", "summary.json", "output.partial", "job.json"):
+        for name in (file_names.EVENTS, file_names.SUMMARY, file_names.PARTIAL_OUTPUT, file_names.JOB):
             (folder / name).unlink(missing_ok=True)
-    return False

@@ -10,6 +10,7 @@ from typing import Any
 
 from macml.configs.supervision import Fallback, Mlflow, Monitor
 from macml.runner import launch
+from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
 from macml.runner.tracking.terminal.console import open_console, say
 
@@ -33,7 +34,7 @@ def run_probes() -> list[dict[str, Any]]:
             summary = launch.run(job, folder, view=launch.View(sentences=False, summary=False))
             if summary.status == "interrupted":
                 raise KeyboardInterrupt
-            notes = folder / "probes.jsonl"
+            notes = folder / file_names.PROBES
             records = [json.loads(line) for line in notes.read_text().splitlines()] if notes.exists() else []
             results |= {record["probe"]: record for record in records}
             if summary.status == "finished":

@@ -10,10 +10,11 @@ from typing import Any
 from macml.runner import launch
 from macml.runner.api.prediction import BATCH_SIZE, predict_to_file
 from macml.runner.errors import BadInput, RunFailed
+from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.overrides import with_overrides
 from macml.runner.jobs.single_run import job_from_overrides
-from macml.runner.records.run_folder import read_events
-from macml.runner.records.story import Story, Summary
+from macml.runner.records.run_folder import story_of
+from macml.runner.records.story import Summary
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -30,9 +31,13 @@ def train(overrides: Overrides = (), *, config_dir: str | None = None) -> Summar
     resumed = [item for item in items if item.startswith("resume=")]
     if not resumed:
         return finished(launch.run(*job_from_overrides(items, config_dir)))
-    folder = Path(resumed[0].removeprefix("resume=")).expanduser()
-    job = with_overrides(launch.stored_job(folder), [item for item in items if item not in resumed])
-    return finished(launch.run(job, folder, resume=True))
+    folder = existing_path("resume", resumed[0].removeprefix("resume="))
+    return finished(resume(folder, [item for item in items if item not in resumed]))
+
+
+def resume(folder: Path, overrides: list[str]) -> Summary:
+    """Go on with a stored run, however it ended."""
+    return launch.run(with_overrides(launch.stored_job(folder), overrides), folder, resume=True)
 
 
 def predict(
@@ -62,6 +67,6 @@ def finished(summary: Summary) -> Summary:
     if summary.exit_status == 2:
         raise BadInput(summary.cause)
     if summary.status != "finished":
-        ended = Story(read_events(Path(summary.folder))).ended
+        ended = story_of(Path(summary.folder)).ended
         raise RunFailed(f"{summary.cause}\n\n{ended.traceback if ended else ''}".strip(), summary)
     return summary

@@ -13,8 +13,9 @@ from macml.runner import machine
 from macml.runner.cli.exits import exit_with
 from macml.runner.errors import BadInput
 from macml.runner.policy import stacks
-from macml.runner.policy.advice import ADVICE, remedies_for
+from macml.runner.policy.advice import remedies_for
 from macml.runner.policy.diagnosis import Evidence, diagnose
+from macml.runner.policy.faults import FAULTS
 from macml.runner.records import remembered
 
 _LARGEST_LOG = 200 << 20
@@ -79,7 +80,7 @@ def _remembered() -> list[dict[str, Any]]:
             "day": one.day,
             "applies": one.stack == machine.stack(),
         }
-        for one in remembered.lessons()
+        for one in remembered.unexpired()
     ]
 
 
@@ -90,7 +91,7 @@ def _explanation(log: str) -> dict[str, Any]:
         "kind": fault.kind.value,
         "evidence": fault.evidence,
         "remedies": remedies,
-        "advice": ADVICE[fault.kind],
+        "advice": FAULTS[fault.kind].advice,
     }
 
 

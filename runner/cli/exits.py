@@ -5,9 +5,11 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import traceback
 from collections.abc import Callable
 
 from macml.runner.errors import BadInput
+from macml.runner.policy.faults import HOW_TO_REPORT
 
 
 def exit_with(command: Callable[[list[str]], int]) -> None:
@@ -24,5 +26,11 @@ def exit_with(command: Callable[[list[str]], int]) -> None:
         status = 2
     except KeyboardInterrupt:
         status = 130
+    except Exception:
+        traceback.print_exc()
+        print(
+            f"\nThis is an error in macml-train's own code, and not in yours. {HOW_TO_REPORT}",
+            file=sys.stderr,
+        )
     gc.freeze()
     sys.exit(status)

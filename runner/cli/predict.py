@@ -9,8 +9,7 @@ from macml.runner.api.prediction import BATCH_SIZE, predict_to_file
 from macml.runner.cli.exits import exit_with
 from macml.runner.errors import BadInput
 from macml.runner.records.job import SETTINGS
-from macml.runner.records.run_folder import read_events
-from macml.runner.records.story import Story
+from macml.runner.records.run_folder import story_of
 from macml.runner.tracking.terminal.closing import print_cause, short_path
 from macml.runner.tracking.terminal.console import open_console, say
 
@@ -61,7 +60,7 @@ def run(argv: list[str]) -> int:
             console,
             f"{summary.status.capitalize()}. The same command goes on from here. The logs are in {logs}.",
         )
-        print_cause(Story(read_events(Path(summary.folder))))
+        print_cause(story_of(Path(summary.folder)))
     return summary.exit_status
 
 

@@ -43,7 +43,7 @@ def run(argv: list[str]) -> int:
     from macml.runner.jobs.code_job import code_job, new_folder
     from macml.runner.jobs.config_checks import existing_path
     from macml.runner.jobs.overrides import with_overrides
-    from macml.runner.records.run_folder import holds_a_run
+    from macml.runner.records.run_folder import holds_unfinished
 
     script = existing_path("The script", command[0])
     if not script.is_file() or script.suffix == ".ipynb":
@@ -52,17 +52,8 @@ def run(argv: list[str]) -> int:
     name = " ".join([script.name, *command[1:]])
     job = code_job("script", arguments, script.name, script.read_bytes() + name.encode(), flags.set)
     folder = Path(flags.out).expanduser().absolute() if flags.out else new_folder()
-    resume = holds_a_run(folder) and _is_unfinished(folder, arguments)
+    resume = holds_unfinished(folder, job, ("script", "argv"))
     if resume:
         settings = [item for item in flags.set if not item.startswith("seed=")]
         job = with_overrides(replace(launch.stored_job(folder), traits=job.traits), settings)
     return launch.run(job, folder, resume=resume).exit_status
-
-
-def _is_unfinished(folder: Path, arguments: dict[str, object]) -> bool:
-    from macml.runner.records.run_folder import read_events, stored_job
-    from macml.runner.records.story import Story
-
-    before = stored_job(folder).arguments
-    same = all(before.get(key) == arguments[key] for key in ("script", "argv"))
-    return same and Story(read_events(folder)).status != "finished"

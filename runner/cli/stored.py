@@ -7,8 +7,8 @@ from pathlib import Path
 
 from macml.configs.supervision import Mlflow
 from macml.runner import launch
+from macml.runner.api import runs
 from macml.runner.errors import BadInput
-from macml.runner.jobs.overrides import with_overrides
 from macml.runner.records.sweep_folder import holds_a_sweep, stored_sweep
 from macml.runner.tracking.mlflow.locations import absolute_uri, sqlite_file
 from macml.runner.tracking.secrets import without_login
@@ -20,7 +20,7 @@ def resume(folder: Path, overrides: list[str]) -> int:
         from macml.runner.sweep import command
 
         return command.resume(folder, overrides)
-    return launch.run(with_overrides(launch.stored_job(folder), overrides), folder, resume=True).exit_status
+    return runs.resume(folder, overrides).exit_status
 
 
 def log_again(folder: Path, overrides: list[str]) -> int:

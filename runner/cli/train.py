@@ -17,6 +17,7 @@ from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.single_run import claimed_job, is_a_sweep
+from macml.runner.records import file_names
 
 _ON_A_FOLDER = ("resume=", "log=")
 
@@ -56,8 +57,8 @@ def run(argv: list[str]) -> int:
     try:
         return launch.run(job, folder).exit_status
     except BadInput:
-        if not (folder / "job.json").exists():
-            shutil.rmtree(folder / ".hydra", ignore_errors=True)
+        if not (folder / file_names.JOB).exists():
+            shutil.rmtree(folder / file_names.HYDRA, ignore_errors=True)
             with contextlib.suppress(OSError):
                 folder.rmdir()
         raise

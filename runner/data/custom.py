@@ -17,9 +17,10 @@ from macml.runner.data.batching.batches import Batch, Batches
 from macml.runner.data.batching.foreign import as_batches, as_columns, is_stream
 from macml.runner.data.batching.mapped_batches import mapped
 from macml.runner.data.instantiation import instantiate
-from macml.runner.data.source import Data, Request, fingerprint, statistics, tell
+from macml.runner.data.source import Data, Request, fingerprint, statistics
 from macml.runner.data.splits import Population, split
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 PARTS = ("train", "validation", "test")
 

@@ -14,9 +14,10 @@ from macml.runner.data.batching.array_batches import Transform, cut
 from macml.runner.data.batching.batches import Batch
 from macml.runner.data.disk import image_files
 from macml.runner.data.disk.class_folders import list_classes
-from macml.runner.data.source import Data, Request, fingerprint, spread, statistics, tell
+from macml.runner.data.source import Data, Request, fingerprint, spread, statistics
 from macml.runner.data.splits import Population, Split, split
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 if TYPE_CHECKING:
     import tensorflow as tf

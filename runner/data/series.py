@@ -10,10 +10,11 @@ import numpy as np
 
 from macml.configs.data_types import Series
 from macml.runner.data.batching.array_batches import cut
-from macml.runner.data.source import Data, Request, fingerprint, tell
+from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import Population, Split, split
 from macml.runner.data.tabular import features, labelled_table
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,11 +32,6 @@ class Data:
     """Enough of them to balance the classes or to scale a regression, where they are known."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Arguments for a model's function that asks for them: `statistics` and `vocabulary_size`."""
-
-
-def tell(message: str) -> None:
-    """Say what was decided about the data. The worker's `sys.stderr` reaches the terminal."""
-    print(message, file=sys.stderr, flush=True)
 
 
 def fingerprint(*arrays: Any) -> str:

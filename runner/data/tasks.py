@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from macml.runner.data.source import tell
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 MOST_NUMBERED_CLASSES = 20
 

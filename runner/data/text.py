@@ -12,12 +12,13 @@ from macml.configs.data_types import Text
 from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.disk.archives import is_archive
 from macml.runner.data.disk.class_folders import list_classes
-from macml.runner.data.source import Data, Request, fingerprint, tell
+from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import Population, split
 from macml.runner.data.tabular import labelled_table, tokens
 from macml.runner.data.tabular.cells import as_text
 from macml.runner.data.tabular.table_file import find_column
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 
 def load(config: Text, request: Request) -> Data:

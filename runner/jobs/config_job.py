@@ -11,9 +11,16 @@ from omegaconf import DictConfig
 
 from macml.runner.errors import BadInput
 from macml.runner.jobs import config_checks, user_code
+from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
 
-RUN_FILES = ("summary.json", "events.jsonl", "model.keras", "checkpoints", "sweep.json")
+RUN_FILES = (
+    file_names.SUMMARY,
+    file_names.EVENTS,
+    file_names.MODEL,
+    file_names.CHECKPOINTS,
+    file_names.SWEEP,
+)
 
 
 def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
@@ -69,7 +76,7 @@ def _digest(content: bytes) -> str:
 
 
 def check_unused(folder: Path, key: str) -> None:
-    if (folder / "job.json").exists():
+    if (folder / file_names.JOB).exists():
         raise BadInput(
             f"{folder} holds another run. Continue it with resume={folder}, or choose another {key}."
         )
@@ -82,7 +89,7 @@ def claim(folder: Path) -> None:
     """Making `.hydra` is atomic, so of two commands that name one folder only one gets it."""
     check_unused(folder, "hydra.run.dir")
     try:
-        (folder / ".hydra").mkdir(parents=True)
+        (folder / file_names.HYDRA).mkdir(parents=True)
     except FileExistsError:
         raise BadInput(f"{folder} is in use by another run. Choose another hydra.run.dir.") from None
     except OSError as error:

@@ -23,7 +23,7 @@ def with_overrides(job: Job, overrides: list[str]) -> Job:
     """The job with changed settings and, for a config job, `train.epochs`."""
     shared = dataclasses.asdict(job.settings)
     allowed = [key for key in dotted_keys(shared) if not isinstance(shared.get(key), dict)]
-    if job.entry == "train":
+    if job.kind.from_config:
         allowed.append("train.epochs")
     typed = OmegaConf.merge(OmegaConf.structured(schema.Config), shared)
     changed = set()
@@ -37,7 +37,7 @@ def with_overrides(job: Job, overrides: list[str]) -> Job:
             known = key in dotted_keys(job.arguments)
             raise BadInput(
                 f"{key} cannot change here.{'' if known else suggestion(key, allowed, 0)} Only "
-                f"{'train.epochs, ' * (job.entry == 'train')}device, debug, fallback.*, monitor.*, checkpoint.* "
+                f"{'train.epochs, ' * (job.kind.from_config)}device, debug, fallback.*, monitor.*, checkpoint.* "
                 "and mlflow.* can."
             )
         if override.is_sweep_override() or override.is_delete():
@@ -51,7 +51,7 @@ def with_overrides(job: Job, overrides: list[str]) -> Job:
     values = cast(dict[str, Any], OmegaConf.to_container(typed))
     check_values({key: values[key] for key in (*shared, "train")})
     arguments = copy.deepcopy(job.arguments)
-    if job.entry == "train":
+    if job.kind.from_config:
         arguments.update({key: values[key] for key in shared})
         if "train.epochs" in changed:
             arguments["train"]["epochs"] = values["train"]["epochs"]

@@ -10,6 +10,7 @@ from macml.configs.supervision import Mlflow
 from macml.runner.errors import BadInput
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.overrides import with_overrides
+from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
 from macml.runner.records.run_folder import stored_job
 
@@ -17,9 +18,11 @@ from macml.runner.records.run_folder import stored_job
 def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str], **arguments: Any) -> Job:
     folder = existing_path("run", os.fspath(run))
     trained = stored_job(folder)
-    model = next((folder / name for name in ("model.keras", "weights.npz") if (folder / name).exists()), None)
-    if model is None or not (folder / "inputs.json").exists():
-        if trained.entry != "train":
+    model = next(
+        (folder / name for name in (file_names.MODEL, file_names.WEIGHTS) if (folder / name).exists()), None
+    )
+    if model is None or not (folder / file_names.INPUTS).exists():
+        if not trained.kind.from_config:
             raise BadInput(
                 f"{folder} was not trained from a config. Load its model.keras with Keras instead."
             )

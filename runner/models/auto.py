@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import keras
 
-from macml.runner.data.source import tell
 from macml.runner.errors import BadInput
 from macml.runner.models import cnn, mlp, recurrent, transformer
 from macml.runner.models.ends import Shape, Statistics
+from macml.runner.records.notices import tell
 
 
 def build(

@@ -10,21 +10,9 @@ from macml.callbacks.detectors.placement import parse_error
 from macml.callbacks.events import ErrorRaised, Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import signatures
+from macml.runner.policy.faults import FAULTS, Shows, shown_in
 from macml.runner.policy.pasted_log import COLOUR, readings
 
-_OP_FAULTS = frozenset(
-    {
-        Kind.XLA_UNSUPPORTED,
-        Kind.OUT_OF_MEMORY,
-        Kind.COMMAND_BUFFER,
-        Kind.COLOCATION,
-        Kind.MISSING_KERNEL,
-        Kind.SPURIOUS_SHAPE,
-    }
-)
-_OP_FAULTS_ON_CPU = frozenset({Kind.XLA_UNSUPPORTED, Kind.OUT_OF_MEMORY})
-_DEATHS = frozenset({Kind.OUT_OF_MEMORY, Kind.COMMAND_BUFFER, Kind.NATIVE_CRASH})
-_AT_IMPORT = frozenset({Kind.PLUGIN_LOAD, Kind.INSTALL})
 _SHAPE_ERROR = re.compile(
     r"Incompatible shapes|must be \d+-dimensional|must have the same shape", re.IGNORECASE
 )
@@ -50,15 +38,23 @@ class Evidence:
 
 
 def diagnose(evidence: Evidence) -> Fault:
+    is_internal = evidence.error is not None and evidence.error.origin == "internal"
     if evidence.device is None:
         fault = _from_log(evidence.log)
-    elif evidence.importing and evidence.return_code != -signal.SIGKILL:
+    elif evidence.importing and evidence.return_code != -signal.SIGKILL and not is_internal:
         fault = _from_import(evidence)
     elif evidence.error is not None:
         fault = _from_error(evidence.error, on_gpu=evidence.device == "gpu")
     else:
         fault = _from_death(evidence)
     return replace(fault, step=evidence.step)
+
+
+def was_the_users(on_gpu: Fault, on_cpu: Fault) -> bool:
+    """Whether an error of the user's on the CPU shows that the GPU's fault just before was that same error."""
+    # The CPU's step is that of its burst, which may have begun a little earlier.
+    no_further = (on_cpu.step or 0) <= (on_gpu.step or 0)
+    return (on_gpu.diverged and on_cpu.diverged) or (FAULTS[on_gpu.kind].may_be_the_users and no_further)
 
 
 def _from_log(log: str) -> Fault:
@@ -71,7 +67,7 @@ def _from_log(log: str) -> Fault:
 
 def _from_import(evidence: Evidence) -> Fault:
     said = evidence.error.message if evidence.error else ""
-    match = signatures.find(f"{said}\n{evidence.log}", among=_AT_IMPORT)
+    match = signatures.find(f"{said}\n{evidence.log}", among=shown_in(Shows.IMPORT))
     if match is not None and (evidence.plugin_in_play or match.kind is Kind.INSTALL):
         return Fault(match.kind, match.line)
     kind = Kind.PLUGIN_LOAD if evidence.plugin_in_play else Kind.INSTALL
@@ -82,10 +78,12 @@ def _from_error(error: ErrorRaised, on_gpu: bool) -> Fault:
     gist = _gist(error.message)
     if error.origin == "nan":
         return Fault(Kind.WRONG_RESULT if on_gpu else Kind.USER_ERROR, gist, diverged=True)
+    if error.origin == "internal":
+        return Fault(Kind.INTERNAL, gist, patch=error.located.patch if error.located else None)
     if error.origin != "op":
         return Fault(Kind.USER_ERROR, gist)
     place = error.located or parse_error(error.message)
-    match = signatures.find(error.message, among=_OP_FAULTS if on_gpu else _OP_FAULTS_ON_CPU)
+    match = signatures.find(error.message, among=shown_in(Shows.GPU_ERROR if on_gpu else Shows.CPU_ERROR))
     if match is not None:
         says_little = match.line.endswith("Graph execution error:")
         return replace(place, kind=match.kind, evidence=gist if says_little else match.line)
@@ -106,7 +104,7 @@ def _from_death(evidence: Evidence) -> Fault:
             return Fault(Kind.NATIVE_CRASH, how)
         kind = Kind.LEAK if evidence.memory_was_climbing else Kind.OUT_OF_MEMORY
         return Fault(kind, f"{how} with {evidence.memory_share:.0%} of the memory that it could have in use")
-    match = signatures.find(evidence.log, among=_DEATHS)
+    match = signatures.find(evidence.log, among=shown_in(Shows.LAST_WORDS))
     if (evidence.return_code or 0) >= 0 and match is None:
         return Fault(Kind.USER_ERROR, how)
     kind = Kind.NATIVE_CRASH if match is None else match.kind

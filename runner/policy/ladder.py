@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
 from macml.callbacks.events import FaultKind as Kind
+from macml.runner.policy.faults import FAULTS, HOW_TO_REPORT, Recurs
 from macml.runner.policy.history import Attempt, History, Rules
 from macml.runner.policy.pace import LONG_RUN_SECONDS
 from macml.runner.policy.plan import RESTARTS, Plan, name_of
-from macml.runner.policy.remedies import LADDER, REMEDIES
+from macml.runner.policy.remedies import REMEDIES
 
 MOST_FRUITLESS_ATTEMPTS = 5
-MAY_PASS = (Kind.NATIVE_CRASH, Kind.COMMAND_BUFFER, Kind.HANG)
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,13 @@ class GiveUp:
     reason: str = ""
 
 
-Verdict = Continue | Tolerate | GiveUp
+Decision = Continue | Tolerate | GiveUp
 
 
-def next_plan(history: History, rules: Rules) -> Verdict:
+def next_plan(history: History, rules: Rules) -> Decision:
     last = history[-1]
-    if not LADDER[last.fault.kind]:
+    row = FAULTS[last.fault.kind]
+    if not row.ladder:
         return GiveUp()
     if not rules.enabled:
         return Tolerate() if last.alive else GiveUp("fallback.enabled=false allows no remedy.")
@@ -57,21 +58,29 @@ def next_plan(history: History, rules: Rules) -> Verdict:
             if only_a_guess
             else GiveUp(f"fallback.max_restarts={rules.most_restarts} allows no more.")
         )
+    if broken := _remedies_that_raised(last):
+        kept = tuple(remedy for remedy in last.plan.remedies if remedy not in broken)
+        return Continue(Plan(last.plan.device, kept), None, taken_back=broken)
     # The last restart goes to the remedy that is surest to finish.
-    for rung in LADDER[last.fault.kind][:: -1 if restarts_left == 1 else 1]:
+    for rung in row.ladder[:: -1 if restarts_left == 1 else 1]:
         remedy = rung(history, rules)
         if remedy is not None and _is_open(remedy, history, rules):
             return _taking(remedy, history)
     if only_a_guess:
         return Tolerate()
-    if last.fault.kind in MAY_PASS and _fruitless_attempts(history) < MOST_FRUITLESS_ATTEMPTS:
+    if row.recurs is Recurs.BY_CHANCE and _fruitless_attempts(history) < MOST_FRUITLESS_ATTEMPTS:
         return _taking("retry", history)
     return GiveUp(_why_none_is_left(last, rules))
 
 
 def _is_only_a_guess(last: Attempt, rules: Rules) -> bool:
-    limit_set = {Kind.SLOW: False, Kind.HANG: rules.hang_limit_set, Kind.LEAK: rules.memory_limit_set}
-    return last.alive and not limit_set.get(last.fault.kind, True)
+    limit_set = {Kind.HANG: rules.hang_limit_set, Kind.LEAK: rules.memory_limit_set}.get(last.fault.kind)
+    return last.alive and FAULTS[last.fault.kind].is_an_estimate and not limit_set
+
+
+def _remedies_that_raised(last: Attempt) -> tuple[str, ...]:
+    patch = last.fault.patch
+    return tuple(r for r in last.plan.remedies if patch is not None and REMEDIES[name_of(r)].patch == patch)
 
 
 def _too_late_to_gain(last: Attempt) -> bool:
@@ -113,7 +122,7 @@ def _taking(remedy: str, history: History) -> Continue:
         plan.adding(remedy),
         remedy,
         taken_back=() if useless is None or replaced else (useless,),
-        roll_back=last.fault.kind is Kind.WRONG_RESULT,
+        roll_back=FAULTS[last.fault.kind].refutes_the_gpu,
     )
 
 
@@ -134,7 +143,7 @@ def _fruitless_attempts(history: History) -> int:
 
 
 def _why_none_is_left(last: Attempt, rules: Rules) -> str:
-    reason = "No remedy is left."
+    reason = HOW_TO_REPORT if last.fault.kind is Kind.INTERNAL else "No remedy is left."
     if last.fault.kind is Kind.OUT_OF_MEMORY:
         reason += (
             f" {last.unfit_remedies.get('micro_batch', '')} A smaller train.batch_size needs less memory."

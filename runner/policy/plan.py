@@ -8,6 +8,9 @@ from dataclasses import dataclass
 RESTARTS = ("retry", "recycle")
 """Remedies that keep the plan."""
 
+# The other remedies are the GPU's. The memory that micro-batches save is shared.
+_OF_BOTH_DEVICES = ("micro_batch", "tuning_off")
+
 LAYER_SEPARATOR = "/"  # The one character that Keras forbids in a layer's name.
 
 
@@ -44,8 +47,7 @@ class Plan:
         if remedy in RESTARTS or remedy in self.remedies:
             return self
         if remedy == "cpu":
-            # The other remedies were the GPU's, but the memory that micro-batches save is shared.
-            return Plan("cpu", (*(r for r in self.remedies if name_of(r) == "micro_batch"), "cpu"))
+            return Plan("cpu", (*(r for r in self.remedies if name_of(r) in _OF_BOTH_DEVICES), "cpu"))
         kept = self.without("micro_batch") if name_of(remedy) == "micro_batch" else self
         return Plan(self.device, (*kept.remedies, remedy))
 

@@ -6,16 +6,18 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from macml.runner.records import file_names
+
 _NAME = re.compile(r"fit-(\d+)-step-(\d+)\.npz")
 
 
 def path_of(folder: Path, fit: int, step: int) -> Path:
-    return folder / "checkpoints" / f"fit-{fit}-step-{step:09d}.npz"
+    return folder / file_names.CHECKPOINTS / f"fit-{fit}-step-{step:09d}.npz"
 
 
 def on_disk(folder: Path) -> dict[tuple[int, int], Path]:
     """Checkpoints by fit call and step, oldest first."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in (folder / "checkpoints").glob("*.npz"))
+    matches = ((_NAME.fullmatch(path.name), path) for path in (folder / file_names.CHECKPOINTS).glob("*.npz"))
     return dict(sorted(((int(name[1]), int(name[2])), path) for name, path in matches if name))
 
 

@@ -30,6 +30,12 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def discard_partial(pattern: Path) -> None:
+    """Delete what a killed `replacing` left behind. The path's last part may hold a `*`."""
+    for scratch in pattern.parent.glob(f".partial-*-{pattern.name}"):
+        scratch.unlink(missing_ok=True)
+
+
 def flush_the_drive(descriptor: int) -> None:
     """macOS's fsync leaves data in the drive's own cache, which a power cut may write in any order."""
     try:

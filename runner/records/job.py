@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from macml.configs.supervision import Checkpoint, Fallback, Mlflow, Monitor
+from macml.runner.records.entries import ENTRIES, Entry
 
 SETTINGS = ("device", "debug", "fallback", "monitor", "checkpoint", "mlflow")
 SWEEP_TAG = "macml.sweep"
@@ -53,6 +54,10 @@ class Job:
     them), `optimizer` (its class), `data` and `batch_size`. Remedies that need a missing one are not kept."""
     tags: dict[str, str] = field(default_factory=dict)
     """Further tags for the MLflow run."""
+
+    @property
+    def kind(self) -> Entry:
+        return ENTRIES.get(self.entry, Entry())
 
     def moved_to(self, directory: str) -> Job:
         """The same job in a project folder that has moved, or in its copy on another machine."""

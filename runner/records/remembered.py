@@ -12,19 +12,19 @@ import filelock
 
 from macml.runner import machine
 from macml.runner.policy.history import History
-from macml.runner.policy.lessons import proven_cures
 from macml.runner.policy.plan import Plan
+from macml.runner.policy.proven import proven_remedies
 from macml.runner.policy.remedy_text import parse_remedies
 from macml.runner.records.files import cache_home, write_json
 from macml.runner.records.job import Job
 
 FORMAT = 1
 EXPIRY_SECONDS = 7 * 24 * 3600
-_MOST_LESSONS = 1000
+_MOST_REMEMBERED = 1000
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Remembered:
     kind: str
     remedy: str
     job: str
@@ -42,45 +42,47 @@ def store_path() -> Path:
     return cache_home() / "remedies.json"
 
 
-def lessons() -> list[Lesson]:
+def unexpired() -> list[Remembered]:
     """All that have not expired, whatever their stack."""
-    return [lesson for lesson in _read() or () if lesson.expires is None or lesson.expires > time.time()]
+    return [known for known in _read() or () if known.expires is None or known.expires > time.time()]
 
 
-def recall(job: Job) -> list[Lesson]:
+def recall(job: Job) -> list[Remembered]:
     fitting = [
-        lesson
-        for lesson in lessons()
-        if lesson.stack == machine.stack() and lesson.traits.items() <= job.traits.items()
+        known
+        for known in unexpired()
+        if known.stack == machine.stack() and known.traits.items() <= job.traits.items()
     ]
-    return sorted(fitting, key=lambda lesson: lesson.remedy != "cpu")
+    return sorted(fitting, key=lambda known: known.remedy != "cpu")
 
 
 def learn(job: Job, history: History, last_remedy: str | None, final: Plan) -> None:
     now = time.time()
     new = [
-        Lesson(
-            cure.kind.value,
-            cure.remedy,
+        Remembered(
+            proof.kind.value,
+            proof.remedy,
             job.name,
             machine.stack(),
-            {trait: job.traits[trait] for trait in cure.traits},
+            {trait: job.traits[trait] for trait in proof.traits},
             now,
-            now + EXPIRY_SECONDS if cure.expires else None,
+            now + EXPIRY_SECONDS if proof.expires else None,
         )
-        for cure in proven_cures(history, last_remedy, final)
-        if set(cure.traits) <= set(job.traits)
+        for proof in proven_remedies(history, last_remedy, final)
+        if set(proof.traits) <= set(job.traits)
     ]
     if new:
         with contextlib.suppress(OSError), _lock():
             if _read() is not None:
-                unique = {json.dumps([one.remedy, one.stack, one.traits]): one for one in (*lessons(), *new)}
-                _write(list(unique.values())[-_MOST_LESSONS:])
+                unique = {
+                    json.dumps([one.remedy, one.stack, one.traits]): one for one in (*unexpired(), *new)
+                }
+                _write(list(unique.values())[-_MOST_REMEMBERED:])
 
 
 def forget_all() -> int:
     with _lock():
-        count = len(lessons())
+        count = len(unexpired())
         _write([])
     return count
 
@@ -90,18 +92,18 @@ def _lock() -> filelock.BaseFileLock:
     return filelock.FileLock(store_path().with_suffix(".lock"), timeout=10)
 
 
-def _read() -> list[Lesson] | None:
+def _read() -> list[Remembered] | None:
     """None for a store of a later release, which is left alone. A damaged one counts as empty."""
     try:
         record = json.loads(store_path().read_text(encoding="utf-8"))
         if record["format"] > FORMAT:
             return None
-        found = [Lesson(**lesson) for lesson in record["lessons"]]
-        parse_remedies(lesson.remedy for lesson in found)
+        found = [Remembered(**known) for known in record["lessons"]]
+        parse_remedies(known.remedy for known in found)
     except (OSError, ValueError, KeyError, TypeError):
         return []
     return found
 
 
-def _write(kept: list[Lesson]) -> None:
-    write_json(store_path(), {"format": FORMAT, "lessons": [asdict(lesson) for lesson in kept]})
+def _write(kept: list[Remembered]) -> None:
+    write_json(store_path(), {"format": FORMAT, "lessons": [asdict(known) for known in kept]})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,8 +12,10 @@ import filelock
 
 from macml.callbacks.events import Event, decode
 from macml.runner.errors import BadInput
+from macml.runner.records import file_names
 from macml.runner.records.files import write_json
 from macml.runner.records.job import Job
+from macml.runner.records.story import Story
 
 FORMAT = 1
 
@@ -23,7 +25,7 @@ Stored = TypeVar("Stored")
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder. The system frees the lock when its holder dies, so none is ever stale."""
-    lock = filelock.FileLock(folder / ".lock")
+    lock = filelock.FileLock(folder / file_names.LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
@@ -40,15 +42,15 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def holds_a_run(folder: Path) -> bool:
-    return (folder / "job.json").exists()
+    return (folder / file_names.JOB).exists()
 
 
 def store_job(folder: Path, job: Job) -> None:
-    write_json(folder / "job.json", {"format": FORMAT, **job.to_json()})
+    write_json(folder / file_names.JOB, {"format": FORMAT, **job.to_json()})
 
 
 def stored_job(folder: Path) -> Job:
-    path = folder / "job.json"
+    path = folder / file_names.JOB
     if not path.is_file():
         problem = "holds no run (it has no job.json)" if folder.is_dir() else "is not a folder"
         raise BadInput(f"{folder} {problem}. Give the run folder that the closing summary named.")
@@ -69,11 +71,24 @@ def read_versioned(path: Path, build: Callable[[dict[str, Any]], Stored]) -> Sto
 
 
 def read_events(folder: Path) -> Iterator[Event]:
-    path = folder / "events.jsonl"
+    path = folder / file_names.EVENTS
     if path.exists():
         with path.open("rb") as lines:
             yield from filter(None, map(decode, lines))
 
 
 def log_path(folder: Path, attempt: int) -> Path:
-    return folder / "logs" / f"attempt-{attempt}.log"
+    return folder / file_names.LOGS / f"attempt-{attempt}.log"
+
+
+def story_of(folder: Path) -> Story:
+    return Story(read_events(folder))
+
+
+def holds_unfinished(folder: Path, job: Job, keys: Iterable[str]) -> bool:
+    """Whether the same command again should go on: the folder's job agrees in these arguments, and has not finished."""
+    if not holds_a_run(folder):
+        return False
+    before, now = stored_job(folder), json.loads(json.dumps(job.arguments))
+    same = before.entry == job.entry and all(before.arguments.get(key) == now[key] for key in keys)
+    return same and story_of(folder).status != "finished"

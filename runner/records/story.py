@@ -9,13 +9,12 @@ from typing import Any
 
 from macml.callbacks import events as e
 from macml.callbacks.events import Fault, FaultKind
+from macml.runner.policy.diagnosis import was_the_users
 from macml.runner.policy.pace import Pace
 from macml.runner.policy.plan import Plan, name_of
 
 Place = tuple[int, int]
 """The index of a fit call, and a step in it."""
-
-_JUDGED_BY_THE_CPU = (FaultKind.SPURIOUS_SHAPE, FaultKind.UNKNOWN, FaultKind.OPTIMIZER)
 
 
 @dataclass
@@ -177,13 +176,7 @@ class Story:
         """The CPU failed the same way, so the same failures just before were the user's all along."""
         for attempt in reversed(self.attempts[:-1]):
             fault = attempt.fault
-            if fault is None:
-                return
-            # The CPU's step is that of its burst, which may have begun a little earlier.
-            no_further = (on_cpu.step or 0) <= (fault.step or 0)
-            if not (
-                (fault.diverged and on_cpu.diverged) or (fault.kind in _JUDGED_BY_THE_CPU and no_further)
-            ):
+            if fault is None or not was_the_users(fault, on_cpu):
                 return
             attempt.fault = replace(fault, kind=FaultKind.USER_ERROR)
 

@@ -9,18 +9,19 @@ from typing import Any
 
 from macml.callbacks import events as e
 from macml.configs.supervision import Mlflow
+from macml.runner.records import file_names
 from macml.runner.records.files import write_json
 from macml.runner.records.ranking import Sweep, Trial
-from macml.runner.records.run_folder import FORMAT, read_events, read_versioned
+from macml.runner.records.run_folder import FORMAT, read_versioned, story_of
 from macml.runner.records.story import Story, Summary
 
 
 def holds_a_sweep(folder: Path) -> bool:
-    return (folder / "sweep.json").exists()
+    return (folder / file_names.SWEEP).exists()
 
 
 def store_sweep(folder: Path, sweep: Sweep) -> None:
-    write_json(folder / "sweep.json", {"format": FORMAT, **dataclasses.asdict(sweep)})
+    write_json(folder / file_names.SWEEP, {"format": FORMAT, **dataclasses.asdict(sweep)})
 
 
 def stored_sweep(folder: Path) -> Sweep:
@@ -31,17 +32,17 @@ def stored_sweep(folder: Path) -> Sweep:
         }
         return Sweep(**{key: value for key, value in (record | parts).items() if key != "format"})
 
-    return read_versioned(folder / "sweep.json", build)
+    return read_versioned(folder / file_names.SWEEP, build)
 
 
 def stop_marker(folder: Path) -> Path:
     """While this exists, running trials save and stop, and no other starts."""
-    return folder / ".stop"
+    return folder / file_names.STOP
 
 
 def summaries(folder: Path, sweep: Sweep) -> dict[str, Summary]:
     """Of the trials that have begun."""
-    stories = ((trial.folder, Story(read_events(folder / trial.folder))) for trial in sweep.trials)
+    stories = ((trial.folder, story_of(folder / trial.folder)) for trial in sweep.trials)
     return {name: story.summary(str(folder / name)) for name, story in stories if story.started}
 
 
@@ -50,7 +51,7 @@ class Tail:
 
     def __init__(self, folder: Path) -> None:
         self.story = Story()
-        self._path, self._offset = folder / "events.jsonl", 0
+        self._path, self._offset = folder / file_names.EVENTS, 0
         for _ in self.new_events():
             pass
 

@@ -6,15 +6,16 @@ import contextlib
 from collections import Counter, deque
 from pathlib import Path
 
-from macml.callbacks.events import FaultKind
+from macml.callbacks.events import Fault, FaultKind
 from macml.runner.policy import signatures
+from macml.runner.policy.faults import Shows, shown_in
 
 MOST_BYTES = 10 << 20
 _LONGEST_LINE = 16 << 10
 _MOST_REPEATS = 200
 _MOST_PATTERNS = 5000
 _DIGITS = b"0123456789"
-_LIVE = frozenset({FaultKind.COMMAND_BUFFER, FaultKind.HARMLESS})
+_LIVE = shown_in(Shows.LIVE_LOG)
 
 
 class AttemptLog:
@@ -30,8 +31,8 @@ class AttemptLog:
         self._folded: Counter[bytes] = Counter()
         self._examples: dict[bytes, bytes] = {}
 
-    def add_native(self, data: bytes) -> str | None:
-        """Take the worker's stderr, and return a line that tells of a failed command buffer, if any."""
+    def add_native(self, data: bytes) -> Fault | None:
+        """Take the worker's stderr, and return the fault that a line of it tells of, if any."""
         *lines, self._torn = (self._torn + data).split(b"\n")
         if len(self._torn) > _LONGEST_LINE:
             lines.append(self._torn)
@@ -43,8 +44,8 @@ class AttemptLog:
             allowance = self._allowance.get(pattern)
             if allowance is None:
                 match = signatures.find(line.decode(errors="replace"), among=_LIVE)
-                if match is not None and match.kind is FaultKind.COMMAND_BUFFER:
-                    alarm = alarm or match.line
+                if match is not None and match.kind is not FaultKind.HARMLESS:
+                    alarm = alarm or Fault(match.kind, match.line)
                 allowance = 1 if match is not None and match.kind is FaultKind.HARMLESS else _MOST_REPEATS
                 if len(self._allowance) >= _MOST_PATTERNS:
                     kept.append(line)

@@ -12,7 +12,7 @@ from macml.runner.records.protocol import Assignment, Pulse
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.process import EarlyPlan
-from macml.runner.supervisor.watch import Ending
+from macml.runner.supervisor.watch import AttemptResult
 
 
 class _DirectLink:
@@ -39,7 +39,7 @@ class _DirectLink:
         raise KeyboardInterrupt
 
 
-def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interrupts) -> Ending:
+def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interrupts) -> AttemptResult:
     early, link = EarlyPlan.of(assignment.plan), _DirectLink(journal, interrupts)
     os.environ.update(early.environment(os.environ))
     # By name, because this is the one case in which a supervisor loads the worker, and TensorFlow with it.
@@ -48,5 +48,5 @@ def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interru
     if isinstance(link.last, e.ErrorRaised):
         device = journal.story.attempts[-1].device
         evidence = Evidence(device=device, error=link.last, step=step, importing=link.last.origin == "import")
-        return Ending(fault=diagnose(evidence), error=link.last, last_step=step)
-    return Ending(finished=isinstance(link.last, e.JobEnded) and link.last.finished, last_step=step)
+        return AttemptResult(fault=diagnose(evidence), error=link.last, last_step=step)
+    return AttemptResult(finished=isinstance(link.last, e.JobEnded) and link.last.finished, last_step=step)

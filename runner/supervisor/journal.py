@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from macml.callbacks import events as e
-from macml.runner.records import checkpoint_files
+from macml.runner.records import checkpoint_files, file_names
 from macml.runner.records.files import flush_the_drive, write_json
-from macml.runner.records.run_folder import read_events
-from macml.runner.records.story import Story
+from macml.runner.records.run_folder import story_of
 
 _CHANGE_THE_SUMMARY = (e.RunStarted, e.AttemptStarted, e.PlanApplied, e.AttemptEnded, e.Tracked, e.RunEnded)
 _RESERVE_BYTES = 256 * 1024
@@ -20,15 +19,15 @@ _RESERVE_BYTES = 256 * 1024
 class Journal:
     def __init__(self, folder: Path, readers: Sequence[e.Report] = ()) -> None:
         self.folder = folder
-        self.story = Story(read_events(folder))
+        self.story = story_of(folder)
         self.readers = list(readers)
         self.disk_error: OSError | None = None
         self._lock = threading.RLock()  # The MLflow thread publishes too.
-        self._file = (folder / "events.jsonl").open("a+b", buffering=0)
+        self._file = (folder / file_names.EVENTS).open("a+b", buffering=0)
         if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
             self._file.write(b"\n")
         # Given up when the disk fills, so that there is still room to say so.
-        self._reserve = folder / ".reserve"
+        self._reserve = folder / file_names.RESERVE
         self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
     def publish(self, event: e.Event) -> None:
@@ -77,4 +76,4 @@ class Journal:
             # A checkpoint counts only once the journal names it, also after a power cut.
             flush_the_drive(self._file.fileno())
         if isinstance(event, _CHANGE_THE_SUMMARY):
-            write_json(self.folder / "summary.json", self.story.summary(str(self.folder)).to_json())
+            write_json(self.folder / file_names.SUMMARY, self.story.summary(str(self.folder)).to_json())

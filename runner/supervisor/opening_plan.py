@@ -24,14 +24,14 @@ def opening_plan(job: Job, report: Report) -> Plan:
                 "'fallback.start_with=[]' overrides this."
             )
         )
-    for lesson in remembered.recall(job) if fallback.remember else ():
-        allowed = lesson.remedy != "cpu" or (device == "auto" and (fallback.race or lesson.kind != "slow"))
-        if allowed and plan.device == "gpu" and lesson.remedy not in plan.remedies:
-            plan = plan.adding(lesson.remedy)
+    for known in remembered.recall(job) if fallback.remember else ():
+        allowed = known.remedy != "cpu" or (device == "auto" and (fallback.race or known.kind != "slow"))
+        if allowed and plan.device == "gpu" and known.remedy not in plan.remedies:
+            plan = plan.adding(known.remedy)
             report(
                 Notice(
-                    f"Starting with {name_of(lesson.remedy)}, remembered from {lesson.day}, when it cured "
-                    f"{lesson.kind} on this stack. fallback.remember=false starts afresh."
+                    f"Starting with {name_of(known.remedy)}, remembered from {known.day}, when it cured "
+                    f"{known.kind} on this stack. fallback.remember=false starts afresh."
                 )
             )
     return plan

@@ -67,10 +67,10 @@ class WorkerProcess:
         self._pulse_file = pulse_file = tempfile.TemporaryFile()  # noqa: SIM115
         pulse_file.truncate(Pulse.SIZE)
         self.pulse = Pulse(pulse_file.fileno())
-        self._stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._tracebacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         orders, self._orders = os.pipe()
         self._readers, (events, native, stdout, stderr) = zip(*(os.pipe() for _ in range(4)), strict=True)
-        passed = (orders, events, stderr, pulse_file.fileno(), self._stacks.fileno())
+        passed = (orders, events, stderr, pulse_file.fileno(), self._tracebacks.fileno())
         self._process = _spawn(
             [sys.executable, "-c", _START, str(int(early.load_plugin)), *map(str, passed)],
             env=early.environment(environment),
@@ -111,14 +111,14 @@ class WorkerProcess:
             self._open.discard(descriptor)
         return data
 
-    def stacks(self) -> str:
+    def tracebacks(self) -> str:
         """Where each Python thread is. faulthandler answers from a signal handler, so it needs no GIL."""
-        self._stacks.truncate(0)
+        self._tracebacks.truncate(0)
         self._process.send_signal(signal.SIGUSR2)
         text, deadline = b"", time.monotonic() + 2
         while time.monotonic() < deadline:
             time.sleep(0.05)
-            text, before = os.pread(self._stacks.fileno(), _PIPE_CAPACITY, 0), text
+            text, before = os.pread(self._tracebacks.fileno(), _PIPE_CAPACITY, 0), text
             if text and text == before:
                 break
         return text.decode(errors="replace")
@@ -140,7 +140,7 @@ class WorkerProcess:
         for descriptor in (self._reaper, self._orders, *self._readers):
             os.close(descriptor)
         self._pulse_file.close()
-        self._stacks.close()
+        self._tracebacks.close()
 
 
 def _spawn(command: list[str], **options: object) -> subprocess.Popen[bytes]:

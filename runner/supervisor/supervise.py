@@ -10,10 +10,13 @@ from dataclasses import replace
 from macml.callbacks import events as e
 from macml.callbacks.events import Fault
 from macml.runner import machine
+from macml.runner.policy import race
+from macml.runner.policy.faults import FAULTS
 from macml.runner.policy.history import Attempt, History, Rules
-from macml.runner.policy.ladder import Continue, GiveUp, Verdict, next_plan
+from macml.runner.policy.ladder import Continue, Decision, GiveUp, next_plan
 from macml.runner.policy.plan import RESTARTS, Plan
-from macml.runner.records import checkpoint_files, remembered
+from macml.runner.records import checkpoint_files, file_names, remembered
+from macml.runner.records.files import discard_partial
 from macml.runner.records.job import Job
 from macml.runner.records.protocol import Assignment
 from macml.runner.records.run_folder import log_path
@@ -21,11 +24,8 @@ from macml.runner.supervisor.attempt_log import AttemptLog
 from macml.runner.supervisor.in_process import run_in_process
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
-from macml.runner.supervisor.move_review import MoveReview
-from macml.runner.supervisor.watch import Ending, Referee, Watch
+from macml.runner.supervisor.watch import AttemptResult, RunHooks, Watch
 from macml.runner.supervisor.workers import Workers
-
-MOST_SCRIPT_RESTARTS = 10
 
 
 class Supervisor:
@@ -39,12 +39,12 @@ class Supervisor:
             race=settings.fallback.race,
             hang_limit_set=settings.monitor.hang_seconds is not None,
             memory_limit_set=settings.monitor.memory_limit_mb is not None,
-            # What a script does outside `fit` is done again at each restart.
-            most_restarts=MOST_SCRIPT_RESTARTS if restarts is None and job.entry == "script" else restarts,
+            most_restarts=job.kind.most_restarts if restarts is None else restarts,
         )
         self._history: History = ()
         self._remedy: str | None = None
-        self._review = MoveReview((), None, None, journal.publish)
+        self._move_is_unreviewed = False
+        self._too_slow: GiveUp | None = None
 
     def announce(self) -> None:
         before = self._story.started
@@ -59,24 +59,24 @@ class Supervisor:
 
     def _climb(self, plan: Plan) -> e.RunEnded:
         while True:
-            ending = self._attempt(plan)
-            if ending.finished:
+            result = self._attempt(plan)
+            if result.finished:
                 self._remember()
                 return e.RunEnded("finished", 0)
-            if (failure := self._full_disk(ending)) is not None:
+            if (failure := self._full_disk(result)) is not None:
                 return failure
-            if ending.fault is None:
+            if result.fault is None:
                 return e.RunEnded("interrupted", self._interrupts.exit_status)
-            self._history += (self._as_history(ending.fault, alive=ending.verdict is not None),)
-            verdict = ending.verdict or next_plan(self._history, self._rules)
-            if not isinstance(verdict, Continue):
-                return self._failure(ending, ending.fault, verdict)
-            plan, self._remedy = verdict.plan, verdict.remedy
-            self._announce_change(ending.fault, verdict)
+            self._history += (self._as_history(result.fault, alive=result.decision is not None),)
+            decision = result.decision or next_plan(self._history, self._rules)
+            if not isinstance(decision, Continue):
+                return self._failure(result, result.fault, decision)
+            plan, self._remedy = decision.plan, decision.remedy
+            self._announce_change(result.fault, decision)
             if self._interrupts.signal is not None:
                 return e.RunEnded("interrupted", self._interrupts.exit_status)
 
-    def _attempt(self, plan: Plan) -> Ending:
+    def _attempt(self, plan: Plan) -> AttemptResult:
         story, number = self._story, len(self._story.attempts) + 1
         self._discard_uncounted_checkpoints()
         settings = self._job.settings
@@ -91,15 +91,13 @@ class Supervisor:
         )
         restart = self._remedy if self._remedy in RESTARTS else None
         self._journal.publish(e.AttemptStarted(number, plan.device, plan.remedies, restart))
-        self._review = MoveReview(
-            self._history, self._remedy, settings.fallback.max_slowdown, self._journal.publish
-        )
+        self._move_is_unreviewed, self._too_slow = self._remedy == "cpu", None
         if settings.debug:
-            ending = run_in_process(assignment, self._journal, self._interrupts)
+            result = run_in_process(assignment, self._journal, self._interrupts)
         else:
-            referee = Referee(
+            hooks = RunHooks(
                 self._judge,
-                lambda: self._review.look_at(story.attempts[-1]),
+                self._review_move,
                 lambda: self._workers.prepare(story.attempts[-1].plan),
                 lambda: self._workers.prepare(plan.adding("cpu")),
             )
@@ -107,11 +105,11 @@ class Supervisor:
                 contextlib.closing(AttemptLog(log_path(self._journal.folder, number))) as log,
                 contextlib.closing(self._workers.take(plan)) as worker,
             ):
-                ending = Watch(
-                    worker, assignment, log, self._journal, self._interrupts, referee
+                result = Watch(
+                    worker, assignment, log, self._journal, self._interrupts, hooks
                 ).until_the_end()
-        self._journal.publish(e.AttemptEnded(number, ending.last_step, ending.fault))
-        return ending
+        self._journal.publish(e.AttemptEnded(number, result.last_step, result.fault))
+        return result
 
     def _has_raced(self) -> bool:
         """A measured move settles the race, unless the remedy being tried was itself meant to win it."""
@@ -122,18 +120,29 @@ class Supervisor:
         folder, story = self._journal.folder, self._story
         if story.attempts:
             checkpoint_files.discard(folder, lambda place: not story.saved or place > story.resume_point)
-        for scratch in (*folder.glob(".partial-*.keras"), *folder.glob("checkpoints/.partial-*")):
-            scratch.unlink(missing_ok=True)
+        discard_partial(folder / file_names.MODEL)
+        discard_partial(folder / file_names.CHECKPOINTS / "*")
 
-    def _judge(self, fault: Fault) -> Verdict:
-        return self._review.verdict or next_plan(
-            (*self._history, self._as_history(fault, alive=True)), self._rules
-        )
+    def _review_move(self) -> Fault | None:
+        attempt = self._story.attempts[-1]
+        if not (self._move_is_unreviewed and attempt.pace.is_settled(race.SETTLED_AFTER_A_MOVE_SECONDS)):
+            return None
+        self._move_is_unreviewed, limit = False, self._job.settings.fallback.max_slowdown
+        pace = attempt.pace.seconds_per_step or 0.0
+        finding, reason = race.review_move(self._history, pace, attempt.steps_left, limit)
+        self._too_slow = GiveUp(reason) if reason else None
+        if isinstance(finding, Fault):
+            return finding
+        self._journal.publish(finding)
+        return None
+
+    def _judge(self, fault: Fault) -> Decision:
+        return self._too_slow or next_plan((*self._history, self._as_history(fault, alive=True)), self._rules)
 
     def _as_history(self, fault: Fault, alive: bool) -> Attempt:
         attempt = self._story.attempts[-1]
         pace = attempt.pace.seconds_per_step
-        can_save = alive and fault.kind in (e.FaultKind.LEAK, e.FaultKind.SLOW)
+        can_save = alive and FAULTS[fault.kind].weights_are_sound
         past = Attempt(
             attempt.plan,
             fault,
@@ -161,16 +170,16 @@ class Supervisor:
             unfit_remedies=fit.unfit_remedies | outside,
         )
 
-    def _announce_change(self, fault: Fault, verdict: Continue) -> None:
-        trusted = self._story.committed if verdict.roll_back else self._story.saved
+    def _announce_change(self, fault: Fault, decision: Continue) -> None:
+        trusted = self._story.committed if decision.roll_back else self._story.saved
         fit, step = trusted[-1] if trusted else (0, 0)
-        remedies = () if verdict.remedy is None else (verdict.remedy,)
-        self._journal.publish(e.PlanChanged(fault, remedies, step, verdict.taken_back, fit))
+        remedies = () if decision.remedy is None else (decision.remedy,)
+        self._journal.publish(e.PlanChanged(fault, remedies, step, decision.taken_back, fit))
 
-    def _full_disk(self, ending: Ending) -> e.RunEnded | None:
+    def _full_disk(self, result: AttemptResult) -> e.RunEnded | None:
         error = self._journal.disk_error
-        if ending.error is not None and ending.error.origin == "disk":
-            problem = ending.error.message
+        if result.error is not None and result.error.origin == "disk":
+            problem = result.error.message
         elif error is not None:
             problem = "the disk is full" if error.errno == errno.ENOSPC else str(error.strerror)
         else:
@@ -181,8 +190,8 @@ class Supervisor:
             "failed", 1, f"Cannot write to the run folder: {problem}.{whole} Make room, then resume."
         )
 
-    def _failure(self, ending: Ending, fault: Fault, verdict: Verdict) -> e.RunEnded:
-        error = ending.error
+    def _failure(self, result: AttemptResult, fault: Fault, decision: Decision) -> e.RunEnded:
+        error = result.error
         if error is not None and error.origin == "input":
             return e.RunEnded("failed", 2, error.message)
         cause = f"{fault.evidence[:1].upper()}{fault.evidence[1:]}".rstrip(".") + "."
@@ -190,13 +199,15 @@ class Supervisor:
             cause = (
                 f"TensorFlow cannot be imported. {cause} Install macml-train again in a fresh environment."
             )
+        elif fault.kind is e.FaultKind.INTERNAL:
+            cause = f"This is an error in macml-train's own code, and not in yours. {cause}"
         elif self._remedy == "cpu" and self._story.attempts[-2].was_the_users_fault:
             where = f", at layer {fault.layers[0]}" if fault.layers else ""
             cause = f"The CPU fails the same way, so the cause is in the model or its data{where}. {cause}"
-        if isinstance(verdict, GiveUp) and verdict.reason:
-            cause += f" {verdict.reason}"
+        if isinstance(decision, GiveUp) and decision.reason:
+            cause += f" {decision.reason}"
         if error is None:
-            return e.RunEnded("failed", ending.own_exit_status or 1, cause)
+            return e.RunEnded("failed", result.own_exit_status or 1, cause)
         return e.RunEnded("failed", error.exit_status, cause, error.traceback)
 
     def _remember(self) -> None:

@@ -13,7 +13,7 @@ _SAMPLE_SECONDS = 0.25
 _PUBLISH_SECONDS = 10.0
 
 
-class Vitals:
+class Usage:
     def __init__(self, process: psutil.Process, limit_mb: float | None) -> None:
         self._process = process
         self._limit_mb = limit_mb or default_limit_mb()

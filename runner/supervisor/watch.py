@@ -10,30 +10,30 @@ from dataclasses import dataclass, replace
 from macml.callbacks import events as e
 from macml.callbacks.events import Fault, FaultKind
 from macml.runner import machine
+from macml.runner.policy import race
 from macml.runner.policy.diagnosis import Evidence, diagnose
-from macml.runner.policy.ladder import Tolerate, Verdict
-from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS
+from macml.runner.policy.faults import FAULTS
+from macml.runner.policy.ladder import Decision, Tolerate
 from macml.runner.records.protocol import GO_ON, STOP, Activity, Assignment
 from macml.runner.supervisor.attempt_log import AttemptLog
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.process import Output, WorkerProcess
-from macml.runner.supervisor.usage import Vitals
+from macml.runner.supervisor.usage import Usage
 from macml.runner.supervisor.watchdog import Expectations, Watchdog
 
 _TICK_SECONDS = 0.1
 _EXIT_SECONDS = 60.0
 _STANDBY_AFTER_SECONDS = 20.0
-_WEIGHTS_ARE_SOUND = (FaultKind.LEAK, FaultKind.SLOW, FaultKind.OUT_OF_MEMORY)
 
 
 @dataclass(frozen=True)
-class Ending:
+class AttemptResult:
     """Neither finished nor at fault means that it was told to stop."""
 
     finished: bool = False
     fault: Fault | None = None
-    verdict: Verdict | None = None
+    decision: Decision | None = None
     """Set when the fault was judged while the worker still lived."""
     error: e.ErrorRaised | None = None
     last_step: int = 0
@@ -42,10 +42,10 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Referee:
+class RunHooks:
     """What an attempt's watcher asks of the run."""
 
-    judge: Callable[[Fault], Verdict]
+    judge: Callable[[Fault], Decision]
     review_pace: Callable[[], Fault | None]
     prepare_standby: Callable[[], None]
     prepare_for_cpu: Callable[[], None]
@@ -59,23 +59,23 @@ class Watch:
         log: AttemptLog,
         journal: Journal,
         interrupts: Interrupts,
-        referee: Referee,
+        hooks: RunHooks,
     ) -> None:
         self._worker, self._assignment, self._log = worker, assignment, log
-        self._journal, self._interrupts, self._referee = journal, interrupts, referee
+        self._journal, self._interrupts, self._hooks = journal, interrupts, hooks
         self._attempt = journal.story.attempts[-1]
         monitor = assignment.job.settings.monitor
         self._watchdog = Watchdog(monitor.hang_seconds)
-        self._vitals = Vitals(worker.stats, monitor.memory_limit_mb)
+        self._usage = Usage(worker.stats, monitor.memory_limit_mb)
         self._text = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
-        self._ending = Ending()
+        self._result = AttemptResult()
         self._job_ended: e.JobEnded | None = None
         self._imported = self._fitting = self._stop_sent = self._killed = False
         self._cpu_timed: e.DeviceTimed | None = None
         self._must_exit_by = float("inf")
         self._tolerated: set[FaultKind] = set()
 
-    def until_the_end(self) -> Ending:
+    def until_the_end(self) -> AttemptResult:
         self._worker.tell(self._assignment.to_line())
         while not self._killed:
             exited = self._worker.return_code is not None
@@ -83,7 +83,7 @@ class Watch:
             if exited:
                 break
             self._heed_interrupts()
-            self._check_vitals()
+            self._check_usage()
         self._log.add_native(self._worker.read(0).native)
         return self._conclude()
 
@@ -95,7 +95,7 @@ class Watch:
                 self._log.write(data)
                 self._journal.publish(e.Printed(self._text[stream].decode(data), stream))
         if alarm is not None and self._job_ended is None:
-            self._on_fault(Fault(FaultKind.COMMAND_BUFFER, alarm))
+            self._on_fault(alarm)
         for event in output.events:
             if not self._killed:
                 self._on_event(event)
@@ -110,7 +110,7 @@ class Watch:
             case e.DeviceTimed(device="cpu", part="gradients"):
                 self._cpu_timed = event
             case e.DeviceTimed(device="gpu", part="gradients") if self._will_lose_the_race(event.seconds):
-                self._referee.prepare_for_cpu()
+                self._hooks.prepare_for_cpu()
             case e.FaultSeen():
                 self._on_fault(event.fault)
                 self._worker.tell(GO_ON)  # It waits for an answer; any `stop` has gone before.
@@ -118,41 +118,39 @@ class Watch:
                 self._on_steps(event)
             case e.ErrorRaised():
                 self._log.write(event.traceback.encode(), always=True)
-                self._ending = replace(self._ending, error=event)
+                self._result = replace(self._result, error=event)
             case e.JobEnded():
                 self._job_ended = event
 
     def _will_lose_the_race(self, gpu_seconds: float) -> bool:
-        cpu, left = self._cpu_timed, self._attempt.steps_left
-        is_long = left is None or left * gpu_seconds > LONG_RUN_SECONDS
-        return (
-            self._assignment.race and is_long and cpu is not None and gpu_seconds > BEYOND_DOUBT * cpu.seconds
+        cpu = self._cpu_timed.seconds if self._cpu_timed and self._assignment.race else None
+        return race.is_long(self._attempt.steps_left, gpu_seconds) and race.loses_beyond_doubt(
+            gpu_seconds, cpu
         )
 
     def _on_steps(self, event: e.StepsEnded) -> None:
-        if (fault := self._referee.review_pace()) is not None:
+        if (fault := self._hooks.review_pace()) is not None:
             self._on_fault(fault)
         attempt = self._attempt
-        if attempt.first_step_at is not None and event.time - attempt.first_step_at > _STANDBY_AFTER_SECONDS:
-            left = attempt.steps_left
-            if left is None or left * event.seconds / event.count > LONG_RUN_SECONDS:
-                self._referee.prepare_standby()
+        lasted = event.time - (attempt.first_step_at or event.time)
+        if lasted > _STANDBY_AFTER_SECONDS and race.is_long(attempt.steps_left, event.seconds / event.count):
+            self._hooks.prepare_standby()
 
     def _on_fault(self, fault: Fault, *, responsive: bool = True) -> None:
         if fault.step is None:
             fault = replace(fault, step=self._worker.pulse.read().step)
-        save_first = responsive and fault.kind in _WEIGHTS_ARE_SOUND
+        save_first = responsive and FAULTS[fault.kind].weights_are_sound
         if self._stop_sent and save_first:
             return
-        verdict = self._referee.judge(fault)
-        if isinstance(verdict, Tolerate):
+        decision = self._hooks.judge(fault)
+        if isinstance(decision, Tolerate):
             if fault.kind not in self._tolerated:
                 self._tolerated.add(fault.kind)
                 self._journal.publish(
                     e.Notice(f"Step {fault.step:,}: {fault.evidence.rstrip('.')}. Going on.")
                 )
             return
-        self._ending = replace(self._ending, fault=fault, verdict=verdict)
+        self._result = replace(self._result, fault=fault, decision=decision)
         if save_first:
             self._stop()
         else:
@@ -170,26 +168,26 @@ class Watch:
             else:
                 self._kill()
 
-    def _check_vitals(self) -> None:
-        now, beat, vitals = time.monotonic(), self._worker.pulse.read(), self._vitals
-        if (sample := vitals.sample(now, beat.step, training=self._attempt.steps_done > 0)) is not None:
+    def _check_usage(self) -> None:
+        now, beat, usage = time.monotonic(), self._worker.pulse.read(), self._usage
+        if (sample := usage.sample(now, beat.step, training=self._attempt.steps_done > 0)) is not None:
             self._journal.publish(sample)
-        if self._job_ended or self._ending.error:
+        if self._job_ended or self._result.error:
             # Not the event's own time, which counts a closed lid.
             self._must_exit_by = min(self._must_exit_by, now + _EXIT_SECONDS)
             if now > self._must_exit_by:
                 self._kill()
             return
-        self._watchdog.saw(beat, now, cpu_seconds=vitals.cpu_seconds, stopped=vitals.stopped)
+        self._watchdog.saw(beat, now, cpu_seconds=usage.cpu_seconds, stopped=usage.stopped)
         expected = self._expectations()
         if self._killed or not self._watchdog.is_overdue(expected):
             return
-        stacks = self._worker.stacks()
+        tracebacks = self._worker.tracebacks()
         if self._worker.pulse.read().number != beat.number:
             return
-        finding = self._watchdog.judge(stacks, expected)
+        finding = self._watchdog.judge(tracebacks, expected)
         if finding is not None:
-            self._log.write(f"\nThe worker is silent. Its stacks:\n{stacks}\n".encode(), always=True)
+            self._log.write(f"\nThe worker is silent. Its tracebacks:\n{tracebacks}\n".encode(), always=True)
         if isinstance(finding, Fault):
             self._on_fault(finding, responsive=False)
         elif finding is not None:
@@ -211,35 +209,35 @@ class Watch:
         self._killed = True
         self._worker.kill()
 
-    def _conclude(self) -> Ending:
+    def _conclude(self) -> AttemptResult:
         beat = self._worker.pulse.read()
-        ending = replace(self._ending, last_step=beat.step)
+        result = replace(self._result, last_step=beat.step)
         if self._job_ended is not None and self._job_ended.finished:
-            return Ending(finished=True, last_step=beat.step)
-        if ending.fault is not None or self._job_ended is not None or (self._killed and ending.error is None):
-            return ending
-        if ending.error is None and self._interrupts.signal is not None:
-            return ending
+            return AttemptResult(finished=True, last_step=beat.step)
+        if result.fault is not None or self._job_ended is not None or (self._killed and result.error is None):
+            return result
+        if result.error is None and self._interrupts.signal is not None:
+            return result
         status = self._worker.return_code
         if (
-            self._assignment.job.entry == "script"
+            self._assignment.job.kind.owns_its_process
             and self._imported
-            and ending.error is None
+            and result.error is None
             and (status or 0) >= 0
         ):
             if status == 0:
-                return Ending(finished=True, last_step=beat.step)
-            ending = replace(ending, own_exit_status=status)
+                return AttemptResult(finished=True, last_step=beat.step)
+            result = replace(result, own_exit_status=status)
         evidence = Evidence(
             log=self._log.tail,
             device=self._attempt.device,
-            error=ending.error,
+            error=result.error,
             return_code=self._worker.return_code,
             step=beat.step,
             importing=not self._imported and beat.activity is Activity.IMPORTING,
             plugin_in_play=self._worker.early.load_plugin and bool(machine.plugins()),
             at_first_update=self._fitting and self._attempt.steps_done == 0,
-            memory_share=self._vitals.memory_share,
-            memory_was_climbing=self._vitals.memory_was_climbing,
+            memory_share=self._usage.memory_share,
+            memory_was_climbing=self._usage.memory_was_climbing,
         )
-        return replace(ending, fault=diagnose(evidence))
+        return replace(result, fault=diagnose(evidence))

@@ -1,4 +1,4 @@
-"""Decides when a silent worker has hung. Pure: time, pulse and stacks are arguments."""
+"""Decides when a silent worker has hung. Pure: time, pulse and tracebacks are arguments."""
 
 from __future__ import annotations
 
@@ -59,15 +59,15 @@ class Watchdog:
             self._silence += tick
 
     def is_overdue(self, expected: Expectations) -> bool:
-        """Whether the silence is long enough to look at the worker's stacks."""
+        """Whether the silence is long enough to look at the worker's tracebacks."""
         limit = min(self._limit(expected), self._race_limit(expected))
         return self._silence > max(limit, self._next_look)
 
-    def judge(self, stacks: str, expected: Expectations) -> Fault | Notice | None:
+    def judge(self, tracebacks: str, expected: Expectations) -> Fault | Notice | None:
         self._next_look = self._silence * 1.25
         activity, silence = self._beat.activity, duration(self._silence)
-        innermost = _innermost_of_main_thread(stacks)
-        waits_for_input = bool(_INPUT_FRAME.search(stacks) or _ITERATOR_FRAME.search(innermost))
+        innermost = _innermost_of_main_thread(tracebacks)
+        waits_for_input = bool(_INPUT_FRAME.search(tracebacks) or _ITERATOR_FRAME.search(innermost))
         in_tensorflow = bool(_NATIVE_CALL.search(innermost)) and not waits_for_input
         if self._silence > self._race_limit(expected) and in_tensorflow:
             cpu = duration(expected.racing_against or 0.0)
@@ -112,7 +112,7 @@ class Watchdog:
         return _RACE_SECONDS + _RACE_STEPS * expected.racing_against + 3 * expected.warm_up_seconds
 
 
-def _innermost_of_main_thread(stacks: str) -> str:
+def _innermost_of_main_thread(tracebacks: str) -> str:
     """faulthandler lists the main thread last, and each thread's innermost frame first."""
-    frames = stacks.strip().rpartition("(most recent call first):\n")[2]
+    frames = tracebacks.strip().rpartition("(most recent call first):\n")[2]
     return frames.partition("\n")[0]

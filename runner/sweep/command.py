@@ -19,6 +19,7 @@ from macml.runner import launch, machine
 from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_job import check_unused
+from macml.runner.records import file_names
 from macml.runner.records.job import rebased
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.run_folder import locked
@@ -50,7 +51,7 @@ def start(hydra: Hydra, flags: dict[str, str | None], overrides: list[str], conf
             return _drive(hydra, config, sweep, folder, [])
     except BadInput:
         if made and not holds_a_sweep(folder):
-            for name in ("multirun.yaml", ".lock"):
+            for name in (file_names.MULTIRUN, file_names.LOCK):
                 (folder / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 for path in made:

@@ -24,6 +24,7 @@ from omegaconf import DictConfig
 
 from macml.runner.errors import BadInput
 from macml.runner.jobs.config_job import family_of
+from macml.runner.records import file_names
 from macml.runner.records.run_folder import store_job, stored_job
 from macml.runner.records.sweep_folder import stop_marker
 from macml.runner.sweep.trial import interrupted_when, run_trial, share_threads
@@ -88,7 +89,7 @@ def _gather(future: Any, folder: Path) -> None:
         print(f"Trial {folder.name} did not run on the cluster: {error}", flush=True)
         return
     if packed:
-        shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        shutil.rmtree(folder / file_names.CHECKPOINTS, ignore_errors=True)
         _unpack(packed, folder)
     future.release()
 
@@ -103,7 +104,7 @@ def _run_there(packed: bytes, stop_name: str) -> bytes | None:
     with tempfile.TemporaryDirectory(prefix="macml-trial-") as scratch:
         folder = Path(scratch)
         _unpack(packed, folder)
-        sent = (folder / "job.json").read_bytes()
+        sent = (folder / file_names.JOB).read_bytes()
         job = stored_job(folder).moved_to(str(Path.cwd()))
         if family_of(job.arguments) != job.traits["family"]:
             raise BadInput(
@@ -115,7 +116,7 @@ def _run_there(packed: bytes, stop_name: str) -> bytes | None:
         store_job(folder, replace(job, settings=replace(job.settings, mlflow=mlflow)))
         with interrupted_when(stop.is_set) as interrupts:
             run_trial(folder, interrupts)
-        (folder / "job.json").write_bytes(sent)
+        (folder / file_names.JOB).write_bytes(sent)
         return _packed(folder)
 
 
@@ -123,7 +124,7 @@ def _packed(folder: Path) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         # The driver follows the events, so they arrive after all that they speak of.
-        for path in sorted(folder.iterdir(), key=lambda path: path.name == "events.jsonl"):
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == file_names.EVENTS):
             archive.add(path, path.name)
     return buffer.getvalue()
 

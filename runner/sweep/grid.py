@@ -20,6 +20,7 @@ from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose
 from macml.runner.jobs.config_checks import swept_folds
 from macml.runner.jobs.config_job import job_from_config
+from macml.runner.records import file_names
 from macml.runner.records.job import SETTINGS, SWEEP_TAG, Job
 from macml.runner.records.ranking import Sweep, Trial, label
 from macml.runner.records.run_folder import store_job, stored_job
@@ -120,9 +121,9 @@ class Grid:
         varied = sweep.varied
         for new in planned:
             folder = self._folder / new.trial.folder
-            (folder / ".hydra").mkdir(parents=True, exist_ok=True)
+            (folder / file_names.HYDRA).mkdir(parents=True, exist_ok=True)
             for name, value in (("overrides.yaml", new.overrides), ("config.yaml", new.job.arguments)):
-                (folder / ".hydra" / name).write_text(
+                (folder / file_names.HYDRA / name).write_text(
                     yaml.safe_dump(value, sort_keys=False), encoding="utf-8"
                 )
             mlflow = replace(sweep.mlflow, run_name=label(new.trial, varied))

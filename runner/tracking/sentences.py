@@ -8,26 +8,13 @@ from collections import Counter
 from collections.abc import Mapping
 
 from macml.callbacks.events import Fault, FaultKind, PlanChanged
+from macml.runner.policy.faults import FAULTS, HOW_TO_REPORT
 from macml.runner.policy.pace import duration
 from macml.runner.policy.plan import name_of
 from macml.runner.policy.remedy_text import announce
 from macml.runner.records.ranking import Candidate, Ranking, Sweep
 from macml.runner.records.story import Story
 
-_HEADLINES = {
-    FaultKind.XLA_UNSUPPORTED: "the device cannot run XLA",
-    FaultKind.OPTIMIZER: "the optimizer's update failed on the GPU",
-    FaultKind.MISSING_KERNEL: "the GPU has no kernel for an op",
-    FaultKind.COLOCATION: "an op cannot be placed on the GPU with its variables",
-    FaultKind.SPURIOUS_SHAPE: "the GPU raised a shape error",
-    FaultKind.NATIVE_CRASH: "the worker crashed",
-    FaultKind.COMMAND_BUFFER: "Metal reported a failed command buffer, so the latest weights cannot be trusted",
-    FaultKind.LEAK: "memory is leaking",
-    FaultKind.OUT_OF_MEMORY: "memory ran out",
-    FaultKind.WRONG_RESULT: "the GPU's numbers are wrong",
-    FaultKind.PLUGIN_LOAD: "the GPU plugin cannot be loaded",
-    FaultKind.UNKNOWN: "an op failed on the GPU",
-}
 _LONGEST_QUOTE = 180
 _CLUTTER = re.compile(
     r"^the worker was ended by |^\(\d\) [A-Z_]+: |^\w+Error: | \[Op:.*|: NOT_FOUND: .*|\S*/(?=\S+[:,])"
@@ -40,22 +27,27 @@ def steps(count: int) -> str:
 
 def fault_sentence(fault: Fault) -> str:
     evidence = " ".join(fault.evidence.split()).rstrip(".")
-    headline = None if fault.diverged else _HEADLINES.get(fault.kind)
+    headline = None if fault.diverged else FAULTS[fault.kind].headline
     if headline is None:
         what = evidence
-    elif fault.op and fault.kind in (FaultKind.MISSING_KERNEL, FaultKind.COLOCATION):
+    elif fault.op and FAULTS[fault.kind].names_an_op:
         what = f"{headline} ({' in '.join((fault.op, *fault.layers[:1]))})"
     else:
         what = (
             f"{headline} ({textwrap.shorten(_CLUTTER.sub('', evidence), _LONGEST_QUOTE, placeholder=' …')})"
         )
-    return f"Step {fault.step:,}: {what}." if fault.step else f"{capitalised(what)}."
+    sentence = f"Step {fault.step:,}: {what}." if fault.step else f"{capitalised(what)}."
+    return sentence + f" The traceback is in the attempt's log. {HOW_TO_REPORT}" * (
+        fault.kind is FaultKind.INTERNAL
+    )
 
 
 def remedy_sentence(change: PlanChanged) -> str:
     going_on = f"continuing from step {change.from_step:,}" if change.from_step else "starting from step 0"
-    if not change.remedies:
+    if change.taken_back == ("cpu",):
         return f"Moving back to the GPU, and {going_on}."
+    if not change.remedies:
+        return f"Taking back {' and '.join(dict.fromkeys(map(name_of, change.taken_back)))}, and {going_on}."
     undone = "".join(f"{name_of(remedy)} did not help and is taken back. " for remedy in change.taken_back)
     return f"{undone}{announce(change.remedies[0])}, and {going_on}."
 

@@ -1,4 +1,4 @@
-"""Turns the exception that ended a job into an event, with a traceback of the user's own code."""
+"""Turns the exception that ended a job into an event, with the user's frames or, if it is ours, with all."""
 
 from __future__ import annotations
 
@@ -8,16 +8,13 @@ import sys
 import sysconfig
 import traceback
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import macml.callbacks
-import macml.runner
-from macml.callbacks.events import ErrorRaised
+from macml.callbacks.events import ErrorRaised, Fault, FaultKind
 from macml.runner.errors import BadInput
+from macml.runner.worker.ownership import OURS, our_files, patch_among
 
-_OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (macml.runner, macml.callbacks))
-_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<", *_OURS)
+_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<", *OURS)
 _FRAME_IN_MESSAGE = re.compile(
     r'^ +File "([^"]*)", line \d+, in .*\n(?: {4,}(?!File ")\S.*\n)?\n?', re.MULTILINE
 )
@@ -41,8 +38,9 @@ def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaise
             "python", f"the job's own code called sys.exit({error.code!r})", exit_status=status % 256
         )
     message = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
-    if importing:
-        return ErrorRaised("import", message, "".join(traceback.format_exception(error)))
+    whole, ours = "".join(traceback.format_exception(error)), our_files(error)
+    if importing and not (ours and "tensorflow" in sys.modules):
+        return ErrorRaised("import", message, whole)
     shown = _users_traceback(error)
     if isinstance(error, (sys.modules["tensorflow"].errors.OpError, MemoryError)):
         from macml.callbacks.blame import alike, locate
@@ -52,6 +50,10 @@ def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaise
             # What fails in one layer fails in its like, and finding that out costs an attempt for each.
             place = replace(place, layers=alike(model, place.layers))
         return ErrorRaised("op", message, shown, located=place)
+    if ours:
+        return ErrorRaised(
+            "internal", message, whole, located=Fault(FaultKind.INTERNAL, patch=patch_among(ours))
+        )
     return ErrorRaised("python", message, shown)
 
 
@@ -60,7 +62,7 @@ def _users_traceback(error: BaseException) -> str:
     link: traceback.TracebackException | None = report
     while link is not None:
         link.stack[:] = [
-            frame for frame in link.stack if not frame.filename.startswith((*_OURS, "<frozen", "<string"))
+            frame for frame in link.stack if not frame.filename.startswith((*OURS, "<frozen", "<string"))
         ]
         link = link.__cause__ or link.__context__
     # A graph error quotes every frame that built the node. The user's are the ones worth reading.

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TextIO
 
 from macml.callbacks.events import JobEnded
+from macml.runner.records.notices import send_notices_to
 from macml.runner.records.protocol import Activity, Assignment
 from macml.runner.worker.failure import describe
 from macml.runner.worker.link import Link, PipeLink, Stop
@@ -20,12 +21,12 @@ from macml.runner.worker.tuning.quick_import import import_keras
 
 
 def main() -> None:
-    load_plugin, orders, events, stderr, pulse, stacks = map(int, sys.argv[1:])
-    for descriptor in (orders, events, stderr, pulse, stacks):
+    load_plugin, orders, events, stderr, pulse, tracebacks = map(int, sys.argv[1:])
+    for descriptor in (orders, events, stderr, pulse, tracebacks):
         os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR2, file=stacks)
+    faulthandler.register(signal.SIGUSR2, file=tracebacks)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGUSR2})
     link = PipeLink(orders, events, pulse)
 
@@ -52,6 +53,7 @@ def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignm
         )  # A standby has time to spare, and a restart has none.
         assignment = take_assignment()
         guard = Guard(link, assignment)
+        send_notices_to(link.send)
         guard.apply_plan()
         link.pulse.beat(Activity.USER_CODE)
         os.chdir(assignment.job.directory)

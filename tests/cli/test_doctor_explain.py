@@ -6,10 +6,8 @@ import textwrap
 import pytest
 
 from harness import command
-from macml.callbacks.events import FaultKind
 from macml.runner import BadInput
 from macml.runner.cli import doctor
-from macml.runner.policy.advice import ADVICE
 
 LOG = """\
 2025-01-02 10:00:01.1: I registry.cc:114] Plugin optimizer for device_type GPU is enabled.
@@ -57,10 +55,6 @@ def test_a_log_reads_the_same_however_it_was_pasted(explain, paste, encoding):
 @pytest.mark.parametrize("text", ["", "Epoch 3/9\nloss: 0.31", "\x00\xff" * 100])
 def test_it_says_when_it_does_not_know(explain, text):
     assert (explain(text)["kind"], explain(text)["remedies"]) == ("unknown", [])
-
-
-def test_every_kind_has_advice():
-    assert set(ADVICE) == set(FaultKind)
 
 
 def test_a_missing_log_is_named():

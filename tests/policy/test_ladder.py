@@ -7,29 +7,30 @@ from hypothesis import strategies as st
 from macml.callbacks.events import Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy.advice import remedies_for
+from macml.runner.policy.faults import FAULTS
 from macml.runner.policy.history import Attempt, Rules
 from macml.runner.policy.ladder import Continue, GiveUp, Tolerate, next_plan
 from macml.runner.policy.plan import Plan
-from macml.runner.policy.remedies import LADDER, REMEDIES
+from macml.runner.policy.remedies import REMEDIES
 
 GPU, DEFAULTS = Plan(), Rules()
 PAID = {"steps_kept": 1000, "seconds_per_step": 1.0, "seconds": 1010.0}
 
 
 def climb(faults, plan=GPU, rules=DEFAULTS, **facts):
-    """The verdicts on a series of faults, up to the first that does not continue."""
-    history, verdicts, remedy = (), [], None
+    """The decisions on a series of faults, up to the first that does not continue."""
+    history, decisions, remedy = (), [], None
     for fault in faults:
         history += (Attempt(plan, fault, remedy, **{"batch_size": 32, **facts}),)
-        verdicts.append(verdict := next_plan(history, rules))
-        if not isinstance(verdict, Continue):
+        decisions.append(decision := next_plan(history, rules))
+        if not isinstance(decision, Continue):
             break
-        plan, remedy = verdict.plan, verdict.remedy
-    return verdicts
+        plan, remedy = decision.plan, decision.remedy
+    return decisions
 
 
-def remedies(verdicts):
-    return [verdict.remedy for verdict in verdicts if isinstance(verdict, Continue)]
+def remedies(decisions):
+    return [decision.remedy for decision in decisions if isinstance(decision, Continue)]
 
 
 def until_cpu(fault, **facts):
@@ -38,15 +39,15 @@ def until_cpu(fault, **facts):
 
 
 def test_every_kind_has_a_row():
-    assert set(LADDER) == set(Kind)
+    assert set(FAULTS) == set(Kind)
 
 
 @pytest.mark.parametrize("rules", [Rules(), Rules(allow_cpu=False), Rules(enabled=False)])
 @pytest.mark.parametrize("kind", Kind)
 def test_a_fault_that_never_heals_ends_in_giving_up(kind, rules):
-    verdicts = climb([Fault(kind, layers=("dense",))] * 50, rules=rules)
-    assert isinstance(verdicts[-1], GiveUp)
-    assert rules.allow_cpu or "cpu" not in remedies(verdicts)
+    decisions = climb([Fault(kind, layers=("dense",))] * 50, rules=rules)
+    assert isinstance(decisions[-1], GiveUp)
+    assert rules.allow_cpu or "cpu" not in remedies(decisions)
 
 
 @given(
@@ -77,6 +78,8 @@ def test_any_cycle_of_faults_without_progress_ends(faults):
         (Fault(Kind.WRONG_RESULT, diverged=True), {}, []),
         (Fault(Kind.SLOW, in_update=True), {}, ["legacy_optimizer"]),
         (Fault(Kind.PLUGIN_LOAD), {}, []),
+        (Fault(Kind.INTERNAL), {}, []),
+        (Fault(Kind.INTERNAL, patch="tuning.bursts"), {}, ["tuning_off"]),
     ],
 )
 def test_the_rungs_come_in_order_and_end_on_the_cpu(fault, facts, expected):
@@ -106,16 +109,16 @@ def test_on_the_last_rung_a_guess_only_warns(kind):
 
 
 def test_a_limit_that_the_user_set_holds_on_the_cpu_too():
-    verdicts = climb([Fault(Kind.LEAK)], Plan("cpu"), Rules(memory_limit_set=True), alive=True, **PAID)
-    assert remedies(verdicts) == ["recycle"]
+    decisions = climb([Fault(Kind.LEAK)], Plan("cpu"), Rules(memory_limit_set=True), alive=True, **PAID)
+    assert remedies(decisions) == ["recycle"]
 
 
 @pytest.mark.parametrize(("cpu_pace", "second"), [(0.5, "cpu"), (0.9, "recycle"), (None, "recycle")])
 def test_recycling_goes_on_while_it_beats_the_cpu(cpu_pace, second):
-    verdicts = climb(
+    decisions = climb(
         [Fault(Kind.LEAK)] * 2, alive=True, cpu_seconds_per_step=cpu_pace, steps_left=9999, **PAID
     )
-    assert remedies(verdicts) == ["recycle", second]
+    assert remedies(decisions) == ["recycle", second]
 
 
 def test_a_move_that_made_things_slower_is_undone_and_not_made_again():
@@ -131,14 +134,20 @@ def test_a_slow_run_stays_if_it_is_nearly_done_or_the_cpu_is_slower_still():
 
 
 def test_giving_up_says_what_would_have_helped():
-    verdict = climb(
+    decision = climb(
         [Fault(Kind.OUT_OF_MEMORY)], rules=Rules(allow_cpu=False), unfit_remedies={"micro_batch": "BN."}
     )
-    assert "BN." in verdict[0].reason
-    assert "device=auto" in verdict[0].reason
+    assert "BN." in decision[0].reason
+    assert "device=auto" in decision[0].reason
 
 
 def test_every_rung_offers_a_remedy_of_the_table_and_every_remedy_has_a_rung():
-    facts = {"layers": ("a",), "recurrent": True, "made_by_arithmetic_pass": True}
+    facts = {"layers": ("a",), "recurrent": True, "made_by_arithmetic_pass": True, "patch": "tuning.bursts"}
     offered = {remedy for kind in Kind for remedy in remedies_for(Fault(kind, **facts))}
     assert offered == set(REMEDIES)
+
+
+def test_a_remedy_whose_own_code_fails_is_taken_back_and_not_offered_again():
+    ours, theirs = Fault(Kind.INTERNAL, patch="remedies.fused_updates"), Fault(Kind.OPTIMIZER)
+    plans = [decision.plan for decision in climb([theirs, ours, theirs])]
+    assert plans == [Plan("gpu", ("legacy_optimizer",)), GPU, Plan("cpu", ("cpu",))]

@@ -44,7 +44,7 @@ def test_a_lasting_crash_sends_only_that_model_to_the_cpu(supervise):
 )
 def test_what_proves_nothing_is_not_remembered(supervise, scripts):
     assert supervise(*scripts).faults
-    assert remembered.lessons() == []
+    assert remembered.unexpired() == []
 
 
 def test_an_upgrade_forgets(supervise, monkeypatch):
@@ -59,7 +59,7 @@ def test_a_timing_verdict_expires_in_a_week(supervise, monkeypatch):
     now = time.time()
     for days, kept in ((6, ["cpu"]), (8, [])):
         monkeypatch.setattr(time, "time", lambda days=days: now + days * 86400)
-        assert [lesson.remedy for lesson in remembered.lessons()] == kept
+        assert [lesson.remedy for lesson in remembered.unexpired()] == kept
 
 
 def learn(optimizer):
@@ -71,13 +71,13 @@ def learn(optimizer):
 def test_concurrent_runs_lose_no_lesson():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(learn, map(str, range(24))))
-    assert len(remembered.lessons()) == 24
+    assert len(remembered.unexpired()) == 24
 
 
 def test_a_damaged_store_starts_afresh_and_a_later_one_is_left_alone():
     remembered.store_path().write_text("{ torn")
     learn("Adam")
-    assert len(remembered.lessons()) == 1
+    assert len(remembered.unexpired()) == 1
     later = json.dumps({"format": 2})
     remembered.store_path().write_text(later)
     learn("Adam")
@@ -86,9 +86,9 @@ def test_a_damaged_store_starts_afresh_and_a_later_one_is_left_alone():
 
 def test_a_cure_is_kept_although_another_fault_then_ends_on_the_cpu(supervise):
     supervise("see('optimizer', in_update=True)", "steps(5); see('unknown')", "steps(5)")
-    assert [lesson.remedy for lesson in remembered.lessons()] == ["legacy_optimizer"]
+    assert [lesson.remedy for lesson in remembered.unexpired()] == ["legacy_optimizer"]
 
 
 def test_two_crashes_at_unrelated_steps_do_not_ban_the_gpu(supervise):
     run = supervise(CRASH, "steps(40); os.abort()", "steps(5)")
-    assert (run.final_plan[0], remembered.lessons()) == ("cpu", [])
+    assert (run.final_plan[0], remembered.unexpired()) == ("cpu", [])

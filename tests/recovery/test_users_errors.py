@@ -27,7 +27,7 @@ def test_a_real_shape_error_comes_again_on_the_cpu(tmp_path):
     assert "Incompatible shapes" in sentence
     assert "hostile_models.py" in traceback
     assert "Incompatible shapes" in "".join(traceback.strip().splitlines()[-2:])
-    assert remembered.lessons() == []
+    assert remembered.unexpired() == []
 
 
 def test_a_loss_that_goes_nan_on_the_cpu_too_fails_with_its_step(tmp_path):

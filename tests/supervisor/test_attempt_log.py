@@ -18,7 +18,10 @@ def test_a_million_harmless_lines_fold_into_one(tmp_path):
 def test_an_alarm_is_seen_across_a_torn_read(tmp_path):
     log = AttemptLog(tmp_path / "log")
     assert log.add_native(b"Error: command buffer exi") is None
-    assert log.add_native(b"ted with error status.\n") == "Error: command buffer exited with error status."
+    assert (
+        log.add_native(b"ted with error status.\n").evidence
+        == "Error: command buffer exited with error status."
+    )
     log.close()
 
 

@@ -12,13 +12,13 @@ QUICK = Expectations(seconds_per_step=0.01)
 
 
 def first_finding(
-    activity, stacks=ON_DEVICE, expected=QUICK, *, limit=None, tick=1, busy=False, stopped=False
+    activity, tracebacks=ON_DEVICE, expected=QUICK, *, limit=None, tick=1, busy=False, stopped=False
 ):
     """The second at which an unbroken silence is first remarked on, and the remark."""
     watchdog = Watchdog(limit)
     for now in range(0, 20_000, tick):
         watchdog.saw(Beat(1, activity, 40), now, cpu_seconds=now * busy, stopped=stopped)
-        if watchdog.is_overdue(expected) and (finding := watchdog.judge(stacks, expected)):
+        if watchdog.is_overdue(expected) and (finding := watchdog.judge(tracebacks, expected)):
             return now, "notice" if isinstance(finding, Notice) else finding.kind
     return None
 

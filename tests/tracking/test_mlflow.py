@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from macml.runner.tracking.mlflow import thread
+from macml.runner.tracking.mlflow import background
 
 ON = {"mlflow": {"enabled": True}}
 CRASH_THEN_FINISH = ("steps(25); save(); steps(10); os.abort()", "steps(15)")
@@ -28,7 +28,7 @@ def test_a_store_that_was_down_is_caught_up_later_and_a_replay_adds_nothing(supe
 
 
 def test_a_store_that_never_answers_holds_up_nothing(supervise, monkeypatch):
-    monkeypatch.setattr(thread, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(background, "_PATIENCE_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         run = supervise("steps(30)", mlflow={"tracking_uri": f"http://127.0.0.1:{silent.getsockname()[1]}"})
     assert (run.exit_status, run.summary["steps"]) == (0, 30)
@@ -65,3 +65,18 @@ def test_secrets_stay_out_and_odd_names_get_in(supervise, monkeypatch, tmp_path)
     assert [
         secret for secret in (b"from-the-environment", b"from-the-config", b"in-a-uri") if secret in stored
     ] == []
+
+
+@pytest.mark.parametrize(("version", "is_followed"), [(None, True), ("3.99.0", False)])
+def test_a_moved_store_is_mended_only_in_tables_that_we_know(
+    tmp_path, monkeypatch, capsys, version, is_followed
+):
+    from macml.runner.tracking.mlflow import store
+
+    store.open_experiment(f"sqlite:///{tmp_path}/old/mlflow.db", "macml")
+    (tmp_path / "old" / "mlruns" / "macml").mkdir(parents=True)
+    (tmp_path / "old").rename(tmp_path / "new")
+    monkeypatch.setattr(store.mlflow, "__version__", version or store.mlflow.__version__)
+    client, experiment = store.open_experiment(f"sqlite:///{tmp_path}/new/mlflow.db", "macml")
+    assert ("/new/" in client.get_experiment(experiment).artifact_location) == is_followed
+    assert ("This project has moved" in capsys.readouterr().err) != is_followed

@@ -33,12 +33,10 @@ def as_batches(
     shuffle: bool = True,
     seed: int = 0,
     steps: int | None = None,
-    any_shape: bool = False,
 ) -> Batches:
     """Arrays or nests of them, a tf.data.Dataset, a PyDataset or Sequence, a generator, or its function.
 
-    As in Keras 3, an axis that is fixed in a generator's first batches must stay so. `any_shape` frees every
-    axis, as Keras 2 does.
+    As in Keras 3, an axis that is fixed in a generator's first batches must stay so.
     """
     if not is_stream(x):
         return _from_arrays(
@@ -57,18 +55,18 @@ def as_batches(
         if steps in (None, count):
             return DatasetBatches(x)
         spec = x.element_spec if isinstance(x.element_spec, tuple) else (x.element_spec,)
-        return IteratedBatches(lambda: iter(x), steps, any_shape, spec)
+        return IteratedBatches(lambda: iter(x), steps, spec)
     if isinstance(x, keras.utils.Sequence):
         length = len(x) if hasattr(x, "__len__") else None
         length = getattr(x, "num_batches", None) if length is None else length
         if length is not None:
-            return IndexedBatches(x, length, steps, shuffle, seed, any_shape)
+            return IndexedBatches(x, length, steps, shuffle, seed)
         if steps is None:
             raise BadInput(
                 "The PyDataset is endless, so give the steps of an epoch (data.steps in a config)."
             )
-        return IteratedBatches(lambda: map(x.__getitem__, itertools.count()), steps, any_shape)
-    return IteratedBatches(x, steps, any_shape)
+        return IteratedBatches(lambda: map(x.__getitem__, itertools.count()), steps)
+    return IteratedBatches(x, steps)
 
 
 class _SparseRows:

@@ -50,7 +50,7 @@ def as_arrays(nest: Any, copy: bool = True) -> Any:
     return array.astype(tf.keras.backend.floatx()) if array.dtype == np.float64 else array
 
 
-def _spec(batches: list[Batch], any_shape: bool) -> Any:
+def _spec(batches: list[Batch]) -> Any:
     def common(*arrays: Any) -> tf.TypeSpec:
         if not isinstance(arrays[0], np.ndarray):
             return tf.type_spec_from_value(arrays[0])._unbatch()._batch(None)
@@ -59,7 +59,7 @@ def _spec(batches: list[Batch], any_shape: bool) -> Any:
                 f"Each part of a batch needs a batch axis and one rank, not {[a.shape for a in arrays]}."
             )
         axes = zip(*(array.shape for array in arrays), strict=True)
-        sizes = [seen[0] if len(set(seen)) == 1 and not any_shape else None for seen in axes]
+        sizes = [seen[0] if len(set(seen)) == 1 else None for seen in axes]
         return tf.TensorSpec([None, *sizes[1:]], tf.string if arrays[0].dtype == object else arrays[0].dtype)
 
     if not batches:
@@ -133,9 +133,9 @@ class _FromPython(Batches):
     exact = False
     examples = None
 
-    def _learn(self, first: list[Batch], spec: Any, any_shape: bool) -> None:
-        self._spec = _spec(first, any_shape) if spec is None else spec
-        self.varying_shapes = _varies(_spec(first, False) if spec is None else spec)
+    def _learn(self, first: list[Batch], spec: Any) -> None:
+        self._spec = _spec(first) if spec is None else spec
+        self.varying_shapes = _varies(self._spec)
         self.batch_size = _size(first[0])
 
     def _serve(self, produce: Callable[[], Iterator[Batch]], start: int) -> tf.data.Dataset:
@@ -162,13 +162,11 @@ class _FromPython(Batches):
 class IndexedBatches(_FromPython):
     """A PyDataset or Sequence. Its batches can be reached directly, so nothing is read to be skipped."""
 
-    def __init__(
-        self, source: Any, count: int, steps: int | None, shuffle: bool, seed: int, any_shape: bool
-    ) -> None:
+    def __init__(self, source: Any, count: int, steps: int | None, shuffle: bool, seed: int) -> None:
         self._source, self._count, self._shuffle, self._seed = source, count, shuffle, seed
         self.steps, self._epochs_ended = min(count, steps or count), 0
         spread = np.linspace(0, count - 1, min(count, PEEKED)).astype(int)
-        self._learn([as_batch(source[int(index)]) for index in spread], None, any_shape)
+        self._learn([as_batch(source[int(index)]) for index in spread], None)
 
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
         def produce() -> Iterator[Batch]:
@@ -198,7 +196,7 @@ class IndexedBatches(_FromPython):
 class IteratedBatches(_FromPython):
     """An iterator, or a function that makes one. With `steps`, each epoch goes on where the last one ended."""
 
-    def __init__(self, source: Any, steps: int | None, any_shape: bool, spec: Any = None) -> None:
+    def __init__(self, source: Any, steps: int | None, spec: Any = None) -> None:
         self._reopen = source if callable(source) else None
         self._iterator = iter(source() if callable(source) else source)
         self.steps, self._position = steps, 0
@@ -206,7 +204,7 @@ class IteratedBatches(_FromPython):
         self._ahead = deque(self._first)
         if not self._first:
             raise BadInput("The data yields no batches.")
-        self._learn(self._first, spec and lists_as_tuples(spec), any_shape)
+        self._learn(self._first, spec and lists_as_tuples(spec))
 
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
         def produce() -> Iterator[Batch]:

@@ -15,9 +15,9 @@ from typing import IO, Any
 
 from filelock import FileLock
 
-from macml.runner.data.source import tell
 from macml.runner.errors import BadInput
 from macml.runner.records.files import cache_home
+from macml.runner.records.notices import tell
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 MAX_FILES = 2_000_000

@@ -11,8 +11,8 @@ import numpy as np
 from macml.configs.spelling import suggestion
 from macml.runner.data.disk.archives import is_archive, is_stray, unpack
 from macml.runner.data.disk.image_files import find_files
-from macml.runner.data.source import tell
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 PART_NAMES = {
     "train": ("train", "training"),

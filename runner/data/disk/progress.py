@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import sys
 import time
-
-from macml.runner.data.source import tell
 
 QUIET_SECONDS = 2.0
 WIDTH = 20
@@ -23,4 +22,4 @@ class Progress:
         share = min(1.0, self._done / self._total) if self._total else 0.0
         if int(share * 10) > self._tenths and time.monotonic() - self._spoke > QUIET_SECONDS:
             self._tenths, self._spoke = int(share * 10), time.monotonic()
-            tell(f"{self._label} [{'#' * int(share * WIDTH):<{WIDTH}}] {share:.0%}")
+            print(f"{self._label} [{'#' * int(share * WIDTH):<{WIDTH}}] {share:.0%}", file=sys.stderr)

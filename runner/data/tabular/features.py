@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from macml.configs.data_types import Table
-from macml.runner.data.source import tell
 from macml.runner.data.tabular.cells import Cells, as_spoken
 from macml.runner.data.tabular.table_file import find_column
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 DAY = 86_400
 CYCLES = (DAY, 7 * DAY, 365.2425 * DAY)

@@ -12,11 +12,11 @@ import pandas as pd
 
 from macml.configs.data_types import Tabular
 from macml.runner.data import tasks
-from macml.runner.data.source import tell
 from macml.runner.data.splits import Population
 from macml.runner.data.tabular.cells import Cells, as_spoken, as_text
 from macml.runner.data.tabular.table_file import Dialect, TableFile, find_column
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 
 @dataclass(frozen=True)

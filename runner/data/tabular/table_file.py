@@ -19,8 +19,8 @@ from typing import IO, Any
 import pandas as pd
 
 from macml.configs.spelling import suggestion
-from macml.runner.data.source import tell
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 DELIMITERS = "\t;|,"
 CHUNK_ROWS = 4096

@@ -12,7 +12,6 @@ from macml.runner.tracking.secrets import without_login
 _SQLITE = "sqlite:///"
 _UI_PORT = 5001  # macOS's AirPlay Receiver holds MLflow's own 5000.
 _LOCAL_UI = f"http://127.0.0.1:{_UI_PORT}"
-NO_ANSWER = "the store did not answer in time"
 LONGEST_VALUE = 5000
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from macml.callbacks.events import Tracked
+from macml.runner.records import file_names
 from macml.runner.records.job import SWEEP_TAG, Job
 from macml.runner.records.story import Story
 from macml.runner.tracking.curves import Point
@@ -81,12 +82,12 @@ class MlflowRun:
     def close(self) -> None:
         story = self._story
         try:
-            if self._job.entry == "script":
+            if self._job.kind.owns_its_process:
                 store.end_orphaned_runs(self._client, script_has_ended=True)
             self._send_dataset()
             self._send_artifacts()
             if story.status == "finished" and story.exported is not None:
-                log_model(self._client, self.tracked, self._folder / "model.keras", story)
+                log_model(self._client, self.tracked, self._folder / file_names.MODEL, story)
         finally:
             ended = int(story.ended.time * 1000) if story.ended else None
             self._client.set_terminated(self._id, STATUSES[story.status], ended)
@@ -105,8 +106,13 @@ class MlflowRun:
             staged = Path(scratch)
             config = self._secrets.hide(self._job.arguments)
             (staged / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
-            (staged / "logs").mkdir()
-            for pattern in ("summary.json", "inputs.json", "report.html", "logs/*.log"):
+            (staged / file_names.LOGS).mkdir()
+            for pattern in (
+                file_names.SUMMARY,
+                file_names.INPUTS,
+                file_names.REPORT,
+                f"{file_names.LOGS}/*.log",
+            ):
                 for path in self._folder.glob(pattern):
                     text = self._secrets.hide(path.read_text(encoding="utf-8", errors="replace"))
                     (staged / path.relative_to(self._folder)).write_text(text, encoding="utf-8")

@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlparse
 
 import filelock
 
+from macml.runner.records.notices import tell
 from macml.runner.tracking.mlflow.locations import sqlite_file
 from macml.runner.tracking.mlflow.owners import SCRIPT_TAG, SUPERVISOR_TAG, is_gone, this_process
 
@@ -32,6 +33,8 @@ warnings.filterwarnings("ignore", module=r"(mlflow|sqlalchemy)\b")
 
 STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "running": "KILLED"}
 _KEY_TAG = "macml.key"
+_TESTED_TABLES = ("3.18.",)
+"""The releases of MLflow whose tables we have seen. Only into these do we write SQL."""
 _ARTIFACT_COLUMNS = {
     "experiments": "artifact_location",
     "runs": "artifact_uri",
@@ -67,14 +70,22 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
 def _follow_a_move(database: Path, recorded: str, artifacts: Path) -> None:
     """MLflow stores absolute paths and has no call to change them, so a moved project loses its artifacts."""
     old = Path(unquote(urlparse(recorded).path))
-    if recorded.startswith("file:") and old.parts[-2:] == artifacts.parts[-2:] and not old.exists():
-        with contextlib.closing(sqlite3.connect(database, timeout=30)) as store, store:
-            for table, column in _ARTIFACT_COLUMNS.items() if artifacts.exists() else ():
-                store.execute(
-                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
-                    {"old": recorded, "new": artifacts.as_uri()},
-                )
+    has_moved = recorded.startswith("file:") and old.parts[-2:] == artifacts.parts[-2:] and not old.exists()
+    if not (has_moved and artifacts.exists()):
+        return
+    if not mlflow.__version__.startswith(_TESTED_TABLES):
+        tell(
+            f"This project has moved, and MLflow {mlflow.__version__} still looks for its artifacts in {old}. "
+            f"Make that a link to {artifacts}, or log each run to a new store with macml-train log=RUN_DIR."
+        )
+        return
+    with contextlib.closing(sqlite3.connect(database, timeout=30)) as store, store:
+        for table, column in _ARTIFACT_COLUMNS.items():
+            store.execute(
+                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                {"old": recorded, "new": artifacts.as_uri()},
+            )
 
 
 def find_run(client: Any, experiment_id: str, key: str) -> Any:

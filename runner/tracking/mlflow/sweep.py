@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from macml.callbacks.events import Tracked
+from macml.runner.records import file_names
 from macml.runner.records.job import SWEEP_TAG
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.tracking import sentences
-from macml.runner.tracking.mlflow.locations import LONGEST_VALUE, NO_ANSWER, as_problem
+from macml.runner.tracking.mlflow.background import NO_ANSWER, Background
+from macml.runner.tracking.mlflow.locations import LONGEST_VALUE
 from macml.runner.tracking.mlflow.run_tags import as_markdown
 from macml.runner.tracking.secrets import Secrets, without_login
 
-_PATIENCE_SECONDS = 60.0
 _SECONDS_A_TRIAL = 0.5
 
 
@@ -23,13 +23,14 @@ class SweepTracker:
     def __init__(self, sweep: Sweep, folder: Path) -> None:
         self._sweep, self._folder = sweep, folder
         self._secrets = Secrets.of_overrides(sweep.overrides)
-        self._opening: threading.Thread | None = None
+        self._background: Background | None = None
         self._problem: str | None = None
         self.tracked: Tracked | None = None
 
     def start(self) -> None:
         if self._sweep.mlflow.enabled:
-            self._opening = self._in_background(self._open)
+            background = self._background = Background(str(self._sweep.mlflow.tracking_uri))
+            background.start(lambda: background.tries(self._open))
 
     def behind(self, ranking: Ranking) -> list[str]:
         """The trials of which the store lacks the run, or its end."""
@@ -62,29 +63,13 @@ class SweepTracker:
                 self._open()
             work()
 
-        if self._opening is not None:
-            self._wait_for(self._opening)
-            if not self._opening.is_alive():
-                self._opening = self._in_background(once_open)
-                self._wait_for(self._opening)
-
-    def _wait_for(self, thread: threading.Thread) -> None:
-        if self._problem != NO_ANSWER:
-            thread.join(_PATIENCE_SECONDS + _SECONDS_A_TRIAL * len(self._sweep.trials))
-        if thread.is_alive():
-            self._problem = NO_ANSWER
-
-    def _in_background(self, work: Callable[[], None]) -> threading.Thread:
-        def guarded() -> None:
-            try:
-                work()
-                self._problem = None
-            except Exception as error:  # Whatever MLflow raises, the results are safe on disk.
-                self._problem = as_problem(error)
-
-        thread = threading.Thread(target=guarded, name="mlflow-sweep", daemon=True)
-        thread.start()
-        return thread
+        background, extra = self._background, _SECONDS_A_TRIAL * len(self._sweep.trials)
+        if background is None or (self._problem == NO_ANSWER and background.is_busy):
+            return
+        self._problem = background.outcome(extra)
+        if not background.is_busy:
+            background.start(lambda: background.tries(once_open))
+            self._problem = background.outcome(extra)
 
     def _open(self) -> None:
         from macml.runner.tracking.mlflow import store
@@ -127,7 +112,7 @@ class SweepTracker:
             )
         for key, value in tags.items():
             client.set_tag(self._id, key, value[:LONGEST_VALUE])
-        for path in (self._folder / "results.csv", self._folder / "report.html"):
+        for path in (self._folder / file_names.RESULTS, self._folder / file_names.REPORT):
             if path.exists():
                 client.log_text(self._id, hide(path.read_text(encoding="utf-8")), path.name)
         client.set_terminated(self._id, STATUSES[status])

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from macml.callbacks import events as e
+from macml.runner.records import file_names
 from macml.runner.records.job import Job
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
@@ -27,7 +28,7 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
     hide = Secrets(job.arguments).hide
     line = sentences.start_with_line(story) if story.status == "finished" else None
     write_page(
-        folder / "report.html",
+        folder / file_names.REPORT,
         "run.html.jinja",
         name=hide(job.settings.mlflow.run_name or job.name),
         job=hide(job.name),

@@ -8,6 +8,7 @@ from pathlib import Path
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from macml.runner.records import file_names
 from macml.runner.records.ranking import Ranking, faults_of, label
 from macml.runner.tracking import sentences
 from macml.runner.tracking.report.figures import BLUE, GREY, svg
@@ -28,7 +29,7 @@ def write_sweep_report(folder: Path, ranking: Ranking, status: str, rerun: str |
         if (summary := ranking.summaries.get(trial.folder)) and faults_of(summary)
     ]
     write_page(
-        folder / "report.html",
+        folder / file_names.REPORT,
         "sweep.html.jinja",
         name=hide(sentences.sweep_name(sweep)),
         status=status,

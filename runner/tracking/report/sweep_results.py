@@ -6,6 +6,7 @@ import csv
 from pathlib import Path
 from typing import Any
 
+from macml.runner.records import file_names
 from macml.runner.records.files import replacing
 from macml.runner.records.ranking import Ranking, Trial, faults_of, status_of
 from macml.runner.records.spreadsheet import as_text_cell
@@ -25,7 +26,7 @@ def write_results(folder: Path, ranking: Ranking) -> None:
     columns = list(dict.fromkeys([*columns, "seconds_lost", "mlflow_run_id", "cause"]))
     table: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     with (
-        replacing(folder / "results.csv") as scratch,
+        replacing(folder / file_names.RESULTS) as scratch,
         scratch.open("w", newline="", encoding="utf-8") as file,
     ):
         for cells in table:

@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.console import Console
 
 from macml.callbacks.events import Tracked
+from macml.runner.records import file_names
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
 from macml.runner.tracking.mlflow.locations import run_link, ui_command
@@ -28,7 +29,7 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     rows = {
         "Metrics": sentences.metrics_line(story.metrics) if finished else None,
         "Folder": short_path(folder),
-        "Report": short_path(folder / "report.html") if (folder / "report.html").exists() else None,
+        "Report": short_path(folder / file_names.REPORT) if (folder / file_names.REPORT).exists() else None,
         "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
         "Resume": resume if not finished and (story.saved or story.status == "interrupted") else None,
     }

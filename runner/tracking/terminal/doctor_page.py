@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from macml.callbacks.events import FaultKind
-from macml.runner.policy.advice import ADVICE
+from macml.runner.policy.faults import FAULTS
 from macml.runner.tracking.sentences import count
 
 _LONGEST_DETAIL = 130
@@ -26,7 +26,7 @@ def check_up(record: dict[str, Any]) -> str:
     if record["remembered"]:
         parts.append(remembered(record))
     faults = dict.fromkeys(one["kind"] for one in record["probes"] if one["result"] == "fault")
-    parts += [f"{kind}: {ADVICE[FaultKind(kind)]}" for kind in faults]
+    parts += [f"{kind}: {FAULTS[FaultKind(kind)].advice}" for kind in faults]
     parts += [f"{problem['text']} To fix it:\n    {problem['fix']}" for problem in record["problems"]]
     if record["healthy"]:
         gaps = sum(one["result"] == "gap" for one in record["probes"])

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from macml.callbacks.events import Tracked
+from macml.runner.records import file_names
 from macml.runner.records.ranking import Ranking
 from macml.runner.tracking import sentences
 from macml.runner.tracking.terminal.closing import mlflow_rows, print_rows, short_path
@@ -30,9 +31,9 @@ def print_sweep_summary(
     if ranking.best is not None:
         _print_table(console, ranking)
         say(console, "")
-    outcome, *verdict = sentences.sweep_sentences(ranking)
+    outcome, *winner = sentences.sweep_sentences(ranking)
     say(console, outcome, "bold green" if statuses == {"finished"} else "bold yellow")
-    for sentence in verdict:
+    for sentence in winner:
         say(console, sentence)
     cross_validated = any(trial.fold is not None for trial in ranking.sweep.trials)
     rows = {
@@ -40,8 +41,8 @@ def print_sweep_summary(
         "Refit it": f"{resume} sweep.refit=true" if rerun and cross_validated and not ranking.refit else None,
         "Resume": resume if statuses & {"interrupted", "not run"} and not hopeless else None,
         "Retry": f"{resume} sweep.rerun_failed=true" if "failed" in statuses else None,
-        "Results": short_path(folder / "results.csv"),
-        "Report": short_path(folder / "report.html"),
+        "Results": short_path(folder / file_names.RESULTS),
+        "Report": short_path(folder / file_names.REPORT),
     }
     print_rows(console, rows | mlflow_rows(tracked, mlflow_problem, folder))
     if hopeless:

@@ -11,16 +11,17 @@ import keras
 import numpy as np
 
 from macml.runner.errors import BadInput
+from macml.runner.records import file_names
 from macml.runner.worker.assembly.assembling import assemble
 
 
 def load_trained(run: Path, config: dict[str, Any]) -> keras.Model:
     """`config` is the run's own. Its model may need the user's code, which is then imported as in training."""
-    file, target = run / "model.keras", config["model"]["_target_"]
+    file, target = run / file_names.MODEL, config["model"]["_target_"]
     shipped = target.startswith("macml.")
     if not file.exists():
         model = assemble(config).model
-        with np.load(run / "weights.npz") as stored:
+        with np.load(run / file_names.WEIGHTS) as stored:
             model.set_weights(list(stored.values()))
         return model
     try:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.runner.errors import BadInput
+from macml.runner.records import file_names
 from macml.runner.records.files import replacing
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.scripts.calls import Calls
@@ -23,7 +24,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     calls = Calls(guard)
     calls.install()
     keras_compat.start_afresh(arguments["seed"])
-    with (guard.folder / "call.pickle").open("rb") as file:
+    with (guard.folder / file_names.CALL).open("rb") as file:
         build_model, options = pickle.load(file)
     model = build_model()
     if not isinstance(model, keras.Model) or getattr(model, "optimizer", None) is None:
@@ -35,7 +36,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     export(guard, model, {})
     result = {"weights": model.get_weights(), "inputs": calls.inputs, "history": history.history}
     result |= {"epoch": history.epoch, "params": history.params}
-    with replacing(guard.folder / "result.pickle") as scratch:
+    with replacing(guard.folder / file_names.RESULT) as scratch:
         scratch.write_bytes(pickle.dumps(result))
 
 

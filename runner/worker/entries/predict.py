@@ -11,6 +11,7 @@ from typing import Any
 from macml.callbacks.comparing.comparison import CONFIRMING_BATCHES
 from macml.callbacks.events import CheckpointSaved, FitEnded
 from macml.runner.data.predicting.prediction_input import open_input
+from macml.runner.records import file_names
 from macml.runner.worker.assembly.trained_model import load_trained
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Stop
@@ -21,7 +22,7 @@ from macml.runner.worker.state.prediction_file import PredictionFile
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     trained, size = Path(arguments["run"]), arguments["batch_size"]
-    description = json.loads((trained / "inputs.json").read_text(encoding="utf-8"))
+    description = json.loads((trained / file_names.INPUTS).read_text(encoding="utf-8"))
     source = open_input(Path(arguments["input"]), description, size)
     stored = checkpoint.load_latest(guard.folder, 0, guard.report)
     state = stored.record if stored is not None else {}

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from macml.callbacks.events import Fault
 from macml.runner.policy.diagnosis import Evidence, diagnose
+from macml.runner.records import file_names
 from macml.runner.worker.failure import describe
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.probes import PROBES, Probe
@@ -16,7 +17,7 @@ from macml.runner.worker.probes import PROBES, Probe
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     def note(name: str, result: str, kind: str | None = None, detail: str = "") -> None:
-        with (guard.folder / "probes.jsonl").open("a") as notes:
+        with (guard.folder / file_names.PROBES).open("a") as notes:
             print(json.dumps({"probe": name, "result": result, "kind": kind, "detail": detail}), file=notes)
 
     note(

@@ -23,7 +23,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     calls.install()
     # A script that sets no seed still has to split its data the same way after a restart.
     keras_compat.start_afresh(arguments["seed"])
-    stdin.record_and_replay(guard.folder / "stdin.bin")
+    stdin.record_and_replay(guard.folder)
     sys.argv, sys.path[0] = [arguments["as_typed"], *arguments["argv"]], str(path.resolve().parent)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = str(path)
@@ -39,8 +39,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
             Notice("The script never called Keras's fit, evaluate or predict, so nothing was checked.")
         )
     _export(guard, calls.trained)
-    for kept in guard.folder.glob("stdin.*"):
-        kept.unlink()
+    stdin.forget(guard.folder)
 
 
 def _export(guard: Guard, model: keras.Model | None) -> None:

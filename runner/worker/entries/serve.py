@@ -12,6 +12,7 @@ from macml.callbacks.events import CheckpointSaved
 from macml.runner.data.predicting.encoding import encode
 from macml.runner.data.predicting.prediction_output import as_array
 from macml.runner.errors import BadInput
+from macml.runner.records import file_names
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.assembly.trained_model import load_trained
 from macml.runner.worker.guard import Guard
@@ -23,7 +24,7 @@ _PROGRESS_SECONDS = 5.0
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     trained = Path(arguments["run"])
-    description = json.loads((trained / "inputs.json").read_text(encoding="utf-8"))
+    description = json.loads((trained / file_names.INPUTS).read_text(encoding="utf-8"))
     predict = GuardedPredict(guard, load_trained(trained, arguments["config"]))
     told_at = float("-inf")
     with Client(arguments["socket"], "AF_UNIX") as caller:

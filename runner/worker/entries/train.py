@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from macml.callbacks.events import DataLoaded, FitEnded, Notice
+from macml.runner.records import file_names
 from macml.runner.records.files import write_json
 from macml.runner.worker.assembly.assembling import Assembly, assemble
 from macml.runner.worker.guard import Guard
@@ -18,7 +19,8 @@ from macml.runner.worker.tuning import fused_batch_norm
 
 
 def run(config: dict[str, Any], guard: Guard) -> None:
-    if not guard.on_gpu:
+    is_tuned = not guard.plan.has("tuning_off")
+    if is_tuned and not guard.on_gpu:
         fused_batch_norm.install()
     parts = assemble(config)
     model, settings = parts.model, config["train"]
@@ -30,7 +32,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
         callbacks.append(
             KeepBest(settings["monitor"] or ("loss" if parts.validation is None else "val_loss"))
         )
-    scored, adaptive = ScoredWeights(), settings["steps_per_execution"] is None
+    scored, adaptive = ScoredWeights(), is_tuned and settings["steps_per_execution"] is None
     call = FitCall(
         parts.train,
         settings["epochs"],
@@ -43,7 +45,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     metrics = final_scores(guard, model, end.logs, scored, {"": parts.train, "val_": parts.validation})
     metrics |= scores_on(guard, model, {"test_": parts.test})
     guard.report(FitEnded(end.step, metrics))
-    write_json(guard.folder / "inputs.json", {"format": 1, **parts.description})
+    write_json(guard.folder / file_names.INPUTS, {"format": 1, **parts.description})
     export(guard, model, {"confusion": _confusion(guard, parts)})
 
 

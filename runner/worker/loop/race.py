@@ -11,10 +11,11 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from macml.callbacks.events import DeviceTimed, Fault, FaultKind, FaultSeen, Notice
+from macml.callbacks.events import DeviceTimed, Notice
 from macml.callbacks.twin import cpu_twin
 from macml.runner.data.batching.batches import Batches
-from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS, WORTH_MOVING, Pace, duration
+from macml.runner.policy import race
+from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS, WORTH_MOVING, Pace
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.remedies import micro_batch
@@ -66,20 +67,8 @@ class Race:
             report(Notice(f"The devices were not raced: {str(error).strip().splitlines()[0][:200]}"))
             return
         report(DeviceTimed("cpu", "step", cpu))
-        steps = f"{duration(min(cpu, gpu))} a step against {duration(max(cpu, gpu))}"
-        if gpu >= WORTH_MOVING * cpu:
-            # Only if the update is what loses the race can another optimizer win it.
-            in_update = self.gradient_seconds.get("gpu", gpu) < cpu
-            evidence = f"the CPU is {gpu / cpu:.1f}x faster for this model ({steps})"
-            report(FaultSeen(Fault(FaultKind.SLOW, evidence, in_update=in_update, seconds_per_step=gpu)))
-        elif gpu <= cpu:
-            report(Notice(f"The GPU is {cpu / gpu:.1f}x faster for this model ({steps})."))
-        else:
-            report(
-                Notice(
-                    f"The CPU is only {gpu / cpu:.1f}x faster for this model, so the run stays on the GPU."
-                )
-            )
+        # Only if the update is what loses the race can another optimizer win it.
+        report(race.judge(gpu, cpu, in_update=self.gradient_seconds.get("gpu", gpu) < cpu))
 
     def _time_the_cpu(self, epoch: int) -> float:
         pulse, train = self._guard.link.pulse, self._train

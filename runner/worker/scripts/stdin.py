@@ -8,17 +8,26 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from macml.runner.records import file_names
 
-def record_and_replay(spool: Path) -> None:
+
+def record_and_replay(folder: Path) -> None:
     if sys.stdin is not None and not sys.stdin.isatty():
-        sys.stdin = io.TextIOWrapper(io.BufferedReader(_Spooled(spool)), sys.stdin.encoding, sys.stdin.errors)
+        sys.stdin = io.TextIOWrapper(
+            io.BufferedReader(_Spooled(folder)), sys.stdin.encoding, sys.stdin.errors
+        )
+
+
+def forget(folder: Path) -> None:
+    for name in (file_names.STDIN, file_names.STDIN_ENDED):
+        (folder / name).unlink(missing_ok=True)
 
 
 class _Spooled(io.RawIOBase):
     name = "<stdin>"
 
-    def __init__(self, spool: Path) -> None:
-        self._spool, self._ended, self._offset = spool, spool.with_suffix(".ended"), 0
+    def __init__(self, folder: Path) -> None:
+        self._spool, self._ended, self._offset = folder / file_names.STDIN, folder / file_names.STDIN_ENDED, 0
 
     def readable(self) -> bool:
         return True

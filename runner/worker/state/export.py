@@ -10,18 +10,23 @@ import numpy as np
 
 from macml.callbacks.events import ModelExported, Notice
 from macml.callbacks.keras_compat import uncompiled
+from macml.runner.records import file_names
 from macml.runner.records.files import replacing
 from macml.runner.worker.guard import Guard
 
 
 def export(guard: Guard, model: keras.Model, details: dict[str, Any]) -> None:
     try:
-        with replacing(guard.folder / "model.keras") as scratch, uncompiled(model), warnings.catch_warnings():
+        with (
+            replacing(guard.folder / file_names.MODEL) as scratch,
+            uncompiled(model),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore")
             model.save(scratch)
     except (NotImplementedError, TypeError, ValueError) as error:
         # The night's training is worth more than the file format.
-        with replacing(guard.folder / "weights.npz") as scratch:
+        with replacing(guard.folder / file_names.WEIGHTS) as scratch:
             np.savez(scratch, *model.get_weights())
         cause = str(error).strip().partition("\n")[0]
         guard.report(

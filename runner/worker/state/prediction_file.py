@@ -13,9 +13,8 @@ import numpy as np
 
 from macml.runner.data.predicting import prediction_output
 from macml.runner.errors import BadInput
+from macml.runner.records import file_names
 from macml.runner.records.files import replacing
-
-PARTIAL = "output.partial"
 
 
 class PredictionFile:
@@ -23,7 +22,11 @@ class PredictionFile:
         self, folder: Path, output: Path, description: dict[str, Any], state: dict[str, Any]
     ) -> None:
         """`state` is what an earlier `sync` returned, or empty. Whatever was written after it is cut off."""
-        self._partial, self._output, self._description = folder / PARTIAL, output, description
+        self._partial, self._output, self._description = (
+            folder / file_names.PARTIAL_OUTPUT,
+            output,
+            description,
+        )
         self._is_table = output.suffix.lower() == ".csv"
         self.rows: int = state.get("rows", 0)
         self._row_shape: list[int] | None = state.get("row_shape")
@@ -35,7 +38,8 @@ class PredictionFile:
 
     @staticmethod
     def holds(folder: Path, state: dict[str, Any]) -> bool:
-        return (folder / PARTIAL).exists() and (folder / PARTIAL).stat().st_size >= state["bytes"]
+        partial = folder / file_names.PARTIAL_OUTPUT
+        return partial.exists() and partial.stat().st_size >= state["bytes"]
 
     def add(self, ids: list[str], outputs: Any) -> None:
         self.rows += len(ids)

@@ -6,23 +6,14 @@ from dataclasses import dataclass
 
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import signatures
+from macml.runner.policy.faults import FAULTS, Recurs
 from macml.runner.policy.history import Attempt, History
-from macml.runner.policy.ladder import MAY_PASS
 from macml.runner.policy.plan import Plan, name_of
-from macml.runner.policy.remedies import REMEDIES, WHOLE_JOB
-
-_TRAITS_OF_CPU_BY_KIND = {
-    Kind.PLUGIN_LOAD: (),
-    Kind.SLOW: WHOLE_JOB,
-    Kind.LEAK: WHOLE_JOB,
-    Kind.OUT_OF_MEMORY: WHOLE_JOB,
-}
-_CERTAIN = (Kind.XLA_UNSUPPORTED, Kind.MISSING_KERNEL, Kind.COLOCATION, Kind.PLUGIN_LOAD)
-_OF_THE_MOMENT = (Kind.SLOW, Kind.LEAK, Kind.OUT_OF_MEMORY, Kind.HANG, Kind.NATIVE_CRASH, Kind.COMMAND_BUFFER)
+from macml.runner.policy.remedies import REMEDIES
 
 
 @dataclass(frozen=True)
-class Cure:
+class ProvenRemedy:
     kind: Kind
     remedy: str
     traits: tuple[str, ...]
@@ -31,23 +22,26 @@ class Cure:
     """It rests on timing or on the state of the machine, not on the stack alone."""
 
 
-def proven_cures(history: History, last_remedy: str | None, final: Plan) -> list[Cure]:
+def proven_remedies(history: History, last_remedy: str | None, final: Plan) -> list[ProvenRemedy]:
     answers = [*(attempt.remedy for attempt in history[1:]), last_remedy]
-    cures = []
+    proven = []
     for attempt, remedy in zip(history, answers, strict=True):
         # A remedy that let the GPU train is proven, even if another fault then drove the run to the CPU.
-        last = history[-1]
+        last, row = history[-1], FAULTS[attempt.fault.kind]
         outlived = final.device == "cpu" and last.steps_done > 0 and last.fault.kind is not attempt.fault.kind
         held = remedy in final.remedies or (outlived and remedy in last.plan.remedies)
-        if remedy is None or not held or "SIGKILL" in attempt.fault.evidence:
+        if (
+            remedy is None
+            or row.recurs is Recurs.NOT_KNOWN
+            or not held
+            or "SIGKILL" in attempt.fault.evidence
+        ):
             continue
-        kind = attempt.fault.kind
-        if remedy != "cpu":
-            cures.append(Cure(kind, remedy, REMEDIES[name_of(remedy)].traits, kind in _OF_THE_MOMENT))
-        elif _will_come_again(attempt, history):
-            traits = _TRAITS_OF_CPU_BY_KIND.get(kind, REMEDIES["cpu"].traits)
-            cures.append(Cure(kind, remedy, traits, kind in _OF_THE_MOMENT))
-    return cures
+        if remedy != "cpu" or _will_come_again(attempt, history):
+            traits = row.cpu_traits if remedy == "cpu" else REMEDIES[name_of(remedy)].traits
+            expires = row.recurs in (Recurs.WITH_THE_LOAD, Recurs.BY_CHANCE)
+            proven.append(ProvenRemedy(attempt.fault.kind, remedy, traits, expires))
+    return proven
 
 
 def _will_come_again(attempt: Attempt, history: History) -> bool:
@@ -55,10 +49,11 @@ def _will_come_again(attempt: Attempt, history: History) -> bool:
     fault = attempt.fault
     if fault.kind is Kind.SLOW and not fault.began_fast:
         return True
-    if fault.kind in _CERTAIN and signatures.find(fault.evidence, among=frozenset(_CERTAIN)):
+    certain = frozenset(kind for kind, row in FAULTS.items() if row.recurs is Recurs.SURELY)
+    if fault.kind in certain and signatures.find(fault.evidence, among=certain):
         return True
     others = [other for other in history if other is not attempt and other.fault.kind is fault.kind]
-    if fault.kind in MAY_PASS and len(others) == 1:
+    if FAULTS[fault.kind].recurs is Recurs.BY_CHANCE and len(others) == 1:
         return _at_the_same_point(attempt, others[0])  # Twice at random may be bad luck.
     return bool(others)
 

@@ -1,0 +1,54 @@
+"""Which device is faster, and whether that is worth a move."""
+
+from __future__ import annotations
+
+from macml.callbacks.events import Fault, FaultKind, FaultSeen, Notice
+from macml.runner.policy.history import History
+from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS, NOISE, WORTH_MOVING, duration
+
+SETTLED_SECONDS = 1.0
+SETTLED_AFTER_A_MOVE_SECONDS = 2.0
+
+
+def is_long(steps_left: int | None, seconds_per_step: float) -> bool:
+    """A run that cannot be forecast counts as long."""
+    return steps_left is None or steps_left * seconds_per_step > LONG_RUN_SECONDS
+
+
+def loses_beyond_doubt(gpu: float, cpu: float | None) -> bool:
+    return cpu is not None and gpu > BEYOND_DOUBT * cpu
+
+
+def judge(gpu: float, cpu: float, in_update: bool) -> FaultSeen | Notice:
+    """From the seconds that a step takes on each device. `in_update` says that the optimizer is the cause."""
+    steps = f"{duration(min(cpu, gpu))} a step against {duration(max(cpu, gpu))}"
+    if gpu >= WORTH_MOVING * cpu:
+        evidence = f"the CPU is {gpu / cpu:.1f}x faster for this model ({steps})"
+        return FaultSeen(Fault(FaultKind.SLOW, evidence, in_update=in_update, seconds_per_step=gpu))
+    if gpu <= cpu:
+        return Notice(f"The GPU is {cpu / gpu:.1f}x faster for this model ({steps}).")
+    return Notice(f"The CPU is only {gpu / cpu:.1f}x faster for this model, so the run stays on the GPU.")
+
+
+def review_move(
+    history: History, pace: float, steps_left: int | None, max_slowdown: float | None
+) -> tuple[Fault | Notice, str | None]:
+    """After a move to the CPU: the new ETA, or a fault if the move was a mistake or costs too much.
+
+    With it comes the reason to give up, where the user's own limit answers the fault and the ladder does not.
+    """
+    gpu = min((past.seconds_per_step for past in history if past.seconds_per_step), default=None)
+    sentence = f"a step takes {duration(pace)} on the CPU"
+    if gpu is not None:
+        sentence += f", against {duration(gpu)} on the GPU"
+    slow, cause = Fault(FaultKind.SLOW, sentence, seconds_per_step=pace), history[-1].fault
+    fled = cause.seconds_per_step if cause.kind is FaultKind.SLOW else None
+    if fled is not None and pace > NOISE * fled and is_long(steps_left, pace):
+        return slow, None
+    if gpu is not None and max_slowdown is not None and pace > max_slowdown * gpu:
+        return slow, (
+            f"That is {pace / gpu:.1f}x slower, past fallback.max_slowdown={max_slowdown:g}. "
+            "A checkpoint is saved: resume to go on all the same."
+        )
+    eta = "" if steps_left is None else f" About {duration(max(1.0, steps_left * pace))} to go."
+    return Notice(f"{sentence[0].upper()}{sentence[1:]}.{eta}"), None

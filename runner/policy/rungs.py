@@ -1,0 +1,81 @@
+"""The rungs that ladders are made of. Each offers one remedy, where the history says that it fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import takewhile
+
+from macml.callbacks.events import Fault
+from macml.callbacks.events import FaultKind as Kind
+from macml.runner.policy.history import Attempt, History, Rules
+from macml.runner.policy.pace import WORTH_MOVING
+from macml.runner.policy.plan import name_of, pin
+from macml.runner.policy.race import is_long
+
+MOST_PINS = 3
+MOST_MICRO_BATCHES = 64
+
+Rung = Callable[[History, Rules], str | None]
+"""Offers its remedy, or None where it does not fit."""
+
+
+def offer(remedy: str, when: Callable[[Attempt], bool] = lambda last: True) -> Rung:
+    return lambda history, rules: remedy if when(history[-1]) else None
+
+
+def retry(history: History, rules: Rules) -> str | None:
+    unpaid = takewhile(lambda attempt: not attempt.paid_for_itself, reversed(history))
+    return None if any(attempt.remedy == "retry" for attempt in unpaid) else "retry"
+
+
+def recycle(history: History, rules: Rules) -> str | None:
+    last = history[-1]
+    if last.steps_kept == 0 or (last.fault.kind is Kind.SLOW and not last.fault.began_fast):
+        return None
+    if last.remedy != "recycle" or not (rules.race and rules.allow_cpu):
+        return "recycle"
+    return None if _cpu_beats(last.seconds / last.steps_kept, last) else "recycle"
+
+
+def _cpu_beats(seconds_per_step: float, last: Attempt) -> bool:
+    if last.plan.device == "cpu" or last.cpu_seconds_per_step is None:
+        return False
+    long_run = is_long(last.steps_left, seconds_per_step)
+    return long_run and seconds_per_step >= WORTH_MOVING * last.cpu_seconds_per_step
+
+
+def pin_layers(history: History, rules: Rules) -> str | None:
+    last = history[-1]
+    layers = last.random_layers if last.fault.kind is Kind.HANG else last.fault.layers
+    fresh = [layer for layer in layers if layer not in last.plan.pinned_layers]
+    pins = sum(name_of(attempt.remedy or "") == "pin_to_cpu" for attempt in history)
+    return pin(fresh) if fresh and pins < MOST_PINS else None
+
+
+def micro_batch(history: History, rules: Rules) -> str | None:
+    last = history[-1]
+    parts = 2 * last.plan.micro_batches
+    # Only a lack of memory is reason to keep halving.
+    most = MOST_MICRO_BATCHES if last.fault.kind is Kind.OUT_OF_MEMORY else 2
+    return f"micro_batch:{parts}" if parts <= min(most, last.batch_size or 1) else None
+
+
+def cpu_if_faster(history: History, rules: Rules) -> str | None:
+    last = history[-1]
+    cpu, gpu = last.cpu_seconds_per_step, last.fault.seconds_per_step
+    return None if cpu is not None and gpu is not None and cpu >= gpu else "cpu"
+
+
+def unless(condition: Callable[[Fault], bool], rung: Rung) -> Rung:
+    return lambda history, rules: None if condition(history[-1].fault) else rung(history, rules)
+
+
+CPU = offer("cpu")
+LEGACY_IF_IN_UPDATE = offer("legacy_optimizer", lambda last: last.fault.in_update)
+PLACEMENT = (
+    offer("arithmetic_off", lambda last: last.fault.made_by_arithmetic_pass),
+    offer("cudnn_off", lambda last: last.fault.recurrent),
+    pin_layers,
+    LEGACY_IF_IN_UPDATE,
+    CPU,
+)
