@@ -1,20 +1,25 @@
-"""Fetches a published file once: with progress, checked against its hash, and never half there."""
+"""Fetches a published file once: with progress, going on where it broke off, and checked against its hash."""
 
 from __future__ import annotations
 
 import hashlib
-import http.client
+import shutil
+import urllib.parse
 import urllib.request
+from http import HTTPStatus
 from pathlib import Path
 
 from filelock import FileLock
 
 from macml.runner.data.disk.progress import Progress
 from macml.runner.errors import BadInput
-from macml.runner.records.files import cache_home, replacing
+from macml.runner.records.files import cache_home
 
+# No network must fail at once, but a download under way is worth waiting for.
 CONNECT_SECONDS = 4
 STALL_SECONDS = 60
+_BLOCK_BYTES = 1 << 16
+_BY_HAND = "Fetch it another way, and name the folder that holds it with data.root=DIR."
 
 
 def fetch(url: str, checksum: str) -> Path:
@@ -23,33 +28,72 @@ def fetch(url: str, checksum: str) -> Path:
     name = url.rpartition("/")[2]
     target = cache_home() / "downloads" / expected[:12] / name
     target.parent.mkdir(parents=True, exist_ok=True)
-    by_hand = "Fetch it another way, and name the folder that holds it with data.root=DIR."
     with FileLock(f"{target}.lock"):
-        if target.exists():
-            return target
-        digest = hashlib.new(algorithm)
-        try:
-            with (
-                urllib.request.urlopen(url, timeout=CONNECT_SECONDS) as response,
-                replacing(target) as scratch,
-            ):
-                # No network must fail at once, but a download under way is worth waiting for.
-                if connection := getattr(getattr(response.fp, "raw", None), "_sock", None):
-                    connection.settimeout(STALL_SECONDS)
-                progress = Progress(f"Downloading {name}", int(response.headers.get("Content-Length") or 0))
-                with scratch.open("wb") as file:
-                    while block := response.read(1 << 18):
-                        file.write(block)
-                        digest.update(block)
-                        progress.advance(len(block))
-                if digest.hexdigest() != expected:
-                    raise BadInput(
-                        f"{url} arrived damaged: its checksum is not {expected}. Try again. {by_hand}"
-                    )
-        except BadInput:
-            raise
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise BadInput(
-                f"{url} cannot be downloaded ({getattr(error, 'reason', error)}). {by_hand}"
-            ) from None
+        if not target.exists():
+            part = target.with_name(f"{name}.part")
+            _complete(url, part)
+            if _digest(part, algorithm) != expected:
+                part.unlink()
+                raise BadInput(
+                    f"{url} arrived damaged: its checksum is not {expected}. Try again. {_BY_HAND}"
+                )
+            part.replace(target)
     return target
+
+
+def _complete(url: str, part: Path) -> None:
+    """Ask for the rest for as long as each try gets further."""
+    from urllib3.exceptions import HTTPError
+
+    while True:
+        before = _size(part)
+        try:
+            if url.startswith("file:"):
+                shutil.copyfile(urllib.request.url2pathname(urllib.parse.urlsplit(url).path), part)
+            else:
+                _append_the_rest(url, part)
+            return
+        except (OSError, ValueError, HTTPError) as error:
+            if _size(part) <= before:
+                kept = " What has arrived is kept, and the next run goes on from there." * bool(_size(part))
+                raise BadInput(
+                    f"{url} cannot be downloaded ({_first_cause(error)}).{kept} {_BY_HAND}"
+                ) from None
+
+
+def _append_the_rest(url: str, part: Path) -> None:
+    # It brings certifi's certificates, and python.org's Python has none of its own.
+    import requests
+
+    headers = {"Range": f"bytes={_size(part)}-", "Accept-Encoding": "identity"}
+    with requests.get(
+        url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, STALL_SECONDS)
+    ) as response:
+        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and part.exists():
+            return  # All of it had arrived.
+        response.raise_for_status()
+        with part.open("ab" if response.status_code == HTTPStatus.PARTIAL_CONTENT else "wb") as file:
+            total = file.tell() + int(response.headers.get("Content-Length", 0))
+            progress = Progress(f"Downloading {part.stem}", total)
+            progress.advance(file.tell())
+            # Raw, since some servers call a .gz file's compression an encoding, which requests would undo.
+            for block in response.raw.stream(_BLOCK_BYTES, decode_content=False):
+                progress.advance(file.write(block))
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _digest(path: Path, algorithm: str) -> str:
+    digest = hashlib.new(algorithm)
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    while (cause := error.__cause__ or error.__context__) is not None:
+        error = cause
+    return error
