@@ -267,7 +267,7 @@ class SystemSampled(Event):
     step: int
     memory_mb: float
     cpu_percent: float
-    system_memory_percent: float
+    system_memory_percent: float | None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
+from macml.callbacks.measuring.system import reading
 
 _PACKAGES = ("tensorflow", "tensorflow-macos", "tensorflow-cpu", "tensorflow-metal", "keras", "numpy")
 _NONE = ctypes.c_size_t(0)
@@ -22,11 +22,10 @@ _NONE = ctypes.c_size_t(0)
 def _sysctl(name: str) -> bytes:
     """Empty for an unknown name. Asked in this process, since a child may not share its translation."""
     value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
-    if sys.platform != "darwin" or _libc().sysctlbyname(
-        name.encode(), value, ctypes.byref(size), None, _NONE
-    ):
+    if sys.platform != "darwin":
         return b""
-    return value.raw[: size.value]
+    status = reading(lambda: _libc().sysctlbyname(name.encode(), value, ctypes.byref(size), None, _NONE))
+    return value.raw[: size.value] if status == 0 else b""
 
 
 @functools.cache
@@ -60,7 +59,7 @@ def plugins() -> list[Path]:
 @functools.cache
 def stack() -> dict[str, str]:
     """The OS, the chip and the versions: all that an upgrade could change."""
-    mac = platform.mac_ver()[0]
+    mac = reading(lambda: platform.mac_ver()[0])
     facts = {
         "os": f"macOS {mac}" if mac else f"{platform.system()} {platform.release()}",
         "chip": _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode() or platform.machine(),
@@ -74,12 +73,18 @@ def stack() -> dict[str, str]:
 
 
 def compute_threads() -> int:
-    """One for each performance core, since an op waits for its slowest thread."""
-    chosen = os.environ.get("TF_NUM_INTRAOP_THREADS") or str(_sysctl_number("hw.perflevel0.physicalcpu"))
+    """One for each fast core, since an op waits for its slowest thread."""
+    chosen = os.environ.get("TF_NUM_INTRAOP_THREADS") or str(_fast_cores())
     if chosen.isdecimal() and int(chosen) > 0:
         return int(chosen)
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    return reading(lambda: len(os.sched_getaffinity(0))) or os.cpu_count() or 1
+
+
+def _fast_cores() -> int:
+    """An M5 Pro has Super and Performance cores, where earlier chips have Performance and Efficiency ones."""
+    levels = (f"hw.perflevel{level}" for level in range(_sysctl_number("hw.nperflevels")))
+    fast = (level for level in levels if not _sysctl(f"{level}.name").startswith(b"Efficiency"))
+    return sum(_sysctl_number(f"{level}.physicalcpu") for level in fast)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,8 @@ import pytest
 from macml.callbacks.measuring import footprint
 from macml.runner import machine
 from macml.runner.records import files
+from macml.runner.records.job import Job, Settings
+from macml.runner.supervisor.opening_plan import opening_plan
 
 
 @pytest.fixture(autouse=True)
@@ -35,13 +37,11 @@ def test_memory_is_the_phys_footprint_of_rusage_info_v0(monkeypatch):
     assert (footprint.footprint_mb(42), footprint.footprint_mb(43)) == (700, None)
 
 
-@pytest.mark.parametrize("translated", [None, 0, 1])
-def test_sysctl_gives_the_cores_the_chip_and_rosetta(monkeypatch, translated):
+def answer_sysctl(monkeypatch, **answers):
     known = {
-        b"hw.perflevel0.physicalcpu": struct.pack("<i", 10),
-        b"machdep.cpu.brand_string": b"Apple M1 Pro\0",
+        name.encode(): struct.pack("<i", value) if isinstance(value, int) else value.encode() + b"\0"
+        for name, value in answers.items()
     }
-    known |= {} if translated is None else {b"sysctl.proc_translated": struct.pack("<i", translated)}
 
     def sysctlbyname(name, value, size, new, new_size):
         if name not in known:
@@ -51,8 +51,34 @@ def test_sysctl_gives_the_cores_the_chip_and_rosetta(monkeypatch, translated):
         return 0
 
     monkeypatch.setattr(machine, "_libc", lambda: SimpleNamespace(sysctlbyname=sysctlbyname))
-    assert (machine.compute_threads(), machine.stack.__wrapped__()["chip"]) == (10, "Apple M1 Pro")
-    assert machine.is_under_rosetta() == (translated == 1)
+
+
+@pytest.mark.parametrize(
+    ("chip", "levels", "threads"),
+    [
+        ("Apple M1 Pro", {"Performance": 8, "Efficiency": 2}, 8),
+        ("Apple M5", {"Super": 4, "Efficiency": 6}, 4),
+        ("Apple M5 Max", {"Super": 6, "Performance": 12}, 18),
+    ],
+)
+def test_every_core_gets_a_thread_but_the_efficiency_ones(monkeypatch, chip, levels, threads):
+    answers = {"hw.nperflevels": len(levels), "machdep.cpu.brand_string": chip}
+    for level, (name, cores) in enumerate(levels.items()):
+        answers |= {f"hw.perflevel{level}.name": name, f"hw.perflevel{level}.physicalcpu": cores}
+    answer_sysctl(monkeypatch, **answers)
+    assert (machine.compute_threads(), machine.stack.__wrapped__()["chip"]) == (threads, chip)
+
+
+@pytest.mark.parametrize("translated", [None, 0, 1])
+def test_a_run_under_rosetta_is_told_how_to_get_another_python(monkeypatch, translated):
+    answer_sysctl(monkeypatch, **{} if translated is None else {"sysctl.proc_translated": translated})
+    opening_plan(Job("train", {}, "a job", Settings(device="cpu")), (notices := []).append)
+    assert ["macos-aarch64" in notice.text for notice in notices] == [True] * (translated == 1)
+
+
+def test_a_sysctl_that_cannot_be_called_only_leaves_facts_out(monkeypatch):
+    monkeypatch.setattr(machine, "_libc", mock.Mock(side_effect=OSError("no such library")))
+    assert (machine.compute_threads() >= 1, machine.is_under_rosetta()) == (True, False)
 
 
 @pytest.mark.parametrize("refusal", [None, OSError(errno.ENOTSUP, "on a network volume")])

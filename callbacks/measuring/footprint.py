@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
+import os
 import sys
 from pathlib import Path
 
 import psutil
+
+from macml.callbacks.measuring.system import reading
 
 _MB = 1 << 20
 # Metal's buffer cache may take a third of RAM before it levels off, and that is no leak.
@@ -18,16 +22,13 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 def footprint_mb(pid: int) -> float | None:
     """The megabytes that the system charges to a process, or None once it is gone."""
     read = {"darwin": _phys_footprint, "linux": _resident_and_swapped}.get(sys.platform, _resident)
-    try:
-        size = read(pid)
-    except (OSError, psutil.Error):
-        return None
+    size = reading(lambda: read(pid))
     return size / _MB if size else None
 
 
 def default_limit_mb() -> float:
     """What one process may hold: most of the machine's memory, or of its container's."""
-    total = psutil.virtual_memory().total
+    total = reading(lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) or math.inf
     for path in _CGROUP_LIMITS:
         try:
             total = min(total, int(Path(path).read_text()))

@@ -6,6 +6,8 @@ import time
 
 import psutil
 
+from macml.callbacks.measuring.system import reading
+
 _EVERY_SECONDS = 1.0
 
 
@@ -19,7 +21,8 @@ class MachineLoad:
         """Their share of all CPU time lately. It reads the system's counters once a second at most."""
         if now >= self._next:
             self._next = now + _EVERY_SECONDS
-            times = psutil.cpu_times()
+            if (times := reading(psutil.cpu_times)) is None:
+                return self._share
             total = sum(times)
             foreign = total - times.idle - getattr(times, "iowait", 0.0) - time.process_time()
             if self._last is not None and total > self._last[0]:

@@ -13,8 +13,8 @@ TENSORFLOWS = ("tensorflow", "tensorflow-macos", "tensorflow-cpu")
 # From each tensorflow-metal on: the last TensorFlow that it links against.
 _LINKS_UP_TO = (((1, 2), (2, 19)), ((1, 1), (2, 17)), ((0, 0), (2, 13)))
 _CURRENT = 'pip install "tensorflow==2.18.1" "tensorflow-metal==1.2.0"'
-_LEGACY = 'pip install "tensorflow-macos==2.15.0" "tensorflow-metal==1.1.0" "keras==2.15.0"'
-_NEW_PYTHON = f"uv venv --python 3.12 --seed && .venv/bin/{_CURRENT}"
+_LEGACY = 'pip install "tensorflow-macos==2.15.0" "tensorflow-metal==1.2.0" "keras==2.15.0"'
+_NEW_PYTHON = f"uv venv --python 3.12 --seed env && env/bin/{_CURRENT}"
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,13 @@ class Problem:
     about: str
     text: str
     fix: str
+
+
+ROSETTA = Problem(
+    "rosetta",
+    "This is an Intel Python under Rosetta. It cannot use the GPU, and TensorFlow may die of an illegal instruction.",
+    _NEW_PYTHON.replace("3.12", "cpython-3.12-macos-aarch64"),
+)
 
 
 def links(tensorflow: str, metal: str) -> bool:
@@ -32,8 +39,7 @@ def links(tensorflow: str, metal: str) -> bool:
 def problems(facts: Mapping[str, str]) -> list[Problem]:
     """`facts` has `os`, `chip`, `python`, `rosetta` if translated, and the version of each installed package."""
     if facts.get("rosetta"):
-        text = "This is an Intel Python under Rosetta, where TensorFlow dies of an illegal instruction."
-        return [Problem("rosetta", text, _NEW_PYTHON.replace("3.12", "cpython-3.12-macos-aarch64"))]
+        return [ROSETTA]
     if _release(facts["python"]) >= (3, 13):
         return [Problem("python", "tensorflow-metal has no wheel for Python 3.13 or later.", _NEW_PYTHON)]
     version = next((facts[name] for name in TENSORFLOWS if name in facts), None)
@@ -51,8 +57,11 @@ def problems(facts: Mapping[str, str]) -> list[Problem]:
 
 def _on_apple_silicon(facts: Mapping[str, str], version: str) -> Iterator[Problem]:
     metal, for_macos = facts.get("tensorflow-metal"), facts.get("tensorflow-macos")
-    if facts["os"].startswith("macOS") and _release(facts["os"].split()[-1]) < (12,):
+    macos = _release(facts["os"].split()[-1]) if facts["os"].startswith("macOS") else None
+    if macos and macos < (12,):
         yield Problem("os", "tensorflow-metal needs macOS 12 or later.", "softwareupdate --list")
+    if macos and macos >= (27,) and _release(facts.get("scipy", "0")) == (1, 15):
+        yield Problem("scipy", "macOS 27 refuses to load SciPy 1.15.", 'pip install "scipy!=1.15.*"')
     if for_macos and _release(for_macos) != _release(version):
         text = f"tensorflow-macos {for_macos} and tensorflow {version} overwrite each other's files."
         yield Problem("tensorflow-macos", text, f"pip uninstall -y tensorflow tensorflow-macos && {_CURRENT}")

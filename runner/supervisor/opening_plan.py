@@ -6,6 +6,7 @@ from macml.callbacks.events import Notice, Report
 from macml.runner import machine
 from macml.runner.policy.plan import Plan, first_plan, name_of
 from macml.runner.policy.remedy_text import parse_remedies
+from macml.runner.policy.stacks import ROSETTA
 from macml.runner.records import remembered
 from macml.runner.records.job import Job
 from macml.runner.records.story import Story
@@ -13,6 +14,8 @@ from macml.runner.records.story import Story
 
 def opening_plan(job: Job, report: Report) -> Plan:
     device, fallback = job.settings.device, job.settings.fallback
+    if machine.is_under_rosetta():
+        report(Notice(f"{ROSETTA.text} To fix it: {ROSETTA.fix}"))
     plan = first_plan(device, parse_remedies(fallback.start_with or ()))
     if plan.device == "cpu" or not fallback.enabled:
         return plan

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import psutil
 
 from macml.callbacks.events import Event, decode
+from macml.callbacks.measuring.system import reading
 from macml.runner.policy.plan import Plan
 from macml.runner.records.protocol import Pulse
 
@@ -81,7 +82,7 @@ class WorkerProcess:
         for descriptor in (orders, events, native, stdout, stderr):
             os.close(descriptor)
         self.pid = self._process.pid
-        self.stats = psutil.Process(self.pid)
+        self.stats = reading(lambda: psutil.Process(self.pid))
         self._open = set(self._readers)
         self._torn_event = b""
         self._reaper = _start_reaper(self.pid)
@@ -126,10 +127,9 @@ class WorkerProcess:
     def kill(self) -> None:
         """End the worker and whatever it started, and reap it."""
         if self._process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                for child in self.stats.children(recursive=True):
-                    with contextlib.suppress(psutil.Error):
-                        child.kill()
+            for child in reading(lambda: psutil.Process(self.pid).children(recursive=True)) or ():
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
             self._process.kill()
             self._process.wait()
 

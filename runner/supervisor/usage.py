@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 import psutil
 
 from macml.callbacks.events import SystemSampled
 from macml.callbacks.measuring.footprint import default_limit_mb, footprint_mb
+from macml.callbacks.measuring.system import reading
 
 _SAMPLE_SECONDS = 0.25
 _PUBLISH_SECONDS = 10.0
 
 
 class Usage:
-    def __init__(self, process: psutil.Process, limit_mb: float | None) -> None:
+    def __init__(self, process: psutil.Process | None, limit_mb: float | None) -> None:
         self._process = process
         self._limit_mb = limit_mb or default_limit_mb()
         self._sampled_at = self._published_at = float("-inf")
@@ -34,22 +36,26 @@ class Usage:
         if now - self._sampled_at < _SAMPLE_SECONDS:
             return None
         self._sampled_at = now
-        try:
-            times, status = self._process.cpu_times(), self._process.status()
-        except psutil.Error:
+        process = self._process
+        if process is None:
             return None
-        self.cpu_seconds = times.user + times.system
+        status = reading(process.status)
+        if (times := reading(process.cpu_times)) is not None:
+            self.cpu_seconds = times.user + times.system
         self.stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        megabytes = footprint_mb(self._process.pid)
+        megabytes = footprint_mb(process.pid)
         if not megabytes or status == psutil.STATUS_ZOMBIE:
             return None
-        system = psutil.virtual_memory()
-        self.memory_share = megabytes / min(self._limit_mb, megabytes + system.available / 2**20)
+        system = reading(psutil.virtual_memory)
+        available_mb = math.inf if system is None else system.available / 2**20
+        self.memory_share = megabytes / min(self._limit_mb, megabytes + available_mb)
         if megabytes > 1.02 * self._peak_mb:
             self._peak_mb, self._rises = megabytes, self._rises + training
         if not training or now - self._published_at < _PUBLISH_SECONDS:
             return None
-        age = min(now - self._published_at, max(1e-3, time.time() - self._process.create_time()))
+        age = min(now - self._published_at, max(1e-3, time.time() - (reading(process.create_time) or 0)))
         cpu_percent = 100 * (self.cpu_seconds - self._published_cpu_seconds) / age
         self._published_at, self._published_cpu_seconds = now, self.cpu_seconds
-        return SystemSampled(step, round(megabytes, 1), round(cpu_percent, 1), system.percent)
+        return SystemSampled(
+            step, round(megabytes, 1), round(cpu_percent, 1), None if system is None else system.percent
+        )

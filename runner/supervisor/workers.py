@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import psutil
 
+from macml.callbacks.measuring.system import reading
 from macml.runner.policy.plan import Plan
 from macml.runner.supervisor.process import EarlyPlan, WorkerProcess
 
@@ -32,7 +33,8 @@ class Workers:
     def prepare(self, plan: Plan) -> None:
         if self._standby is not None and self._standby.early != EarlyPlan.of(plan):
             self.close()
-        if self._standby is None and psutil.virtual_memory().available > _SPARE_MEMORY_BYTES:
+        memory = reading(psutil.virtual_memory)
+        if self._standby is None and memory is not None and memory.available > _SPARE_MEMORY_BYTES:
             self._standby = self._start(plan)
 
     def _start(self, plan: Plan) -> WorkerProcess:

@@ -89,9 +89,13 @@ class Curves:
                 points.append(Point(name, value, event.step + taken, event.time))
         return [point for point in points if self._is_new(point)]
 
-    def _system(self, event: e.Event, **values: float) -> list[Point]:
+    def _system(self, event: e.Event, **values: float | None) -> list[Point]:
         self._samples += 1
-        return [Point(f"system/{name}", value, self._samples, event.time) for name, value in values.items()]
+        return [
+            Point(f"system/{name}", value, self._samples, event.time)
+            for name, value in values.items()
+            if value is not None
+        ]
 
 
 def _name(fit: int, metric: str) -> str:

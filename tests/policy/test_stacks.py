@@ -36,6 +36,7 @@ def test_a_supported_stack_has_no_problem(changes):
         ({"rosetta": "yes"}, "rosetta", "aarch64"),
         ({"python": "3.13.1"}, "python", "--python 3.12"),
         ({"os": "macOS 11.6"}, "os", "softwareupdate"),
+        ({"os": "macOS 27.0", "scipy": "1.15.3"}, "scipy", "scipy!=1.15.*"),
         (LEGACY | {"numpy": "2.1.0"}, "numpy", '"numpy<2"'),
         (LEGACY | {"pyarrow": "26.0.0"}, "pyarrow", '"pyarrow<26"'),
         (LEGACY | {"keras": "3.1.0"}, "keras", "keras==2.15.0"),

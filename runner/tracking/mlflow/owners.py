@@ -6,8 +6,11 @@ import functools
 import json
 import os
 import socket
+import time
 
 import psutil
+
+from macml.callbacks.measuring.system import reading
 
 SUPERVISOR_TAG = "macml.supervisor"
 SCRIPT_TAG = "macml.script_of"
@@ -16,7 +19,8 @@ SCRIPT_TAG = "macml.script_of"
 @functools.cache
 def this_process() -> str:
     """Kept, since a Mac's host name changes with its network, and its start times with its clock."""
-    return f"{socket.gethostname()} {os.getpid()} {psutil.Process().create_time():.0f}"
+    created = reading(lambda: psutil.Process().create_time()) or time.time()
+    return f"{socket.gethostname()} {os.getpid()} {created:.0f}"
 
 
 def for_own_runs() -> dict[str, str]:
