@@ -25,9 +25,9 @@ KINDS = """
 xla_unsupported optimizer missing_kernel colocation spurious_shape native_crash command_buffer hang leak
 out_of_memory slow wrong_result plugin_load install user_error internal harmless unknown
 """
-REMEDY_NAMES = (
-    "xla_off fusion_off arithmetic_off cudnn_off legacy_optimizer pin_to_cpu micro_batch cpu retry recycle"
-)
+REMEDY_NAMES = """
+xla_off fusion_off arithmetic_off folding_off cudnn_off legacy_optimizer pin_to_cpu micro_batch cpu retry recycle
+"""
 COMMANDS = "macml-train macml-predict macml-run macml-doctor"
 SUMMARY = "format status steps metrics mlflow_run_id seconds_lost attempts"
 ENTRIES = "train predict serve script function probes"

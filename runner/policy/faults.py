@@ -9,6 +9,7 @@ from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy.remedies import REMEDIES, WHOLE_JOB
 from macml.runner.policy.rungs import (
     CPU,
+    CUDNN_OFF_IF_RECURRENT,
     LEGACY_IF_IN_UPDATE,
     PLACEMENT,
     Rung,
@@ -162,7 +163,7 @@ FAULTS = {
         cpu_traits=WHOLE_JOB,
     ),
     Kind.WRONG_RESULT: Row(
-        (unless(lambda fault: fault.diverged, offer("fusion_off")), pin_layers, CPU),
+        (unless(lambda fault: fault.diverged, offer("fusion_off")), CUDNN_OFF_IF_RECURRENT, pin_layers, CPU),
         f"The GPU's numbers differ from the CPU's. Set TURN_OFF_REMAPPER=1, or {_PIN}.",
         "the GPU's numbers are wrong",
         refutes_the_gpu=True,

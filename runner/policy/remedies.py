@@ -22,6 +22,7 @@ REMEDIES = {
     "xla_off": Remedy("Turning XLA off", helps_on_cpu=True),
     "fusion_off": Remedy("Turning the plugin's graph fusions off"),
     "arithmetic_off": Remedy("Turning TensorFlow's arithmetic pass off", ("family",)),
+    "folding_off": Remedy("Turning TensorFlow's constant folding off", ("family",)),
     "cudnn_off": Remedy(
         "Running recurrent layers without their cuDNN kernel", ("family",), patch="remedies.pinning"
     ),

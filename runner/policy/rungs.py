@@ -70,11 +70,16 @@ def unless(condition: Callable[[Fault], bool], rung: Rung) -> Rung:
     return lambda history, rules: None if condition(history[-1].fault) else rung(history, rules)
 
 
+# Constant folding puts these in the place of other ops, after devices are chosen and under the same names.
+_MADE_BY_FOLDING = ("BroadcastTo", "Snapshot", "Neg", "Reciprocal")
+
 CPU = offer("cpu")
+CUDNN_OFF_IF_RECURRENT = offer("cudnn_off", lambda last: last.fault.recurrent)
 LEGACY_IF_IN_UPDATE = offer("legacy_optimizer", lambda last: last.fault.in_update)
 PLACEMENT = (
     offer("arithmetic_off", lambda last: last.fault.made_by_arithmetic_pass),
-    offer("cudnn_off", lambda last: last.fault.recurrent),
+    offer("folding_off", lambda last: last.fault.op in _MADE_BY_FOLDING),
+    CUDNN_OFF_IF_RECURRENT,
     pin_layers,
     LEGACY_IF_IN_UPDATE,
     CPU,

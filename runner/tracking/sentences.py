@@ -127,10 +127,3 @@ def sweep_sentences(ranking: Ranking) -> list[str]:
 
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
-
-
-FUSION_OFF_LINES = """\
-import os; os.environ["TURN_OFF_REMAPPER"] = "1"  # before importing TensorFlow
-import tensorflow as tf
-tf.config.optimizer.set_experimental_options(
-    {"use_plugin_optimizers": False, "remapping": False, "layout_optimizer": False})"""

@@ -47,6 +47,7 @@ def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignm
             block_plugins()
         import_keras()
         from macml.runner.worker.guard import Guard
+        from macml.runner.worker.remedies.precautions import take_precautions
 
         importlib.import_module(
             "macml.runner.worker.loop.fit"
@@ -55,6 +56,7 @@ def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignm
         guard = Guard(link, assignment)
         send_notices_to(link.send)
         guard.apply_plan()
+        take_precautions(guard)
         link.pulse.beat(Activity.USER_CODE)
         os.chdir(assignment.job.directory)
         sys.path.insert(0, assignment.job.directory)

@@ -1,47 +1,23 @@
-from pathlib import Path
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from data import samples
+from models.shipped import DATA, JOBS
 
-import macml.configs
+import device
+from harness import environment
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.full]
 
-EXPERIMENTS = sorted(
-    path.stem for path in (Path(macml.configs.__file__).parent / "experiment").glob("*.yaml")
-)
 
-
-def series(folder):
-    return [f"data.path={samples.write_series(folder / 's.csv')}", "data.target=flow", "data.group=station"]
-
-
-DATA = {
-    **dict.fromkeys(
-        ["resnet_cifar", "cifar_fast"], lambda folder: [f"data.root={samples.write_cifar(folder)}"]
-    ),
-    "resnet50_cifar100": lambda folder: [f"data.root={samples.write_cifar(folder, 100)}"],
-    "cnn_fashion_mnist": lambda folder: [f"data.root={samples.write_mnist(folder)}"],
-    "efficientnet_transfer": lambda folder: [
-        f"data.root={samples.write_images(folder)}",
-        "data.size=[32,32]",
-        "model.weights=null",
-        "model.trainable=false",
-    ],
-    "bert_text": lambda folder: [
-        f"data.path={samples.write_reviews(folder / 'r.csv')}",
-        "data.target=verdict",
-    ],
-    "lstm_grid": lambda folder: [*series(folder), "data.folds=2", "data.fold=0"],
-    **dict.fromkeys(["lstm_series", "gru_series", "birnn_series", "tcn_series"], series),
-}
-
-
-@pytest.mark.parametrize("name", EXPERIMENTS)
-def test_every_experiment_takes_a_step(name, tmp_path):
-    assembly = samples.assembled(f"+experiment={name}", "train.batch_size=4", *DATA[name](tmp_path))
-    assert samples.step(assembly)["loss"] > 0
+def test_every_experiment_and_model_takes_a_step_on_metal_with_no_fault(tmp_path):
+    env = environment(tmp_path, {"metal": True})
+    done = subprocess.run([sys.executable, "-m", "models.shipped"], env=env, capture_output=True, text=True)
+    assert done.stdout.count("stepped: ") == len(JOBS), done.stdout + done.stderr[-3000:]
+    calls = device.kernel_calls(tmp_path / "device-state")
+    assert all(calls.get(op) for op in ("Conv2DBackpropFilter", "CudnnRNNBackpropV3", "ResourceGather"))
 
 
 def test_resnet_20_has_the_papers_size_and_decay(tmp_path):

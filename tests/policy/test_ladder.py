@@ -67,6 +67,8 @@ def test_any_cycle_of_faults_without_progress_ends(faults):
         (Fault(Kind.OPTIMIZER), {"unfit_remedies": {"legacy_optimizer": "Lion"}}, []),
         (Fault(Kind.MISSING_KERNEL, made_by_arithmetic_pass=True), {}, ["arithmetic_off"]),
         (Fault(Kind.MISSING_KERNEL, recurrent=True, layers=("lstm",)), {}, ["cudnn_off", "pin_to_cpu:lstm"]),
+        (Fault(Kind.MISSING_KERNEL, op="BroadcastTo", layers=("a",)), {}, ["folding_off", "pin_to_cpu:a"]),
+        (Fault(Kind.WRONG_RESULT, recurrent=True), {}, ["fusion_off", "cudnn_off"]),
         (Fault(Kind.COLOCATION, layers=("a", "b")), {}, ["pin_to_cpu:a/b"]),
         (Fault(Kind.SPURIOUS_SHAPE, layers=("a",), in_update=True), {}, ["legacy_optimizer"]),
         (Fault(Kind.NATIVE_CRASH), {}, ["retry"]),
@@ -143,6 +145,7 @@ def test_giving_up_says_what_would_have_helped():
 
 def test_every_rung_offers_a_remedy_of_the_table_and_every_remedy_has_a_rung():
     facts = {"layers": ("a",), "recurrent": True, "made_by_arithmetic_pass": True, "patch": "tuning.bursts"}
+    facts |= {"op": "BroadcastTo"}
     offered = {remedy for kind in Kind for remedy in remedies_for(Fault(kind, **facts))}
     assert offered == set(REMEDIES)
 

@@ -12,14 +12,19 @@ from macml.callbacks.events import Tracked
 from macml.runner.records import file_names
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
+from macml.runner.tracking.elsewhere import loading_lines
 from macml.runner.tracking.mlflow.locations import run_link, ui_command
 from macml.runner.tracking.terminal.console import open_console, say
 
 _STYLES = {"finished": "bold green", "failed": "bold red", "interrupted": "bold yellow"}
 
 
+def _relative(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
 def short_path(path: Path) -> str:
-    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+    return shlex.quote(str(_relative(path)))
 
 
 def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: str | None) -> None:
@@ -34,9 +39,11 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
         "Resume": resume if not finished and (story.saved or story.status == "interrupted") else None,
     }
     print_rows(console, rows | mlflow_rows(story.tracked, mlflow_problem, folder))
-    if finished and story.exported and "fusion_off" in story.attempts[-1].remedies:
-        say(console, "\nTo use model.keras safely on this GPU outside macml, begin with:")
-        say(console, sentences.FUSION_OFF_LINES, "dim")
+    if finished and story.exported:
+        model = str(_relative(folder / file_names.MODEL))
+        if lines := loading_lines(story.attempts[-1].remedies, model):
+            say(console, "\nTo use model.keras safely on this machine outside macml, load it like this:")
+            say(console, lines, "dim")
     print_cause(story)
 
 

@@ -27,6 +27,7 @@ _EFFECTS: dict[str, Callable[[Plan], None]] = {
     "xla_off": lambda plan: _disarm_xla(),
     "fusion_off": lambda plan: _passes_off("use_plugin_optimizers", "remapping", "layout_optimizer"),
     "arithmetic_off": lambda plan: _passes_off("arithmetic_optimization"),
+    "folding_off": lambda plan: _passes_off("constant_folding"),
     "cudnn_off": lambda plan: pinning.without_cudnn(),
     "legacy_optimizer": lambda plan: fused_updates.install(),
     "pin_to_cpu": lambda plan: pinning.pin(plan.pinned_layers),

@@ -1,0 +1,61 @@
+"""The Python that loads a run's model outside macml, with each remedy of its plan done by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from macml.runner.policy.plan import argument_of, name_of
+
+
+@dataclass(frozen=True)
+class ByHand:
+    before_import: str = ""
+    before_loading: str = ""
+    after_loading: str = ""
+    """`{}` stands for the remedy's argument."""
+
+
+def _passes_off(*names: str) -> str:
+    return f"tf.config.optimizer.set_experimental_options({dict.fromkeys(names, False)})"
+
+
+_NO_GPU = 'tf.config.set_visible_devices([], "GPU")'
+
+BY_HAND = {
+    "xla_off": ByHand(
+        before_loading="type(tf.function(lambda: 0))._jit_compile = property(lambda f: None, lambda f, on: None)"
+    ),
+    "fusion_off": ByHand(
+        'import os; os.environ["TURN_OFF_REMAPPER"] = "1"',
+        _passes_off("use_plugin_optimizers", "remapping", "layout_optimizer"),
+    ),
+    "arithmetic_off": ByHand(before_loading=_passes_off("arithmetic_optimization")),
+    "folding_off": ByHand(before_loading=_passes_off("constant_folding")),
+    "cudnn_off": ByHand(
+        after_loading="for layer in model._flatten_layers(): layer.use_cudnn = layer._could_use_gpu_kernel = False"
+    ),
+    "legacy_optimizer": ByHand(
+        after_loading="# Keras's own optimizers failed on this GPU. Train it further with macml-run, or on the CPU."
+    ),
+    # Keras has no way to load some layers on one device and the rest on another.
+    "pin_to_cpu": ByHand(before_loading=_NO_GPU),
+    "micro_batch": ByHand(after_loading="# A batch of the run's size had to be split into {} parts."),
+    "tuning_off": ByHand(),
+    "cpu": ByHand(before_loading=_NO_GPU),
+}
+
+
+def loading_lines(remedies: Iterable[str], path: str) -> str | None:
+    """None if plain Keras will do."""
+    steps = [(BY_HAND.get(name_of(remedy), ByHand()), argument_of(remedy)) for remedy in remedies]
+    if all(step == ByHand() for step, _ in steps):
+        return None
+    lines = [
+        *(step.before_import for step, _ in steps),
+        "import keras, tensorflow as tf",
+        *(step.before_loading for step, _ in steps),
+        f"model = keras.models.load_model({path!r})",
+        *(step.after_loading.format(argument) for step, argument in steps),
+    ]
+    return "\n".join(filter(None, dict.fromkeys(lines)))

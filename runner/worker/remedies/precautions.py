@@ -1,0 +1,73 @@
+"""Remedies that a layer is known to need on Metal once it gets a mask. They are taken before it can fail.
+
+Only the worker sees the layers, so the supervisor cannot put these in the first plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from macml.callbacks.keras_compat import KERAS_3, avoid_cudnn
+from macml.runner import machine
+from macml.runner.policy.plan import Plan
+from macml.runner.worker.guard import Guard
+from macml.runner.worker.remedies import effects
+
+_REASONS = {
+    "cudnn_off": "tensorflow-metal's LSTM and GRU kernels ignore masks",
+    "folding_off": "constant folding gives masked attention an op that tensorflow-metal lacks",
+}
+
+
+def take_precautions(guard: Guard) -> None:
+    def taken(remedy: str) -> None:
+        if guard.on_gpu and not guard.plan.has(remedy):
+            guard.say_once(f"Going on with {remedy}: {_REASONS[remedy]}.")
+            guard.plan = guard.plan.adding(remedy)
+            guard._report_plan()
+
+    fallback = guard.settings.fallback
+    if (
+        guard.on_gpu
+        and fallback.enabled
+        and fallback.start_with is None
+        and machine.installed("tensorflow-metal")
+    ):
+        install(taken)
+
+
+def install(taken: Callable[[str], None]) -> None:
+    """`taken` hears the remedy at each call of a layer that needs one."""
+
+    def recurrent(layer: keras.layers.Layer) -> None:
+        avoid_cudnn(layer)
+        taken("cudnn_off")
+
+    def attention(layer: keras.layers.Layer) -> None:
+        effects.apply(Plan(remedies=("folding_off",)))
+        taken("folding_off")
+
+    _when_masked(keras.layers.LSTM, recurrent)
+    _when_masked(keras.layers.GRU, recurrent)
+    if KERAS_3:
+        _when_masked(keras.layers.MultiHeadAttention, attention)
+        _when_masked(keras.layers.GroupQueryAttention, attention)
+
+
+def _when_masked(kind: Any, act: Callable[[keras.layers.Layer], None]) -> None:
+    @tf.autograph.experimental.do_not_convert
+    def call(layer: keras.layers.Layer, *args: Any, **kwargs: Any) -> Any:
+        masks = [value for name, value in kwargs.items() if name.endswith("mask") and value is not False]
+        inputs = tf.nest.flatten([args, list(kwargs.values())])
+        masks += [getattr(tensor, "_keras_mask", None) for tensor in inputs]
+        # Keras 2 gives the kernel a ragged input's row lengths as it does a mask's.
+        masks += [tensor for tensor in inputs if isinstance(tensor, tf.RaggedTensor)]
+        if any(mask is not None for mask in tf.nest.flatten(masks)):
+            act(layer)
+        return super(kind, layer).__call__(*args, **kwargs)
+
+    kind.__call__ = call
