@@ -9,16 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from macml.configs.supervision import Fallback, Mlflow, Monitor
-from macml.runner import launch
+from macml.runner import launch, machine
 from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
 from macml.runner.tracking.terminal.console import open_console, say
 
-_SETTINGS = Settings(
-    fallback=Fallback(start_with=[], race=False, remember=False, max_restarts=0),
-    monitor=Monitor(hang_seconds=45),  # The probes are small, so this holds for their first steps too.
-    mlflow=Mlflow(enabled=False),
-)
 _MOST_DEATHS = 3
 
 
@@ -26,11 +21,26 @@ def run_probes() -> list[dict[str, Any]]:
     console = open_console(stderr=True)
     if console.is_interactive:
         say(console, "Probing the device, which takes about a minute.", "dim")
+    results = _probe(bare=False, skipped=[])
+    unsound = [name for name, one in results.items() if one["result"] != "ok"]
+    # A run starts with remedies only where tensorflow-metal is installed. This shows which of them it needs.
+    if machine.installed("tensorflow-metal") and len(results) > 1 and "the rest" not in results:
+        results |= _probe(bare=True, skipped=unsound)
+    return list(results.values())
+
+
+def _probe(bare: bool, skipped: list[str]) -> dict[str, dict[str, Any]]:
+    settings = Settings(
+        fallback=Fallback(start_with=[] if bare else None, race=False, remember=False, max_restarts=0),
+        monitor=Monitor(hang_seconds=45),  # The probes are small, so this holds for their first steps too.
+        mlflow=Mlflow(enabled=False),
+    )
     results: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory(prefix="macml-doctor-") as scratch:
         for deaths in itertools.count(1):
             folder = Path(scratch, str(deaths))
-            job = Job("probes", {"done": list(results)}, "the doctor's probes", _SETTINGS, directory=scratch)
+            arguments = {"done": [*skipped, *results], "bare": bare}
+            job = Job("probes", arguments, "the doctor's probes", settings, directory=scratch)
             summary = launch.run(job, folder, view=launch.View(sentences=False, summary=False))
             if summary.status == "interrupted":
                 raise KeyboardInterrupt
@@ -43,7 +53,7 @@ def run_probes() -> list[dict[str, Any]]:
             name = records[-1]["probe"] if records else "import tensorflow"
             results[name] = {
                 "probe": name,
-                "result": "fault",
+                "result": "avoided" if bare and records else "fault",
                 "kind": fault["kind"],
                 "detail": fault["evidence"],
             }
@@ -58,4 +68,4 @@ def run_probes() -> list[dict[str, Any]]:
                     "detail": detail,
                 }
                 break
-    return list(results.values())
+    return results

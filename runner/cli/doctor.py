@@ -13,10 +13,9 @@ from macml.runner import machine
 from macml.runner.cli.exits import exit_with
 from macml.runner.errors import BadInput
 from macml.runner.policy import stacks
-from macml.runner.policy.advice import remedies_for
-from macml.runner.policy.diagnosis import Evidence, diagnose
-from macml.runner.policy.faults import FAULTS
+from macml.runner.policy.advice import explain
 from macml.runner.records import remembered
+from macml.runner.records.decoding import decode
 
 _LARGEST_LOG = 200 << 20
 
@@ -42,7 +41,7 @@ def run(argv: list[str]) -> int:
 
     record: dict[str, Any]
     if flags.explain is not None:
-        record, page = _explanation(_read(flags.explain)), doctor_page.explanation
+        record, page = dataclasses.asdict(explain(_read(flags.explain))), doctor_page.explanation
     elif flags.forget:
         record, page = {"forgotten": remembered.forget_all()}, doctor_page.forgotten
     elif flags.remembered:
@@ -55,7 +54,7 @@ def run(argv: list[str]) -> int:
 
 def _check_up(probe: bool) -> dict[str, Any]:
     facts = dict(machine.stack())
-    facts |= {"pyarrow": version} if (version := machine.installed("pyarrow")) else {}
+    facts |= {name: version for name in ("pyarrow", "scipy") if (version := machine.installed(name))}
     facts |= {"rosetta": "yes"} if machine.is_under_rosetta() else {}
     problems, probes = stacks.problems(facts), []
     if probe:
@@ -84,17 +83,6 @@ def _remembered() -> list[dict[str, Any]]:
     ]
 
 
-def _explanation(log: str) -> dict[str, Any]:
-    fault = diagnose(Evidence(log=log))
-    remedies = remedies_for(fault)
-    return {
-        "kind": fault.kind.value,
-        "evidence": fault.evidence,
-        "remedies": remedies,
-        "advice": FAULTS[fault.kind].advice,
-    }
-
-
 def _read(name: str) -> str:
     try:
         with sys.stdin.buffer if name == "-" else Path(name).expanduser().open("rb") as file:
@@ -107,8 +95,7 @@ def _read(name: str) -> str:
         raise BadInput(
             f"The log is over {_LARGEST_LOG >> 20} MB. Pass its end: tail -n 5000 LOG | macml-doctor --explain -"
         )
-    is_utf_16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = data.decode("utf-16" if is_utf_16 else "utf-8-sig", errors="replace")
+    text, _ = decode(data, "The log")
     return _outputs_of_notebook(text) or text
 
 

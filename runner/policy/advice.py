@@ -1,14 +1,38 @@
-"""What a run would try for a fault that someone knows only from a log."""
+"""What to tell someone who has only a log: the fault, what a run would try, and what to do by hand."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from macml.callbacks.events import Fault
 from macml.callbacks.events import FaultKind as Kind
+from macml.runner.policy import signatures
+from macml.runner.policy.diagnosis import Evidence, diagnose
 from macml.runner.policy.faults import FAULTS
 from macml.runner.policy.history import Attempt, Rules
 from macml.runner.policy.plan import Plan, name_of
+
+_MAY_BE_WRONG = (
+    "Wrong numbers from the GPU may be the cause, or the learning rate may be too high. To find out, run the "
+    "script with macml-run, which compares the GPU with the CPU, or run it on the CPU and see if the loss rises there."
+)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    kind: str
+    evidence: str
+    remedies: list[str]
+    advice: str
+
+
+def explain(log: str) -> Explanation:
+    fault = diagnose(Evidence(log=log))
+    match = signatures.find(fault.evidence)
+    if match is not None and match.advice is not None:
+        return Explanation(fault.kind.value, fault.evidence, [], match.advice)
+    advice = _MAY_BE_WRONG if fault.kind is Kind.WRONG_RESULT else FAULTS[fault.kind].advice
+    return Explanation(fault.kind.value, fault.evidence, remedies_for(fault), advice)
 
 
 def remedies_for(fault: Fault) -> list[str]:

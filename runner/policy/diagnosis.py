@@ -11,6 +11,7 @@ from macml.callbacks.events import ErrorRaised, Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import signatures
 from macml.runner.policy.faults import FAULTS, Shows, shown_in
+from macml.runner.policy.loss_curve import explosion
 from macml.runner.policy.pasted_log import COLOUR, readings
 
 _SHAPE_ERROR = re.compile(
@@ -59,6 +60,8 @@ def was_the_users(on_gpu: Fault, on_cpu: Fault) -> bool:
 
 def _from_log(log: str) -> Fault:
     found = [(match, text) for text in readings(log) if (match := signatures.find(text))]
+    if all(match.kind is Kind.HARMLESS for match, _ in found) and (rise := explosion(log)):
+        return Fault(Kind.WRONG_RESULT, rise)
     if not found:
         return Fault(Kind.UNKNOWN)
     match, text = min(found, key=lambda pair: pair[0].row)

@@ -7,8 +7,74 @@ from dataclasses import dataclass
 
 from macml.callbacks.events import FaultKind as Kind
 
+_TORCH_ON_CPU = "With Keras, KERAS_TORCH_DEVICE=cpu keeps everything on the CPU."
+_KERAS_2_ADAMW = (
+    "On a Mac, Keras 2 tries to swap AdamW for a legacy version, and there is none. Pass an object, as in "
+    'optimizer=keras.optimizers.AdamW(), and not the name "adamw". If that fails too, upgrade to Keras 2.15 or 3.'
+)
+
 # Where several rows match, the first wins: a cause stands above the messages that it drags along.
-_ROWS: tuple[tuple[Kind, str], ...] = (
+# A third part is advice, for a message that none of our remedies answers.
+_ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
+    (
+        Kind.INSTALL,
+        r"(distribution found for|satisfies the requirement|No module named|requires|dlopen\(\S*/) ?[`']?"
+        r"(tensorflow` and `)?tensorflow[-_]text",
+        "tensorflow-text must have the same minor version as TensorFlow, and has no wheel for Apple silicon "
+        'before 2.17. These fit: pip install "tensorflow==2.18.1" "tensorflow-text==2.18.1" "tensorflow-metal==1.2.0"',
+    ),
+    (
+        Kind.INSTALL,
+        r"(distribution found for|satisfies the requirement) tensorflow[-_](?!macos|metal)\w",
+        "This add-on to TensorFlow has no wheel of that version for this Python and chip. Its page on PyPI lists "
+        "the wheels that exist.",
+    ),
+    (
+        Kind.INSTALL,
+        r"mutex lock failed: Invalid argument|RAW: Lock blocking",
+        "TensorFlow 2.20 clashes on macOS with pyarrow and other packages that bring their own protobuf. "
+        'Go back to a release that does not: pip install "tensorflow==2.18.1" "tensorflow-metal==1.2.0"',
+    ),
+    (
+        Kind.INSTALL,
+        r"Cannot register 2 metrics with the same name|Another metric with the same name already exists",
+        "Keras and TensorFlow are out of step. TensorFlow 2.15 and earlier need the Keras of the same minor "
+        'version, as in pip install "tensorflow==2.15.0" "keras==2.15.0". Later ones need Keras 3.',
+    ),
+    (
+        Kind.INSTALL,
+        r"has a zero-fill section type",
+        'macOS 27 refuses to load this library. If it is part of SciPy 1.15: pip install "scipy!=1.15.*"',
+    ),
+    (
+        Kind.INSTALL,
+        r"default_memory_space is not supported",
+        'jax-metal does not fit JAX 0.5.1 or later. Use pip install "jax==0.5.0" "jaxlib==0.5.0", or set '
+        "JAX_PLATFORMS=cpu.",
+    ),
+    (
+        Kind.MISSING_KERNEL,
+        r"failed to legalize operation '(mhlo|stablehlo|chlo)\.",
+        "jax-metal lacks this operation, and cannot hand it to the CPU by itself. Run that part under "
+        'jax.default_device(jax.devices("cpu")[0]), or set JAX_PLATFORMS=cpu.',
+    ),
+    (
+        Kind.MISSING_KERNEL,
+        r"not (currently )?(implemented|supported) (for|on) the MPS (device|backend)",
+        "PyTorch lacks this operator on Apple's GPU. Set PYTORCH_ENABLE_MPS_FALLBACK=1 before Python starts, and "
+        f"it runs on the CPU. {_TORCH_ON_CPU}",
+    ),
+    (
+        Kind.MISSING_KERNEL,
+        r"MPS framework doesn't support float64",
+        'PyTorch has no float64 on Apple\'s GPU. Convert the data first, as in array.astype("float32"). '
+        + _TORCH_ON_CPU,
+    ),
+    (
+        Kind.OUT_OF_MEMORY,
+        r"MPS backend out of memory",
+        f"PyTorch has reached its limit of memory on Apple's GPU. Take a smaller batch. {_TORCH_ON_CPU}",
+    ),
     (
         Kind.PLUGIN_LOAD,
         r"(dlopen|Library not loaded|Symbol not found).{0,400}(tensorflow-plugins|metal_plugin)",
@@ -69,11 +135,16 @@ _ROWS: tuple[tuple[Kind, str], ...] = (
         r"Killed: 9|zsh: killed|^Killed$|(exit code|exit status|code) (-9|137)\b|\bSIGKILL\b",
     ),
     (Kind.SPURIOUS_SHAPE, r"input must be 4-dimensional ?\[\d+(,\d+){4}\]|Incompatible shapes: \[0\] vs\."),
-    (Kind.HANG, r"RAW: Lock blocking"),
-    (Kind.OPTIMIZER, r"optimizers\.legacy` is not supported|'str' object has no attribute 'minimize'"),
+    (
+        Kind.USER_ERROR,
+        r"optimizers\.legacy` is not supported",
+        "Keras 3 has no legacy optimizers. Remove `.legacy`, as in keras.optimizers.Adam.",
+    ),
+    (Kind.OPTIMIZER, r"'str' object has no attribute 'minimize'|Unknown optimizer: '?adamw", _KERAS_2_ADAMW),
     (
         Kind.OPTIMIZER,
-        r"Unknown optimizer: '?adamw|'(Adam|SGD|RMSprop|Nadam)' object has no attribute 'build'",
+        r"'(Adam|SGD|RMSprop|Nadam)' object has no attribute 'build'",
+        "Keras 2 cannot load the legacy optimizer that it chose on a Mac. Pass compile=False to load_model.",
     ),
     (
         Kind.USER_ERROR,
@@ -84,6 +155,7 @@ _ROWS: tuple[tuple[Kind, str], ...] = (
     (
         Kind.OPTIMIZER,
         r"optimizer .{0,60} runs slowly on M1|known slowdown when using v2\.11\+ Keras optimizers",
+        "This is only a warning. On Keras 2, the optimizers in keras.optimizers.legacy are faster on a Mac's GPU.",
     ),
     (Kind.HARMLESS, r"Plugin optimizer for device_type GPU is enabled|Failed to get CPU frequency"),
     (Kind.HARMLESS, r"anec\.gain_offset_control|Could not identify NUMA node|Created TensorFlow device"),
@@ -101,16 +173,19 @@ class Match:
     kind: Kind
     line: str
     row: int
+    advice: str | None = None
 
 
-_SIGNATURES = tuple((kind, re.compile(pattern, re.IGNORECASE | re.MULTILINE)) for kind, pattern in _ROWS)
+_SIGNATURES = tuple((row[0], re.compile(row[1], re.IGNORECASE | re.MULTILINE), row[2:]) for row in _ROWS)
 _LONGEST_EVIDENCE = 400
 
 
 def find(text: str, *, among: frozenset[Kind] | None = None) -> Match | None:
     """The most telling message in a text, with the line that holds it."""
-    for row, (kind, pattern) in enumerate(_SIGNATURES):
+    for row, (kind, pattern, advice) in enumerate(_SIGNATURES):
         if (among is None or kind in among) and (found := pattern.search(text)):
             start = max(text.rfind("\n", 0, found.end() - 1) + 1, found.start() - _LONGEST_EVIDENCE // 2)
-            return Match(kind, text[start : start + _LONGEST_EVIDENCE].partition("\n")[0].strip(), row)
+            return Match(
+                kind, text[start : start + _LONGEST_EVIDENCE].partition("\n")[0].strip(), row, *advice
+            )
     return None

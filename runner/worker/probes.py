@@ -37,6 +37,8 @@ class Probe:
     run: Callable[[Pulse], Fault | str]
     gaps: tuple[Kind, ...] = ()
     """What a sound plugin may lack. It fails loudly or only costs time, and a remedy is known."""
+    known_remedy: str | None = None
+    """It meets a known fault of Metal's, which a run avoids with this."""
 
 
 class _Workload:
@@ -50,6 +52,7 @@ class _Workload:
         rows: int = 16,
         optimizer: str = "SGD",
         xla: bool = False,
+        padded: bool = False,
     ) -> None:
         pulse.beat(Activity.STEP)
         keras.utils.set_random_seed(0)
@@ -62,6 +65,8 @@ class _Workload:
             jit_compile=False,
         )
         self.x = np.random.uniform(0, 4, (3 * rows, *shape)).astype("float32")
+        if padded:
+            self.x[:, shape[0] // 2 :] = 0
         self.y = np.random.randint(_CLASSES, size=3 * rows)
         self._pulse, self._batch = pulse, (tf.constant(self.x[:rows]), tf.constant(self.y[:rows]))
         self._step = tf.function(self.model.train_step, jit_compile=xla)
@@ -147,8 +152,18 @@ def _linear() -> list[Any]:
     return [layers.Dense(32)]
 
 
+def _masked(layer: Callable[[], Any]) -> Callable[[Pulse], Fault | str]:
+    return partial(_against_the_cpu, lambda: [layers.Masking(), layer()], shape=(6, 4), padded=True)
+
+
+def _attention() -> keras.Model:
+    x = keras.Input((6, 4))
+    masked = layers.Masking()(x)
+    return keras.Model(x, layers.MultiHeadAttention(2, 2)(masked, masked))
+
+
 PROBES = (
-    Probe("Dense with ReLU", partial(_against_the_cpu, _dense)),
+    Probe("Dense with ReLU", partial(_against_the_cpu, _dense), known_remedy="fusion_off"),
     *(
         Probe(name, partial(_against_the_cpu, _linear, optimizer=name))
         for name in ("Adam", "AdamW", "RMSprop")
@@ -157,10 +172,14 @@ PROBES = (
     Probe("Conv2D with BatchNorm", partial(_against_the_cpu, _convolution, shape=(8, 8, 3))),
     Probe("Dropout", partial(_against_the_cpu, _dropout)),
     Probe("LSTM", partial(_against_the_cpu, lambda: [layers.LSTM(8)], shape=(6, 4)), _PLACEMENT),
+    Probe("GRU", partial(_against_the_cpu, lambda: [layers.GRU(8)], shape=(6, 4)), _PLACEMENT),
+    Probe("LSTM with a mask", _masked(lambda: layers.LSTM(8)), _PLACEMENT, known_remedy="cudnn_off"),
     Probe("Embedding", partial(_against_the_cpu, lambda: [layers.Embedding(5, 4)]), _PLACEMENT),
     Probe("int64 sums", _integer_sum),
     Probe("a batch of 4,096", partial(_runs, _dense, rows=4096)),
     Probe("speed, small model", partial(_speed, 32, 32), (Kind.SLOW,)),
     Probe("speed, large model", partial(_speed, 512, 256)),
     Probe("memory", _memory),
+    # Last, since the remedy that it brings holds for the whole process.
+    Probe("attention with a mask", _masked(_attention), _PLACEMENT, known_remedy="folding_off"),
 )

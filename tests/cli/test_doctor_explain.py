@@ -2,12 +2,15 @@ import json
 import os
 import subprocess
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from harness import command
+from macml.callbacks.events import ErrorRaised
 from macml.runner import BadInput
 from macml.runner.cli import doctor
+from macml.runner.policy.diagnosis import Evidence, diagnose
 
 LOG = """\
 2025-01-02 10:00:01.1: I registry.cc:114] Plugin optimizer for device_type GPU is enabled.
@@ -55,6 +58,66 @@ def test_a_log_reads_the_same_however_it_was_pasted(explain, paste, encoding):
 @pytest.mark.parametrize("text", ["", "Epoch 3/9\nloss: 0.31", "\x00\xff" * 100])
 def test_it_says_when_it_does_not_know(explain, text):
     assert (explain(text)["kind"], explain(text)["remedies"]) == ("unknown", [])
+
+
+def saved(name):
+    return (Path(__file__).parent / "logs" / f"{name}.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("log", "kind", "advice"),
+    [
+        (saved("mutex_abort"), "install", "TensorFlow 2.20 clashes"),
+        (saved("mutex_block"), "install", "TensorFlow 2.20 clashes"),
+        (saved("metric_twice"), "install", "out of step"),
+        (saved("mps_no_op"), "missing_kernel", "PYTORCH_ENABLE_MPS_FALLBACK=1"),
+        (saved("mps_float64"), "missing_kernel", "float32"),
+        (saved("jax_legalize"), "missing_kernel", "JAX_PLATFORMS=cpu"),
+        (saved("jax_memory_space"), "install", "jax==0.5.0"),
+        ("RuntimeError: MPS backend out of memory (MPS allocated: 9.0 GB)", "out_of_memory", "PyTorch"),
+        ("ERROR: No matching distribution found for tensorflow-text", "install", "tensorflow-text==2.18.1"),
+        ("ModuleNotFoundError: No module named 'tensorflow_text'", "install", "tensorflow-text==2.18.1"),
+        ("ERROR: No matching distribution found for tensorflow-addons", "install", "PyPI"),
+        ("ERROR: No matching distribution found for tensorflow-metal", "install", "macml-doctor"),
+        (
+            "ImportError: dlopen(_spropack.so): '__thread_bss' has a zero-fill section type",
+            "install",
+            "scipy!=",
+        ),
+        ("AttributeError: 'str' object has no attribute 'minimize'", "optimizer", "AdamW()"),
+        ("AttributeError: 'Adam' object has no attribute 'build'", "optimizer", "compile=False"),
+    ],
+    ids=lambda text: text[-24:],
+)
+def test_what_no_remedy_answers_gets_advice_of_its_own_and_no_promise(explain, log, kind, advice):
+    answer = explain(log)
+    assert (answer["kind"], answer["remedies"], advice in answer["advice"]) == (kind, [], True)
+
+
+def test_legacy_optimizers_in_keras_3_get_the_answer_that_a_run_gives(explain):
+    message = "ImportError: `keras.optimizers.legacy` is not supported in Keras 3."
+    in_a_run = diagnose(Evidence(device="gpu", error=ErrorRaised("python", message)))
+    assert (explain(message)["kind"], explain(message)["remedies"]) == (in_a_run.kind, [])
+
+
+def test_an_exploding_loss_may_be_the_gpus_doing(explain):
+    answer = explain(saved("loss_explodes"))
+    assert (answer["kind"], "To find out" in answer["advice"]) == ("wrong_result", True)
+    assert answer["evidence"] == "the loss falls to 0.22, and then rises to 7.4"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "loss: 2.3\nloss: 1e-04\nloss: 0.02",
+        "loss: 0.5 - val_loss: 0.4\nloss: 0.2 - val_loss: 90",
+        "Epoch 1/2\nloss: 0.5\nEpoch 1/9\nloss: 4000\nloss: 300",
+        "loss: -0.1\nloss: -0.9",
+    ],
+    ids=["a small loss jumps", "overfitting", "another model", "a negative loss"],
+)
+def test_other_curves_are_no_explosion(explain, log):
+    assert explain(log)["kind"] == "unknown"
 
 
 def test_a_missing_log_is_named():

@@ -18,7 +18,6 @@ LOGS = {
     "optimizer": [
         "AttributeError: 'str' object has no attribute 'minimize'",
         "ValueError: Unknown optimizer: 'adamw'. Please ensure you are using a custom object scope",
-        "ImportError: `keras.optimizers.legacy` is not supported in Keras 3.",
     ],
     "missing_kernel": [
         "NotFoundError: No registered 'AddN' OpKernel for 'GPU' devices compatible with node {{node bert/add}}",

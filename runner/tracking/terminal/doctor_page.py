@@ -29,12 +29,19 @@ def check_up(record: dict[str, Any]) -> str:
     parts += [f"{kind}: {FAULTS[FaultKind(kind)].advice}" for kind in faults]
     parts += [f"{problem['text']} To fix it:\n    {problem['fix']}" for problem in record["problems"]]
     if record["healthy"]:
-        gaps = sum(one["result"] == "gap" for one in record["probes"])
-        parts.append(
-            "Nothing is wrong."
-            + f" macml-train and macml-run work around the {count(gaps, 'gap')}." * bool(gaps)
-        )
+        parts.append(_clean_bill([one["result"] for one in record["probes"]]))
     return "\n\n".join(parts)
+
+
+def _clean_bill(results: list[str]) -> str:
+    gaps, avoided = results.count("gap"), results.count("avoided")
+    said = "Nothing is wrong."
+    if avoided:
+        said = (
+            f"These probes find this GPU safe under macml, which avoids its {count(avoided, 'known fault')}. "
+            "Plain Keras does not."
+        )
+    return said + f" macml-train and macml-run work around the {count(gaps, 'gap')}." * bool(gaps)
 
 
 def explanation(record: dict[str, Any]) -> str:

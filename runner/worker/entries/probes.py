@@ -1,4 +1,7 @@
-"""The doctor's job. Each probe is noted before it begins, so that one which kills its worker is known."""
+"""The doctor's job. Each probe is noted before it begins, so that one which kills its worker is known.
+
+With `bare`, the worker has no remedy in force, and runs only the probes that meet a known fault of Metal's.
+"""
 
 from __future__ import annotations
 
@@ -25,19 +28,18 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
         "ok",
         detail="it sees a GPU" if guard.on_gpu else "it sees no GPU, so runs use the CPU",
     )
+    bare = arguments.get("bare", False)
     for probe in PROBES if guard.on_gpu else ():
-        if probe.name not in arguments["done"]:
-            note(probe.name, "not run")
-            finding = _finding(probe, guard)
-            if isinstance(finding, Fault):
-                note(
-                    probe.name,
-                    "gap" if finding.kind in probe.gaps else "fault",
-                    finding.kind.value,
-                    finding.evidence,
-                )
-            else:
-                note(probe.name, "ok", detail=finding)
+        name = f"{probe.name}, without {probe.known_remedy}" if bare else probe.name
+        if {name, probe.name} & {*arguments["done"]} or (bare and probe.known_remedy is None):
+            continue
+        note(name, "not run")
+        finding = _finding(probe, guard)
+        if isinstance(finding, Fault):
+            result = "avoided" if bare else "gap" if finding.kind in probe.gaps else "fault"
+            note(name, result, finding.kind.value, finding.evidence)
+        else:
+            note(name, "ok", detail=finding)
 
 
 def _finding(probe: Probe, guard: Guard) -> Fault | str:
