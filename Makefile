@@ -3,6 +3,8 @@ UV := $(shell command -v uv || echo build/uv/bin/uv)
 BIN := .venv/bin
 LEGACY := .venv-legacy/bin
 PYTEST := -m pytest -q -n 2 --dist worksteal
+# On Apple silicon, an Intel Python that happens to be installed must not be chosen.
+ARM := $(if $(filter 1,$(shell sysctl -n hw.optional.arm64 2>/dev/null)),-macos-aarch64)
 
 .PHONY: run quick test test-full test-metal bench lint clean bytecode
 
@@ -46,14 +48,20 @@ build/uv/bin/uv:
 	python3 -m venv build/uv
 	build/uv/bin/pip install --quiet uv
 
+# iCloud marks all that is in a dot-folder as hidden, and Python skips a hidden .pth file, by which it finds
+# macml. So the environments lie elsewhere, under a name that also keeps iCloud from uploading them.
+.venv .venv-legacy:
+	mkdir -p build/$(@:.%=%).nosync
+	ln -sfn build/$(@:.%=%).nosync $@
+
 # Compiled bytecode halves the time that every worker spends importing TensorFlow.
-.venv/ready: pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python ">=3.11,<3.13" .venv
+.venv/ready: pyproject.toml | $(UV) .venv
+	$(UV) venv --quiet --allow-existing --python "$(if $(ARM),cpython-3.12$(ARM),>=3.11,<3.13)" .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode --editable ".[test,lint]"
 	touch $@
 
-.venv-legacy/ready: pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python 3.11 .venv-legacy
+.venv-legacy/ready: pyproject.toml | $(UV) .venv-legacy
+	$(UV) venv --quiet --allow-existing --python cpython-3.11$(ARM) .venv-legacy
 	$(UV) pip install --quiet --python .venv-legacy --compile-bytecode --editable ".[legacy,test]"
 	touch $@
 

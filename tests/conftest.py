@@ -1,11 +1,13 @@
 import os
+import runpy
+import signal
 
 import pytest
 import scripted_worker
 from hypothesis import settings
 
-from harness import Run
-from macml.runner import launch
+from harness import TESTS, Run
+from macml.runner import launch, machine
 from macml.runner.records.job import Job, Settings
 from macml.runner.supervisor import process
 
@@ -14,6 +16,17 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Under nohup every child would inherit an ignored SIGHUP. A handler is not inherited.
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
+    on_the_real_gpu = any("metal/checks.py" in argument for argument in config.args)
+    if machine.installed("tensorflow-metal") and not on_the_real_gpu:
+        folder = TESTS / "without_metal"
+        runpy.run_path(folder / "sitecustomize.py")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(autouse=True)

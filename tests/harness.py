@@ -33,7 +33,7 @@ def shown(page, under=""):
     text = text.partition(f"\n## {under}")[2].partition("\n## ")[0] if under else text
     lines = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines()
     assert lines, f"{page} shows no command there"
-    return [line.partition("  #")[0].strip() for line in lines]
+    return lines
 
 
 def environment(cwd, faults=None):

@@ -27,24 +27,45 @@ def run(*line, cwd, **variables):
     return done.stdout
 
 
+def resolved(python, *flags, chip="aarch64"):
+    target = ["--python-platform", f"{chip}-apple-darwin", "--python-version", python, *flags]
+    pins = run(UV, "pip", "compile", "pyproject.toml", *target, cwd=ROOT, MACOSX_DEPLOYMENT_TARGET="14.0")
+    return dict(re.findall(r"^([\w-]+)==(\S+)", pins, re.MULTILINE))
+
+
+def problems_of(versions, python):
+    return problems({"os": "macOS 27.0", "chip": "Apple M1", "python": python, **versions})
+
+
 @pytest.mark.parametrize(
     ("python", "extra"),
     [("3.10", None), ("3.11", None), ("3.12", None), ("3.10", "legacy"), ("3.11", "legacy")],
 )
 def test_each_stack_resolves_for_apple_silicon_to_versions_that_fit(python, extra):
-    target = [
-        "--python-platform",
-        "aarch64-apple-darwin",
-        "--python-version",
-        python,
-        *["--extra", extra] * bool(extra),
-    ]
-    pins = run(
-        UV, "pip", "compile", "-q", "pyproject.toml", *target, cwd=ROOT, MACOSX_DEPLOYMENT_TARGET="14.0"
-    )
-    versions = dict(re.findall(r"^([\w-]+)==(\S+)", pins, re.MULTILINE))
+    versions = resolved(python, *["--extra", extra] * bool(extra))
     assert versions["keras"].startswith("2.15" if extra else "3.")
-    assert problems({"os": "macOS 14.0", "chip": "Apple M1", "python": python, **versions}) == []
+    assert problems_of(versions, python) == []
+
+
+@pytest.mark.parametrize(
+    "installed",
+    ["tensorflow-metal==1.1.0", "numpy==1.26.4", "tensorflow==2.16.2", "tensorflow==2.15.0", "scipy==1.15.3"],
+)
+def test_so_does_an_install_into_an_environment_that_has_other_versions(tmp_path, installed):
+    # uv keeps what its output file already pins where it can, as pip keeps what is installed.
+    (tmp_path / "pins.txt").write_text(installed)
+    assert problems_of(resolved("3.11", "--output-file", tmp_path / "pins.txt"), "3.11") == []
+
+
+def test_an_intel_python_has_nothing_to_compile():
+    wheels_only = ["--only-binary", ":all:", "--no-binary", "antlr4-python3-runtime"]  # Hydra's: pure Python.
+    assert resolved("3.11", chip="x86_64") == resolved("3.11", *wheels_only, chip="x86_64")
+
+
+def test_the_readme_offers_the_legacy_extra_with_pythons_that_it_resolves_for():
+    (line,) = (line for line in (ROOT / "README.md").read_text().splitlines() if "[legacy]" in line)
+    pythons = re.findall(r"3\.1\d", line)
+    assert pythons and all(resolved(python, "--extra", "legacy") for python in pythons)
 
 
 def write_houses(path, rows, **prices):

@@ -13,15 +13,14 @@ jobs:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
       - run: .ci/run
-  # The test device is built for Linux, so a Mac runs the tests of pure code, the main job and the doctor.
+  # The test device is built for Linux, so a Mac skips the tests that need it, and checks its real GPU.
   apple-silicon:
-    runs-on: macos-14
-    timeout-minutes: 45
+    runs-on: macos-15
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
-      - run: make quick run
-      - run: .venv/bin/macml-doctor --no-probe
-      # A runner's GPU is virtual, so what it does is worth reading and no reason to fail.
+      - run: make run
       - run: make test-metal
-        continue-on-error: true
+      - run: make test
+        if: ${{ !cancelled() }}

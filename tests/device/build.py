@@ -7,6 +7,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import subprocess
 from pathlib import Path
 
@@ -33,6 +34,10 @@ LIBRARIES = {
 @functools.cache
 def built() -> Path:
     """The folder that holds `LIBRARIES`."""
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        import pytest
+
+        pytest.skip("The test device needs Linux on x86-64.", allow_module_level=True)
     spec = importlib.util.find_spec("tensorflow")
     assert spec and spec.origin, "The test device needs TensorFlow."
     tensorflow = Path(spec.origin).parent

@@ -5,6 +5,9 @@ import sys
 
 from device import METAL_TABLE
 
+DEFINED_BY_METAL = "_FusedBatchMatMulV2"
+"""TensorFlow alone has no such op, so the test device has no kernel for it."""
+
 
 def _row(op, types, on_host):
     """Neither list has an order."""

@@ -50,7 +50,7 @@ def gap_to_the_generic_loop(kind, mask):
 
 def scene_every_row_of_the_table_is_a_kernel():
     missing = kernel_table.recorded() - kernel_table.registered()
-    assert {row.split()[0] for row in missing} == {"_FusedBatchMatMulV2"}, missing
+    assert {row.split()[0] for row in missing} == {kernel_table.DEFINED_BY_METAL}, missing
 
 
 def scene_recurrent_kernels_agree_with_keras():

@@ -1,6 +1,8 @@
 """`make test-metal`: parity, the race and recovery on whatever GPU TensorFlow finds. Nothing is injected."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,7 +10,8 @@ import sys
 import psutil
 import pytest
 
-from harness import Run, finish, resume, start, train, wait_for, workers_of
+from device import kernel_table
+from harness import Run, environment, finish, resume, start, train, wait_for, workers_of
 from macml.callbacks.measuring.footprint import footprint_mb
 from macml.runner import machine
 
@@ -32,14 +35,15 @@ def cpu_loss(job, tmp_path_factory):
 
 @pytest.fixture
 def ends_well(cpu_loss, record_property):
-    def check(run):
+    def check(run, allowed=()):
+        """A run that needs a remedy ends well too, so the faults and the device are judged as well."""
         record_property(
             "faults", [attempt["fault"]["evidence"] for attempt in run.attempts if attempt["fault"]]
         )
         assert run.exit_status == 0, run.screen
         loss = run.summary["metrics"]["loss"]
         record_property("end", f"{run.final_plan}, loss {loss:.5f} against the CPU's {cpu_loss:.5f}")
-        assert any(attempt["device"] == "gpu" for attempt in run.attempts), run.screen
+        assert (set(run.faults) <= set(allowed), run.final_plan[0]) == (True, "gpu"), run.screen
         assert loss == pytest.approx(cpu_loss, rel=0.01)
 
     return check
@@ -53,10 +57,31 @@ def under_way(tmp_path, job):
     return supervisor
 
 
-@pytest.mark.parametrize("plan", ["null", "[]"], ids=["the first plan", "fusions on"])
-def test_parity_with_the_cpu(tmp_path, job, ends_well, plan):
-    ends_well(run := train(tmp_path, *job, f"fallback.start_with={plan}"))
-    assert run.faults or any(not check["not_checked"] for check in run.events("ParityChecked"))
+def test_our_table_of_kernels_is_the_plugins(tmp_path, record_property):
+    def kernels(*flags):
+        line = [sys.executable, "-m", "device.kernel_table", *flags]
+        return set(subprocess.check_output(line, env=environment(tmp_path), text=True).splitlines())
+
+    ours, loaded = kernel_table.recorded(), kernels()
+    missing = {row for row in ours - loaded if not row.startswith(kernel_table.DEFINED_BY_METAL)}
+    unlisted = loaded - kernels("--without-plugins") - ours
+    record_property("kernels", f"missing: {sorted(missing)[:20]}; not in our table: {sorted(unlisted)[:20]}")
+    assert (missing, unlisted) == (set(), set())
+
+
+def test_the_doctor_finds_only_known_faults(tmp_path, record_property):
+    record = json.loads(finish(start(tmp_path, "--json", program="macml-doctor"), tmp_path).screen)
+    record_property("doctor", record)
+    assert record["healthy"], record
+
+
+@pytest.mark.parametrize(
+    ("plan", "allowed"), [("null", []), ("[]", ["wrong_result"])], ids=["the first plan", "fusions on"]
+)
+def test_parity_with_the_cpu(tmp_path, job, ends_well, plan, allowed):
+    ends_well(run := train(tmp_path, *job, f"fallback.start_with={plan}"), allowed)
+    assert set(run.final_plan[1]) <= {"fusion_off"}
+    assert any(not check["not_checked"] for check in run.events("ParityChecked"))
 
 
 def test_the_race_has_a_winner(tmp_path, job, record_property):
@@ -79,7 +104,7 @@ def test_the_race_has_a_winner(tmp_path, job, record_property):
 def test_recovery_from_a_crash(tmp_path, job, ends_well):
     supervisor = under_way(tmp_path, job)
     workers_of(supervisor)[0].send_signal(signal.SIGABRT)
-    ends_well(run := finish(supervisor, tmp_path))
+    ends_well(run := finish(supervisor, tmp_path), ["native_crash"])
     assert ("native_crash" in run.faults, run.attempts[-1]["first_step"] > 0) == (True, True)
 
 
@@ -105,5 +130,8 @@ def test_the_mac_is_kept_awake_and_known(record_property):
     with machine.kept_awake():
         wait_for(lambda: "(caffeinate)" in subprocess.getoutput("pmset -g assertions"))
     record_property("threads", f"{machine.compute_threads()} threads")
-    assert str(machine.compute_threads()) == subprocess.getoutput("sysctl -n hw.perflevel0.physicalcpu")
+    levels = subprocess.getoutput("sysctl hw | grep perflevel")
+    slow = re.search(r"(hw.perflevel\d).name: Efficiency", levels)
+    slow_cores = int(subprocess.getoutput(f"sysctl -n {slow[1]}.physicalcpu")) if slow else 0
+    assert machine.compute_threads() == int(subprocess.getoutput("sysctl -n hw.physicalcpu")) - slow_cores
     assert machine.stack()["chip"] == subprocess.getoutput("sysctl -n machdep.cpu.brand_string")

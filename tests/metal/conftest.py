@@ -1,9 +1,5 @@
 """Ends `make test-metal` with a report, in Markdown."""
 
-import json
-import subprocess
-
-from harness import command
 from macml.runner.tracking.terminal import doctor_page
 
 
@@ -16,13 +12,14 @@ def pytest_terminal_summary(terminalreporter):
     ]
     if not reports:
         return
-    doctor = subprocess.run([command("macml-doctor"), "--json"], capture_output=True, text=True)
+    doctor = None
     terminalreporter.section("Please send us all that follows")
     terminalreporter.line("| check | result | seen |\n|---|---|---|")
     for report in reports:
         name = report.nodeid.partition("::test_")[2].replace("_", " ")
-        seen = "; ".join(str(value) for _, value in report.user_properties).replace("|", "/")
+        properties = dict(report.user_properties)
+        doctor = properties.pop("doctor", doctor)
+        seen = "; ".join(map(str, properties.values())).replace("|", "/")
         terminalreporter.line(f"| {name} | {report.outcome} | {' '.join(seen.split())} |")
-    terminalreporter.line(
-        "\n" + (doctor_page.check_up(json.loads(doctor.stdout)) if doctor.stdout else doctor.stderr)
-    )
+    if doctor is not None:
+        terminalreporter.line("\n" + doctor_page.check_up(doctor))

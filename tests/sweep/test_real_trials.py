@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from harness import Run, finish, free_port, results, serving, start, wait_for
+from macml.runner.machine import compute_threads
 
 pytestmark = pytest.mark.tensorflow
 
@@ -46,7 +47,7 @@ def test_four_parallel_trials_in_an_empty_folder_lose_no_metric(tmp_path):
     for trial in trials:
         assert [step for step, _ in trial.curve("loss")] == sorted({*range(10, 181, 10), 45, 90, 135})
         assert trial.curve("val_accuracy")[-1][1] == trial.summary["metrics"]["val_accuracy"]
-        assert trial.events("PlanApplied")[0]["threads"] == max(1, len(os.sched_getaffinity(0)) // 4)
+        assert trial.events("PlanApplied")[0]["threads"] == max(1, compute_threads() // 4)
 
 
 @pytest.mark.full
