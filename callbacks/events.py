@@ -203,6 +203,16 @@ class FitEnded(Event):
 
 
 @dataclass(frozen=True)
+class BaselinesScored(Event):
+    """`own` is the model's `metric`. `baselines` has the `name` and `score` of a `trivial` and a `linear` answer."""
+
+    step: int
+    metric: str
+    own: float
+    baselines: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class ModelExported(Event):
     """`model.keras` is whole. `details` holds its signature and scores for MLflow and the report."""
 

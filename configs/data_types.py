@@ -74,9 +74,13 @@ class Tabular(Source):
     delimiter: str | None = None
     decimal: Annotated[str, OneOf(".", ",")] | None = None
     encoding: str | None = None
-    header_row: Count | None = None
+    header_row: Whole | None = None
+    """From 1, or 0 for a file with no header."""
     date_format: str | None = None
+    sheet: str | None = None
     drop_unlabelled: bool = False
+    format: Annotated[int, OneOf(1, 2)] = 2
+    """The rules by which cells are read. A stored job without this key was trained by those of format 1."""
 
 
 @dataclass
@@ -85,6 +89,7 @@ class Table(Tabular):
     features: list[str] | None = None
     drop: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
+    numeric: list[str] = field(default_factory=list)
     max_categories: Count = 100
 
 

@@ -20,10 +20,12 @@ class Train:
     batch_size: Count = 32
     keep: Annotated[str, OneOf("last", "best")] = "last"
     monitor: str | None = None
+    direction: Annotated[str, OneOf("auto", "min", "max")] = "auto"
     metrics: list[Any] | None = None
     class_weight: Any = None
     precision: Annotated[str, OneOf("float32", "mixed_float16", "mixed_bfloat16")] = "float32"
     scale_target: bool = True
+    linear_start: bool = False
     score_test: bool = True
     jit_compile: bool | None = None
     steps_per_execution: Count | None = None

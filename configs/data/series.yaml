@@ -4,3 +4,8 @@ defaults:
   - /types/Series@data
   - _self_
   - override /model: lstm
+
+train:
+  batch_size: 64
+  keep: best
+  linear_start: true

@@ -8,8 +8,10 @@ from macml.configs.spelling import suggestion
 from macml.runner.api.prediction import BATCH_SIZE, predict_to_file
 from macml.runner.cli.exits import exit_with
 from macml.runner.errors import BadInput
+from macml.runner.jobs.composition import unquoted
 from macml.runner.records.job import SETTINGS
 from macml.runner.records.run_folder import story_of
+from macml.runner.tracking.sentences import metrics_line
 from macml.runner.tracking.terminal.closing import print_cause, short_path
 from macml.runner.tracking.terminal.console import open_console, say
 
@@ -22,6 +24,8 @@ macml-predict run=RUN_DIR input=PATH output=FILE [KEY=VALUE ...]
   batch_size     rows at a time ({BATCH_SIZE})
   hydra.run.dir  where the logs go (under RUN_DIR/predictions/)
 
+A table is read as in training. Where this one differs, set data.delimiter, data.decimal, data.encoding,
+data.header_row, data.date_format or data.sheet. If it holds the target, the predictions are scored.
 device, fallback.*, monitor.* and checkpoint.* work as in macml-train.
 After a kill or Ctrl-C, the same command goes on from where it stopped."""
 
@@ -55,6 +59,11 @@ def run(argv: list[str]) -> int:
             f"Wrote {summary.metrics['rows']:,.0f} rows to {own['output']}, on the {device}.",
             "bold green",
         )
+        scores = {name: value for name, value in summary.metrics.items() if not name.endswith("rows")}
+        if scores:
+            say(
+                console, f"On the {summary.metrics['scored_rows']:,.0f} with a target: {metrics_line(scores)}"
+            )
     else:
         say(
             console,
@@ -71,8 +80,8 @@ def _parse(argv: list[str]) -> tuple[dict[str, str], list[str]]:
         if not equals:
             raise BadInput(f"{item} is not KEY=VALUE.\n\n{_HELP}")
         if key in _OWN_KEYS:
-            own[key] = value.strip("'\"")
-        elif key.partition(".")[0] in SETTINGS:
+            own[key] = unquoted(value)
+        elif key.partition(".")[0] in (*SETTINGS, "data"):
             overrides.append(item)
         else:
             raise BadInput(

@@ -2,72 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from macml.configs.data_types import Series
+from macml.runner.data.baselines import Baselines, Past
 from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import Population, Split, split
-from macml.runner.data.tabular import features, labelled_table
+from macml.runner.data.tabular import features, labelled_table, sequence
+from macml.runner.data.tabular.labelled_table import LabelledTable
+from macml.runner.data.tabular.sequence import Windows
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 
-if TYPE_CHECKING:
-    import tensorflow as tf
-
-
-class Windows:
-    """A column of windows that are cut as a batch needs them, so that no row is stored twice."""
-
-    def __init__(self, values: np.ndarray, starts: np.ndarray, length: int) -> None:
-        self._values, self._starts, self._offsets = values, starts, np.arange(length)
-        self.shape, self.dtype = (len(starts), length, values.shape[1]), values.dtype
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self._values[self._starts[rows][:, None] + self._offsets]
-
-    def in_graph(self) -> Callable[[tf.Tensor], tf.Tensor]:
-        import tensorflow as tf
-
-        values, starts = tf.constant(self._values), tf.constant(self._starts)
-        return lambda rows: tf.gather(values, tf.gather(starts, rows)[:, None] + self._offsets)
+_SEVERAL = "If the file holds several series, name the column that tells them apart with data.group."
 
 
 def load(config: Series, request: Request) -> Data:
-    if config.drop_unlabelled:
-        raise BadInput(
-            "data.drop_unlabelled would leave unseen gaps in a series. Fill in the targets instead."
-        )
     if config.split_by == "group" and not config.group:
         raise BadInput("data.split_by=group needs data.group=COLUMN.")
-    table = labelled_table.read(config)
-    count = len(table.frame)
-    groups = np.zeros(count, np.int64) if table.groups is None else table.groups
-    order = np.lexsort((np.arange(count) if table.times is None else table.times, groups))
-    frame, groups, y = table.frame.iloc[order], groups[order], table.target.values[order]
-    sizes = np.bincount(groups)
-    position = np.arange(count) - (np.cumsum(sizes) - sizes)[groups]
+    table, order_by = _in_order(labelled_table.read(config, keep_unanswered=True), config)
+    assert table.groups is not None
+    count, groups, y = len(table.frame), table.groups, table.target.values
+    position, sizes = sequence.positions(groups)
     # With no times, the same share is held out at the end of each group.
-    times = position / sizes[groups] if table.times is None else table.times[order]
-    if (repeated := (np.diff(times) == 0) & (np.diff(groups) == 0)).any():
-        first, second = frame.index[repeated.argmax() :][:2]
-        raise BadInput(
-            f"{config.path}, rows {first} and {second}, have the same {config.time}. If the file holds several "
-            "series, name the column that tells them apart with data.group."
-        )
+    times = position / sizes if table.times is None else table.times
 
     span = config.window + config.horizon
-    starts = np.flatnonzero((position + span <= sizes[groups]) & (position % config.stride == 0))
+    starts = np.flatnonzero((position + span <= sizes) & (position % config.stride == 0))
     if not len(starts):
         raise BadInput(
             f"data.window and data.horizon need {span} rows, but the longest series has {sizes.max()}."
         )
-    if short := int((sizes < span).sum()):
+    if short := int(((sizes < span) & (position == 0)).sum()):
         tell(f"Leaving out the groups with fewer than the {span} rows that a window needs: {short:,}.")
+    if not (answered := table.answered[starts + span - 1]).all():
+        tell(f"Leaving out the windows whose answer is missing: {(~answered).sum():,}.")
+        starts = starts[answered]
     ends, answers = starts + config.window - 1, starts + span - 1
     if config.split_by == "group":
         parts = split(Population(len(starts), groups=groups[starts]), config)
@@ -81,23 +55,86 @@ def load(config: Series, request: Request) -> Data:
     )
     seen = np.flatnonzero(np.cumsum(edges)[:count])
     # A forecast may see the target's past. With no horizon, that would be the answer itself.
-    if not config.horizon and set(config.features or ()) & set(table.target_names):
+    if not config.horizon and set(table.listed["features"]) & set(table.target_names):
         raise BadInput(
             "With data.horizon=0 the target cannot be in data.features: the window would hold the answer."
         )
     reserved = [name for name in table.reserved if not (config.horizon and name in table.target_names)]
-    recipe = features.fit(frame, table.cells, config, seen, reserved)
-    values = features.encode(frame, table.cells, recipe)
+    recipe = features.fit(table, config, seen, reserved)
+    values = features.encode(table.frame, recipe, groups if config.format > 1 else None)
+    windows = Windows(values, starts, config.window)
+
+    latest = np.maximum.accumulate(np.where(table.answered, np.arange(count), -1))[ends]
+    is_known = latest >= ends - position[ends]
+    last = np.where(is_known.reshape(-1, *[1] * (y.ndim - 1)), y[latest], y[answers[parts.train[0]]])
+    past = Past(recipe, table.target_names, last if config.horizon else None)
     return Data(
         Path(config.path).name,
-        *cut((Windows(values, starts, config.window), y[answers]), parts, request),
-        fingerprint=fingerprint(values, starts, y),
+        *cut((windows, y[answers]), parts, request),
+        fingerprint=fingerprint(*([values[:]] if config.format == 1 else values.parts), starts, y),
         description=table.description(
-            "series", features=recipe, window=config.window, horizon=config.horizon
+            "series", features=recipe, window=config.window, horizon=config.horizon, order_by=order_by
         ),
         num_outputs=table.target.size,
         train_targets=y[answers][parts.train],
+        baselines=Baselines(
+            windows, dataclasses.replace(table.target, values=y[answers]), parts, times[answers], past
+        ),
     )
+
+
+def _in_order(table: LabelledTable, config: Series) -> tuple[LabelledTable, list[str]]:
+    """The table by group and time, and the columns that told the time where `data.time` names none."""
+    groups = np.zeros(len(table.frame), np.int64) if table.groups is None else table.groups
+    order_by = [] if config.time or config.format == 1 else _calendar(table)
+    times = table.frame[order_by].sum(axis=1, skipna=False).to_numpy() if order_by else table.times
+    order, name = sequence.in_order(groups, times), " and ".join(order_by)
+    if order_by and times is not None:
+        if len(sequence.repeats(groups[order], times[order])):
+            steps = np.diff(times[np.sort(order)])[np.diff(groups[np.sort(order)]) == 0]
+            if (steps < 0).any() and (steps > 0).any():  # Sorting would shuffle several series together.
+                tell(
+                    f"Taking the rows in the file's order, since {name} repeats and is not sorted. {_SEVERAL}"
+                )
+                order_by, times, order = [], None, sequence.in_order(groups, None)
+        if undated := len(groups) - len(order):
+            tell(f"Leaving out the rows that have no {name}: {undated:,}.")
+        if (np.diff(order)[np.diff(groups[order]) == 0] < 0).any():
+            tell(f"Sorting the rows by {name}, oldest first. data.time names another column to sort by.")
+    groups = groups[order]
+    if times is not None:
+        times = times[order]
+        if config.time:
+            sequence.refuse_repeats(
+                groups, times, table.frame.index[order], config.path, config.time, _SEVERAL
+            )
+        steps = np.diff(times)[(np.diff(groups) == 0) & (np.diff(times) > 0)]
+        if len(steps) and (jumps := int((steps > 1.5 * np.median(steps)).sum())):
+            tell(
+                f"{name or config.time} skips ahead at some rows: {jumps:,}. A window counts rows, and not time."
+            )
+    ordered = dataclasses.replace(
+        table,
+        frame=table.frame.iloc[order],
+        target=dataclasses.replace(table.target, values=table.target.values[order]),
+        answered=table.answered[order],
+        groups=groups,
+        times=times if config.time else None,
+    )
+    return ordered, order_by
+
+
+def _calendar(table: LabelledTable) -> list[str]:
+    """The column of dates that varies most and has few gaps, and a time of day if a date has several rows."""
+
+    def of_kind(kind: str) -> list[str]:
+        names = [name for name in table.frame.columns if table.reading.columns[name].kind == kind]
+        return [name for name in names if table.frame[name].isna().mean() < 0.05]
+
+    if not (dates := of_kind("date")):
+        return []
+    date = max(dates, key=lambda name: table.frame[name].nunique())
+    return [date] if table.frame[date].dropna().is_unique else [date, *of_kind("clock")[:1]]
 
 
 def _purged(parts: Split, made: np.ndarray, answered: np.ndarray) -> Split:

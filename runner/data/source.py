@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from macml.runner.data.batching.batches import Batches
+
+if TYPE_CHECKING:
+    from macml.runner.data.baselines import Baselines
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Data:
     """Enough of them to balance the classes or to scale a regression, where they are known."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Arguments for a model's function that asks for them: `statistics` and `vocabulary_size`."""
+    baselines: Baselines | None = None
 
 
 def fingerprint(*arrays: Any) -> str:

@@ -5,27 +5,28 @@ from __future__ import annotations
 from pathlib import Path
 
 from macml.configs.data_types import Table
+from macml.runner.data.baselines import Baselines
 from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import split
 from macml.runner.data.tabular import features, labelled_table
-from macml.runner.data.tabular.table_file import find_column
 from macml.runner.errors import BadInput
 
 
 def load(config: Table, request: Request) -> Data:
     table = labelled_table.read(config)
-    for name in config.features or []:
-        if find_column(name, table.frame.columns, "data.features", config.path) in table.target_names:
+    for name in table.listed["features"]:
+        if name in table.target_names:
             raise BadInput(f"{name} is the target, so it cannot be in data.features too.")
     parts = split(table.population, config)
-    recipe = features.fit(table.frame, table.cells, config, parts.train, table.reserved)
-    x, y = features.encode(table.frame, table.cells, recipe), table.target.values
+    recipe = features.fit(table, config, parts.train, table.reserved)
+    x, y = features.encode(table.frame, recipe), table.target.values
     return Data(
         Path(config.path).name,
         *cut((x, y), parts, request),
-        fingerprint=fingerprint(x, y),
+        fingerprint=fingerprint(x[:], y) if config.format == 1 else fingerprint(*x.parts, y),
         description=table.description("table", features=recipe),
         num_outputs=table.target.size,
         train_targets=y[parts.train],
+        baselines=Baselines(x, table.target, parts, table.times),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,10 @@ from macml.runner.data.disk.class_folders import list_classes
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import Population, split
 from macml.runner.data.tabular import labelled_table, tokens
-from macml.runner.data.tabular.cells import as_text
-from macml.runner.data.tabular.table_file import find_column
+from macml.runner.data.tabular.layout import find_column
+from macml.runner.data.tabular.reading import Dialect, Reading, Voice
+from macml.runner.data.tabular.table_file import read_text
+from macml.runner.data.tabular.text_cells import as_text
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 
@@ -29,11 +30,15 @@ def load(config: Text, request: Request) -> Data:
     description: dict[str, Any]
     if path.is_dir() or is_archive(path):
         listing = list_classes(path, (".txt",), ".txt files")
-        texts = [read_text(Path(file), config.encoding) for file in listing.paths]
+        voice = Voice()
+        texts = [read_text(Path(file), config.encoding, voice) for file in listing.paths]
         y, size, held_out = listing.labels, len(listing.classes), dict(listing.rows)
         pool = held_out.pop("train")
         parts = split(Population(len(pool), labels=y[pool]), config, given=held_out)
         description = {"kind": "text", "task": "classification", "classes": listing.classes, "encoding": {}}
+        if config.format > 1:
+            description["format"] = config.format
+            description["encoding"]["reading"] = Reading(Dialect(encoding=config.encoding)).to_json()
     else:
         table = labelled_table.read(config)
         name = _text_column(table, config)
@@ -43,13 +48,14 @@ def load(config: Text, request: Request) -> Data:
         parts = split(table.population, config)
         description = table.description("text", text=name)
 
+    rules: tokens.Rules = "format_1" if config.format == 1 else "bert" if config.vocabulary else "words"
     if config.vocabulary:
         vocabulary = _read_vocabulary(Path(config.vocabulary))
     else:
         vocabulary = tokens.fit_vocabulary(
-            (texts[row] for row in parts.train), config.vocabulary_size, config.lowercase
+            (texts[row] for row in parts.train), config.vocabulary_size, config.lowercase, rules
         )
-    tokenizer = tokens.Tokenizer(vocabulary, config.length, config.lowercase)
+    tokenizer = tokens.Tokenizer(vocabulary, config.length, config.lowercase, rules)
     x = tokenizer.encode(texts)
     if tokenizer.cut:
         tell(
@@ -59,6 +65,7 @@ def load(config: Text, request: Request) -> Data:
         "vocabulary": vocabulary,
         "length": config.length,
         "lowercase": config.lowercase,
+        "rules": rules,
     }
     return Data(
         path.name,
@@ -69,17 +76,6 @@ def load(config: Text, request: Request) -> Data:
         train_targets=y[parts.train],
         facts={"vocabulary_size": len(vocabulary)},
     )
-
-
-def read_text(path: Path, encoding: str | None = None) -> str:
-    try:
-        content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return content.decode(encoding or ("utf-16" if wide else "utf-8-sig"))
-    except (OSError, UnicodeError, LookupError) as error:
-        raise BadInput(
-            f"{path} cannot be read as text ({error}). Save it as UTF-8, or set data.encoding."
-        ) from None
 
 
 def _text_column(table: labelled_table.LabelledTable, config: Text) -> str:
@@ -97,7 +93,7 @@ def _text_column(table: labelled_table.LabelledTable, config: Text) -> str:
 
 
 def _read_vocabulary(path: Path) -> list[str]:
-    vocabulary = read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
+    vocabulary = read_text(path, None, Voice(())).replace("\r\n", "\n").removesuffix("\n").split("\n")
     if vocabulary[0] != "[PAD]" or not set(tokens.SPECIAL) <= set(vocabulary):
         raise BadInput(
             f"{path} must be a BERT vocab.txt: one token a line, [PAD] first, with [UNK], [CLS] and [SEP]."

@@ -26,6 +26,9 @@ from macml.configs.spelling import suggestion
 from macml.runner.errors import BadInput
 
 GROUPS = ("data", "model", "optimizer", "schedule", "loss", "callbacks", "experiment")
+_HYDRA_CALL = re.compile(
+    r"(choice|glob|sort|shuffle|tag|str|bool|json_str|extend_list)\(.*\)|(range|interval|int|float)\(.*\d.*\)"
+)
 _EXTRAS = ("joblib", "optuna")
 
 
@@ -63,17 +66,30 @@ def tidy(overrides: list[str]) -> list[str]:
             key = "+experiment"
         elif "." in key and key.partition(".")[0] in custom:
             key = f"++{key}"
-        if _needs_quotes(value):
-            value = f"'{value}'"
-        tidied.append(key + equals + value)
+        tidied.append(key + equals + _quoted(value))
     return tidied
 
 
-def _needs_quotes(value: str) -> bool:
-    """Paths and column names such as `~/größe.csv` or `price (EUR)`, which Hydra's grammar refuses."""
-    if re.search(r"""['",]|\$\{|^[\[{]|^[a-z_]+\(.*\)$|\\$""", value):
-        return False
-    return re.search(r"[^A-Za-z0-9_ /:\-+.$%*@?|\\]", value) is not None
+def _quoted(value: str) -> str:
+    """Paths and column names such as `Bob's data.csv` or `weight(kg)`, which Hydra's grammar refuses."""
+    if value == ",":
+        return "','"
+    if _HYDRA_CALL.fullmatch(value) or re.search(r"""\$\{|^\{|\\$|\\,|(^|[,\[])\s*['"]""", value):
+        return value
+    if listed := re.fullmatch(r"\[((?:[^\[\]{}]|(?<=[^,\[])\[[^\[\],]*\])*)\]", value):
+        return f"[{_quoted(listed[1])}]"
+    if re.search(r"(^|,)\s*[\[{].*[\]}]\s*(,|$)", value):
+        return value
+    # A comma parts the items of a list or a sweep, unless it lies within brackets.
+    items = re.split(r",(?![^()]*\))", value)
+    odd = re.compile(r"[^A-Za-z0-9_ /:\-+.$%*@?|\\]")
+    return ",".join(
+        "'{}'".format(item.strip().replace("'", "\\'")) if odd.search(item) else item for item in items
+    )
+
+
+def unquoted(value: str) -> str:
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
 
 
 def compose(hydra: Hydra, name: str, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:

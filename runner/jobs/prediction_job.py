@@ -6,13 +6,19 @@ import os
 from pathlib import Path
 from typing import Any
 
+from macml.configs.spelling import suggestion
 from macml.configs.supervision import Mlflow
 from macml.runner.errors import BadInput
+from macml.runner.jobs.composition import unquoted
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.overrides import with_overrides
 from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
 from macml.runner.records.run_folder import stored_job
+
+READING_KEYS = [
+    f"data.{key}" for key in ("delimiter", "decimal", "encoding", "header_row", "date_format", "sheet")
+]
 
 
 def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str], **arguments: Any) -> Job:
@@ -27,6 +33,9 @@ def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str]
                 f"{folder} was not trained from a config. Load its model.keras with Keras instead."
             )
         raise BadInput(f"{folder} has no model yet. Finish the run with: macml-train resume={folder}")
+    own = [item for item in overrides if entry == "predict" and item.lstrip("+").startswith("data.")]
+    if own:
+        arguments["data"] = _reading_keys(own)
     job = Job(
         entry,
         {
@@ -41,4 +50,20 @@ def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str]
         directory=trained.directory if Path(trained.directory).is_dir() else str(Path.cwd()),
         traits={**trained.traits, "optimizer": "none", "batch_size": str(arguments.get("batch_size"))},
     )
-    return with_overrides(job, overrides)
+    return with_overrides(job, [item for item in overrides if item not in own])
+
+
+def _reading_keys(overrides: list[str]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for item in overrides:
+        key, _, value = item.lstrip("+").partition("=")
+        if key not in READING_KEYS:
+            raise BadInput(f"{key} is not a setting of a prediction.{suggestion(key, READING_KEYS)}")
+        keys[key.removeprefix("data.")] = None if value == "null" else unquoted(value)
+    if keys.get("decimal") not in (None, ".", ","):
+        raise BadInput(f"data.decimal must be . or a comma, not {keys['decimal']}.")
+    if (row := keys.get("header_row")) is not None:
+        if not row.isdecimal():
+            raise BadInput(f"data.header_row must be a whole number, not {row}.")
+        keys["header_row"] = int(row)
+    return keys

@@ -16,6 +16,9 @@ SWEEP = "sweep.json"
 RESULTS = "results.csv"
 MULTIRUN = "multirun.yaml"
 
+# In the cache.
+PARSED_TABLES = "tables"
+
 # These are of use only while a job is unfinished.
 LOCK = ".lock"
 RESERVE = ".reserve"

@@ -11,18 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from macml.configs.supervision import Mlflow
+from macml.runner.records.metric_names import lower_is_better
 from macml.runner.records.story import Summary
 
 FAILURES_TO_GIVE_UP = 3
 _TIE_LEVEL = 0.05
-_LOWER_IS_BETTER = (
-    *("loss", "error", "mae", "mse", "mape", "msle", "crossentropy", "hinge", "divergence", "logcosh"),
-    *("false_", "poisson"),
-)
-
-
-def lower_is_better(metric: str) -> bool:
-    return any(word in metric.lower() for word in _LOWER_IS_BETTER)
 
 
 @dataclass(frozen=True)

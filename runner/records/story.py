@@ -12,6 +12,7 @@ from macml.callbacks.events import Fault, FaultKind
 from macml.runner.policy.diagnosis import was_the_users
 from macml.runner.policy.pace import Pace
 from macml.runner.policy.plan import Plan, name_of
+from macml.runner.records import baseline_scores
 
 Place = tuple[int, int]
 """The index of a fit call, and a step in it."""
@@ -70,6 +71,7 @@ class Summary:
     folder: str
     diverged: bool = False
     """It failed because its loss was no longer a number."""
+    baselines: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
@@ -85,6 +87,7 @@ class Story:
         self.applied: e.PlanApplied | None = None
         self.data: e.DataLoaded | None = None
         self.exported: e.ModelExported | None = None
+        self.baselines: e.BaselinesScored | None = None
         self.placement: e.PlacementFound | None = None
         self.attempts: list[AttemptStory] = []
         self.metrics: dict[str, float] = {}
@@ -112,6 +115,7 @@ class Story:
         match event:
             case e.RunStarted():
                 self.started, self.ended = self.started or event, None
+                self.baselines = None
             case e.RunEnded():
                 self.ended = event
             case e.Tracked():
@@ -120,6 +124,8 @@ class Story:
                 self.data = event
             case e.ModelExported():
                 self.exported = event
+            case e.BaselinesScored():
+                self.baselines = event
             case e.PlacementFound():
                 self.placement = event
             case e.DeviceTimed():
@@ -200,6 +206,7 @@ class Story:
             attempts=[_attempt_record(attempt) for attempt in self.attempts],
             cause=self.ended.cause if self.ended else "",
             folder=folder,
+            baselines=baseline_scores.record(self.baselines) if self.baselines else None,
             diverged=self.status == "failed"
             and any(a.fault and a.fault.diverged for a in self.attempts[-1:]),
         )

@@ -48,6 +48,9 @@ class Curves:
                 # The run's metrics are its last fit call's, and have their plain names.
                 step = max((step for name, step in self._last_step.items() if "/" not in name), default=0)
                 return self._final_scores(e.FitEnded(step, self._last_fit.metrics, time=event.time))
+            case e.BaselinesScored():
+                scores = {f"{kind}_{event.metric}": each["score"] for kind, each in event.baselines.items()}
+                return [Point(name, value, event.step, event.time) for name, value in scores.items()]
             case e.SystemSampled():
                 self._memory_mb = event.memory_mb
                 return self._system(

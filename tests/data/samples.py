@@ -4,6 +4,7 @@ import gzip
 import io
 import struct
 import tarfile
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -12,6 +13,7 @@ from macml.runner.data.source import Request
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_job import job_from_config
 
+CASES = Path(__file__).parent / "tabular" / "cases"
 REQUEST = Request(batch_size=8, seed=0)
 
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from data.samples import REQUEST, noise, write_reviews
+from data.samples import CASES, REQUEST, noise, write_reviews
 
 from macml.configs.data_types import Arrays, Text
 from macml.runner.data import arrays, text
 from macml.runner.data.disk import array_files
-from macml.runner.data.tabular.tokens import SPECIAL, Tokenizer
+from macml.runner.data.tabular.tokens import SPECIAL, Tokenizer, fit_vocabulary
 from macml.runner.errors import BadInput
 
 
@@ -69,3 +69,13 @@ def test_words_are_cut_into_known_pieces():
         [2, 6, 6, 6, 6, 6, 3],
     ]
     assert tokenizer.cut == 1
+
+
+def test_a_hindi_word_keeps_its_vowel_signs():
+    assert set(fit_vocabulary(["हिन्दी किताब, Café"], 99, True)[4:]) == {"हिन्दी", "किताब", ",", "cafe"}
+
+
+def test_pounds_from_windows_are_read_as_western_text(capsys):
+    data = text.load(Text(path=str(CASES / "latin1_pounds.csv"), target="kind"), REQUEST)
+    assert "£" in data.description["encoding"]["vocabulary"]
+    assert "as cp1252" in capsys.readouterr().err

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,20 @@ from PIL import Image
 
 from macml.runner.data.arrays import check_numbers
 from macml.runner.data.disk import image_files
-from macml.runner.data.tabular import features
-from macml.runner.data.tabular.cells import Cells, as_text
-from macml.runner.data.tabular.labelled_table import read_times
-from macml.runner.data.tabular.table_file import Dialect, find_column
+from macml.runner.data.predicting import new_rows
+from macml.runner.data.tabular import features, format_1_cells
+from macml.runner.data.tabular.cells import Cells
+from macml.runner.data.tabular.labelled_table import AnyCells
+from macml.runner.data.tabular.layout import find_column
+from macml.runner.data.tabular.reading import Reading, Voice
+from macml.runner.data.tabular.text_cells import as_text
 from macml.runner.data.tabular.tokens import Tokenizer
 from macml.runner.errors import BadInput
 
 Description = dict[str, Any]
 Block = tuple[list[str], Any]
+_VOICE = Voice(keys=())
+"""A `Predictor` takes no key about its input, and repeats no line."""
 
 
 def encode(raw: Any, description: Description) -> Any:
@@ -105,45 +109,14 @@ def tokenizer_of(description: Description) -> Tokenizer:
     if _last_tokenizer[0] is not encoding:
         _last_tokenizer[:] = (
             encoding,
-            Tokenizer(encoding["vocabulary"], encoding["length"], encoding["lowercase"]),
+            Tokenizer(
+                encoding["vocabulary"],
+                encoding["length"],
+                encoding["lowercase"],
+                encoding.get("rules", "format_1"),
+            ),
         )
     return _last_tokenizer[1]
-
-
-def dialect_of(encoding: dict[str, Any]) -> Dialect:
-    return Dialect(decimal=encoding.get("decimal"), date_format=encoding.get("date_format"))
-
-
-class Windows:
-    """The window that ends at each row, from the last rows seen of its group."""
-
-    def __init__(self, encoding: dict[str, Any]) -> None:
-        self._encoding = encoding
-        self._recent: dict[str, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=encoding["window"]))
-        self._latest: dict[str, float] = {}
-
-    def ending_in(self, frame: pd.DataFrame, cells: Cells, ids: list[str]) -> Iterator[Block]:
-        group, time = (self._encoding[role] for role in ("group", "time"))
-        groups = [""] * len(frame)
-        if group:
-            groups = cells.labels(frame[find_column(group, frame.columns, "The group", cells.where)]).tolist()
-        times = read_times(frame[time], cells) if time in frame.columns else None
-        found: list[tuple[str, np.ndarray]] = []
-        for row, values in enumerate(features.encode(frame, cells, self._encoding["features"])):
-            name = groups[row]
-            if times is not None:
-                if times[row] <= self._latest.get(name, -np.inf):
-                    raise BadInput(
-                        f"{cells.where}, row {frame.index[row]}: {time} does not advance. Sort the rows by it."
-                    )
-                self._latest[name] = times[row]
-            recent = self._recent[name]
-            recent.append(values.copy())
-            if len(recent) == recent.maxlen:
-                found.append((ids[row], np.array(recent)))
-            if found and (len(found) == 256 or row == len(frame) - 1):
-                yield [own for own, _ in found], np.stack([window for _, window in found])
-                found = []
 
 
 def _encode_rows(raw: Any, description: Description) -> np.ndarray:
@@ -166,14 +139,21 @@ def _encode_rows(raw: Any, description: Description) -> np.ndarray:
             )
         frame = pd.DataFrame(values.reshape(-1, len(names)), columns=names)
         if values.ndim == 3:
-            x = features.encode(frame, Cells("the input", dialect_of(encoding), None), encoding["features"])
+            columns = new_rows.read_inputs(frame, _cells(frame, encoding), encoding)
+            windows = np.arange(len(frame)) // values.shape[1] if "reading" in encoding else None
+            x = features.encode(columns, encoding["features"], windows)[:]
             return conform(x.reshape(*values.shape[:2], -1), description["inputs"], "series", "The input")
         encoding = {**encoding, "group": None, "time": None}
     frame = frame.rename(columns=str)
-    cells = Cells.of(frame, "the input", dialect_of(encoding))
-    if description["kind"] == "table":
-        return features.encode(frame, cells, encoding["features"])
-    blocks = [x for _, x in Windows(encoding).ending_in(frame, cells, [""] * len(frame))]
-    if not blocks:
-        raise BadInput(f"The input has no series with the {encoding['window']} rows that a window needs.")
-    return np.concatenate(blocks)
+    if frame.empty:
+        raise BadInput("The input has no rows.")
+    read = new_rows.of_table if description["kind"] == "table" else new_rows.of_series
+    rows = read(frame, _cells(frame, encoding), encoding, _VOICE)
+    return rows.x[rows.places[rows.places >= 0]]
+
+
+def _cells(frame: pd.DataFrame, encoding: dict[str, Any]) -> AnyCells:
+    reading = Reading.of_run(encoding)
+    if reading.format == 1:
+        return format_1_cells.Cells.of(frame, "the input", reading.said)
+    return Cells("the input", reading.said, reading.decimal, "", _VOICE, strict=True)

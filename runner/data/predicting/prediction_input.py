@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
+import dataclasses
+import io
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from macml.runner.data.arrays import pick
 from macml.runner.data.disk import image_files
 from macml.runner.data.disk.archives import is_archive, unpack
 from macml.runner.data.disk.array_files import read_arrays
+from macml.runner.data.predicting import new_rows
 from macml.runner.data.predicting.encoding import (
     Block,
     Description,
-    Windows,
     conform,
     decode_images,
-    dialect_of,
     is_single,
     tokenizer_of,
 )
-from macml.runner.data.tabular import features
-from macml.runner.data.tabular.cells import Cells, as_text
-from macml.runner.data.tabular.table_file import TableFile, find_column
-from macml.runner.data.text import read_text
+from macml.runner.data.tabular.cells import Cells
+from macml.runner.data.tabular.labelled_table import cells_of
+from macml.runner.data.tabular.layout import find_column
+from macml.runner.data.tabular.reading import Dialect, Reading, Voice
+from macml.runner.data.tabular.table_file import TableFile, read_text
+from macml.runner.data.tabular.text_cells import text_of
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 
 ARRAY_SUFFIXES = (".npy", ".npz", "-ubyte", "-ubyte.gz", ".idx")
 
@@ -39,29 +43,37 @@ class Input:
     fingerprint: str
     batches: Callable[[int], Iterator[Block]]
     """Ids and model inputs, in input order, from the given row on."""
+    unanswered: np.ndarray | None = None
+    """The rows whose output is to be left empty."""
+    truth: np.ndarray | None = None
+    """The right answer for each row, if the input holds them, with NaN where it does not."""
 
 
-def open_input(path: Path, description: Description, batch_size: int) -> Input:
+def open_input(
+    path: Path, description: Description, batch_size: int, keys: Mapping[str, Any] | None = None
+) -> Input:
+    """`keys` are the `data.` keys of this prediction, which beat what training stored."""
     if not path.exists():
         raise BadInput(f"The input {path} does not exist.")
     kind, key = description["kind"], image_files.listing_key([str(path)])
     if kind in ("images", "arrays") and path.name.lower().endswith(ARRAY_SUFFIXES):
         return _open_arrays(path, description, batch_size, key)
-    if kind == "images" or (kind == "text" and (path.is_dir() or is_archive(path))):
-        return _open_files(path, description, batch_size)
     if kind == "arrays":
         raise BadInput(
             f"This model was trained on arrays, so its input must be an .npy or .npz file, not {path}."
         )
-    blocks = _line_blocks if kind == "text" and path.suffix.lower() == ".txt" else _table_blocks
-    # One pass ahead names a broken cell before anything is written, and counts the rows.
-    rows = sum(len(ids) for ids, _ in blocks(path, description))
-    if not rows:
-        window = description["encoding"].get("window")
-        raise BadInput(
-            f"{path} has {f'no series with the {window} rows that a window needs' if window else 'no rows'}."
-        )
-    return Input(rows, key, lambda start: _rebatched(blocks(path, description), start, batch_size))
+    if kind == "images":
+        return _open_files(path, description, batch_size)
+    reading = Reading.of_run(description["encoding"])
+    # Where the header lay, and on which sheet, says nothing about another file.
+    stored = dataclasses.replace(
+        reading.said, delimiter=None, sheet=None, header_row=0 if reading.unnamed else None
+    )
+    said = dataclasses.replace(stored, **keys or {})
+    if kind == "text" and path.suffix.lower() != ".xlsx" and (path.is_dir() or is_archive(path)):
+        return _open_files(path, description, batch_size, said.encoding)
+    is_lines = kind == "text" and path.suffix.lower() == ".txt"
+    return (_open_lines if is_lines else _open_table)(path, description, said, batch_size, key)
 
 
 def _open_arrays(path: Path, description: Description, batch_size: int, key: str) -> Input:
@@ -91,8 +103,8 @@ def _open_arrays(path: Path, description: Description, batch_size: int, key: str
     return Input(rows, key, batches)
 
 
-def _open_files(path: Path, description: Description, batch_size: int) -> Input:
-    is_text = description["kind"] == "text"
+def _open_files(path: Path, description: Description, batch_size: int, encoding: str | None = None) -> Input:
+    is_text, voice = description["kind"] == "text", Voice()
     folder = unpack(path) if is_archive(path) else path
     if folder.is_dir():
         paths = list(image_files.find_files(str(folder), (".txt",) if is_text else image_files.SUFFIXES))
@@ -106,7 +118,7 @@ def _open_files(path: Path, description: Description, batch_size: int) -> Input:
         for first in range(start, len(paths), batch_size):
             chosen = [Path(file) for file in paths[first : first + batch_size]]
             x = (
-                tokenizer.encode(list(map(read_text, chosen)))
+                tokenizer.encode([read_text(file, encoding, voice) for file in chosen])
                 if tokenizer
                 else decode_images(chosen, description)
             )
@@ -115,55 +127,86 @@ def _open_files(path: Path, description: Description, batch_size: int) -> Input:
     return Input(len(paths), image_files.listing_key(paths), batches)
 
 
-def _line_blocks(path: Path, description: Description) -> Iterator[Block]:
+def _open_lines(path: Path, description: Description, said: Dialect, batch_size: int, key: str) -> Input:
     """One text a line, with the line's number as its id."""
-    with path.open("rb") as raw:
-        wide = raw.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    with path.open(encoding="utf-16" if wide else "utf-8-sig") as file:
-        lines = ((str(number), line) for number, line in enumerate(file, 1) if line.strip())
-        try:
-            while block := list(itertools.islice(lines, 1024)):
-                yield (
-                    [number for number, _ in block],
-                    tokenizer_of(description).encode([line for _, line in block]),
-                )
-        except UnicodeError:
-            raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    lines = io.StringIO(read_text(path, said.encoding), newline=None).read().rstrip().split("\n")
+    is_blank = np.array([not line.strip() for line in lines])
+    if is_blank.all():
+        raise BadInput(f"{path} has no rows.")
+    places = np.where(is_blank, -1, np.arange(len(lines)))
+    ids = pa.array(np.arange(1, len(lines) + 1))
+    return _rows_input(ids, _Texts(pa.array(lines), description), places, None, description, batch_size, key)
 
 
-def _table_blocks(path: Path, description: Description) -> Iterator[Block]:
-    encoding, kind = description["encoding"], description["kind"]
+def _open_table(path: Path, description: Description, said: Dialect, batch_size: int, key: str) -> Input:
+    encoding, kind, voice = description["encoding"], description["kind"], Voice()
+    reading = Reading.of_run(encoding)
     names = (
         [encoding.get("text") or "text"]
         if kind == "text"
         else [step["name"] for step in encoding["features"]]
     )
-    file = TableFile(path, dialect_of(encoding), names)
-    windows = Windows(encoding) if kind == "series" else None
-    cells, done = None, 0
-    for frame in file.chunks():
-        cells = cells or Cells.of(frame, str(path), dialect_of(encoding), file.delimiter)
-        own = next((name for name in (encoding.get("id"), "id", "ID", "Id") if name in frame.columns), None)
-        ids = as_text(frame[own]).tolist() if own else [str(row) for row in range(done, done + len(frame))]
-        done += len(frame)
-        if kind == "text":
-            name = find_column(names[0], frame.columns, "The text column", str(path))
-            yield ids, tokenizer_of(description).encode(as_text(frame[name]).tolist())
-        elif windows is not None:
-            yield from windows.ending_in(frame, cells, ids)
-        else:
-            yield ids, features.encode(frame, cells, encoding["features"])
+    file = TableFile(path, said, names, voice, reading, reading.format)
+    whole = file.read()
+    if not file.has_header and len(whole.columns) == reading.unnamed - len(reading.targets):
+        whole.columns = [name for name in map(str, range(reading.unnamed)) if name not in reading.targets]
+    elif not file.has_header and reading.unnamed not in (0, len(whole.columns)):
+        raise BadInput(
+            f"{path} has {len(whole.columns)} columns and no header. It needs the {reading.unnamed} of the training "
+            "file, with or without the target."
+        )
+    frame, filled = whole[~file.empty] if file.empty.any() else whole, np.flatnonzero(~file.empty)
+    if frame.empty:
+        raise BadInput(f"{path} has no rows.")
+    cells = cells_of(frame, file, said, voice, reading.format)
+    if isinstance(cells, Cells):
+        cells = dataclasses.replace(cells, trained_decimal=reading.decimal)
+    if kind == "text":
+        texts = text_of(frame[find_column(names[0], frame.columns, "The text column", str(path))])
+        rows = new_rows.NewRows(_Texts(texts, description), np.arange(len(frame)), np.arange(len(frame)))
+    else:
+        rows = (new_rows.of_table if kind == "table" else new_rows.of_series)(frame, cells, encoding, voice)
+
+    places, truth = np.full(len(whole), -1), None
+    places[filled] = rows.places
+    if (targets := new_rows.truth(frame, cells, description, voice)) is not None:
+        truth = np.full((len(whole), *targets.shape[1:]), np.nan)
+        truth[filled[rows.answer_rows >= 0]] = targets[rows.answer_rows[rows.answer_rows >= 0]]
+    own = next((name for name in (encoding.get("id"), "id", "ID", "Id") if name in whole.columns), None)
+    ids = text_of(whole[own]) if own else pa.array(np.arange(len(whole)))
+    return _rows_input(ids, rows.x, places, truth, description, batch_size, key)
 
 
-def _rebatched(blocks: Iterator[Block], skip: int, size: int) -> Iterator[Block]:
-    ids: list[str] = []
-    x: Any = None
-    for more_ids, more in blocks:
-        more_ids, more, skip = more_ids[skip:], more[skip:], max(0, skip - len(more_ids))
-        ids, x = ids + more_ids, more if x is None else np.concatenate([x, more])
-        whole = len(ids) // size * size
-        for first in range(0, whole, size):
-            yield ids[first : first + size], x[first : first + size]
-        ids, x = ids[whole:], x[whole:]
-    if ids:
-        yield ids, x
+class _Texts:
+    def __init__(self, texts: pa.Array, description: Description) -> None:
+        self._texts, self._tokenizer = texts, tokenizer_of(description)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self._tokenizer.encode(self._texts.take(rows).to_pylist())
+
+
+def _rows_input(
+    ids: pa.Array,
+    x: Any,
+    places: np.ndarray,
+    truth: np.ndarray | None,
+    description: Description,
+    batch_size: int,
+    key: str,
+) -> Input:
+    """`places` has each row's place in `x`, or -1 for a row that can have no answer."""
+    if "reading" not in description["encoding"]:  # Format 1 writes no row for those.
+        kept = np.flatnonzero(places >= 0)
+        ids, places, truth = ids.take(kept), places[kept], None if truth is None else truth[kept]
+    if (unanswered := places < 0).any():
+        window = description["encoding"].get("window")
+        why = f"are empty, undated or not at the end of a window of {window} rows" if window else "are empty"
+        tell(f"Rows that {why} get an empty answer: {unanswered.sum():,}.")
+        places = np.where(unanswered, places.max(), places)
+
+    def batches(start: int) -> Iterator[Block]:
+        for first in range(start, len(places), batch_size):
+            rows = slice(first, first + batch_size)
+            yield [str(own) for own in ids[rows].to_pylist()], x[places[rows]]
+
+    return Input(len(places), key, batches, unanswered, truth)

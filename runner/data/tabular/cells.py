@@ -1,65 +1,40 @@
-"""A column's cells as numbers, dates or labels. What could be read in two ways is refused, with its row."""
+"""Decides what each column holds, and reads it so. What could be read in two ways is refused, with its row."""
 
 from __future__ import annotations
 
-import re
-import unicodedata
-import warnings
-from dataclasses import dataclass
-from typing import NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from macml.runner.data.tabular.table_file import Dialect, clean
+from macml.runner.data.tabular import dates, numbers
+from macml.runner.data.tabular.reading import Column, Dialect, Kind, Voice
+from macml.runner.data.tabular.text_cells import (
+    MISSING_NUMBER,
+    TEXT,
+    distinct,
+    flags,
+    is_present,
+    matches,
+    sample,
+    text_of,
+)
 from macml.runner.errors import BadInput
 
-MISSING = {"", "nan", "n/a", "#n/a", "null", "<na>", "nat", "\\n", "?"}
-# These can also be labels in their own right: North America, no garage.
-MISSING_NUMBER = MISSING | {"na", "none", "-", "--", "\u2013", "\u2014", ".", "n.a."}
-DECORATION = re.compile(r"[$€£¥₹\s'\u2019]|^=|\"|\b(?:USD|EUR|GBP|CHF)\b")
-GROUPED = {
-    ".": re.compile(r"[+-]?([1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?|\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"),
-    ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+(,\d*)?|\d+,?\d*|,\d+)([eE][+-]?\d+)?"),
-}
-DATE = re.compile(
-    r"(\d{4}[-/.]\d\d?([-/.]\d\d?|(?<=-\d\d))|\d\d?([-/.])\d\d?\3(\d\d|\d{4})"
-    r"|(\w+day, )?(\d\d?(st|nd|rd|th)?[- ])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?[- ]"
-    r"(\d\d?(st|nd|rd|th)?,? )?(\d\d|\d{4}))([T, ].*)?",
-    re.IGNORECASE,
-)
-DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2\d")
+_TYPOS = 0.02
+"""Up to this share of odd cells are mistakes, and are refused. More make the column text."""
+_LARGEST = float(np.finfo(np.float32).max)
+_NOUNS = {"number": "a number", "date": "a date", "clock": "a time of day"}
+_ORDERS = {"DMY": ("day", "%d/%m/%Y"), "MDY": ("month", "%m/%d/%Y"), "YMD": ("year", "%y-%m-%d")}
 
 
-def _bare(cell: str) -> str:
-    text = DECORATION.sub("", cell).replace("\u2212", "-").replace("\u2013", "-").removesuffix("%")
-    if text.startswith("(") and text.endswith(")"):
-        return f"-{text[1:-1]}"
-    return f"-{text[:-1]}" if text.endswith("-") else text
-
-
-def _marks(cell: str) -> set[str]:
-    """The decimal marks under which the cell is a number."""
-    text = _bare(cell)
-    return {mark for mark, pattern in GROUPED.items() if pattern.fullmatch(text)}
-
-
-def _proven_mark(cells: list[str]) -> set[str]:
-    found = (_marks(cell) for cell in cells if "," in cell or "." in cell)
-    return {marks.pop() for marks in found if len(marks) == 1}
-
-
-def as_text(column: pd.Series) -> pd.Series:
-    """Cells of any type as clean text, with the missing ones empty."""
-    if pd.api.types.infer_dtype(column, skipna=False) == "string" and not column.isna().any():
-        return column.astype(object)
-    cells = column.astype(object)
-    return pd.Series(
-        ["" if absent else clean(str(cell)) for cell, absent in zip(cells, column.isna(), strict=True)],
-        index=column.index,
-        name=column.name,
-        dtype=object,
-    )
+class _NotPlain(Exception):
+    """Why a column whose kind was only guessed is text after all."""
 
 
 @dataclass(frozen=True)
@@ -69,146 +44,243 @@ class Cells:
     where: str
     dialect: Dialect
     decimal: str | None
+    delimiter: str
+    voice: Voice
+    trained_decimal: str | None = None
+    strict: bool = False
+    """A few rows cannot show that they are written otherwise than the training file was."""
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, where: str, dialect: Dialect, delimiter: str = "") -> Cells:
-        proven = _proven_mark([cell for cell in frame.head(500).to_numpy().ravel() if isinstance(cell, str)])
-        return cls(where, dialect, proven.pop() if len(proven) == 1 else "" if delimiter == ";" else None)
+    def of(
+        cls,
+        frame: pd.DataFrame,
+        where: str,
+        dialect: Dialect,
+        delimiter: str = "",
+        voice: Voice | None = None,
+    ) -> Cells:
+        proven = set()
+        for _, column in frame.items():
+            if typed_numbers(column) is None:
+                text = sample(text_of(column))
+                text = text.filter(is_present(text))
+                if numbers.fits(text).sum() >= (1 - _TYPOS) * len(text):
+                    proven.add(numbers.Marks.of(text).proven)
+        proven.discard(None)
+        return cls(where, dialect, proven.pop() if len(proven) == 1 else None, delimiter, voice or Voice())
+
+    def read(self, column: pd.Series, known: Column | None = None) -> tuple[Column, Any]:
+        """How the column is read, and its values: text for labels, or else float64 with NaN for a gap."""
+        if known and known.kind == "label":
+            return known, pd.array(text_of(column), TEXT)
+        typed = typed_numbers(column)
+        if typed is not None and (known is None or known.kind in ("number", "empty")):
+            return known or Column("empty" if np.isnan(typed).all() else "number"), self._checked(
+                column, typed
+            )
+        whole = text_of(column)
+        present = is_present(whole)
+        text = whole if present.all() else whole.filter(present)
+        if not len(text):
+            return known or Column("empty"), np.full(len(whole), np.nan)
+        how = known or Column(self._kind(sample(text)))
+        if how.kind == "label":
+            return how, pd.array(whole, TEXT)
+        readers: dict[str, Callable[..., tuple[Column, np.ndarray]]] = {
+            "date": self._dates,
+            "clock": self._clock_times,
+        }
+        try:
+            how, values = readers.get(how.kind, self._numbers)(column, text, how, known is None)
+        except _NotPlain as reason:
+            advice = self.voice.advise(
+                "numeric", f" If it holds numbers, set 'data.numeric=[{column.name}]'."
+            )
+            self.voice.tell(
+                f"Reading {column.name} as text, since {reason}.{advice * (how.kind == 'number')}"
+            )
+            return Column("label"), pd.array(whole, TEXT)
+        if len(values) < len(whole):
+            values = np.where(present, values[np.cumsum(present) - 1], np.nan)
+        return how, self._checked(column, values)
+
+    def kind(self, column: pd.Series) -> Kind:
+        """What the column looks like, before all its cells are read."""
+        if typed_numbers(column) is not None:
+            return "number"
+        text = text_of(column)
+        present = is_present(text)
+        return (
+            self._kind(sample(text if present.all() else text.filter(present))) if present.any() else "empty"
+        )
+
+    def _kind(self, text: pa.Array) -> Kind:
+        """By the majority, or else by a large minority, so that the line about text is said."""
+        layout = self.dialect.date_format
+        is_number = numbers.fits(text)
+        if is_number.all():
+            return "number"
+        is_date = ~np.isnan(dates.DateParts.of(text).numbers[2])
+        is_clock = ~np.isnan(dates.clock_times(text))
+        if layout:
+            is_date |= ~np.isnan(dates.formatted_dates(text, layout)) & ~is_number
+        shares: dict[Kind, float] = {
+            "date": is_date.mean(),
+            "number": is_number.mean(),
+            "clock": is_clock.mean(),
+        }
+        kind = max(shares, key=shares.__getitem__)
+        return kind if shares[kind] > 0.25 else "label"
+
+    def _row(self, column: pd.Series, cell: str) -> Any:
+        return column.index[flags(pc.equal(text_of(column), cell)).argmax()]
 
     def refuse(self, column: pd.Series, cell: str, problem: str) -> NoReturn:
-        row = column.index[(column == cell).to_numpy().argmax()]
-        raise BadInput(f"{self.where}, row {row}, column {column.name}: {cell[:60]!r} {problem}")
+        raise BadInput(
+            f"{self.where}, row {self._row(column, cell)}, column {column.name}: {cell[:60]!r} {problem}"
+        )
 
-    def kind(self, column: pd.Series) -> str:
-        """`number`, `date`, `label` or `empty`, by the majority: a stray cell is then refused by name."""
-        if _is_numeric(column):
-            return "number" if column.notna().any() else "empty"
-        text = as_text(column)
-        present = text[~text.isin([cell for cell in text.unique() if cell.lower() in MISSING_NUMBER])]
-        if present.empty:
-            return "empty"
-        sample = present.iloc[:: max(1, len(present) // 500)].tolist()
-        if sum(bool(DATE.fullmatch(cell)) for cell in sample) > len(sample) / 2:
-            return "date"
-        return "number" if sum(bool(_marks(cell)) for cell in sample) > len(sample) / 2 else "label"
+    def _checked(self, column: pd.Series, values: np.ndarray) -> np.ndarray:
+        if (too_big := (values > _LARGEST) | (values < -_LARGEST)).any():
+            cell = text_of(column)[int(too_big.argmax())].as_py()
+            self.refuse(column, cell, "is too large to train on. Correct or empty the cell.")
+        return values
 
-    def numbers(self, column: pd.Series) -> np.ndarray:
-        """float64, with NaN for what is missing."""
-        if _is_numeric(column):
-            values = column.to_numpy(np.float64, na_value=np.nan)
-        else:
-            column = as_text(column)
-            codes, distinct = pd.factorize(column.to_numpy(object))
-            values = self._parse(column, distinct.tolist())[codes]
-        if (too_big := np.abs(values) > np.finfo(np.float32).max).any():
-            text = as_text(column)
-            self.refuse(
-                text, text.iloc[too_big.argmax()], "is too large to train on. Correct or empty the cell."
+    def _no_strays(
+        self, column: pd.Series, text: pa.Array, odd: np.ndarray, kind: str, guessed: bool, more: str = ""
+    ) -> None:
+        if not odd.any():
+            return
+        cell = text[int(odd.argmax())].as_py()
+        if guessed and (odd.sum() > max(1, _TYPOS * len(text)) or odd.mean() >= 0.5):
+            raise _NotPlain(f"{cell[:40]!r} in row {self._row(column, cell)} is not {_NOUNS[kind]}")
+        advice = self.voice.advise("categorical", f", or set 'data.categorical=[{column.name}]'") * guessed
+        self.refuse(column, cell, f"is not {_NOUNS[kind]}{more}. Correct or empty the cell{advice}.")
+
+    def _numbers(
+        self, column: pd.Series, text: pa.Array, how: Column, guessed: bool
+    ) -> tuple[Column, np.ndarray]:
+        if guessed and not numbers.fits(few := sample(text)).all():
+            # Before the decimal mark is asked for, which a column of codes does not have.
+            odd = ~numbers.fits(text) & ~matches(text, "[-+]?inf(?:inity)?")
+            self._no_strays(column, text, odd, "number", guessed)
+        if guessed and (padded := matches(few, r"0\d\d+")).any():
+            raise _NotPlain(f"{few.filter(padded)[0].as_py()!r} begins with a zero, as a code does")
+        mark = self.dialect.decimal or self._decimal_mark(column, text, how.decimal)
+        values, currencies = numbers.parse(text, mark or ".")
+        more = f" with the decimal mark {mark!r}" if mark else ""
+        self._no_strays(column, text, np.isnan(values), "number", guessed, more)
+        currencies = sorted({*currencies, *filter(None, [how.currency])})
+        if len(currencies) > 1:
+            if guessed:
+                raise _NotPlain(f"it mixes {' and '.join(currencies)}")
+            raise BadInput(
+                f"{self.where}, column {column.name}: amounts in {' and '.join(currencies)} cannot be compared. "
+                f"Convert them to {how.currency or currencies[0]}."
             )
-        return values
+        return Column("number", mark, currencies[0] if currencies else None), values
 
-    def _parse(self, column: pd.Series, cells: list[str]) -> np.ndarray:
-        present = [cell for cell in cells if cell.lower() not in MISSING_NUMBER]
-        values = np.full(len(cells), np.nan)
-        known = np.array([cell.lower() not in MISSING_NUMBER for cell in cells], bool)
-        if (self.dialect.decimal or self.decimal) in (".", None) and "_" not in "".join(present):
-            try:
-                values[known] = [float(cell) for cell in present]
-                return values
-            except ValueError:
-                pass
-        mark = self.dialect.decimal or self._decimal_mark(column, present)
-        parsed = []
-        for cell in present:
-            text = _bare(cell)
-            if not GROUPED[mark].fullmatch(text):
-                self.refuse(
-                    column,
-                    cell,
-                    f"is not a number like the rest of its column, whose decimal mark is {mark!r}. Correct or empty "
-                    f"the cell, or set 'data.categorical=[{column.name}]'.",
+    def _decimal_mark(self, column: pd.Series, text: pa.Array, trained: str | None) -> str | None:
+        if trained and self.strict:
+            return trained
+        marks = numbers.Marks.of(sample(text))
+        marks = marks if marks.proven else numbers.Marks.of(text)
+        if trained:
+            other = self.decimal if self.decimal != self.trained_decimal else None
+            shown = None if marks.points and marks.commas else marks.proven or other
+            if shown and shown != trained and (marks.proven or marks.doubtful):
+                self.voice.tell(
+                    f"{self.where} has the decimal mark {shown!r}, where training had {trained!r}."
                 )
-            text = text.replace("," if mark == "." else ".", "").replace(",", ".")
-            percent = "%" in cell and "e" not in text.lower()
-            parsed.append(float(f"{text}e-2" if percent else text))
-        values[known] = parsed
-        return values
-
-    def _decimal_mark(self, column: pd.Series, cells: list[str]) -> str:
-        proven = _proven_mark(cells)
-        if len(proven) == 2:
-            return max(".,", key=lambda mark: sum(mark in _marks(cell) for cell in cells))
-        if proven or self.decimal:
-            return proven.pop() if proven else str(self.decimal)
+            return shown or trained
+        if marks.proven or self.decimal or not marks.doubtful:
+            return marks.proven or self.decimal
         # Semicolons hint at a country where a point may mark thousands.
-        doubtful = ",." if self.decimal == "" else ","
-        for cell in cells:
-            if any(mark in cell for mark in doubtful) and _marks(cell):
-                self.refuse(
-                    column,
-                    cell,
-                    """may have decimals or thousands. Set data.decimal=. or "data.decimal=','".""",
-                )
+        if "," in marks.doubtful or self.delimiter == ";":
+            advice = self.voice.advise("decimal", "Set data.decimal=. or data.decimal=, to say which.")
+            self.refuse(
+                column, marks.doubtful, f"may have decimals or thousands. {advice or 'Pass a number.'}"
+            )
+        if self.delimiter not in (",", ""):
+            self.voice.tell(
+                f"In {column.name}, reading the point of {marks.doubtful} as a decimal mark. "
+                "If it marks thousands, set data.decimal=, instead."
+            )
         return "."
 
-    def dates(self, column: pd.Series) -> np.ndarray:
-        """Seconds since 1970, with NaN for what is missing. A time with no zone is taken as it stands."""
-        column = as_text(column)
-        codes, distinct = pd.factorize(column.to_numpy(object))
-        cells = pd.Series(
-            [None if cell.lower() in MISSING_NUMBER else cell for cell in distinct], dtype=object
-        )
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            parsed = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True)
-            if (parsed.isna() & cells.notna()).any():
-                layout = self.dialect.date_format
-                day_first = not layout and self._day_first(column, cells.dropna().tolist())
-                rest = cells.where(parsed.isna())
-                try:
-                    others = pd.to_datetime(
-                        rest, format=layout or "mixed", dayfirst=day_first, errors="coerce", utc=True
+    def _clock_times(
+        self, column: pd.Series, text: pa.Array, how: Column, guessed: bool
+    ) -> tuple[Column, np.ndarray]:
+        cells, places = distinct(text)
+        values = dates.clock_times(cells)[places]
+        self._no_strays(column, text, np.isnan(values), "clock", guessed)
+        return how, values
+
+    def _dates(
+        self, column: pd.Series, text: pa.Array, how: Column, guessed: bool
+    ) -> tuple[Column, np.ndarray]:
+        """Seconds since 1970. A time with no zone is taken as it stands."""
+        values = dates.iso_dates(text)
+        undated = np.zeros(len(text), bool)
+        if values is None:
+            cells, places = distinct(text)
+            cut = dates.DateParts.of(cells)
+            orders = [how.date_order] if how.date_order else cut.orders()
+            last_year = how.last_year or cut.last_year(orders[0])
+            found = cut.seconds(orders[0], last_year)
+            if layout := self.dialect.date_format:
+                told = dates.formatted_dates(cells, layout)
+                found = np.where(np.isnan(told) & ~cut.is_open, found, told)
+            values = found[places]
+            undated = (~np.isnan(dates.clock_times(cells)) | matches(cells, "0000-00-00.*"))[places]
+            more = f" with the {_ORDERS[how.date_order][0]} first, as in training" if how.date_order else ""
+            more += self.voice.advise("date_format", " (data.date_format names another layout)")
+            self._no_strays(column, text, np.isnan(values) & ~undated, "date", guessed, more)
+            if not layout:
+                self._one_order(column, cells, cut, orders)
+                if last_year and not how.last_year:
+                    self.voice.tell(
+                        f"In {column.name}, reading years of two digits as {last_year - 99} to {last_year}. "
+                        "Write them in full if that is wrong."
                     )
-                except ValueError as error:
-                    raise BadInput(f"data.date_format cannot be used: {error}") from None
-                parsed = parsed.where(parsed.notna(), others)
-        if (unread := parsed.isna() & cells.notna()).any():
-            self.refuse(column, cells[unread].iloc[0], "is not a date. Correct it, or set data.date_format.")
-        return (parsed - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(np.float64)[codes]
-
-    def _day_first(self, column: pd.Series, cells: list[str]) -> bool:
-        found = [match for match in map(DAY_AND_MONTH.match, cells) if match]
-        day_first = any(int(match[1]) > 12 or match[2] == "." for match in found)
-        month_first = any(int(match[3]) > 12 for match in found)
-        open_cells = [match.string for match in found if int(match[1]) != int(match[3])]
-        if day_first == month_first and open_cells:
-            self.refuse(
-                column,
-                open_cells[0],
-                "may begin with the day or the month. Set data.date_format=%d/%m/%Y, say.",
+                is_shown = cut.is_open.any() and len(orders) == 1
+                how = replace(how, date_order=orders[0] if is_shown else how.date_order, last_year=last_year)
+        if (undated := undated | dates.is_placeholder(values)).any():
+            cell = text[int(undated.argmax())].as_py()
+            self.voice.tell(
+                f"In {column.name}, {cell[:40]!r} in row {self._row(column, cell)} names no real day, "
+                f"so it counts as missing. Cells like it: {undated.sum():,}."
             )
-        return day_first
+        return how, np.where(undated, np.nan, values)
 
-    def labels(self, column: pd.Series) -> np.ndarray:
-        """Text, empty where missing. `1.0` is `1`, and a spreadsheet's `TRUE` is `true`."""
-        codes, distinct = pd.factorize(as_text(column).to_numpy(object))
-        return np.array([self._label(cell) for cell in distinct], dtype=object)[codes]
-
-    def _label(self, cell: str) -> str:
-        lower = cell.lower()
-        if lower in MISSING:
-            return ""
-        if lower in ("true", "false"):
-            return lower
-        whole = re.fullmatch(r"(-?\d+)[.,]0{1,2}", cell)
-        return whole[1] if whole else cell.replace("\r\n", "\n")
-
-
-def as_spoken(label: str) -> str:
-    """The same for `Cat`, `cat` and `cat.`. In a code as short as `A` or `Co`, case tells labels apart."""
-    word = unicodedata.normalize("NFKC", label).removesuffix(".")
-    return word.casefold() if len(word) > 2 else label
+    def _one_order(self, column: pd.Series, cells: pa.Array, cut: dates.DateParts, orders: list[str]) -> None:
+        for other in orders[1:]:
+            if (differs := np.abs(cut.seconds(orders[0]) - cut.seconds(other)) > 0).any():
+                cell = cells[int(differs.argmax())].as_py()
+                mark = min(cut.marks)
+                layout = _ORDERS[orders[0]][1].replace("/", mark)
+                layout = layout.replace("Y", "y") if cut.is_short.any() else layout
+                advice = self.voice.advise("date_format", f"Set data.date_format={layout}, say.")
+                self.refuse(
+                    column,
+                    cell,
+                    f"may begin with the {_ORDERS[orders[0]][0]} or the {_ORDERS[other][0]}. "
+                    f"{advice or 'Write it as 2024-03-15.'}",
+                )
 
 
-def _is_numeric(column: pd.Series) -> bool:
-    return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column)
+def typed_numbers(column: pd.Series) -> np.ndarray | None:
+    """The values, where the source itself knows them to be numbers, as a workbook or a DataFrame does."""
+    if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
+        return column.to_numpy(np.float64, na_value=np.nan)
+    if column.dtype != object:
+        return None
+    values = []
+    for cell in column:
+        if cell is None or (isinstance(cell, str) and cell.strip().lower() in MISSING_NUMBER):
+            values.append(np.nan)
+        elif isinstance(cell, Real) and not isinstance(cell, bool):
+            values.append(float(cell))
+        else:
+            return None
+    return np.array(values, np.float64)

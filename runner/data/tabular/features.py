@@ -3,107 +3,161 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from macml.configs.data_types import Table
-from macml.runner.data.tabular.cells import Cells, as_spoken
-from macml.runner.data.tabular.table_file import find_column
+from macml.runner.data.tabular.dates import DAY
+from macml.runner.data.tabular.labelled_table import LabelledTable
+from macml.runner.data.tabular.text_cells import labels, text_of
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 
-DAY = 86_400
-CYCLES = (DAY, 7 * DAY, 365.2425 * DAY)
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+Recipe = list[dict[str, Any]]
+CYCLES = {"number": (), "clock": (DAY,), "date": (DAY, 7 * DAY, 365.2425 * DAY)}
 ID_NAME = re.compile(r"(?i:(.*[_ ])?id|index|row|unnamed: \d+)|.*[a-z]I[dD]")
+_COUNTER_NAME = re.compile(
+    r"#|n°|idx|((row|line|record|case|obs|serial|s|sl|sr)[._ ]*)?(no|nr|num|number|#|id|index|names?)\.?",
+    re.I,
+)
+DENSE_BYTES = 16 << 20
 
 
-def fit(
-    frame: pd.DataFrame, cells: Cells, config: Table, rows: np.ndarray, reserved: list[str]
-) -> list[dict[str, Any]]:
+def fit(table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[str]) -> Recipe:
     """One step for each column that is an input. `reserved` columns are not, unless `data.features` says so."""
-
-    def named(key: str) -> list[str]:
-        return [
-            find_column(name, frame.columns, f"data.{key}", cells.where)
-            for name in getattr(config, key) or []
-        ]
-
-    chosen, categorical, dropped = named("features"), named("categorical"), named("drop")
-    recipe = []
-    for name in chosen or [name for name in frame.columns if name not in reserved]:
-        if name in dropped:
+    chosen, recipe = table.listed["features"], []
+    insisted = chosen + table.listed["categorical"] + table.listed["numeric"]
+    for name in chosen or [name for name in table.frame.columns if name not in reserved]:
+        if name in table.listed["drop"]:
             continue
-        kind = "label" if name in categorical else cells.kind(frame[name])
-        values = _read(frame[name], kind, cells)
-        if name not in chosen + categorical and (reason := _useless(name, kind, values)):
+        kind, column = table.reading.columns[name].kind, table.frame[name]
+        if name not in insisted and (reason := _useless(name, kind, column, config.format)):
             tell(f"Leaving out the column {name}, which {reason}. List it in data.features to keep it.")
+        elif kind == "label":
+            recipe.append({"name": name, **_fit_labels(column, rows, config.max_categories)})
         else:
-            recipe.append({"name": name, **_fit_column(name, kind, values[rows], config.max_categories)})
+            recipe.append({"name": name, **_fit_numbers(kind, column.to_numpy()[rows])})
     if not recipe:
         raise BadInput(
-            f"{cells.where} has no column left to learn from. For a column of free text, use data=text."
+            f"{config.path} has no column left to learn from. For a column of free text, use data=text."
         )
     return recipe
 
 
-def _read(column: pd.Series, kind: str, cells: Cells) -> np.ndarray:
-    if kind == "label":
-        codes, distinct = pd.factorize(cells.labels(column))
-        return np.array([as_spoken(label) for label in distinct], dtype=object)[codes]
-    return cells.dates(column) if kind == "date" else cells.numbers(column)
-
-
-def _useless(name: str, kind: str, values: np.ndarray) -> str | None:
+def _useless(name: str, kind: str, column: pd.Series, format: int) -> str | None:
     """A row's name teaches nothing, and in a file sorted by class it gives the answer away."""
     if kind == "empty":
         return "is empty"
-    distinct = len(pd.unique(values))
-    if kind == "label" and len(values) > 10 and distinct > 0.9 * len(values):
+    if kind == "label" and len(column) > 10 and len(pc.unique(text_of(column))) > 0.9 * len(column):
         return "is different text in nearly every row"
-    if kind == "number" and distinct == len(values) and ID_NAME.fullmatch(name):
+    counts = format > 1 and _COUNTER_NAME.fullmatch(name) and kind == "number" and not (column % 1).any()
+    if kind == "number" and (counts or ID_NAME.fullmatch(name)) and column.is_unique:
         return "numbers the rows"
     return None
 
 
-def _fit_column(name: str, kind: str, values: np.ndarray, max_categories: int) -> dict[str, Any]:
-    if kind == "label":
-        ranked = sorted(Counter(values).items(), key=lambda item: (-item[1], item[0]))
-        if len(ranked) > max_categories:
-            tell(
-                f"{name} has {len(ranked):,} values. All but the commonest {max_categories} "
-                "count as one (data.max_categories)."
-            )
-        return {"kind": kind, "categories": [label for label, _ in ranked[:max_categories]]}
+def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> dict[str, Any]:
+    places, names = labels(column, spoken=True)
+    counts = np.bincount(places[rows], minlength=len(names)).tolist()
+    ranked = sorted((-count, name) for count, name in zip(counts, names, strict=True) if count)
+    if len(ranked) > max_categories:
+        tell(
+            f"{column.name} has {len(ranked):,} values. All but the commonest {max_categories} "
+            "count as one (data.max_categories)."
+        )
+    return {"kind": "label", "categories": [name for _, name in ranked[:max_categories]]}
+
+
+def _fit_numbers(kind: str, values: np.ndarray) -> dict[str, Any]:
     known = values[~np.isnan(values)]
     return {
-        "kind": "date" if kind == "date" else "number",
+        "kind": "number" if kind == "empty" else kind,
         "mean": float(known.mean()) if len(known) else 0.0,
         "scale": float(known.std()) if len(known) and np.ptp(known) else None,
         "flag_missing": len(known) < len(values),
     }
 
 
-def encode(frame: pd.DataFrame, cells: Cells, recipe: list[dict[str, Any]]) -> np.ndarray:
-    """Numbers standardised, with the mean for a gap; labels one-hot, with all zeros for an unknown one."""
+def width(step: dict[str, Any]) -> int:
+    """How many of the model's inputs a step makes. The first of a number's is its value."""
+    if step["kind"] == "label":
+        return len(step["categories"])
+    return 1 + 2 * len(CYCLES[step["kind"]]) + step["flag_missing"]
+
+
+class Encoded:
+    """The model's inputs for each row. A label is kept as one number, and made one-hot a batch at a time."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, parts: list[np.ndarray], widths: list[int]) -> None:
+        self.parts, self._widths = parts, widths
+        """For each step a matrix or, for labels, each row's place among the categories, with -1 for none."""
+        self.shape = (len(parts[0]), sum(widths))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        blocks = [
+            part[rows][..., None] == np.arange(size) if part.ndim == 1 else part[rows]
+            for part, size in zip(self.parts, self._widths, strict=True)
+        ]
+        return np.concatenate(blocks, axis=-1, dtype=np.float32)
+
+    def in_graph(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        import tensorflow as tf
+
+        # One gather makes for quicker steps, where the whole matrix costs little more than its parts.
+        if 4 * self.shape[0] * self.shape[1] <= max(DENSE_BYTES, 2 * sum(part.nbytes for part in self.parts)):
+            whole = tf.constant(self[:])
+            return lambda rows: tf.gather(whole, rows)
+        parts = [tf.constant(part) for part in self.parts]
+
+        def gather(rows: tf.Tensor) -> tf.Tensor:
+            blocks = [
+                tf.one_hot(tf.gather(part, rows), size) if part.shape.rank == 1 else tf.gather(part, rows)
+                for part, size in zip(parts, self._widths, strict=True)
+            ]
+            return tf.concat(blocks, axis=-1)
+
+        return gather
+
+
+def encode(columns: Mapping[str, pd.Series], recipe: Recipe, groups: np.ndarray | None = None) -> Encoded:
+    """Numbers standardised, and labels one-hot, with all zeros for an unknown one.
+
+    A gap takes the mean or, given the `groups` of a series in order, the last value before it.
+    """
     parts = []
     for step in recipe:
-        name = find_column(step["name"], frame.columns, "One of the model's inputs", cells.where)
-        values = _read(frame[name], step["kind"], cells)
         if step["kind"] == "label":
-            codes = pd.Index(step["categories"], dtype=object).get_indexer(values)
-            parts.append(codes[:, None] == np.arange(len(step["categories"])))
+            places, names = labels(columns[step["name"]], spoken=True)
+            parts.append(
+                pd.Index(step["categories"], dtype=object).get_indexer(names).astype(np.int32)[places]
+            )
             continue
-        # Nothing was learnt about a column that never varied.
-        standardised = (values - step["mean"]) / step["scale"] if step["scale"] else np.zeros(len(values))
-        columns = [standardised]
-        if step["kind"] == "date":
-            columns += [
-                wave(2 * np.pi * (values % cycle) / cycle) for cycle in CYCLES for wave in (np.sin, np.cos)
+        values = columns[step["name"]].to_numpy()
+        gaps = np.isnan(values)
+        if groups is not None and gaps.any():
+            values = pd.Series(values).groupby(groups).ffill().to_numpy()
+        part = np.zeros((len(values), width(step)), np.float32)
+        if step["scale"]:  # Nothing was learnt about a column that never varied.
+            part[:, 0] = (values - step["mean"]) / step["scale"]
+        if cycles := CYCLES[step["kind"]]:
+            places, moments = pd.factorize(values, use_na_sentinel=False)
+            waves = [
+                wave(2 * np.pi * (moments % cycle) / cycle) for cycle in cycles for wave in (np.sin, np.cos)
             ]
+            part[:, 1 : 1 + len(waves)] = np.stack(waves, axis=1, dtype=np.float32)[places]
         if step["flag_missing"]:
-            columns.append(np.isnan(values))
-        parts.append(np.nan_to_num(np.stack(columns, axis=1)).astype(np.float32))
-    return np.concatenate(parts, axis=1, dtype=np.float32)
+            part[:, -1] = gaps
+        parts.append(np.nan_to_num(part, copy=False) if gaps.any() else part)
+    return Encoded(parts, [width(step) for step in recipe])

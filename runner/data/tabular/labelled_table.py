@@ -1,4 +1,4 @@
-"""What tables, series and text share: a file's rows, with their targets, groups and times."""
+"""What tables, series and text share: a file's columns as values, with their targets, groups and times."""
 
 from __future__ import annotations
 
@@ -10,25 +10,51 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from macml.configs.data_types import Tabular
+from macml.configs.data_types import Table, Tabular
 from macml.runner.data import tasks
 from macml.runner.data.splits import Population
-from macml.runner.data.tabular.cells import Cells, as_spoken, as_text
-from macml.runner.data.tabular.table_file import Dialect, TableFile, find_column
+from macml.runner.data.tabular import format_1_cells, parsed_cache
+from macml.runner.data.tabular.cells import Cells
+from macml.runner.data.tabular.layout import find_column
+from macml.runner.data.tabular.reading import DIALECT_KEYS, Column, Dialect, Reading, Voice
+from macml.runner.data.tabular.table_file import TableFile
+from macml.runner.data.tabular.text_cells import TEXT, as_spoken, labels, matches, text_of
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
+
+AnyCells = Cells | format_1_cells.Cells
+_ROLES = ("id", "group", "time")
+_COLUMN_LISTS = ("features", "drop", "categorical", "numeric")
+_PARSING_KEYS = (
+    *DIALECT_KEYS,
+    *_ROLES,
+    *_COLUMN_LISTS,
+    "_target_",
+    "format",
+    "target",
+    "task",
+    "drop_unlabelled",
+)
 
 
 @dataclass(frozen=True)
 class LabelledTable:
     frame: pd.DataFrame
-    cells: Cells
+    """The columns that may be inputs: text for labels, and float64 for the rest."""
+    reading: Reading
     target: tasks.Target
-    target_names: list[str]
+    answered: np.ndarray
+    """Which rows have a target. Only a series keeps the others, whose `target.values` mean nothing."""
     roles: dict[str, str | None]
     """The columns that serve as `id`, `group` and `time`."""
+    listed: dict[str, list[str]]
+    """The columns that `data.features` and the other lists name."""
     groups: np.ndarray | None
     times: np.ndarray | None
+
+    @property
+    def target_names(self) -> list[str]:
+        return list(self.reading.targets)
 
     @property
     def reserved(self) -> list[str]:
@@ -39,82 +65,176 @@ class LabelledTable:
         return Population(len(self.frame), self.target.labels, self.groups, self.times)
 
     def description(self, kind: str, **encoding: Any) -> dict[str, Any]:
-        shared = {
-            **self.roles,
-            "date_format": self.cells.dialect.date_format,
-            "decimal": self.cells.dialect.decimal,
-        }
-        return {"kind": kind, **self.target.description, "encoding": shared | encoding}
+        said, format = self.reading.said, self.reading.format
+        how = {"date_format": said.date_format, "decimal": said.decimal}
+        shared = self.roles | (how if format == 1 else {"reading": self.reading.to_json()})
+        return {"format": format, "kind": kind, **self.target.description, "encoding": shared | encoding}
 
 
-def read(config: Tabular) -> LabelledTable:
-    path = Path(config.path)
-    wanted = [str(name) for name in (config.target if isinstance(config.target, list) else [config.target])]
-    if not wanted or config.target is None:
+def read(config: Tabular, keep_unanswered: bool = False) -> LabelledTable:
+    if config.target is None or config.target == []:
         raise BadInput("This config needs data.target=COLUMN as well.")
-    dialect = Dialect(**{field.name: getattr(config, field.name) for field in dataclasses.fields(Dialect)})
-    file = TableFile(path, dialect, wanted)
+    voice = Voice([each.name for each in dataclasses.fields(config)])
+    settings = [getattr(config, key, None) for key in _PARSING_KEYS]
+    frame, facts = parsed_cache.cached(
+        Path(config.path), settings, lambda: _parse(config, keep_unanswered, voice)
+    )
+    for line in facts["told"]:
+        voice.tell(line)
+
+    def part(prefix: str) -> pd.DataFrame:
+        names = [name for name in frame.columns if name.startswith(prefix)]
+        return frame[names].rename(columns=lambda name: name.removeprefix(prefix))
+
+    answers, groups = part("target:"), None
+    answered = ~np.any([_gaps(column) for _, column in answers.items()], axis=0)
+    if "group" in frame:
+        places, names = labels(frame["group"])
+        groups = np.argsort(np.argsort(names))[places]
+    return LabelledTable(
+        part("input:"),
+        Reading.from_json(facts["reading"]),
+        _target(answers, answered, config.task),
+        answered,
+        facts["roles"],
+        facts["listed"],
+        groups,
+        frame["time"].to_numpy() if "time" in frame else None,
+    )
+
+
+def _parse(config: Tabular, keep_unanswered: bool, voice: Voice) -> parsed_cache.Parsed:
+    where = config.path
+    wanted = [str(name) for name in (config.target if isinstance(config.target, list) else [config.target])]
+    dialect = Dialect(**{key: getattr(config, key) for key in DIALECT_KEYS})
+    file = TableFile(Path(where), dialect, wanted, voice, format=config.format)
     frame = file.read()
-    cells = Cells.of(frame, str(path), dialect, file.delimiter)
-    names = [find_column(name, frame.columns, "data.target", str(path)) for name in wanted]
-    roles = {
-        role: getattr(config, role)
-        and find_column(getattr(config, role), frame.columns, f"data.{role}", str(path))
-        for role in ("id", "group", "time")
-    }
-    frame, target = _target(frame, cells, names, config)
-    groups = None
-    if roles["group"]:
-        labels = cells.labels(frame[roles["group"]])
-        _require(frame[roles["group"]], labels == "", cells, "Every row needs its group.")
-        groups = pd.factorize(labels, sort=True)[0]
-    times = read_times(frame[roles["time"]], cells) if roles["time"] else None
-    return LabelledTable(frame, cells, target, names, roles, groups, times)
+    cells = cells_of(frame, file, dialect, voice, config.format)
+
+    def named(name: str, key: str) -> str:
+        return find_column(name, frame.columns, f"data.{key}", where)
+
+    names = [named(name, "target") for name in wanted]
+    roles = {role: getattr(config, role) and named(getattr(config, role), role) for role in _ROLES}
+    listed = {key: [named(name, key) for name in getattr(config, key, None) or []] for key in _COLUMN_LISTS}
+    known = dict.fromkeys(listed["numeric"], Column("number")) | dict.fromkeys(
+        listed["categorical"], Column("label")
+    )
+    if len(names) > 1 and config.task == "classification":
+        raise BadInput("Several columns in data.target make a regression. For classes, name one column.")
+    task = "regression" if len(names) > 1 else config.task
+    targets, columns, values = {}, {}, {}
+    for name in names:
+        targets[name], values[f"target:{name}"] = _read_target(
+            frame[name], cells, task, known.get(name), voice
+        )
+    gaps = [_gaps(pd.Series(each)) for each in values.values()]
+    if not (config.drop_unlabelled or keep_unanswered):
+        for name, missing in zip(names, gaps, strict=True):
+            require(frame[name], missing, where, "Fill it in, or set data.drop_unlabelled=true.")
+    kept = ~np.any(gaps, axis=0)
+    if not kept.any():
+        raise BadInput(f"{where} has no row with a value for {', '.join(names)}.")
+    if not (kept.all() or keep_unanswered):
+        voice.tell(f"Leaving out the rows that have no target: {(~kept).sum():,}.")
+        frame, values = frame[kept], {key: each[kept] for key, each in values.items()}
+
+    if group := roles["group"]:
+        values["group"] = pd.array(text_of(frame[group]), TEXT)
+        require(frame[group], _gaps(pd.Series(values["group"])), where, "Every row needs its group.")
+    if time := roles["time"]:
+        columns[time], values["time"] = read_times(frame[time], cells)
+    unused = {*listed["drop"], *([] if listed["features"] else filter(None, roles.values()))}
+    for name in frame.columns:
+        if not isinstance(config, Table):
+            values[f"input:{name}"] = pd.array(text_of(frame[name]), TEXT)
+        elif name in unused or (name in names and not keep_unanswered):
+            continue
+        elif name in names and config.format > 1:
+            columns[name], values[f"input:{name}"] = targets[name], values[f"target:{name}"]
+        # The dates that put a series in order are needed whether or not they are inputs.
+        elif name in (listed["features"] or [name]):
+            columns[name], values[f"input:{name}"] = cells.read(frame[name], known.get(name))
+        elif keep_unanswered and isinstance(cells, Cells) and cells.kind(frame[name]) in ("date", "clock"):
+            columns[name], values[f"input:{name}"] = cells.read(frame[name])
+    unnamed = 0 if file.has_header else len(frame.columns)
+    reading = Reading(dialect, file.delimiter, cells.decimal, unnamed, columns, targets, config.format)
+    facts = {"reading": reading.to_json(), "roles": roles, "listed": listed, "told": list(voice.told)}
+    return pd.DataFrame(values, index=frame.index, copy=False), facts
 
 
-def read_times(column: pd.Series, cells: Cells) -> np.ndarray:
-    times = cells.numbers(column) if cells.kind(column) == "number" else cells.dates(column)
-    _require(column, np.isnan(times), cells, "Every row needs its time.")
-    return times
+def cells_of(frame: pd.DataFrame, file: TableFile, dialect: Dialect, voice: Voice, format: int) -> AnyCells:
+    if format == 1:
+        return format_1_cells.Cells.of(frame, str(file.path), dialect, file.delimiter)
+    return Cells.of(frame, str(file.path), dialect, file.delimiter, voice)
 
 
-def _require(column: pd.Series, missing: np.ndarray, cells: Cells, fix: str) -> None:
+def read_times(column: pd.Series, cells: AnyCells, known: Column | None = None) -> tuple[Column, np.ndarray]:
+    kind = cells.kind(column)
+    how, times = cells.read(column, known or Column(kind if kind in ("number", "clock") else "date"))
+    require(column, np.isnan(times), cells.where, "Every row needs its time.")
+    return how, times
+
+
+def require(column: pd.Series, missing: np.ndarray, where: str, fix: str) -> None:
     if missing.any():
         more = f", and in {missing.sum() - 1:,} more rows" if missing.sum() > 1 else ""
         raise BadInput(
-            f"{cells.where}, row {column.index[missing.argmax()]}: {column.name} is missing{more}. {fix}"
+            f"{where}, row {column.index[missing.argmax()]}: {column.name} is missing{more}. {fix}"
         )
 
 
-def _classes(column: pd.Series, cells: Cells) -> np.ndarray:
+def _gaps(column: pd.Series) -> np.ndarray:
+    if column.dtype != TEXT:
+        return np.isnan(column.to_numpy())
+    places, names = labels(column)
+    return (names == "")[places]
+
+
+def _read_target(
+    column: pd.Series, cells: AnyCells, task: str, known: Column | None, voice: Voice
+) -> tuple[Column, Any]:
+    label = Column("label")
+    if known or task == "regression":
+        return cells.read(column, known or Column("number"))
+    if cells.kind(column) != "number":
+        return cells.read(column, label)
+    if task == "classification" and not matches(text_of(column), r"[-\d.,]*").all():
+        return cells.read(column, label)
+    how, values = cells.read(column)
+    if how.kind == "number" and isinstance(cells, Cells):
+        count = len(pd.unique(values[~np.isnan(values)]))
+        if task == "classification" or count <= tasks.MOST_NUMBERED_CLASSES:
+            places, names = labels(column)
+            spelt = pd.DataFrame({"place": places, "value": values}).dropna().drop_duplicates()
+            twins = spelt[spelt.duplicated("value", keep=False)].sort_values("value")["place"]
+            if len(twins):
+                first, second = names[twins.to_numpy()[:2]]
+                voice.tell(
+                    f"Reading {column.name} as text, since it has both {first} and {second}. "
+                    "Set data.task=regression if they are one number."
+                )
+                return cells.read(column, label)
+    return how, values
+
+
+def _classes(column: pd.Series) -> np.ndarray:
     """Each class in its commonest spelling."""
-    labels = pd.Series(cells.labels(column), dtype=object)
+    places, names = labels(column)
     usual: dict[str, str] = {}
-    spellings = {label: usual.setdefault(as_spoken(label), label) for label in labels.value_counts().index}
+    ranked = names[np.argsort(-np.bincount(places), kind="stable")]
+    spellings = {label: usual.setdefault(as_spoken(label), label) for label in ranked}
     if merged := [f"{odd} as {label}" for odd, label in spellings.items() if odd != label]:
         tell(f"In {column.name}, reading {', '.join(merged[:5])}{' and so on' * (len(merged) > 5)}.")
-    return labels.map(spellings).to_numpy(object)
+    return np.array([spellings[label] for label in names], dtype=object)[places]
 
 
-def _target(
-    frame: pd.DataFrame, cells: Cells, names: list[str], config: Tabular
-) -> tuple[pd.DataFrame, tasks.Target]:
-    several = len(names) > 1
-    if several and config.task == "classification":
-        raise BadInput("Several columns in data.target make a regression. For classes, name one column.")
-    numeric = several or config.task == "regression" or cells.kind(frame[names[0]]) == "number"
-    numeric = numeric and names[0] not in getattr(config, "categorical", ())
-    if numeric and config.task == "classification":
-        numeric = as_text(frame[names[0]]).str.fullmatch(r"[-\d.,]*").all()
-    columns = [cells.numbers(frame[name]) if numeric else _classes(frame[name], cells) for name in names]
-    gaps = [np.isnan(values) if numeric else values == "" for values in columns]
-    if not config.drop_unlabelled:
-        for name, missing in zip(names, gaps, strict=True):
-            _require(frame[name], missing, cells, "Fill it in, or set data.drop_unlabelled=true.")
-    kept = ~np.any(gaps, axis=0)
-    if not kept.any():
-        raise BadInput(f"{cells.where} has no row with a value for {', '.join(names)}.")
-    if not kept.all():
-        tell(f"Leaving out the rows that have no target: {(~kept).sum():,}.")
-    values = np.stack(columns, axis=1)[kept]
-    return frame[kept], tasks.target(values, "regression" if several else config.task, names)
+def _target(answers: pd.DataFrame, answered: np.ndarray, task: str) -> tasks.Target:
+    columns = [_classes(each) if each.dtype == TEXT else each.to_numpy() for _, each in answers.items()]
+    names = list(answers.columns)
+    target = tasks.target(
+        np.stack(columns, axis=1)[answered], "regression" if len(names) > 1 else task, names
+    )
+    values = np.zeros((len(answered), *target.values.shape[1:]), target.values.dtype)
+    values[answered] = target.values
+    return dataclasses.replace(target, values=values)

@@ -1,275 +1,210 @@
-"""Reads CSV, TSV and Parquet files as people save them, a chunk at a time, keeping each row's number."""
+"""A table's file as a frame: delimited text, JSON Lines, an Excel workbook or Parquet."""
 
 from __future__ import annotations
 
-import codecs
-import csv
 import gzip
 import io
 import itertools
+import json
 import re
-import unicodedata
+import warnings
+import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from macml.configs.spelling import suggestion
+from macml.runner.data.tabular import delimited, footnotes, layout
+from macml.runner.data.tabular.layout import HEAD_ROWS, Layout
+from macml.runner.data.tabular.reading import FORMAT, Dialect, Reading, Voice
+from macml.runner.data.tabular.text_cells import clean, flags, text_of
 from macml.runner.errors import BadInput
-from macml.runner.records.notices import tell
+from macml.runner.records.decoding import WESTERN, decode
 
-DELIMITERS = "\t;|,"
-CHUNK_ROWS = 4096
-HEAD_LINES = 200
-TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?|average:?", re.IGNORECASE)
+LARGEST_UNPACKED = 4 << 30
+_HEAD_LETTERS = 1 << 20
 
 
-@dataclass(frozen=True)
-class Dialect:
-    """What the user said about the file. `None` leaves it to be found."""
-
-    delimiter: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    header_row: int | None = None
-    date_format: str | None = None
-
-
-def clean(text: str) -> str:
-    return (
-        text.strip() if text.isascii() else unicodedata.normalize("NFC", text).strip().strip("\ufeff\u200b")
-    )
-
-
-def _loose(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", clean(name)).casefold()
+def read_text(path: Path, encoding: str | None = None, voice: Voice | None = None) -> str:
+    voice = voice or Voice()
+    try:
+        content = path.read_bytes()
+        if content.startswith(b"\x1f\x8b"):
+            with gzip.open(path) as file:
+                blocks = itertools.islice(iter(lambda: file.read(1 << 20), b""), LARGEST_UNPACKED >> 20)
+                content = b"".join(blocks)
+            _check_size(path, len(content))
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInput(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+    fix = voice.advise("encoding", "Save it as UTF-8, or name its encoding with data.encoding.")
+    text, found = decode(content, path, encoding, fix)
+    if found == WESTERN and not encoding:
+        advice = voice.advise("encoding", " If accents look wrong, set data.encoding, say to mac_roman.")
+        voice.tell(f"Reading text that is not UTF-8 as {found}, which Excel on Windows writes.{advice}")
+    return text
 
 
-def find_column(name: Any, columns: Iterable[str], key: str, where: str) -> str:
-    """The column of that name, whatever its case and spacing."""
-    names = list(columns)
-    if str(name) in names:
-        return str(name)
-    matches = [column for column in names if _loose(column) == _loose(str(name))]
-    if len(matches) != 1:
-        raise BadInput(f"{key} is {name}, but {where} has no such column.{suggestion(str(name), names, 40)}")
-    return matches[0]
+def _check_size(path: Path, unpacked: int) -> None:
+    if unpacked >= LARGEST_UNPACKED:
+        raise BadInput(f"{path} unpacks to over {LARGEST_UNPACKED >> 30} GB. Save the table as Parquet.")
 
 
 class TableFile:
-    """`expected` names columns that the header should hold, which tells it from a title above it."""
+    """`expected` names columns that the header should hold. `trained` is given for a prediction's input."""
 
-    def __init__(self, path: Path, dialect: Dialect, expected: Sequence[str] = ()) -> None:
-        self.path, self.delimiter = path, ""
-        self._told: set[str] = set()
-        try:
-            with path.open("rb") as file:
-                magic = file.read(4)
-        except OSError as error:
-            raise BadInput(f"{path} cannot be read as a table: {error.strerror}.") from None
-        if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise BadInput(f"{path} is a workbook or an archive. Save the table as CSV.")
-        self._parquet, self._gzip = magic == b"PAR1", magic[:2] == b"\x1f\x8b"
-        if self._parquet:
-            return
-        try:
-            self._encoding = dialect.encoding or self._find_encoding()
-            with self._open() as text:
-                head = list(itertools.islice(text, HEAD_LINES + (dialect.header_row or 0)))
-        except (LookupError, UnicodeError) as error:
-            raise BadInput(f"{path} cannot be decoded ({error}). Set data.encoding.") from None
-        except (OSError, EOFError, zlib.error) as error:
-            raise BadInput(f"{path} is damaged ({error}). Save it again.") from None
-        self.delimiter, self._header_line, self._header = _layout(head, dialect, expected, path)
-        if repeated := [name for name, count in Counter(self._header).items() if name and count > 1]:
-            raise BadInput(f"{path} has two columns named {repeated[0]}. Rename one.")
+    def __init__(
+        self,
+        path: Path,
+        dialect: Dialect,
+        expected: Sequence[str] = (),
+        voice: Voice | None = None,
+        trained: Reading | None = None,
+        format: int = FORMAT,
+    ) -> None:
+        self.path, self.delimiter, self.has_header = path, "", True
+        self.empty = np.zeros(0, bool)
+        """Which of the rows hold nothing. Only a prediction's input keeps such rows."""
+        self._dialect, self._expected, self._voice = dialect, expected, voice or Voice()
+        self._trained, self._format = trained, format
 
     def read(self) -> pd.DataFrame:
-        chunks = list(self.chunks())
-        if not chunks:
+        """Indexed by the row's number in the file, as a spreadsheet counts."""
+        try:
+            with self.path.open("rb") as file:
+                magic = file.read(4)
+        except OSError as error:
+            raise BadInput(f"{self.path} cannot be read as a table: {error.strerror}.") from None
+        if magic == b"\xd0\xcf\x11\xe0":
+            raise BadInput(f"{self.path} is an old or a locked workbook. Save it as .xlsx or CSV.")
+        frame = {b"PAR1": self._parquet, b"PK\x03\x04": self._workbook}.get(magic, self._text)()
+        if frame.empty:
             raise BadInput(f"{self.path} has no rows below its header.")
-        return pd.concat(chunks)
+        if len(self.empty) != len(frame):
+            self.empty = np.zeros(len(frame), bool)
+        return frame
 
-    def chunks(self) -> Iterator[pd.DataFrame]:
-        """Frames indexed by the row's number in the file. Text files give cells of text."""
-        if self._parquet:
-            yield from self._parquet_chunks()
-            return
-        named = [index for index, name in enumerate(self._header) if name]
-        rows = self._rows()
-        while block := list(itertools.islice(rows, CHUNK_ROWS)):
-            lines, cells = zip(*block, strict=True)
-            frame = pd.DataFrame(list(cells), index=list(lines), dtype=object)
-            if any((frame[index] != "").any() for index in frame.columns if index not in named):
-                self._tell(f"Leaving out the columns of {self.path.name} that have no name.")
-            yield frame[named].set_axis([self._header[index] for index in named], axis=1)
+    def _text(self) -> pd.DataFrame:
+        text = read_text(self.path, self._dialect.encoding, self._voice)
+        if re.match(r'\s*(\[\s*)?\{\s*"', text):
+            return self._json(text)
+        if "\0" in text[:_HEAD_LETTERS]:
+            raise BadInput(f"{self.path} is not text. Save the table as CSV, .xlsx, JSON Lines or Parquet.")
+        if "\r" in text:
+            text = text.replace("\r\r\n", "\r\n")
+        if not text.endswith("\n") or text[-4:].replace("\r", "").endswith("\n\n"):
+            text = text.rstrip("\r\n\x1a") + "\n"
+        said = self._dialect
+        lines = io.StringIO(text[:_HEAD_LETTERS], newline="")
+        head = list(itertools.islice(lines, HEAD_ROWS + (said.header_row or 0)))
+        likely = self._trained.delimiter if self._trained else ""
+        found = layout.of_lines(head, said.delimiter, said.header_row, self._expected, likely)
+        if found is None:
+            raise BadInput(f"{self.path} is empty.")
+        self.delimiter, shape = found
+        frame, short = delimited.parse(text, self.delimiter, shape, self.path)
+        return self._body(frame, shape, short)
 
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            tell(message)
-
-    def _bytes(self) -> IO[bytes]:
-        return gzip.open(self.path) if self._gzip else self.path.open("rb")  # type: ignore[return-value]
-
-    def _open(self) -> IO[str]:
-        return io.TextIOWrapper(self._bytes(), self._encoding, newline="")
-
-    def _find_encoding(self) -> str:
-        with self._bytes() as file:
-            block = file.read(1 << 20)
-            for mark, name in (
-                (codecs.BOM_UTF32_LE, "utf-32"),
-                (codecs.BOM_UTF16_LE, "utf-16"),
-                (codecs.BOM_UTF16_BE, "utf-16"),
-            ):
-                if block.startswith(mark):
-                    return name
-            if block.count(0) > len(block) / 4:
-                return "utf-16-le" if block[1::2].count(0) > block[::2].count(0) else "utf-16-be"
-            decoder = codecs.getincrementaldecoder("utf-8")()
-            try:
-                while block:
-                    decoder.decode(block)
-                    block = file.read(1 << 20)
-                return "utf-8-sig"
-            except UnicodeDecodeError:
-                name = _legacy_encoding(block)
-        self._tell(
-            f"{self.path.name} is not UTF-8, so it is read as {name}. Set data.encoding if that is wrong."
+    def _body(self, frame: pd.DataFrame, shape: Layout, short: dict[int, int]) -> pd.DataFrame:
+        """The named columns of the rows that are data."""
+        header, name = shape.header, self.path.name
+        if repeated := [each for each, count in Counter(header).items() if each and count > 1]:
+            raise BadInput(f"{self.path} has two columns named {repeated[0]}. Rename one.")
+        self.has_header = shape.has_header
+        if not shape.has_header and self._dialect.header_row is None:
+            self._voice.tell(
+                f"{name} has no header, so its columns are named 0 to {len(header) - 1}. "
+                "Set data.header_row=1 if its first row does hold the names."
+            )
+        needed = max(place for place, each in enumerate(header) if each) + 1
+        is_short = frame.index.isin([line for line, count in short.items() if count < needed])
+        frame = frame.set_axis(header, axis=1)
+        empty, remarks = footnotes.find(
+            frame,
+            is_short,
+            self._trained is not None,
+            self._format,
+            lambda row, cell: self._voice.tell(
+                f"Leaving out row {row} of {name}, a total or a note: {cell[:40]}"
+            ),
         )
-        return name
-
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        width = len(self._header)
-        needed = max(index for index, name in enumerate(self._header) if name) + 1
-        # A total or a note is only known to be one when no ordinary row follows it.
-        doubtful: list[tuple[int, list[str]]] = []
-        for line, cells in self._records():
-            if not any(cells) or cells[:width] == self._header:
-                continue
-            if any(cells[width:]):
-                raise BadInput(
-                    f"{self.path}, row {line}, has {len(cells)} cells, but the header has {width}. "
-                    f"Put quotes around any cell that holds {self.delimiter!r}."
-                )
-            note = needed > 2 and cells[0] and not any(cells[1:])
-            if note or len(cells) < needed or (len(cells[0]) < 14 and TOTAL.fullmatch(cells[0])):
-                doubtful.append((line, cells))
-                continue
-            for earlier in doubtful:
-                yield from self._settle(*earlier, needed, at_end=False)
-            doubtful = []
-            yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
-        for earlier in doubtful:
-            yield from self._settle(*earlier, needed, at_end=True)
-
-    def _settle(
-        self, line: int, cells: list[str], needed: int, at_end: bool
-    ) -> Iterator[tuple[int, list[str]]]:
-        words = not any(cells[1:]) and re.search(r"[^\W\d].* ", cells[0])
-        if cells[0].startswith("#") or (at_end and (words or TOTAL.fullmatch(cells[0]))):
-            self._tell(f"Leaving out row {line} of {self.path.name}, a total or a note: {cells[0][:40]}")
-        elif len(cells) < needed:
+        if (broken := is_short & ~empty & ~remarks).any():
+            line = frame.index[broken.argmax()]
             raise BadInput(
-                f"{self.path}, row {line}, has {len(cells)} cells, but the header has {needed}. "
+                f"{self.path}, row {line}, has {short[line]} cells, but the header has {needed}. "
                 "Complete the row, with empty cells for what is unknown, or remove it."
             )
-        else:
-            yield line, (cells + [""] * len(self._header))[: len(self._header)]
+        kept = ~remarks if self._trained and self._format > 1 else ~remarks & ~empty
+        frame, self.empty = frame if kept.all() else frame[kept], empty[kept]
+        unnamed = [frame.iloc[:, place] for place, each in enumerate(header) if not each]
+        if any(flags(pc.not_equal(text_of(column), "")).any() for column in unnamed):
+            self._voice.tell(f"Leaving out the columns of {name} that have no name.")
+        return frame.loc[:, [bool(each) for each in header]] if unnamed else frame
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        csv.field_size_limit(1 << 26)
-        with self._open() as text:
-            body = itertools.islice(text, self._header_line, None)
-            # In a TSV file a quote is often just a character, so only the others are held to the standard.
-            reader = csv.reader(
-                body, delimiter=self.delimiter, skipinitialspace=True, strict=self.delimiter != "\t"
-            )
-            line = self._header_line + 1
-            try:
-                for cells in reader:
-                    after = self._header_line + reader.line_num + 1
-                    if after > line + 1 and self.delimiter == "\t" and any("\t" in cell for cell in cells):
-                        raise csv.Error("a quote runs on into the next rows")
-                    yield line, [clean(cell) for cell in cells]
-                    line = after
-            except csv.Error as error:
-                raise BadInput(
-                    f"{self.path}, row {line}, has a stray quote ({error}). Close or double it."
-                ) from None
-            except (UnicodeError, OSError, EOFError, zlib.error) as error:
-                raise BadInput(
-                    f"{self.path} cannot be read from row {line} ({error}). Check data.encoding."
-                ) from None
+    def _json(self, text: str) -> pd.DataFrame:
+        records, line = {}, 0
+        try:
+            if text.lstrip().startswith("["):
+                records = dict(enumerate(json.loads(text), 1))
+            else:
+                for line, row in enumerate(text.split("\n"), 1):
+                    if row.strip():
+                        records[line] = json.loads(row)
+        except (ValueError, RecursionError) as error:
+            raise BadInput(
+                f"{self.path}, row {line or getattr(error, 'lineno', 1)}, is not JSON "
+                f"({getattr(error, 'msg', 'too deep')}). Write one whole object on each line."
+            ) from None
+        if odd := [line for line, record in records.items() if not isinstance(record, dict)]:
+            raise BadInput(f"{self.path}, row {odd[0]}, is not a JSON object. Write one object for each row.")
+        rows = list(records.values())
+        nested = any(isinstance(cell, dict) for cell in rows[0].values())
+        frame = pd.json_normalize(rows) if nested else pd.DataFrame(rows, dtype=object)
+        return frame.set_axis(list(records)).rename(columns=clean)
 
-    def _parquet_chunks(self) -> Iterator[pd.DataFrame]:
-        import pyarrow
+    def _workbook(self) -> pd.DataFrame:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                _check_size(self.path, sum(member.file_size for member in archive.infolist()))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # About styles, which are not read.
+                sheets = pd.read_excel(
+                    self.path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+                )
+        except BadInput:
+            raise
+        except Exception as error:  # A damaged workbook raises whatever its XML runs into.
+            raise BadInput(
+                f"{self.path} is an archive, but no sound .xlsx workbook ({error}). Save the table as .xlsx or CSV."
+            ) from None
+        said = self._dialect
+        if said.sheet is not None and said.sheet not in sheets:
+            raise BadInput(f"{self.path} has no sheet {said.sheet}.{suggestion(said.sheet, sheets)}")
+        shapes = {}
+        for name in sheets if said.sheet is None else [said.sheet]:
+            top = sheets[name].head(HEAD_ROWS + (said.header_row or 0))
+            head = [text_of(row).to_pylist() for _, row in top.iterrows()]
+            if shape := layout.of_rows(head, said.header_row, self._expected):
+                shapes[name] = shape
+        if not shapes:
+            raise BadInput(f"{self.path} is empty.")
+        name = max(shapes, key=lambda name: shapes[name].is_expected)
+        if len(shapes) > 1:
+            self._voice.tell(f"Reading the sheet {name} of {self.path.name}. data.sheet names another.")
+        frame = sheets[name].set_axis(sheets[name].index + 1)
+        return self._body(frame.iloc[shapes[name].skip :], shapes[name], {})
+
+    def _parquet(self) -> pd.DataFrame:
         from pyarrow import parquet
 
-        first = 1
         try:
-            for batch in parquet.ParquetFile(self.path).iter_batches(CHUNK_ROWS):
-                frame = batch.to_pandas(ignore_metadata=True).set_axis(range(first, first + len(batch)))
-                first += len(batch)
-                yield frame.drop(
-                    columns=[name for name in frame.columns if name.startswith("__index_level_")]
-                )
-        except (pyarrow.ArrowException, OSError) as error:
+            frame = parquet.ParquetFile(self.path).read().to_pandas(ignore_metadata=True)
+        except (pa.ArrowException, OSError) as error:
             raise BadInput(f"{self.path} is a damaged Parquet file ({error}). Save it again.") from None
-
-
-def _legacy_encoding(block: bytes) -> str:
-    """Excel's two Western encodings where they give plausible words, since detection is weak on a few accents."""
-    import charset_normalizer
-
-    if not re.search(rb"[\x80-\xff]{4}", block):
-
-        def plausible(name: str) -> int:
-            return len(
-                re.findall(
-                    r"[à-öø-ÿß€£°µ]|(?<![a-z])[ÄÖÜÉÅØ]|(?<=[a-z])\u2019", block.decode(name, "replace")
-                )
-            )
-
-        return max(("cp1252", "mac_roman"), key=plausible)
-    best = charset_normalizer.from_bytes(block).best()
-    if best is None:
-        raise UnicodeError("it is not text in any known encoding")
-    return best.encoding
-
-
-def _layout(
-    head: list[str], dialect: Dialect, expected: Sequence[str], path: Path
-) -> tuple[str, int, list[str]]:
-    """The delimiter, the number of the header's last line, and its cells."""
-    delimiters = {"tab": "\t", "\\t": "\t"}.get(dialect.delimiter or "", dialect.delimiter)
-    if delimiters is not None and len(delimiters) != 1:
-        raise BadInput(f"data.delimiter must be one character, or tab, not {delimiters}.")
-    if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):
-        delimiters, head = delimiters or declared[1], ["\n", *head[1:]]
-    wanted = {_loose(name) for name in expected}
-    candidates = []
-    for delimiter in delimiters or DELIMITERS:
-        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [clean(cell) for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        rows = [(line, cells) for line, cells in rows if any(cells) and line >= (dialect.header_row or 0)]
-        if not rows:
-            continue
-        width, agreeing = Counter(len(cells) for _, cells in rows).most_common(1)[0]
-        filled = sorted(sum(map(bool, cells)) for _, cells in rows)[len(rows) // 2]
-        full = [row for row in rows if sum(map(bool, row[1])) >= max(min(2, filled), filled - 1)]
-        named = [row for row in full if wanted & set(map(_loose, row[1]))]
-        line, header = rows[0] if dialect.header_row else (named or full)[0]
-        score = (bool(named), width > 1 and len(header) > 1, agreeing, delimiter == "," and width == 1)
-        candidates.append((score, delimiter, line, header))
-    if not candidates:
-        raise BadInput(f"{path} is empty.")
-    return max(candidates, key=lambda candidate: candidate[0])[1:]
+        indices = [name for name in frame.columns if name.startswith("__index_level_")]
+        return frame.set_axis(range(1, len(frame) + 1)).drop(columns=indices)

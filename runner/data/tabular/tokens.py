@@ -1,68 +1,79 @@
-"""Text to token numbers, by BERT's rules, with a vocabulary that is fitted or read from a `vocab.txt`."""
+"""Text to token numbers, with a vocabulary that is fitted or read from BERT's `vocab.txt`."""
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
 IDEOGRAPHS = "\u3400-\u9fff\uf900-\ufaff"
 WORD = re.compile(rf"[^\W_{IDEOGRAPHS}]+|\S")
+Rules = Literal["words", "bert", "format_1"]
+"""How text is cut into words: for a fitted vocabulary, as a BERT vocabulary expects, or as format 1 did."""
 
 
-def words(text: str, lowercase: bool) -> list[str]:
+@functools.cache
+def _word_with_marks() -> re.Pattern[str]:
+    """The vowel signs of Indian scripts are marks, which Python does not count as letters."""
+    marks = "".join(letter for letter in map(chr, range(0x12000)) if unicodedata.category(letter)[0] == "M")
+    return re.compile(rf"(?:[^\W_{IDEOGRAPHS}][{marks}]*)+|\S")
+
+
+def words(text: str, lowercase: bool, rules: Rules = "words") -> list[str]:
     if lowercase:
         text = text.lower()
-    if not text.isascii():
-        dropped = ("Mn", "Cf") if lowercase else ("Cf",)
-        text = unicodedata.normalize("NFD" if lowercase else "NFC", text)
-        text = "".join(letter for letter in text if unicodedata.category(letter) not in dropped)
-    return WORD.findall(text)
+    if text.isascii():
+        return WORD.findall(text)
+    text = unicodedata.normalize("NFD" if lowercase else "NFC", text)
+    # BERT drops every mark that takes no room, vowels included. For our own vocabulary only accents go.
+    dropped = ("Mn", "Cf") if lowercase and rules != "words" else ("Cf",)
+    text = "".join(letter for letter in text if unicodedata.category(letter) not in dropped)
+    if lowercase and rules == "words":
+        text = unicodedata.normalize("NFC", re.sub("[\u0300-\u036f\ufe0f]", "", text))
+    return (WORD if rules == "format_1" else _word_with_marks()).findall(text)
 
 
-def fit_vocabulary(texts: Iterable[str], size: int, lowercase: bool) -> list[str]:
-    counts = Counter(word for text in texts for word in words(text, lowercase))
+def fit_vocabulary(texts: Iterable[str], size: int, lowercase: bool, rules: Rules = "words") -> list[str]:
+    counts = Counter(word for text in texts for word in words(text, lowercase, rules))
     ranked = sorted(counts, key=lambda word: (-counts[word], word))
     return [*SPECIAL, *ranked[: max(1, size - len(SPECIAL))]]
 
 
 class Tokenizer:
-    def __init__(self, vocabulary: Sequence[str], length: int, lowercase: bool) -> None:
+    def __init__(
+        self, vocabulary: Sequence[str], length: int, lowercase: bool, rules: Rules = "words"
+    ) -> None:
         self._numbers = {token: number for number, token in enumerate(vocabulary)}
-        self._length, self._lowercase = length, lowercase
-        self._has_pieces = any(token.startswith("##") for token in vocabulary)
+        self._length, self._lowercase, self._rules = length, lowercase, rules
+        has_pieces = any(token.startswith("##") for token in vocabulary)
+        self._pieces = _word_pieces(self._numbers) if has_pieces else None
         self.cut = 0
         """How many texts were too long."""
 
     def encode(self, texts: Sequence[str]) -> np.ndarray:
         """Rows of `[CLS] tokens [SEP]`, padded with 0."""
-        first, last, room = self._numbers["[CLS]"], self._numbers["[SEP]"], self._length - 2
-        result = np.zeros((len(texts), self._length), np.int32)
+        unknown, first, last = (self._numbers[token] for token in SPECIAL[1:])
+        result, room = np.zeros((len(texts), self._length), np.int32), self._length - 2
         for row, text in zip(result, texts, strict=True):
-            numbers = [
-                number for word in words(text, self._lowercase)[: room + 1] for number in self._pieces(word)
-            ]
+            found = words(text, self._lowercase, self._rules)[: room + 1]
+            if self._pieces is None:
+                numbers = [self._numbers.get(word, unknown) for word in found]
+            else:
+                numbers = list(self._pieces.encode(" ".join(found)).ids)
             self.cut += len(numbers) > room
             row[: min(len(numbers), room) + 2] = [first, *numbers[:room], last]
         return result
 
-    def _pieces(self, word: str) -> list[int]:
-        """WordPiece: the longest known start of the word, again and again."""
-        if word in self._numbers:
-            return [self._numbers[word]]
-        unknown = [self._numbers["[UNK]"]]
-        if not self._has_pieces or len(word) > 100:
-            return unknown
-        pieces: list[int] = []
-        while word:
-            prefix = "##" if pieces else ""
-            end = next((end for end in range(len(word), 0, -1) if prefix + word[:end] in self._numbers), 0)
-            if not end:
-                return unknown
-            pieces.append(self._numbers[prefix + word[:end]])
-            word = word[end:]
-        return pieces
+
+def _word_pieces(numbers: dict[str, int]) -> Any:
+    import tokenizers
+
+    tokenizer: Any = tokenizers.Tokenizer(tokenizers.models.WordPiece(numbers, unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # A step that 1.0 added.

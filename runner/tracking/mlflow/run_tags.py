@@ -10,6 +10,7 @@ from pathlib import Path
 
 from macml.callbacks.events import RunStarted
 from macml.runner.policy.plan import name_of
+from macml.runner.records import baseline_scores
 from macml.runner.records.job import Job
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
@@ -55,7 +56,8 @@ def _description(story: Story) -> list[str]:
     if story.ended is None:
         return ["Running.", *told]
     ending = story.ended.cause or sentences.metrics_line(story.metrics)
-    return [sentences.outcome_sentence(story), *told, *filter(None, [ending])]
+    compared = baseline_scores.sentences(story.baselines)
+    return [sentences.outcome_sentence(story), *told, *filter(None, [ending]), *compared]
 
 
 def as_markdown(text: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from macml.callbacks import events as e
-from macml.runner.records import file_names
+from macml.runner.records import baseline_scores, file_names
 from macml.runner.records.job import Job
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
@@ -42,6 +42,7 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
         start_with=line and shlex.quote(line),
         notices=hide(notices),
         placement=_placement(story),
+        baselines=baseline_scores.sentences(story.baselines),
         confusion=story.exported and story.exported.details.get("confusion"),
         config=flatten(hide(job.arguments)),
     )

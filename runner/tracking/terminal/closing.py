@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.console import Console
 
 from macml.callbacks.events import Tracked
-from macml.runner.records import file_names
+from macml.runner.records import baseline_scores, file_names
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
 from macml.runner.tracking.elsewhere import loading_lines
@@ -33,12 +33,15 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     say(console, sentences.outcome_sentence(story), _STYLES.get(story.status, ""))
     rows = {
         "Metrics": sentences.metrics_line(story.metrics) if finished else None,
+        "Baselines": finished and story.baselines and baseline_scores.scores_line(story.baselines),
         "Folder": short_path(folder),
         "Report": short_path(folder / file_names.REPORT) if (folder / file_names.REPORT).exists() else None,
         "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
         "Resume": resume if not finished and (story.saved or story.status == "interrupted") else None,
     }
     print_rows(console, rows | mlflow_rows(story.tracked, mlflow_problem, folder))
+    if finished and story.baselines and (lost := baseline_scores.loss_sentence(story.baselines)):
+        say(console, f"\n{lost}", "bold yellow")
     if finished and story.exported:
         model = str(_relative(folder / file_names.MODEL))
         if lines := loading_lines(story.attempts[-1].remedies, model):

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import is_graph, start_afresh
+from macml.runner.data.baselines import Baselines
 from macml.runner.data.batching.batches import Batches
 from macml.runner.data.instantiation import instantiate, locate, parameters
 from macml.runner.data.source import Data, Request
@@ -30,6 +31,7 @@ class Assembly:
     data_name: str
     fingerprint: str
     description: dict[str, Any]
+    baselines: Baselines | None = None
 
 
 def assemble(config: dict[str, Any]) -> Assembly:
@@ -54,6 +56,7 @@ def assemble(config: dict[str, Any]) -> Assembly:
         data_name=data.name,
         fingerprint=data.fingerprint,
         description={"format": 1, **data.description, "inputs": described, "outputs": outputs},
+        baselines=data.baselines,
     )
 
 
@@ -63,7 +66,8 @@ def load_data(node: dict[str, Any], request: Request) -> Data:
 
         return custom.load(node, request)
     load = locate(node["_target_"], "data._target_")
-    return load(typing.get_type_hints(load)["config"](**node), request)
+    keys = typing.get_type_hints(load)["config"]
+    return load(keys(**({"format": 1} if hasattr(keys, "format") else {}) | node), request)
 
 
 def _each(specs: Any, describe: Any) -> Any:

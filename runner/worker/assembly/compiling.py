@@ -14,6 +14,7 @@ from macml.runner.data.batching.mapped_batches import mapped
 from macml.runner.data.instantiation import instantiate, locate, parameters
 from macml.runner.data.source import Data
 from macml.runner.errors import BadInput
+from macml.runner.worker.assembly.linear_start import on_top_of
 from macml.runner.worker.assembly.objective import class_weights, metric, objective, own_loss
 from macml.runner.worker.assembly.outputs import Output, in_target_units, inspect_outputs
 
@@ -53,10 +54,20 @@ def compile_model(model: keras.Model, data: Data, config: dict[str, Any]) -> tup
             data = _with_targets(data, encode)
         # A saved model has already learnt its own units.
         fresh = config["model"]["_target_"] != "macml.runner.models.saved.build"
-        if task == "regression" and train["scale_target"] and data.train_targets is not None and fresh:
-            model, variance = in_target_units(model, data.train_targets)
-            if automatic and variance != 1:
-                options["loss_weights"] = [1 / variance]
+        shipped = fresh and config["model"]["_target_"].startswith("macml.")
+        targets = data.train_targets if task == "regression" and train["scale_target"] and fresh else None
+        variance = 1.0
+        if train.get("linear_start") and shipped and data.baselines is not None:
+            setting, classes = train["class_weight"], data.description.get("classes")
+            weights = None if setting is None else class_weights(setting, classes, data.train_targets)
+            linear = data.baselines.fit_linear(weights)
+            data = dataclasses.replace(data, baselines=dataclasses.replace(data.baselines, linear=linear))
+            model = on_top_of(linear, model, scaled=targets is not None)
+            variance = 1.0 if targets is None else float(targets.var(axis=0, dtype="float64").mean()) or 1.0
+        elif targets is not None:
+            model, variance = in_target_units(model, targets)
+        if automatic and variance != 1:
+            options["loss_weights"] = [1 / variance]
     model.compile(**options)
     data = dataclasses.replace(data, description=_with_shapes(data.description, outputs))
     return model, data, meaning

@@ -23,14 +23,14 @@ from macml.runner.worker.state.prediction_file import PredictionFile
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     trained, size = Path(arguments["run"]), arguments["batch_size"]
     description = json.loads((trained / file_names.INPUTS).read_text(encoding="utf-8"))
-    source = open_input(Path(arguments["input"]), description, size)
+    source = open_input(Path(arguments["input"]), description, size, arguments.get("data"))
     stored = checkpoint.load_latest(guard.folder, 0, guard.report)
     state = stored.record if stored is not None else {}
     if state and not (
         state["fingerprint"] == source.fingerprint and PredictionFile.holds(guard.folder, state)
     ):
         state = {}
-    output = PredictionFile(guard.folder, Path(arguments["output"]), description, state)
+    output = PredictionFile(guard.folder, Path(arguments["output"]), description, state, source)
     total = None if source.rows is None else -(-source.rows // size)
     model = load_trained(trained, arguments["config"])
     predict = GuardedPredict(guard, model, step=state.get("step", 0), total=total, batch_size=size)
@@ -58,4 +58,4 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     predict.check()
     save()
     output.publish()
-    guard.report(FitEnded(predict.step, {"rows": output.rows}))
+    guard.report(FitEnded(predict.step, {"rows": output.rows, **output.scores()}))

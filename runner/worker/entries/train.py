@@ -11,6 +11,7 @@ from macml.runner.records.files import write_json
 from macml.runner.worker.assembly.assembling import Assembly, assemble
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.loop.fit import FitCall, guarded_fit
+from macml.runner.worker.scoring.against_baselines import report_baselines
 from macml.runner.worker.scoring.confusion import confusion
 from macml.runner.worker.scoring.final_scores import ScoredWeights, final_scores, scores_on
 from macml.runner.worker.scoring.keep_best import KeepBest
@@ -29,9 +30,8 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     guard.report(DataLoaded(parts.data_name, parts.fingerprint, parts.train.examples))
     callbacks = list(parts.callbacks)
     if settings["keep"] == "best":
-        callbacks.append(
-            KeepBest(settings["monitor"] or ("loss" if parts.validation is None else "val_loss"))
-        )
+        monitor = settings["monitor"] or ("loss" if parts.validation is None else "val_loss")
+        callbacks.append(KeepBest(monitor, settings.get("direction", "auto")))
     scored, adaptive = ScoredWeights(), is_tuned and settings["steps_per_execution"] is None
     call = FitCall(
         parts.train,
@@ -45,6 +45,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     metrics = final_scores(guard, model, end.logs, scored, {"": parts.train, "val_": parts.validation})
     metrics |= scores_on(guard, model, {"test_": parts.test})
     guard.report(FitEnded(end.step, metrics))
+    report_baselines(guard, parts, metrics, end.step)
     write_json(guard.folder / file_names.INPUTS, {"format": 1, **parts.description})
     export(guard, model, {"confusion": _confusion(guard, parts)})
 

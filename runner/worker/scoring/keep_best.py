@@ -8,15 +8,21 @@ from typing import Any
 import keras
 
 from macml.runner.errors import BadInput
-from macml.runner.records.ranking import lower_is_better
+from macml.runner.records.metric_names import is_known, lower_is_better
+from macml.runner.records.notices import tell
 
 
 class KeepBest(keras.callbacks.Callback):
     """Ends the training on the weights of its best epoch."""
 
-    def __init__(self, monitor: str) -> None:
+    def __init__(self, monitor: str, direction: str = "auto") -> None:
         super().__init__()
         self.monitor = monitor
+        self.sign = 1 if direction == "min" or (direction == "auto" and lower_is_better(monitor)) else -1
+        if direction == "auto" and not is_known(monitor):
+            tell(
+                f"Keeping the epoch with the highest {monitor}. If lower is better, set train.direction=min."
+            )
         self.best = math.inf
         self.best_weights: list[Any] | None = None
 
@@ -25,9 +31,8 @@ class KeepBest(keras.callbacks.Callback):
             raise BadInput(
                 f"train.monitor={self.monitor} is not a metric of this run. Choose from {', '.join(logs)}."
             )
-        sign = 1 if lower_is_better(self.monitor) else -1
-        if sign * logs[self.monitor] < self.best:
-            self.best, self.best_weights = sign * float(logs[self.monitor]), self.model.get_weights()
+        if self.sign * logs[self.monitor] < self.best:
+            self.best, self.best_weights = self.sign * float(logs[self.monitor]), self.model.get_weights()
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         if self.best_weights is not None:

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from macml.runner.data.baselines import score
 from macml.runner.data.predicting import prediction_output
+from macml.runner.data.predicting.prediction_input import Input
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
@@ -19,7 +22,12 @@ from macml.runner.records.files import replacing
 
 class PredictionFile:
     def __init__(
-        self, folder: Path, output: Path, description: dict[str, Any], state: dict[str, Any]
+        self,
+        folder: Path,
+        output: Path,
+        description: dict[str, Any],
+        state: dict[str, Any],
+        source: Input | None = None,
     ) -> None:
         """`state` is what an earlier `sync` returned, or empty. Whatever was written after it is cut off."""
         self._partial, self._output, self._description = (
@@ -27,6 +35,7 @@ class PredictionFile:
             output,
             description,
         )
+        self._unanswered, self._truth = (source.unanswered, source.truth) if source else (None, None)
         self._is_table = output.suffix.lower() == ".csv"
         self.rows: int = state.get("rows", 0)
         self._row_shape: list[int] | None = state.get("row_shape")
@@ -42,11 +51,14 @@ class PredictionFile:
         return partial.exists() and partial.stat().st_size >= state["bytes"]
 
     def add(self, ids: list[str], outputs: Any) -> None:
-        self.rows += len(ids)
+        first, self.rows = self.rows, self.rows + len(ids)
+        blank = np.zeros(len(ids), bool) if self._unanswered is None else self._unanswered[first : self.rows]
         if self._is_table:
-            self._write_rows(prediction_output.rows(ids, outputs, self._description))
+            rows = zip(prediction_output.rows(ids, outputs, self._description), blank, strict=True)
+            self._write_rows([[row[0], *[""] * (len(row) - 1)] if empty else row for row, empty in rows])
             return
         values = prediction_output.as_array(outputs, self._description).astype("<f4")
+        values[blank] = np.nan
         self._row_shape = self._row_shape or list(values.shape[1:])
         if list(values.shape[1:]) != self._row_shape:
             raise BadInput("The outputs differ in shape from row to row, so they fit no single array.")
@@ -68,6 +80,25 @@ class PredictionFile:
                 }
                 np.lib.format.write_array_header_1_0(whole, header)
             shutil.copyfileobj(self._file, whole)
+
+    def scores(self) -> dict[str, float]:
+        """Against the input's own targets. From the published file, which has the rows of every attempt."""
+        truth, classifies = self._truth, "classes" in self._description
+        if truth is None or self._description.get("heads"):
+            return {}
+        if self._is_table:
+            places = range(1 + classifies, len(prediction_output.columns(self._description)))
+            values = pd.read_csv(self._output, usecols=places, skip_blank_lines=False).to_numpy(np.float64)
+        else:
+            values = np.load(self._output).reshape(self.rows, -1)
+        known = ~np.isnan(np.column_stack([truth, values])).any(axis=1)
+        if not known.any() or not (classifies or truth.shape == values.shape):
+            return {}
+        truth, values = truth[known], values[known]
+        if classifies:
+            return {"scored_rows": len(truth), "accuracy": score(truth, values.argmax(axis=1))}
+        rmse = float(np.sqrt(np.square(truth - values).mean()))
+        return {"scored_rows": len(truth), "mae": score(truth, values), "rmse": rmse}
 
     def _write_rows(self, rows: list[list[Any]]) -> None:
         text = io.StringIO()

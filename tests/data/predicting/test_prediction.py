@@ -8,15 +8,9 @@ from macml.runner.data import images, series, table, text
 from macml.runner.data.predicting import prediction_output
 from macml.runner.data.predicting.encoding import encode
 from macml.runner.data.predicting.prediction_input import open_input
-from macml.runner.data.tabular import table_file
 from macml.runner.errors import BadInput
 
 PICTURES = {"kind": "images", "inputs": {"shape": [16, 16, 3], "dtype": "float32"}}
-
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(table_file, "CHUNK_ROWS", 7)
 
 
 def read(path, description):
@@ -37,7 +31,7 @@ def test_a_table_is_encoded_as_in_training(tmp_path):
     reordered = [[cell.replace(".", ",") for cell in row[4::-1]] for row in house_rows()]
     ids, x = read(write_table(tmp_path / "new.csv", reordered, ";"), data.description)
     assert ids == [str(number) for number in range(40)]
-    np.testing.assert_array_equal(x, data.train.columns[0])
+    np.testing.assert_array_equal(x, data.train.columns[0][:])
     frame = pd.read_csv(path)
     np.testing.assert_array_equal(encode(frame, data.description), x)
     np.testing.assert_array_equal(encode(frame.iloc[3].to_dict(), data.description), x[3:4])
@@ -49,11 +43,14 @@ def test_each_full_window_of_a_series_gets_a_forecast(tmp_path):
     path = write_series(tmp_path / "rivers.csv")
     data = series.load(Series(path=str(path), target="flow", group="station", time="t", window=5), REQUEST)
     ids, x = read(path, data.description)
-    assert ids == [str(row) for row in range(12, 180)]
+    assert ids == [str(row) for row in range(180)]
+    assert open_input(path, data.description, 4).unanswered.tolist() == [True] * 12 + [False] * 168
+    x = x[12:]
     np.testing.assert_array_equal(x[::3][:55], data.train.columns[0][np.arange(55)])
     np.testing.assert_array_equal(encode(pd.read_csv(path), data.description), x)
-    with pytest.raises(BadInput, match="does not advance"):
-        encode(pd.read_csv(path)[::-1], data.description)
+    np.testing.assert_array_equal(encode(pd.read_csv(path)[::-1], data.description), x[::-1])
+    with pytest.raises(BadInput, match="have the same t"):
+        encode(pd.read_csv(path).assign(station="s0"), data.description)
 
 
 def test_text_is_encoded_as_in_training(tmp_path):

@@ -1,0 +1,193 @@
+"""The simple answers that a network must beat on a table or a series: a trivial one and a linear one."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from macml.runner.data.source import spread
+from macml.runner.data.splits import Split
+from macml.runner.data.tabular import features
+from macml.runner.data.tasks import Target
+
+_MOST_ROWS = 30_000
+_MOST_CELLS = 30_000_000
+_BLOCK_CELLS = 1 << 20
+_RIDGE_PENALTIES = (1e9, 1e5, 1e4, 1e3, 100.0, 30.0, 10.0, 1.0, 0.1)
+_LOGISTIC_PENALTIES = (1000.0, 100.0, 10.0, 1.0)
+_UNSEEN_LOGIT = -10.0
+
+
+def score(truth: np.ndarray, answers: np.ndarray) -> float:
+    """The accuracy of class numbers, or the mean absolute error of values."""
+    return float((truth == answers).mean() if truth.ndim == 1 else np.abs(truth - answers).mean())
+
+
+@dataclass(frozen=True)
+class Past:
+    """What the windows of a series know of their target."""
+
+    recipe: features.Recipe
+    targets: list[str]
+    last: np.ndarray | None
+    """The target's last value in each window, unless the forecast may not see it."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """From an example's inputs, flattened, to logits or to values in the target's units."""
+
+    kernel: np.ndarray
+    bias: np.ndarray
+    error: np.ndarray
+    """The spread of what it leaves unexplained, for each value."""
+
+
+@dataclass(frozen=True)
+class Baselines:
+    x: Any
+    target: Target
+    parts: Split
+    times: np.ndarray | None = None
+    past: Past | None = None
+    linear: Linear | None = None
+    """Once it has been fitted."""
+
+    @property
+    def _classifies(self) -> bool:
+        return self.target.labels is not None
+
+    @property
+    def metric(self) -> str:
+        return "accuracy" if self._classifies else "mae"
+
+    def scores(self, split: str, linear: Linear | None) -> dict[str, dict[str, Any]]:
+        """The name and the score of each baseline, on `validation` or `test`."""
+        rows, y = getattr(self.parts, split), self.target.values
+        if self.past and self.past.last is not None:
+            name, answers = "the last value", self.past.last[rows]
+        elif self._classifies:
+            name, answers = "the commonest class", np.bincount(y[self.parts.train]).argmax()
+        else:
+            name, answers = "the mean", y[self.parts.train].mean(axis=0, dtype=np.float64)
+        found = {"trivial": {"name": name, "score": score(y[rows], answers)}}
+        if linear is not None:
+            outputs = np.concatenate([block @ linear.kernel + linear.bias for block in self._blocks(rows)])
+            found["linear"] = {
+                "name": "logistic regression" if self._classifies else "ridge regression",
+                "score": score(y[rows], outputs.argmax(axis=1) if self._classifies else outputs),
+            }
+        return found
+
+    def _blocks(self, rows: np.ndarray) -> Any:
+        size = max(1, _BLOCK_CELLS // int(np.prod(self.x.shape[1:])))
+        for first in range(0, len(rows), size):
+            block = self.x[rows[first : first + size]]
+            yield block.reshape(len(block), -1)
+
+    def fit_linear(self, class_weights: np.ndarray | None = None) -> Linear:
+        """On training rows alone, which also choose the penalty."""
+        from scipy import sparse
+
+        train, width = self.parts.train, int(np.prod(self.x.shape[1:]))
+        if self.times is None:
+            train = np.random.default_rng(0).permutation(train)
+        else:
+            train = train[np.argsort(self.times[train], kind="stable")]
+        filled = np.count_nonzero(next(self._blocks(train[:64])), axis=1).mean() + self.target.size
+        rows = train[spread(len(train), min(_MOST_ROWS, max(100, int(_MOST_CELLS / 3 / filled))))]
+        x = sparse.vstack([sparse.csr_matrix(block) for block in self._blocks(rows)]).astype(np.float64)
+        y = self.target.values[rows]
+
+        basis = self._basis(x) if self.past else sparse.identity(width, format="csr")
+        kernel, bias = self._anchor(width)
+        design = x @ basis
+        design = design.toarray() if design.nnz > 0.1 * np.prod(design.shape) or width <= 200 else design
+        if not self._classifies:
+            y = y - x @ kernel - bias
+        weights = np.ones(len(y)) if class_weights is None else class_weights[y]
+        slopes, offsets = self._fit(design, y, weights, self._penalty(design, y, weights))
+        error = np.ones(1) if self._classifies else (y - design @ slopes - offsets).std(axis=0)
+        return Linear(kernel + basis @ slopes, bias + offsets, error)
+
+    def _places(self) -> dict[str, tuple[int, dict[str, Any]]]:
+        """Each number's place in a row of a window, and its step."""
+        assert self.past is not None
+        firsts = np.cumsum([0, *map(features.width, self.past.recipe)]).tolist()
+        steps = zip(firsts, self.past.recipe, strict=False)
+        return {
+            step["name"]: (first, step) for first, step in steps if step["kind"] == "number" and step["scale"]
+        }
+
+    def _basis(self, x: Any) -> Any:
+        """A window as its last row, and each earlier number's distance from that row, at unit spread."""
+        from scipy import sparse
+
+        length, size = self.x.shape[1:]
+        last, identity = (length - 1) * size, sparse.identity(length * size, format="csc")
+        places = np.array([first for first, _ in self._places().values()], int)
+        earlier = (np.arange(length - 1)[:, None] * size + places).ravel()
+        distances = identity[:, earlier] - identity[:, last + earlier % size]
+        spreads = (x[spread(x.shape[0], 2000)] @ distances).toarray().std(axis=0)
+        scales = np.where(spreads > 1e-4, 1 / np.maximum(spreads, 1e-4), 0)
+        return sparse.hstack([identity[:, last:], distances.multiply(scales)], format="csr")
+
+    def _anchor(self, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The weights that repeat a window's last value. The fit then only has the change to explain."""
+        kernel, bias = np.zeros((width, self.target.size)), np.zeros(self.target.size)
+        if self.past and not self._classifies:
+            places = self._places()
+            for output, name in enumerate(self.past.targets):
+                if name in places:
+                    place, step = places[name]
+                    kernel[width - self.x.shape[2] + place, output], bias[output] = (
+                        step["scale"],
+                        step["mean"],
+                    )
+        return kernel, bias
+
+    def _penalty(self, x: Any, y: np.ndarray, weights: np.ndarray) -> float:
+        from scipy.special import log_softmax
+        from sklearn.model_selection import KFold, TimeSeriesSplit
+
+        if len(y) < 12:
+            return 1.0
+        folds = list((KFold(4) if self.times is None else TimeSeriesSplit(3)).split(y))
+        folds = folds[-1:] if len(y) > 4000 else folds
+
+        def error(penalty: float) -> float:
+            total = 0.0
+            for kept, held in folds:
+                slopes, offsets = self._fit(x[kept], y[kept], weights[kept], penalty)
+                outputs = x[held] @ slopes + offsets
+                if self._classifies:
+                    total -= log_softmax(outputs, axis=1)[np.arange(len(held)), y[held]] @ weights[held]
+                else:
+                    total += np.abs(outputs - y[held]).sum()
+            return total
+
+        return min(_LOGISTIC_PENALTIES if self._classifies else _RIDGE_PENALTIES, key=error)
+
+    def _fit(
+        self, x: Any, y: np.ndarray, weights: np.ndarray, penalty: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        from sklearn.linear_model import LogisticRegression, Ridge
+
+        size = self.target.size
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That a fit has not quite converged.
+            if not self._classifies:
+                ridge = Ridge(penalty).fit(x, y)
+                return ridge.coef_.reshape(size, -1).T, np.reshape(ridge.intercept_, size)
+            slopes, offsets, seen = np.zeros((x.shape[1], size)), np.full(size, _UNSEEN_LOGIT), np.unique(y)
+            offsets[seen] = 0
+            if len(seen) > 1:
+                fitted = LogisticRegression(C=1 / penalty).fit(x, y, weights)
+                spoken = (
+                    seen[1:] if len(seen) == 2 else seen
+                )  # One logit speaks for the second of two classes.
+                slopes[:, spoken], offsets[spoken] = fitted.coef_.T, fitted.intercept_
+            return slopes, offsets

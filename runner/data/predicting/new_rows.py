@@ -1,0 +1,118 @@
+"""New rows of a table or a series, read and encoded as training read its own."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from macml.runner.data.tabular import features, sequence
+from macml.runner.data.tabular.labelled_table import AnyCells, read_times
+from macml.runner.data.tabular.layout import column_named, find_column
+from macml.runner.data.tabular.reading import Column, Reading, Voice
+from macml.runner.data.tabular.text_cells import as_spoken, labels
+from macml.runner.errors import BadInput
+
+
+@dataclass(frozen=True)
+class NewRows:
+    x: Any
+    """The model's inputs, indexed by an array of places."""
+    places: np.ndarray
+    """For each row, its place in `x`, or -1 if it can have no answer."""
+    answer_rows: np.ndarray
+    """For each row, the row that holds its true answer, or -1."""
+
+
+def read_inputs(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any]) -> dict[str, pd.Series]:
+    known = Reading.of_run(encoding).columns
+    columns = {}
+    for step in encoding["features"]:
+        found = find_column(step["name"], frame.columns, "One of the model's inputs", cells.where)
+        columns[step["name"]] = pd.Series(cells.read(frame[found], known[step["name"]])[1], frame.index)
+    return columns
+
+
+def of_table(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], voice: Voice) -> NewRows:
+    columns = read_inputs(frame, cells, encoding)
+    x, rows = features.encode(columns, encoding["features"]), np.arange(len(frame))
+    _tell_of_the_unseen(columns, x, encoding["features"], voice)
+    return NewRows(x, rows, rows)
+
+
+def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], voice: Voice) -> NewRows:
+    """Each row gets the window that ends at it."""
+    reading, group, time = Reading.of_run(encoding), encoding["group"], encoding["time"]
+    groups = np.zeros(len(frame), np.int64)
+    if group:
+        groups = labels(frame[find_column(group, frame.columns, "The group", cells.where)])[0]
+    times: Any = None
+    if found := time and column_named(time, frame.columns):
+        times = read_times(frame[found], cells, reading.columns.get(time))[1]
+    elif (names := encoding.get("order_by")) and all(column_named(name, frame.columns) for name in names):
+        times = sum(
+            cells.read(frame[column_named(name, frame.columns)], reading.columns[name])[1] for name in names
+        )
+    order = sequence.in_order(groups, times)
+    groups = groups[order]
+    if time and times is not None:
+        sequence.refuse_repeats(groups, times[order], frame.index[order], cells.where, time, "Remove one.")
+
+    columns = {name: column.iloc[order] for name, column in read_inputs(frame, cells, encoding).items()}
+    values = features.encode(columns, encoding["features"], groups if reading.format > 1 else None)
+    _tell_of_the_unseen(columns, values, encoding["features"], voice)
+    (position, sizes), window, horizon = sequence.positions(groups), encoding["window"], encoding["horizon"]
+    ends = np.flatnonzero(position >= window - 1)
+    if not len(ends):
+        raise BadInput(f"{cells.where} has no series with the {window} rows that a window needs.")
+    places, answer_rows = np.full((2, len(frame)), -1)
+    places[order[ends]] = np.arange(len(ends))
+    judged = ends[position[ends] + horizon < sizes[ends]]
+    answer_rows[order[judged]] = order[judged + horizon]
+    return NewRows(sequence.Windows(values, ends - window + 1, window), places, answer_rows)
+
+
+def _tell_of_the_unseen(
+    columns: dict[str, pd.Series], x: features.Encoded, recipe: features.Recipe, voice: Voice
+) -> None:
+    for step, part in zip(recipe, x.parts, strict=True):
+        name = step["name"]
+        if step["kind"] == "label" and (unseen := part < 0).any():
+            voice.tell(
+                f"In {name}, {unseen.sum():,} of {len(part):,} rows have a label that the model did not learn, such as "
+                f"{columns[name].iloc[unseen.argmax()][:40]!r}. They count as none of its labels."
+            )
+        elif step["kind"] != "label" and not step["flag_missing"] and (gaps := columns[name].isna().sum()):
+            voice.tell(
+                f"{name} is missing in {gaps:,} of {len(part):,} rows, which it never was in training."
+            )
+
+
+def truth(
+    frame: pd.DataFrame, cells: AnyCells, description: dict[str, Any], voice: Voice
+) -> np.ndarray | None:
+    """The targets, if the rows hold them: values, or class numbers with -1 for a new class. NaN is a gap."""
+    known = Reading.of_run(description["encoding"]).targets
+    known = known or dict.fromkeys(description.get("targets") or (), Column("number"))
+    found = [column_named(name, frame.columns) for name in known]
+    if not known or None in found:
+        return None
+    try:
+        columns = [cells.read(frame[name], how)[1] for name, how in zip(found, known.values(), strict=True)]
+    except BadInput as error:  # The predictions do not need the target.
+        voice.tell(f"The predictions are not scored. {error}")
+        return None
+    if "classes" not in description:
+        return np.stack(columns, axis=1)
+    classes = description["classes"]
+    if isinstance(columns[0], np.ndarray):
+        with contextlib.suppress(ValueError):
+            return np.where(
+                np.isnan(columns[0]), np.nan, pd.Index(map(float, classes)).get_indexer(columns[0])
+            )
+    numbers = {as_spoken(name): number for number, name in enumerate(classes)} | {"": np.nan}
+    places, names = labels(pd.Series(columns[0]), spoken=True)
+    return np.array([numbers.get(name, -1) for name in names], np.float64)[places]

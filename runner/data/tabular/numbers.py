@@ -1,0 +1,83 @@
+"""The ways in which a number is plainly written."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from macml.runner.data.tabular.text_cells import distinct, flags, floats, matches, parts
+
+_SPACE = "[ \u00a0\u202f\u2009]"
+_MINUS = "[-\u2212\u2013]"
+_CODES = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹", "CHF": "CHF", "R$": "R$"}
+_CURRENCY = "|".join(["[$€£¥₹]", *map(re.escape, _CODES)])
+
+
+def _pattern(mark: str) -> str:
+    point = re.escape(mark)
+    usual = r"(?:,\d{2,3})*,\d{3}" if mark == "." else r"(?:\.\d{3})+"
+    grouped = rf"[1-9]\d{{0,2}}(?:{usual}|(?:(?:{_SPACE}|['’])\d{{3}})+)(?:{point}\d*)?"  # noqa: RUF001
+    plain = rf"(?:\d+{point}?\d*|{point}\d+)(?:e[+-]?\d+)?"
+    return (
+        rf'(?:=")?[-+(\x{{2212}}\x{{2013}}]?(?:(?P<before>{_CURRENCY}){_SPACE}*(?:{_MINUS}|\()?)?'
+        rf'(?P<digits>{grouped}|{plain})\)?-?(?:{_SPACE}*(?P<after>{_CURRENCY}|%))?\)?"?'
+    )
+
+
+_PATTERNS = {mark: _pattern(mark) for mark in ".,"}
+# The grade 2-, the item 1) and 11 inches. An account's 1.234,50- has decimals.
+_LOOKALIKES = r'[^.,]*-|[^(]*\).*|.*\([^)]*|[^=].*"'
+
+
+def fits(text: pa.Array, mark: str | None = None) -> np.ndarray:
+    """Which cells are numbers under this decimal mark, or under either."""
+    found = matches(text, _PATTERNS[mark or "."])
+    if mark is None and not found.all():
+        found |= matches(text, _PATTERNS[","])
+    return found & ~matches(text, _LOOKALIKES)
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What some cells show of their decimal mark."""
+
+    points: int
+    commas: int
+    doubtful: str | None
+    """A cell such as 1.234, which is another number under each mark."""
+
+    @classmethod
+    def of(cls, text: pa.Array) -> Marks:
+        marked = text.filter(pc.or_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
+        point, comma = fits(marked, "."), fits(marked, ",")
+        both = marked.filter(point & comma)
+        return cls(
+            int((point & ~comma).sum()), int((comma & ~point).sum()), both[0].as_py() if len(both) else None
+        )
+
+    @property
+    def proven(self) -> str | None:
+        return None if not self.points + self.commas else "." if self.points >= self.commas else ","
+
+
+def parse(text: pa.Array, mark: str) -> tuple[np.ndarray, list[str]]:
+    """The values, with NaN for what is no number, and the currencies that they are in."""
+    if mark == "." or not flags(pc.match_substring(text, ".")).any():
+        with contextlib.suppress(pa.ArrowInvalid):
+            return floats(text if mark == "." else pc.replace_substring(text, ",", ".")), []
+    cells, places = distinct(text)
+    cells = pc.if_else(matches(cells, _LOOKALIKES), None, cells)
+    found = parts(cells, _PATTERNS[mark])
+    digits = pc.replace_substring_regex(found["digits"], rf"[^-+\deE{mark}]", "")
+    values = floats(pc.replace_substring(digits, ",", "."))
+    values = np.where(matches(cells, rf"[^\d]*(?:{_MINUS}|\().*|.*\d-[^\d]*"), -values, values)
+    values = np.where(flags(pc.equal(found["after"], "%")), values / 100, values)
+    signs = {
+        sign.upper() for side in ("before", "after") for sign in found[side].unique().to_pylist() if sign
+    }
+    return values[places], sorted({_CODES.get(sign, sign) for sign in signs - {"%"}})

@@ -1,0 +1,97 @@
+"""How a table is read. Training decides it once, `inputs.json` keeps it, and prediction applies it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
+
+FORMAT = 2
+_MOST_LINES = 200
+Kind = Literal["number", "date", "clock", "label", "empty"]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user said about the file. `None` leaves it to be found."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header_row: int | None = None
+    date_format: str | None = None
+    sheet: str | None = None
+
+
+DIALECT_KEYS = tuple(each.name for each in dataclasses.fields(Dialect))
+
+
+@dataclass(frozen=True)
+class Column:
+    """`None` stands for what the training file gave no sign of."""
+
+    kind: Kind
+    decimal: str | None = None
+    currency: str | None = None
+    date_order: str | None = None
+    """`DMY`, `MDY` or `YMD`, for dates that do not begin with a whole year."""
+    last_year: int | None = None
+    """The latest year that two digits can mean."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    said: Dialect = field(default_factory=Dialect)
+    delimiter: str = ""
+    decimal: str | None = None
+    """The mark that the table as a whole pointed to."""
+    unnamed: int = 0
+    """The number of columns, if there was no header."""
+    columns: dict[str, Column] = field(default_factory=dict)
+    targets: dict[str, Column] = field(default_factory=dict)
+    format: int = FORMAT
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Reading:
+        if record["format"] > FORMAT:
+            raise BadInput(
+                f"This run reads its table by format {record['format']}, from a later macml-train. Upgrade it."
+            )
+        typed: dict[str, Any] = {
+            part: {name: Column(**column) for name, column in record[part].items()}
+            for part in ("columns", "targets")
+        }
+        typed["said"] = Dialect(**record["said"])
+        return cls(**record | typed)
+
+    @classmethod
+    def of_run(cls, encoding: dict[str, Any]) -> Reading:
+        """From the `encoding` in `inputs.json`. Format 1 stored only the kinds and two of the keys."""
+        if "reading" in encoding:
+            return cls.from_json(encoding["reading"])
+        said = Dialect(decimal=encoding.get("decimal"), date_format=encoding.get("date_format"))
+        kinds = {step["name"]: Column(step["kind"]) for step in encoding.get("features", ())}
+        return cls(said, columns=kinds, format=1)
+
+
+class Voice:
+    """Says each line once, and advises only the `data.` keys that the running command takes."""
+
+    def __init__(self, keys: Collection[str] = DIALECT_KEYS) -> None:
+        self.keys = keys
+        self.told: list[str] = []
+
+    def tell(self, line: str) -> None:
+        if line not in self.told and len(self.told) < _MOST_LINES:
+            self.told.append(line)
+            tell(line)
+
+    def advise(self, key: str, advice: str) -> str:
+        return advice if key in self.keys else ""

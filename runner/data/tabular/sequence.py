@@ -1,0 +1,64 @@
+"""The order of a series' rows, and the windows over them. Training and prediction both cut them here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from macml.runner.data.tabular.features import Encoded
+from macml.runner.errors import BadInput
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+class Windows:
+    """A column of windows that are cut as a batch needs them, so that no row is stored twice."""
+
+    def __init__(self, values: Encoded, starts: np.ndarray, length: int) -> None:
+        self._values, self._starts, self._offsets = values, starts, np.arange(length)
+        self.shape, self.dtype = (len(starts), length, values.shape[1]), values.dtype
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        return self._values[self._starts[rows][:, None] + self._offsets]
+
+    def in_graph(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        import tensorflow as tf
+
+        gather, starts = self._values.in_graph(), tf.constant(self._starts)
+        return lambda rows: gather(tf.gather(starts, rows)[:, None] + self._offsets)
+
+
+def in_order(groups: np.ndarray, times: np.ndarray | None) -> np.ndarray:
+    """The rows by group and then by time, without those that have no time."""
+    rows = np.arange(len(groups))
+    if times is None:
+        return np.lexsort((rows, groups))
+    rows = rows[~np.isnan(times)]
+    as_written = rows[np.lexsort((rows, groups[rows]))]
+    steps = np.diff(times[as_written])[np.diff(groups[as_written]) == 0]
+    # In a file that comes newest first, so do the rows of one day.
+    newest_first = (steps < 0).sum() > (steps > 0).sum()
+    return rows[np.lexsort((-rows if newest_first else rows, times[rows], groups[rows]))]
+
+
+def positions(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For rows in order, each one's place in its group, and the size of that group."""
+    sizes = np.bincount(groups)
+    return np.arange(len(groups)) - (np.cumsum(sizes) - sizes)[groups], sizes[groups]
+
+
+def repeats(groups: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """For rows in order, the places of those whose time the next row shares."""
+    return np.flatnonzero((np.diff(times) == 0) & (np.diff(groups) == 0))
+
+
+def refuse_repeats(
+    groups: np.ndarray, times: np.ndarray, lines: pd.Index, where: str, name: str, fix: str
+) -> None:
+    if len(repeated := repeats(groups, times)):
+        first, second = sorted(lines[repeated[0] :][:2])
+        raise BadInput(f"{where}, rows {first} and {second}, have the same {name}. {fix}")

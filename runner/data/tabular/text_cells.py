@@ -1,0 +1,108 @@
+"""Columns as Arrow text, which is matched and counted without a Python object for each cell."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+TEXT = pd.ArrowDtype(pa.string())
+MISSING = {"", "nan", "n/a", "#n/a", "null", "<na>", "nat", "\\n", "?"}
+# These can also be labels in their own right: North America, no garage.
+MISSING_NUMBER = MISSING | {"na", "none", "-", "--", "\u2013", "\u2014", ".", "n.a."}
+_MISSING_SPELLINGS = pa.array(
+    {
+        "".join(each)
+        for word in MISSING_NUMBER
+        for each in itertools.product(*zip(word, word.upper(), strict=True))
+    },
+    pa.string(),
+)
+_SAMPLE = 500
+
+
+def clean(text: str) -> str:
+    return (
+        text.strip() if text.isascii() else unicodedata.normalize("NFC", text).strip().strip("\ufeff\u200b")
+    )
+
+
+def text_of(column: pd.Series) -> pa.Array:
+    """Cells of any type as clean text, with the missing ones empty."""
+    if column.dtype == TEXT:
+        return pa.array(column)
+    cells = zip(column.astype(object), column.isna(), strict=True)
+    texts = ["" if absent else clean(str(cell)).encode(errors="replace") for cell, absent in cells]
+    return pa.array(texts, pa.string())
+
+
+def as_text(column: pd.Series) -> pd.Series:
+    return pd.Series(text_of(column).to_pylist(), index=column.index, name=column.name, dtype=object)
+
+
+def flags(array: pa.Array) -> np.ndarray:
+    return array.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return flags(pc.match_substring_regex(text, f"(?i)^(?:{pattern})$"))
+
+
+def parts(text: pa.Array, pattern: str) -> dict[str, pa.Array]:
+    """The named groups of the pattern, which are null where a cell does not fit it."""
+    found = pc.extract_regex(text, f"(?i)^(?:{pattern})$")
+    return {field.name: values for field, values in zip(found.type, found.flatten(), strict=True)}
+
+
+def floats(text: pa.Array) -> np.ndarray:
+    """Plain numbers, with NaN for what is null or empty."""
+    if pc.any(empty := pc.equal(text, "")).as_py():
+        text = pc.if_else(empty, None, text)
+    return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def is_present(text: pa.Array) -> np.ndarray:
+    return ~flags(pc.is_in(text, _MISSING_SPELLINGS))
+
+
+def sample(text: pa.Array) -> pa.Array:
+    """Evenly spaced cells. Taken chunk by chunk, since Arrow would first copy them all into one."""
+    step, chunks = max(1, len(text) // _SAMPLE), getattr(text, "chunks", None) or [text]
+    return pa.concat_arrays([chunk.take(np.arange(0, len(chunk), step)) for chunk in chunks])
+
+
+def distinct(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The different cells, and each row's place among them."""
+    found = pc.dictionary_encode(text)
+    found = found.combine_chunks() if isinstance(found, pa.ChunkedArray) else found
+    return found.dictionary, found.indices.to_numpy()
+
+
+def labels(column: pd.Series, spoken: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's place among the distinct labels, and those labels. A missing one is empty."""
+    cells, rows = distinct(text_of(column))
+    names = [_label(cell) for cell in cells.to_pylist()]
+    places, kept = pd.factorize(np.array([*map(as_spoken, names)] if spoken else names, dtype=object))
+    return places.astype(np.int32)[rows], kept
+
+
+def _label(cell: str) -> str:
+    """`1.0` is `1`, and a spreadsheet's `TRUE` is `true`."""
+    lower = cell.lower()
+    if lower in MISSING:
+        return ""
+    if lower in ("true", "false"):
+        return lower
+    whole = re.fullmatch(r"(-?\d+)[.,]0{1,2}", cell)
+    return whole[1] if whole else cell.replace("\r\n", "\n")
+
+
+def as_spoken(label: str) -> str:
+    """The same for `Cat`, `cat` and `cat.`. In a code as short as `A` or `Co`, case tells labels apart."""
+    word = unicodedata.normalize("NFKC", label).removesuffix(".")
+    return word.casefold() if len(word) > 2 else label
