@@ -17,7 +17,7 @@ def test_every_experiment_and_model_takes_a_step_on_metal_with_no_fault(tmp_path
     done = subprocess.run([sys.executable, "-m", "models.shipped"], env=env, capture_output=True, text=True)
     assert done.stdout.count("stepped: ") == len(JOBS), done.stdout + done.stderr[-3000:]
     calls = device.kernel_calls(tmp_path / "device-state")
-    assert all(calls.get(op) for op in ("Conv2DBackpropFilter", "CudnnRNNBackpropV3", "ResourceGather"))
+    assert all(calls.get(op) for op in ("Conv2DBackpropFilter", "CudnnRNNBackpropV3", "GatherV2"))
 
 
 def test_resnet_20_has_the_papers_size_and_decay(tmp_path):

@@ -1,4 +1,4 @@
-"""On the Metal-shaped device, what fails of Keras's common parts is cured without leaving the GPU."""
+"""On the Metal-shaped device, which of Keras's common parts fail, and what cures them."""
 
 import importlib.metadata
 import json
@@ -32,8 +32,10 @@ def test_nearly_all_take_a_step_under_the_remedies_that_a_run_starts_with(tmp_pa
     assert survey(tmp_path, "fusion_off,precautions") == expected
 
 
-def test_the_first_remedy_that_a_run_would_try_cures_the_rest(tmp_path):
+def test_the_first_remedy_that_a_run_would_try_cures_most_of_the_rest(tmp_path):
     cases = ["MultiHeadAttention masked", "MultiHeadAttention masked and causal"] if KERAS_3 else SPARSE
     (remedy,) = set(survey(tmp_path, "fusion_off", *cases).values())
     assert remedy == ("folding_off" if KERAS_3 else "pin_to_cpu:embedding")
-    assert survey(tmp_path, f"fusion_off,{remedy}", *cases) == {}
+    # Metal lacks even the dense update of these two, so every layer with weights has to follow.
+    left = {} if KERAS_3 else dict.fromkeys(["legacy Adamax", "legacy Ftrl"], "pin_to_cpu:dense")
+    assert survey(tmp_path, f"fusion_off,{remedy}", *cases) == left
