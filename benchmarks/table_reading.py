@@ -1,6 +1,6 @@
 """The time to read a long table beside pandas.read_csv, and the memory that a table of many labels needs.
 
-python benchmarks/table_reading.py [--rows 1000000] [--label-rows 100000]
+python benchmarks/table_reading.py [--rows 1000000] [--label-rows 200000]
 """
 
 import argparse
@@ -20,6 +20,7 @@ from workbench import scratch, verdict
 from macml.configs.data_types import Table
 from macml.runner.data import table
 from macml.runner.data.source import Request
+from macml.runner.data.tabular import labelled_table
 
 
 def write_long(path, rows, seed):
@@ -40,6 +41,12 @@ def write_labels(path, rows):
 def load(path, **keys):
     with contextlib.redirect_stderr(io.StringIO()):
         return table.load(Table(path=str(path), target="y", **keys), Request(32, 0))
+
+
+def read(path):
+    """From the file's bytes to a column of values for each, as read_csv gives. It includes storing them."""
+    with contextlib.redirect_stderr(io.StringIO()):
+        return labelled_table.read(Table(path=str(path), target="y"))
 
 
 def cpu_seconds(function, path):
@@ -68,18 +75,21 @@ def peak_megabytes(path, format):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--label-rows", type=int, default=100_000)
+    parser.add_argument("--label-rows", type=int, default=200_000)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with scratch() as folder:
         rounds, path = [], folder / "long.csv"
         for seed in range(options.rounds):
             write_long(path, options.rows, seed)
-            rounds.append([cpu_seconds(function, path) for function in (pd.read_csv, load, load)])
-        plain, first, again = map(statistics.median, zip(*rounds, strict=True))
+            seconds = [cpu_seconds(function, path) for function in (pd.read_csv, read, read)]
+            path.touch()
+            rounds.append([*seconds, cpu_seconds(load, path)])
+        plain, first, again, loaded = map(statistics.median, zip(*rounds, strict=True))
         print(f"{options.rows:,} rows of ten columns, in seconds of CPU: pandas.read_csv {plain:.2f}")
-        print(f"  read, split and encoded: {first:.2f} ({first / plain:.1f}x)")
+        print(f"  read:                    {first:.2f} ({first / plain:.1f}x)")
         print(f"  the same on a restart:   {again:.2f} ({again / plain:.1f}x)")
+        print(f"  read, split and encoded: {loaded:.2f} ({loaded / plain:.1f}x)")
         write_labels(folder / "labels.csv", options.label_rows)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as one:
             now = one.submit(peak_megabytes, folder / "labels.csv", 2).result()

@@ -148,6 +148,14 @@ def _open_table(path: Path, description: Description, said: Dialect, batch_size:
     )
     file = TableFile(path, said, names, voice, reading, reading.format)
     whole = file.read()
+    # pandas saves the places of such columns as a header.
+    if (
+        not file.has_header
+        and len(names) > 1
+        and text_of(whole.iloc[0]).to_pylist() in (names, list(whole.columns))
+    ):
+        tell(f"Taking row {whole.index[0]} of {path.name} for a header, since it numbers the columns.")
+        whole, file.empty = whole.iloc[1:], file.empty[1:]
     if not file.has_header and len(whole.columns) == reading.unnamed - len(reading.targets):
         whole.columns = [name for name in map(str, range(reading.unnamed)) if name not in reading.targets]
     elif not file.has_header and reading.unnamed not in (0, len(whole.columns)):
@@ -160,7 +168,7 @@ def _open_table(path: Path, description: Description, said: Dialect, batch_size:
         raise BadInput(f"{path} has no rows.")
     cells = cells_of(frame, file, said, voice, reading.format)
     if isinstance(cells, Cells):
-        cells = dataclasses.replace(cells, trained_decimal=reading.decimal)
+        cells = dataclasses.replace(cells, trained=reading)
     if kind == "text":
         texts = text_of(frame[find_column(names[0], frame.columns, "The text column", str(path))])
         rows = new_rows.NewRows(_Texts(texts, description), np.arange(len(frame)), np.arange(len(frame)))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -13,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from macml.runner.data.tabular import dates, numbers
-from macml.runner.data.tabular.reading import Column, Dialect, Kind, Voice
+from macml.runner.data.tabular.reading import Column, Dialect, Kind, Reading, Voice
 from macml.runner.data.tabular.text_cells import (
     MISSING_NUMBER,
     TEXT,
@@ -29,6 +31,7 @@ from macml.runner.errors import BadInput
 _TYPOS = 0.02
 """Up to this share of odd cells are mistakes, and are refused. More make the column text."""
 _LARGEST = float(np.finfo(np.float32).max)
+_PADDED = r"0\d\d+"
 _NOUNS = {"number": "a number", "date": "a date", "clock": "a time of day"}
 _ORDERS = {"DMY": ("day", "%d/%m/%Y"), "MDY": ("month", "%m/%d/%Y"), "YMD": ("year", "%y-%m-%d")}
 
@@ -46,7 +49,7 @@ class Cells:
     decimal: str | None
     delimiter: str
     voice: Voice
-    trained_decimal: str | None = None
+    trained: Reading | None = None
     strict: bool = False
     """A few rows cannot show that they are written otherwise than the training file was."""
 
@@ -79,12 +82,29 @@ class Cells:
                 column, typed
             )
         whole = text_of(column)
+        # A plain number is no gap, so the usual column need not be searched for them.
+        if (
+            known is None
+            and len(whole)
+            and is_present(few := sample(whole)).all()
+            and numbers.fits(few).all()
+        ):
+            with contextlib.suppress(pa.ArrowInvalid):
+                plain = pc.cast(whole, pa.float64()).to_numpy()
+                mark = self.dialect.decimal or self._decimal_mark(column, whole, None)
+                if mark != "," and not matches(few, _PADDED).any():
+                    return Column("number", mark), self._checked(column, plain)
         present = is_present(whole)
         text = whole if present.all() else whole.filter(present)
         if not len(text):
             return known or Column("empty"), np.full(len(whole), np.nan)
         how = known or Column(self._kind(sample(text)))
         if how.kind == "label":
+            if (figures := matches(few := sample(text), r"[-+$€£¥]?\d.*")).mean() > 0.5:
+                cell = few[int(figures.argmax())].as_py()
+                self.voice.tell(
+                    f"Reading {column.name} as text, since {cell[:40]!r} is not plainly a number or a date."
+                )
             return how, pd.array(whole, TEXT)
         readers: dict[str, Callable[..., tuple[Column, np.ndarray]]] = {
             "date": self._dates,
@@ -109,6 +129,8 @@ class Cells:
         if typed_numbers(column) is not None:
             return "number"
         text = text_of(column)
+        if len(text) and is_present(few := sample(text)).all():
+            return self._kind(few)
         present = is_present(text)
         return (
             self._kind(sample(text if present.all() else text.filter(present))) if present.any() else "empty"
@@ -164,29 +186,33 @@ class Cells:
             # Before the decimal mark is asked for, which a column of codes does not have.
             odd = ~numbers.fits(text) & ~matches(text, "[-+]?inf(?:inity)?")
             self._no_strays(column, text, odd, "number", guessed)
-        if guessed and (padded := matches(few, r"0\d\d+")).any():
+        if guessed and (padded := matches(few, _PADDED)).any():
             raise _NotPlain(f"{few.filter(padded)[0].as_py()!r} begins with a zero, as a code does")
         mark = self.dialect.decimal or self._decimal_mark(column, text, how.decimal)
-        values, currencies = numbers.parse(text, mark or ".")
+        values, units = numbers.parse(text, mark or ".")
         more = f" with the decimal mark {mark!r}" if mark else ""
         self._no_strays(column, text, np.isnan(values), "number", guessed, more)
-        currencies = sorted({*currencies, *filter(None, [how.currency])})
-        if len(currencies) > 1:
-            if guessed:
-                raise _NotPlain(f"it mixes {' and '.join(currencies)}")
-            raise BadInput(
-                f"{self.where}, column {column.name}: amounts in {' and '.join(currencies)} cannot be compared. "
-                f"Convert them to {how.currency or currencies[0]}."
+        if how.unit == "%" and not units:
+            self.voice.tell(
+                f"{column.name} had percent signs in training and has none here, so 0.12 stands for 12%."
             )
-        return Column("number", mark, currencies[0] if currencies else None), values
+        units = sorted({*units, *filter(None, [how.unit])})
+        if len(units) > 1:
+            if guessed:
+                raise _NotPlain(f"it mixes {' and '.join(units)}")
+            raise BadInput(
+                f"{self.where}, column {column.name}: amounts in {' and '.join(units)} cannot be compared. "
+                f"Convert them to {how.unit or units[0]}."
+            )
+        return Column("number", mark, units[0] if units else None), values
 
     def _decimal_mark(self, column: pd.Series, text: pa.Array, trained: str | None) -> str | None:
         if trained and self.strict:
             return trained
         marks = numbers.Marks.of(sample(text))
         marks = marks if marks.proven else numbers.Marks.of(text)
-        if trained:
-            other = self.decimal if self.decimal != self.trained_decimal else None
+        if trained and self.trained and (self.delimiter == self.trained.delimiter or marks.proven):
+            other = self.decimal if self.decimal != self.trained.decimal else None
             shown = None if marks.points and marks.commas else marks.proven or other
             if shown and shown != trained and (marks.proven or marks.doubtful):
                 self.voice.tell(
@@ -194,9 +220,9 @@ class Cells:
                 )
             return shown or trained
         if marks.proven or self.decimal or not marks.doubtful:
-            return marks.proven or self.decimal
+            return marks.proven or self.decimal or trained
         # Semicolons hint at a country where a point may mark thousands.
-        if "," in marks.doubtful or self.delimiter == ";":
+        if "," in marks.doubtful or self.delimiter == ";" or trained == ",":
             advice = self.voice.advise("decimal", "Set data.decimal=. or data.decimal=, to say which.")
             self.refuse(
                 column, marks.doubtful, f"may have decimals or thousands. {advice or 'Pass a number.'}"
@@ -225,7 +251,8 @@ class Cells:
         if values is None:
             cells, places = distinct(text)
             cut = dates.DateParts.of(cells)
-            orders = [how.date_order] if how.date_order else cut.orders()
+            is_settled = how.date_order and not (cut.marks == {"."} and how.date_mark != ".")
+            orders = [how.date_order] if how.date_order and is_settled else cut.orders()
             last_year = how.last_year or cut.last_year(orders[0])
             found = cut.seconds(orders[0], last_year)
             if layout := self.dialect.date_format:
@@ -243,8 +270,9 @@ class Cells:
                         f"In {column.name}, reading years of two digits as {last_year - 99} to {last_year}. "
                         "Write them in full if that is wrong."
                     )
-                is_shown = cut.is_open.any() and len(orders) == 1
-                how = replace(how, date_order=orders[0] if is_shown else how.date_order, last_year=last_year)
+                if cut.marks and len(orders) == 1:
+                    how = replace(how, date_order=orders[0], date_mark=min(cut.marks))
+                how = replace(how, last_year=last_year)
         if (undated := undated | dates.is_placeholder(values)).any():
             cell = text[int(undated.argmax())].as_py()
             self.voice.tell(
@@ -279,7 +307,7 @@ def typed_numbers(column: pd.Series) -> np.ndarray | None:
     for cell in column:
         if cell is None or (isinstance(cell, str) and cell.strip().lower() in MISSING_NUMBER):
             values.append(np.nan)
-        elif isinstance(cell, Real) and not isinstance(cell, bool):
+        elif isinstance(cell, Real | Decimal) and not isinstance(cell, bool):
             values.append(float(cell))
         else:
             return None

@@ -55,8 +55,11 @@ def _useless(name: str, kind: str, column: pd.Series, format: int) -> str | None
     """A row's name teaches nothing, and in a file sorted by class it gives the answer away."""
     if kind == "empty":
         return "is empty"
-    if kind == "label" and len(column) > 10 and len(pc.unique(text_of(column))) > 0.9 * len(column):
-        return "is different text in nearly every row"
+    if kind == "label" and len(column) > 10:
+        text = text_of(column)
+        repeats = (len(some) - len(pc.unique(some)) for some in (text[: len(text) // 8], text))
+        if all(count < 0.1 * len(text) for count in repeats):
+            return "is different text in nearly every row"
     counts = format > 1 and _COUNTER_NAME.fullmatch(name) and kind == "number" and not (column % 1).any()
     if kind == "number" and (counts or ID_NAME.fullmatch(name)) and column.is_unique:
         return "numbers the rows"
@@ -112,6 +115,10 @@ class Encoded:
         ]
         return np.concatenate(blocks, axis=-1, dtype=np.float32)
 
+    def essentials(self) -> list[np.ndarray]:
+        """Enough to tell it from other data. A date's waves follow from its value."""
+        return [part if part.ndim == 1 else part[:, 0] if part.shape[1] > 2 else part for part in self.parts]
+
     def in_graph(self) -> Callable[[tf.Tensor], tf.Tensor]:
         import tensorflow as tf
 
@@ -148,15 +155,17 @@ def encode(columns: Mapping[str, pd.Series], recipe: Recipe, groups: np.ndarray 
         gaps = np.isnan(values)
         if groups is not None and gaps.any():
             values = pd.Series(values).groupby(groups).ffill().to_numpy()
+        cycles = CYCLES[step["kind"]]
+        moments = None
+        if cycles:  # Each different moment is encoded once.
+            moments, values = pd.factorize(values, use_na_sentinel=False)
         part = np.zeros((len(values), width(step)), np.float32)
         if step["scale"]:  # Nothing was learnt about a column that never varied.
             part[:, 0] = (values - step["mean"]) / step["scale"]
-        if cycles := CYCLES[step["kind"]]:
-            places, moments = pd.factorize(values, use_na_sentinel=False)
-            waves = [
-                wave(2 * np.pi * (moments % cycle) / cycle) for cycle in cycles for wave in (np.sin, np.cos)
-            ]
-            part[:, 1 : 1 + len(waves)] = np.stack(waves, axis=1, dtype=np.float32)[places]
+        for number, cycle in enumerate(cycles):
+            angle = 2 * np.pi * (values % cycle) / cycle
+            part[:, 2 * number + 1], part[:, 2 * number + 2] = np.sin(angle), np.cos(angle)
+        part = part if moments is None else part.take(moments, axis=0)
         if step["flag_missing"]:
             part[:, -1] = gaps
         parts.append(np.nan_to_num(part, copy=False) if gaps.any() else part)

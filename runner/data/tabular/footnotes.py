@@ -21,9 +21,12 @@ def find(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which rows are empty, and which are remarks. `short` marks the rows that have too few cells."""
     texts = [text_of(column) for _, column in frame.items()]
-    filled = np.stack([flags(pc.not_equal(text, "")) for text in texts])
-    first, empty = texts[0], ~filled.any(axis=0)
-    alone = filled[0] & ~filled[1:].any(axis=0)
+    first, bare = texts[0], np.ones(len(frame), bool)
+    for text in texts[1:]:
+        if bare.any():
+            bare &= flags(pc.equal(text, ""))
+    empty = bare & flags(pc.equal(first, ""))
+    alone = bare & ~empty
     sparse = short | (alone & (len(texts) > 2))
     remarks = sparse & flags(pc.starts_with(first, "#"))
 
@@ -37,7 +40,7 @@ def find(
         if TOTAL.fullmatch(cell):
             # Average is also a grade, and Total a company.
             is_label = pc.index(first[:foot], cell).as_py() >= 0
-            gaps = (~filled[:, row] & filled[:, :foot].all(axis=1)).sum() if foot else 0
+            gaps = sum(pc.index(text, "").as_py() >= foot > 0 and not text[row].as_py() for text in texts)
             plain = under_figures or gaps > predicting or _adds_up(frame.iloc[:foot], frame.iloc[row])
             remarks[row] = format == 1 or (plain and not is_label)
         elif alone[row] and _WORDS.search(cell):
@@ -47,7 +50,8 @@ def find(
 
     repeated = np.flatnonzero(flags(pc.equal(first, frame.columns[0])))
     for name, text in zip(frame.columns[1:], texts[1:], strict=True):
-        repeated = repeated[flags(pc.equal(text.take(repeated), name))]
+        if len(repeated):
+            repeated = repeated[flags(pc.equal(text.take(repeated), name))]
     if not all(name.isdecimal() for name in frame.columns):
         remarks[repeated] = True
     return empty, remarks

@@ -170,7 +170,7 @@ def cells_of(frame: pd.DataFrame, file: TableFile, dialect: Dialect, voice: Voic
 
 
 def read_times(column: pd.Series, cells: AnyCells, known: Column | None = None) -> tuple[Column, np.ndarray]:
-    kind = cells.kind(column)
+    kind, known = cells.kind(column), None if known and known.kind == "label" else known
     how, times = cells.read(column, known or Column(kind if kind in ("number", "clock") else "date"))
     require(column, np.isnan(times), cells.where, "Every row needs its time.")
     return how, times
@@ -203,8 +203,8 @@ def _read_target(
         return cells.read(column, label)
     how, values = cells.read(column)
     if how.kind == "number" and isinstance(cells, Cells):
-        count = len(pd.unique(values[~np.isnan(values)]))
-        if task == "classification" or count <= tasks.MOST_NUMBERED_CLASSES:
+        counts = (pd.Series(some).nunique() for some in (values[:1000], values))
+        if task == "classification" or all(count <= tasks.MOST_NUMBERED_CLASSES for count in counts):
             places, names = labels(column)
             spelt = pd.DataFrame({"place": places, "value": values}).dropna().drop_duplicates()
             twins = spelt[spelt.duplicated("value", keep=False)].sort_values("value")["place"]
@@ -232,9 +232,12 @@ def _classes(column: pd.Series) -> np.ndarray:
 def _target(answers: pd.DataFrame, answered: np.ndarray, task: str) -> tasks.Target:
     columns = [_classes(each) if each.dtype == TEXT else each.to_numpy() for _, each in answers.items()]
     names = list(answers.columns)
+    y = np.stack(columns, axis=1)
     target = tasks.target(
-        np.stack(columns, axis=1)[answered], "regression" if len(names) > 1 else task, names
+        y if answered.all() else y[answered], "regression" if len(names) > 1 else task, names
     )
+    if answered.all():
+        return target
     values = np.zeros((len(answered), *target.values.shape[1:]), target.values.dtype)
     values[answered] = target.values
     return dataclasses.replace(target, values=values)

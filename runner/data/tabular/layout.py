@@ -80,8 +80,8 @@ def of_rows(head: Sequence[list[str]], header_row: int | None, expected: Sequenc
     numbered = [cell for cell in header if cell][:3] == ["0", "1", "2"]
     if header_row != 0 and (header_row or named or numbered or not _is_data(header, below)):
         return Layout(header, line, width, True, bool(named), agreeing)
-    if header_row == 0 and not numbered:  # With no header to stand out, a sparse first row is data too.
-        line = next((at for at, cells in rows if len(cells) == width), line)
+    # With no header to stand out, a first row with gaps is data too.
+    line = next((at for at, cells in rows if len(cells) == width and (any(cells[1:]) or width < 3)), line)
     return Layout([str(place) for place in range(width)], line - 1, width, False, False, agreeing)
 
 
@@ -120,9 +120,9 @@ def of_lines(
         if found is None:
             continue
         names = len(found.header)
-        # Spaces are in every sentence, so they must give a very regular table.
+        # Spaces are in every sentence, so they must give a regular table or the expected header.
         regular = names == found.width > 1 and found.agreeing >= 0.7 * sum(map(any, rows))
-        if each != SPACES or delimiter or regular:
+        if each != SPACES or delimiter or regular or (found.is_expected and names > 1):
             score = (
                 found.is_expected,
                 found.width > 1 and names > 1,

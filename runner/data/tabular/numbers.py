@@ -66,7 +66,7 @@ class Marks:
 
 
 def parse(text: pa.Array, mark: str) -> tuple[np.ndarray, list[str]]:
-    """The values, with NaN for what is no number, and the currencies that they are in."""
+    """The values, with NaN for what is no number, and the signs of their units."""
     if mark == "." or not flags(pc.match_substring(text, ".")).any():
         with contextlib.suppress(pa.ArrowInvalid):
             return floats(text if mark == "." else pc.replace_substring(text, ",", ".")), []
@@ -80,4 +80,4 @@ def parse(text: pa.Array, mark: str) -> tuple[np.ndarray, list[str]]:
     signs = {
         sign.upper() for side in ("before", "after") for sign in found[side].unique().to_pylist() if sign
     }
-    return values[places], sorted({_CODES.get(sign, sign) for sign in signs - {"%"}})
+    return values[places], sorted({_CODES.get(sign, sign) for sign in signs})

@@ -36,9 +36,12 @@ class Column:
 
     kind: Kind
     decimal: str | None = None
-    currency: str | None = None
+    unit: str | None = None
+    """A currency's sign, or `%`."""
     date_order: str | None = None
     """`DMY`, `MDY` or `YMD`, for dates that do not begin with a whole year."""
+    date_mark: str | None = None
+    """What stood between their numbers."""
     last_year: int | None = None
     """The latest year that two digits can mean."""
 

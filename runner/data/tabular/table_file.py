@@ -21,9 +21,10 @@ import pyarrow.compute as pc
 
 from macml.configs.spelling import suggestion
 from macml.runner.data.tabular import delimited, footnotes, layout
+from macml.runner.data.tabular.cells import typed_numbers
 from macml.runner.data.tabular.layout import HEAD_ROWS, Layout
 from macml.runner.data.tabular.reading import FORMAT, Dialect, Reading, Voice
-from macml.runner.data.tabular.text_cells import clean, flags, text_of
+from macml.runner.data.tabular.text_cells import TEXT, clean, flags, text_of
 from macml.runner.errors import BadInput
 from macml.runner.records.decoding import WESTERN, decode
 
@@ -91,10 +92,12 @@ class TableFile:
 
     def _text(self) -> pd.DataFrame:
         text = read_text(self.path, self._dialect.encoding, self._voice)
-        if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        if self.path.suffix.lower() in (".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
             return self._json(text)
-        if "\0" in text[:_HEAD_LETTERS]:
+        if text.count("\0", 0, 4096) > min(len(text), 4096) / 20:
             raise BadInput(f"{self.path} is not text. Save the table as CSV, .xlsx, JSON Lines or Parquet.")
+        if self._format > 1:
+            text = text.replace("\0", "") if "\0" in text else text  # Fixed-width exports pad with it.
         if "\r" in text:
             text = text.replace("\r\r\n", "\r\n")
         if not text.endswith("\n") or text[-4:].replace("\r", "").endswith("\n\n"):
@@ -152,7 +155,7 @@ class TableFile:
             if text.lstrip().startswith("["):
                 records = dict(enumerate(json.loads(text), 1))
             else:
-                for line, row in enumerate(text.split("\n"), 1):
+                for line, row in enumerate(io.StringIO(text, newline=None), 1):
                     if row.strip():
                         records[line] = json.loads(row)
         except (ValueError, RecursionError) as error:
@@ -163,7 +166,7 @@ class TableFile:
         if odd := [line for line, record in records.items() if not isinstance(record, dict)]:
             raise BadInput(f"{self.path}, row {odd[0]}, is not a JSON object. Write one object for each row.")
         rows = list(records.values())
-        nested = any(isinstance(cell, dict) for cell in rows[0].values())
+        nested = any(isinstance(cell, dict) for row in rows[:1] for cell in row.values())
         frame = pd.json_normalize(rows) if nested else pd.DataFrame(rows, dtype=object)
         return frame.set_axis(list(records)).rename(columns=clean)
 
@@ -207,4 +210,8 @@ class TableFile:
         except (pa.ArrowException, OSError) as error:
             raise BadInput(f"{self.path} is a damaged Parquet file ({error}). Save it again.") from None
         indices = [name for name in frame.columns if name.startswith("__index_level_")]
-        return frame.set_axis(range(1, len(frame) + 1)).drop(columns=indices)
+        frame = frame.set_axis(range(1, len(frame) + 1)).drop(columns=indices)
+        texts = [name for name, column in frame.items() if typed_numbers(column) is None]
+        for name in texts:
+            frame[name] = pd.array(text_of(frame[name]), TEXT)
+        return frame

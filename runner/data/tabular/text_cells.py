@@ -24,6 +24,7 @@ _MISSING_SPELLINGS = pa.array(
     pa.string(),
 )
 _SAMPLE = 500
+_SAMPLED_CHUNKS = 10
 
 
 def clean(text: str) -> str:
@@ -61,9 +62,11 @@ def parts(text: pa.Array, pattern: str) -> dict[str, pa.Array]:
 
 def floats(text: pa.Array) -> np.ndarray:
     """Plain numbers, with NaN for what is null or empty."""
-    if pc.any(empty := pc.equal(text, "")).as_py():
-        text = pc.if_else(empty, None, text)
-    return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
+    try:
+        values = pc.cast(text, pa.float64())
+    except pa.ArrowInvalid:
+        values = pc.cast(pc.if_else(pc.equal(text, ""), None, text), pa.float64())
+    return values.to_numpy(zero_copy_only=False)
 
 
 def is_present(text: pa.Array) -> np.ndarray:
@@ -71,8 +74,11 @@ def is_present(text: pa.Array) -> np.ndarray:
 
 
 def sample(text: pa.Array) -> pa.Array:
-    """Evenly spaced cells. Taken chunk by chunk, since Arrow would first copy them all into one."""
+    """Cells from all over a column. Taken chunk by chunk, since Arrow would first copy them all into one."""
     step, chunks = max(1, len(text) // _SAMPLE), getattr(text, "chunks", None) or [text]
+    if len(chunks) > _SAMPLED_CHUNKS:
+        chunks = [chunks[place] for place in np.linspace(0, len(chunks) - 1, _SAMPLED_CHUNKS).astype(int)]
+        step = max(1, sum(map(len, chunks)) // _SAMPLE)
     return pa.concat_arrays([chunk.take(np.arange(0, len(chunk), step)) for chunk in chunks])
 
 

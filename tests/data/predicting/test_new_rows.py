@@ -74,7 +74,7 @@ def test_a_file_with_no_header_may_lack_the_target(tmp_path):
         trained(CASES / "no_header.csv", 0),
         np.loadtxt(CASES / "no_header.csv", delimiter=","),
     )
-    for part in (rows, rows[:, 1:]):
+    for part in (rows, rows[:, 1:], [[1, 2], *rows[:, 1:]]):
         np.testing.assert_array_equal(
             inputs(write_table(tmp_path / "n.csv", part), description), encode(rows[:, 1:], description)
         )
@@ -143,3 +143,20 @@ def test_format_1_is_still_encoded_as_it_was(name, source, keys):
     stored = json.loads((FORMAT_1 / name / "inputs.json").read_text())["encoding"]
     assert {key: data.description["encoding"][key] for key in stored} == stored
     assert f'"{data.fingerprint}"' in (FORMAT_1 / name / "events.jsonl").read_text()
+
+
+def test_a_file_saved_another_way_does_not_borrow_the_training_files_marks(tmp_path):
+    description, path = trained(CASES / "us_dates_train.csv"), tmp_path / "new.csv"
+    path.write_text("sold;width\n03.07.2023;4,125\n")
+    with pytest.raises(BadInput, match=r"'4,125' may have decimals or thousands. Set data.decimal"):
+        inputs(path, description)
+    meant = encode({"sold": "2023-07-03", "width": 4.125}, description)
+    np.testing.assert_array_equal(inputs(path, description, decimal=","), meant)
+
+
+def test_percentages_without_their_sign_get_a_line(tmp_path, capsys):
+    description = trained(
+        write_table(tmp_path / "t.csv", [["tax", "price"], *([f"{n}%", n / 4] for n in range(9))])
+    )
+    inputs(write_table(tmp_path / "new.csv", [["tax"], [5]]), description)
+    assert "tax had percent signs in training" in capsys.readouterr().err

@@ -44,9 +44,10 @@ def test_numbers_as_people_write_them(cells, values):
     ],
     ids=lambda cells: cells[0],
 )
-def test_what_is_not_plainly_a_number_or_a_date_stays_text(cells):
+def test_what_is_not_plainly_a_number_or_a_date_stays_text(cells, capsys):
     how, values = read(cells)
     assert (how.kind, list(values)) == ("label", cells)
+    assert "Reading c as text, since" in capsys.readouterr().err
 
 
 def test_a_column_that_only_looks_numeric_is_named(capsys):

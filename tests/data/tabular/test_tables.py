@@ -21,6 +21,7 @@ SAVED = {
     "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "Windows": CLEAN.encode("cp1252"),
     "old Mac": CLEAN.replace("\n", "\r").encode(),
+    "padded with NULs": CLEAN.replace("Paris", "Paris\0").encode(),
     "gzip": gzip.compress(CLEAN.encode()),
     "quotes after spaces": re.sub(r",(K\w+)", r', "\1"', CLEAN).encode(),
     "a comma after each row": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1).encode(),
@@ -237,3 +238,19 @@ def test_a_label_in_another_case_is_the_same_label_unless_it_is_a_short_code(tmp
     assert (data.fingerprint, data.description) == (clean.fingerprint, clean.description)
     assert "Cat as cat" in capsys.readouterr().err
     assert load(tmp_path / "clean.csv", "code").description["classes"] == ["A", "a"]
+
+
+def test_a_file_of_many_blocks_reads_as_pandas_reads_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK", 256)
+    path = write_table(tmp_path / "long.csv", house_rows(400))
+    pd.read_csv(path).to_parquet(tmp_path / "long.parquet")
+    assert learnt(load(path)) == learnt(load(tmp_path / "long.parquet"))
+    path.write_text(path.read_text(encoding="utf-8").replace("\n390,", "\n390,x"), encoding="utf-8")
+    with pytest.raises(BadInput, match="row 392, column area"):
+        load(path)
+
+
+def test_a_space_within_a_cell_of_spaced_columns_is_named(houses):
+    houses.write_bytes(SAVED["aligned with spaces"].replace(b"Paris", b"Le Mans"))
+    with pytest.raises(BadInput, match=r"row 4, has 7 cells, but the header has 6\. Put quotes"):
+        load(houses)
