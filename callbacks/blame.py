@@ -12,6 +12,7 @@ from macml.callbacks.detectors.placement import LayerTree, layer_of, nodes_in, p
 from macml.callbacks.events import Fault
 from macml.callbacks.keras_compat import all_layers
 
+_RANDOM = ("Rand", "AugMix", "CutMix", "MixUp")
 _RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
 
 
@@ -28,8 +29,8 @@ def alike(model: keras.Model, names: Iterable[str]) -> tuple[str, ...]:
     """The named layers, and every other of the same class and activation: they run the same kernels."""
     named = tuple(names)
     layers = all_layers(model)
-    kinds = [_kind(layer) for layer in layers if layer.name in named]
-    return tuple(dict.fromkeys([*named, *(layer.name for layer in layers if _kind(layer) in kinds)]))
+    kinds = [kind_of(layer) for layer in layers if layer.name in named]
+    return tuple(dict.fromkeys([*named, *(layer.name for layer in layers if kind_of(layer) in kinds)]))
 
 
 def layer_tree(owner: keras.layers.Layer) -> LayerTree:
@@ -40,6 +41,10 @@ def blamable_layers(owner: keras.layers.Layer) -> list[keras.layers.Layer]:
     """The layers that a user knows by name, at every depth."""
     found = [inner for layer in _children(owner) for inner in (*blamable_layers(layer), layer)]
     return list({id(layer): layer for layer in found if not isinstance(layer, keras.Model)}.values())
+
+
+def recurrent_layers(model: keras.Model) -> list[keras.layers.Layer]:
+    return [layer for layer in blamable_layers(model) if isinstance(layer, _RECURRENT)]
 
 
 def _children(owner: keras.layers.Layer) -> list[keras.layers.Layer]:
@@ -56,12 +61,20 @@ def _within(model: keras.Model, fault: Fault, nodes: tuple[str, ...]) -> Fault:
     tree = layer_tree(model)
     owners = [name for node in nodes if (name := layer_of(node, model.name, tree))][:1]
     if fault.recurrent and not owners:
-        owners = [layer.name for layer in blamable_layers(model) if isinstance(layer, _RECURRENT)]
+        owners = [layer.name for layer in recurrent_layers(model)]
     optimizer = getattr(getattr(model, "optimizer", None), "name", None)
     in_update = bool(optimizer and nodes and layer_of(nodes[0], model.name, {optimizer: {}}))
     return replace(fault, layers=tuple(owners), in_update=fault.in_update or in_update)
 
 
-def _kind(layer: keras.layers.Layer) -> tuple[type, Any]:
+def kind_of(layer: keras.layers.Layer) -> tuple[type, Any]:
     # What a Lambda runs is its function, as an Activation's is its activation.
     return type(layer), getattr(layer, "activation", None) or getattr(layer, "function", None)
+
+
+def random_augmentation(model: keras.Model) -> tuple[str, ...]:
+    """The layers that a hang is put down to."""
+    layers = all_layers(model)
+    return tuple(
+        one.name for one in layers if any(cls.__name__.startswith(_RANDOM) for cls in type(one).__mro__)
+    )

@@ -33,6 +33,7 @@ class FaultKind(str, enum.Enum):
     INSTALL = "install"
     USER_ERROR = "user_error"
     INTERNAL = "internal"
+    UNCHECKED = "unchecked"
     HARMLESS = "harmless"
     UNKNOWN = "unknown"
 
@@ -64,6 +65,8 @@ class Fault:
     """The loss is no longer a number, and no comparison says why."""
     patch: str | None = None
     """`internal` only: the module that raised it, if that is a remedy's or a tuning's, as "tuning.bursts"."""
+    fit: int = 0
+    """The fit call that `step` counts in."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,10 @@ class FaultSeen(Event):
 
 @dataclass(frozen=True)
 class ParityChecked(Event):
-    """A comparison with the CPU that found no fault. `not_checked` says why, if it could not be made."""
+    """A comparison with the CPU that found no fault. `not_checked` says why, if it could not be made.
+
+    In a run, one that passes has covered every graph that the process has run since the last that passed.
+    """
 
     step: int
     seconds: float
@@ -107,7 +113,7 @@ class ParityChecked(Event):
 
 @dataclass(frozen=True)
 class DeviceTimed(Event):
-    """The seconds that a device needs for one batch: `part` is "gradients" or the whole "step"."""
+    """The seconds that a device needs for one batch: `part` is the race's "step", or an earlier estimate of it."""
 
     device: str
     part: str
@@ -142,6 +148,15 @@ class PlanApplied(Event):
 
 
 @dataclass(frozen=True)
+class LeftUnchecked(Event):
+    """Some work can never be compared with the CPU. `reason` says which, and why."""
+
+    reason: str
+    by_choice: bool = False
+    """The user has turned the checks off, so none will ever refute this work."""
+
+
+@dataclass(frozen=True)
 class DataLoaded(Event):
     name: str
     fingerprint: str
@@ -162,6 +177,8 @@ class FitStarted(Event):
     unfit_remedies: dict[str, str] = field(default_factory=dict)
     """Remedies that cannot help this model or would change its maths, each with the reason."""
     steps_per_execution: int = 1
+    resumable: bool = True
+    """False for a loop with no checkpoints, which begins again at each restart."""
 
 
 @dataclass(frozen=True)
@@ -191,7 +208,7 @@ class CheckpointSaved(Event):
     step: int
     seconds: float
     trusted: bool
-    """The weights were computed on the CPU, or have just passed the parity check."""
+    """No step awaits a check. What follows from that is for `policy/trust.py` to say."""
     fit: int = 0
 
 
@@ -239,6 +256,8 @@ class JobEnded(Event):
     """The worker's last word: the job is done, or it obeyed `stop`."""
 
     finished: bool
+    again: bool = False
+    """It cannot go on from what was stored, has discarded that, and asks for a fresh start."""
 
 
 # From the supervisor.

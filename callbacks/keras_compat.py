@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+from macml.callbacks.patching import patched
 
 KERAS_3 = int(keras.__version__.split(".")[0]) >= 3
 
@@ -45,7 +47,7 @@ def optimizer_state(optimizer: Any) -> list[Any]:
     if KERAS_3:
         return list(optimizer.variables)
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    rate = inner._get_hyper("learning_rate") if is_legacy(inner) else inner._learning_rate
+    rate = rate_variable(inner)
     scale = getattr(getattr(optimizer, "_loss_scale", None), "_weights", {})
     return [*inner.variables(), *([rate] if isinstance(rate, tf.Variable) else []), *scale.values()]
 
@@ -58,6 +60,12 @@ def is_legacy(optimizer: Any) -> bool:
 def learning_rate(optimizer: Any) -> tf.Tensor:
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return inner._decayed_lr(tf.float32) if is_legacy(inner) else tf.convert_to_tensor(inner.learning_rate)
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """What holds the learning rate, which may also be a schedule."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return inner._get_hyper("learning_rate") if is_legacy(inner) else getattr(inner, "_learning_rate", None)
 
 
 def has_schedule(optimizer: Any) -> bool:
@@ -105,6 +113,7 @@ def finalize_weights(model: keras.Model) -> None:
 
 
 def steps_per_execution(model: keras.Model) -> int:
+    """As it is now: Keras 2 lowers it for the last steps of an epoch."""
     return int(model.steps_per_execution or 1)
 
 
@@ -115,20 +124,14 @@ def avoid_cudnn(layer: keras.layers.Layer) -> None:
         setattr(layer, name, False)
 
 
-@contextmanager
-def uncompiled(model: keras.Model) -> Iterator[None]:
+def uncompiled(model: keras.Model) -> AbstractContextManager[None]:
     """Hide the optimizer, loss and metrics, so that saving stores none of them."""
     hidden: dict[str, Any] = {"optimizer": None}
     if KERAS_3:
         hidden |= {"compiled": False, "_compile_metrics": None, "_compile_loss": None, "_loss_tracker": None}
     else:
         hidden |= {"_is_compiled": False, "compiled_metrics": None, "compiled_loss": None}
-    before = {name: vars(model)[name] for name in hidden if name in vars(model)}
-    vars(model).update({name: hidden[name] for name in before})
-    try:
-        yield
-    finally:
-        vars(model).update(before)
+    return patched(model, **{name: value for name, value in hidden.items() if name in vars(model)})
 
 
 def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
@@ -140,13 +143,6 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
         optimizer._create_all_weights(variables)
     else:
         getattr(optimizer, "inner_optimizer", optimizer).build(variables)
-
-
-def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any, training: bool) -> tf.Tensor:
-    """The loss as the stock `train_step` computes it. On Keras 2 this also updates the loss metric."""
-    if KERAS_3:
-        return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weight, training=training)
-    return model.compute_loss(x, y, y_pred, weight)
 
 
 def has_own(model: keras.Model, method: str) -> bool:
@@ -169,42 +165,56 @@ def retrack(copied: Any) -> None:
         copied.stored_ids = {name: set(map(id, store)) for name, (_, store) in copied.config.items()}
 
 
-def owns_generator(layer: keras.layers.Layer) -> bool:
-    """Whether the layer itself can draw random numbers."""
-    return bool(layer._seed_generators) if KERAS_3 else hasattr(layer, "_random_generator")
-
-
 def uses_xla(model: keras.Model) -> bool:
     # Not the property: on Keras 3, reading it decides the matter for an uncompiled model.
     return bool(getattr(model, "_jit_compile", False))
 
 
-def call_model(model: keras.Model, x: Any, training: bool) -> Any:
-    """The forward pass as the stock steps make it."""
-    return model(x) if KERAS_3 and not model._call_has_training_arg else model(x, training=training)
-
-
-def optimizer_like(optimizer: Any, xla: bool) -> Any:
-    """A fresh optimizer of the same kind, at a fixed rate and without loss scaling."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    config = inner.get_config()
-    if "jit_compile" in config:
-        config["jit_compile"] = xla and config["jit_compile"]
-    if "learning_rate" in config:
-        # A schedule may not be rebuildable, and one that warms up from 0 would leave nothing to compare.
-        config["learning_rate"] = 1e-3
-    return type(inner).from_config(config)
-
-
-def new_weight(value: Any, name: str) -> Any:
-    """A variable that an optimizer accepts."""
-    return (
-        keras.Variable(value, dtype=value.dtype.name, name=name) if KERAS_3 else tf.Variable(value, name=name)
-    )
-
-
 def weight_name(weight: Any) -> str:
-    return weight.path if KERAS_3 else weight.name.partition(":")[0]
+    return getattr(weight, "path", None) or weight.name.partition(":")[0]
+
+
+def optimizer_updates() -> list[tuple[type, str]]:
+    """The methods through which every optimizer takes its gradients."""
+    if KERAS_3:
+        classes = {*keras.optimizers.Optimizer.__mro__, keras.optimizers.LossScaleOptimizer}
+        return [(cls, "apply") for cls in classes if "apply" in vars(cls)]
+    scaling = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
+    classes = {keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer, *scaling}
+    return [(cls, "apply_gradients") for cls in classes if "apply_gradients" in vars(cls)]
+
+
+@contextmanager
+def seeds_kept(model: keras.Model) -> Iterator[None]:
+    """On Keras 2, each trace of a random layer moves on the seed that its next trace gets."""
+    generators = [
+        layer._random_generator for layer in all_layers(model) if hasattr(layer, "_random_generator")
+    ]
+    before = [dict(vars(generator)) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, attributes in zip(generators, before, strict=True):
+            if "_default_seed" in vars(generator) and "_default_seed" in attributes:
+                generator._default_seed = attributes["_default_seed"]
+
+
+END_OF_PASS = "_get_metrics_result_or_logs" if KERAS_3 else "_validate_and_get_metrics_result"
+"""The method that `fit` and `evaluate` call after the last step of a pass, with its logs, for the pass's own."""
+
+
+def has_strategy(model: keras.Model) -> bool:
+    return getattr(model, "_distribute_strategy" if KERAS_3 else "_distribution_strategy", None) is not None
+
+
+def takes_batches(model: keras.Model) -> bool:
+    """Whether `train_function` takes a plain iterator of batches, and so has a graph that holds no iterator."""
+    return KERAS_3 and hasattr(model, "_make_function")
+
+
+def step_counter(model: keras.Model, name: str) -> tf.Variable | None:
+    """Keras 2 counts a model's "train" and "test" steps for TensorBoard."""
+    return getattr(model, f"_{name}_counter", None)
 
 
 def traced_graphs(step_function: Any) -> list[tf.Graph]:

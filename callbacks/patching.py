@@ -1,20 +1,50 @@
-"""Shadows an object's methods for a while, past the attribute tracking of Keras."""
+"""The one way in which we put something of ours in place of an attribute of Keras or TensorFlow."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+_ABSENT = object()
+
+
+def shadow(target: Any, **attributes: Any) -> Callable[[], None]:
+    """Set them on an object, a class or a module, unseen by Keras's tracking. Returns what takes them off."""
+    before = {name: vars(target).get(name, _ABSENT) for name in attributes}
+    _put(target, attributes)
+    return functools.partial(_put, target, before)
 
 
 @contextmanager
 def patched(target: Any, **attributes: Any) -> Iterator[None]:
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+    undo = shadow(target, **attributes)
     try:
         yield
     finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
+        undo()
+
+
+def wrap(target: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
+    """Shadow a function with `around(stock, *args, **kwargs)`."""
+    stock = getattr(target, name)
+
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(stock, *args, **kwargs)
+
+    vars(wrapper)["autograph_info__"] = (
+        None  # AutoGraph then calls it as it is, and rewrites nothing of ours.
+    )
+    return shadow(target, **{name: wrapper})
+
+
+def _put(target: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        if isinstance(target, type):
+            delattr(target, name) if value is _ABSENT else setattr(target, name, value)
+        elif value is _ABSENT:
+            del vars(target)[name]
+        else:
+            vars(target)[name] = value

@@ -72,7 +72,7 @@ class PlacementMonitor(keras.callbacks.Callback):
         # This leans on TensorFlow's internals, and is not worth a failed run.
         with contextlib.suppress(Exception):
             graphs = traced_graphs(getattr(model, function)) if tf.config.get_visible_devices("GPU") else []
-            self.found = _placement(model, graphs[0]) if graphs else None
+            self.found = placement_of(model, graphs[0]) if graphs else None
         if self.found is None:
             return
         self._report(self.found)
@@ -85,7 +85,7 @@ class PlacementMonitor(keras.callbacks.Callback):
             warn(Notice(f"Some ops have no GPU kernel, and run on the CPU: {'; '.join(named)}{more}."))
 
 
-def _placement(model: keras.Model, graph: tf.Graph) -> PlacementFound:
+def placement_of(model: keras.Model, graph: tf.Graph) -> PlacementFound:
     tree = layer_tree(model)
     names = tuple(dict.fromkeys(layer.name for layer in blamable_layers(model)))
     ops: dict[str, set[str]] = {name: set() for name in (*names, OUTSIDE_LAYERS)}

@@ -13,7 +13,6 @@ import sys
 import threading
 import types
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -38,27 +37,14 @@ class CannotCopy(Exception):
     """The message says why."""
 
 
-@dataclass(frozen=True)
-class Twin:
-    model: keras.Model
-    originals: dict[int, tf.Variable]
-    """The variable that each of the copy's was made from, by the `id` of the copy's."""
-
-
 def cpu_twin(model: keras.Model) -> keras.Model:
     """A copy on the CPU, compiled if the model is, with the same weights and its own optimizer.
 
     Call it under `tf.device("/CPU:0")`. Unscoped, its ops would run on the GPU.
     """
-    return make_twin(model, with_optimizer=True).model
-
-
-def make_twin(model: keras.Model, with_optimizer: bool) -> Twin:
     if not model.built:
         raise CannotCopy("the model is not built yet")
     copier = _Copier()
-    if not with_optimizer:
-        copier.copies[id(getattr(model, "optimizer", None))] = None
     try:
         with tf.init_scope(), tf.device(CPU):
             twin = copier.whole(model)
@@ -69,7 +55,7 @@ def make_twin(model: keras.Model, with_optimizer: bool) -> Twin:
         raise CannotCopy(f"copying the model failed with {type(error).__name__}: {error}") from error
     if shared:
         raise CannotCopy(f"the variable {shared[0].name} is held where it cannot be replaced")
-    return Twin(twin, copier.originals)
+    return twin
 
 
 class _Copier:

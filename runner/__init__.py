@@ -12,6 +12,7 @@ _MODULES = {
     "predict": "api.runs",
     "fit": "api.function_fit",
     "Predictor": "api.predictor",
+    "steps": "api.steps",
     "Summary": "records.story",
     "BadInput": "errors",
     "RunFailed": "errors",

@@ -24,6 +24,7 @@ START = (
 class Actor:
     def __init__(self, link, assignment):
         self.link, self.folder, self.scores = link, Path(assignment.folder), {}
+        link.pulse.beat(Activity.USER_CODE)
         self.step = max((step for _, step in checkpoint_files.on_disk(self.folder)), default=0)
         link.send(
             e.PlanApplied(
@@ -44,6 +45,8 @@ class Actor:
         path = checkpoint_files.path_of(self.folder, 0, self.step)
         path.parent.mkdir(exist_ok=True)
         path.touch()
+        if trusted and report:
+            self.link.send(e.ParityChecked(self.step, 0.0))
         if report:
             self.link.send(e.CheckpointSaved(self.step, 0.0, trusted))
 
@@ -96,6 +99,6 @@ def main():
     scripts = config.get("scripts") or [os.environ["SCRIPT"]]
     number = len(list((actor.folder / "logs").iterdir()))
     names = {name: getattr(actor, name) for name in dir(actor)} | {"os": os, "signal": signal, "e": e}
-    names |= {"config": config, "plan": assignment.plan, "attempt": number}
+    names |= {"config": config, "plan": assignment.plan, "attempt": number, "actor": actor}
     exec(scripts[min(number, len(scripts)) - 1], names)
     actor.finish()

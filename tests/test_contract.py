@@ -18,22 +18,22 @@ from macml.runner.tracking.secrets import flatten
 
 KEYS = """
 seed debug device train.epochs train.batch_size train.keep optimizer.learning_rate data.root data.limit
-fallback.enabled fallback.start_with fallback.race fallback.remember fallback.max_slowdown monitor.hang_seconds
+fallback.enabled fallback.start_with fallback.strict fallback.race fallback.remember fallback.max_slowdown monitor.hang_seconds
 monitor.memory_limit_mb checkpoint.every_seconds sweep.objective mlflow.tracking_uri mlflow.experiment
 """
 KINDS = """
 xla_unsupported optimizer missing_kernel colocation spurious_shape native_crash command_buffer hang leak
-out_of_memory slow wrong_result plugin_load install user_error internal harmless unknown
+out_of_memory slow wrong_result plugin_load install user_error internal unchecked harmless unknown
 """
 REMEDY_NAMES = """
 xla_off fusion_off arithmetic_off folding_off cudnn_off legacy_optimizer pin_to_cpu micro_batch cpu retry recycle
 """
 COMMANDS = "macml-train macml-predict macml-run macml-doctor"
-SUMMARY = "format status steps metrics mlflow_run_id seconds_lost attempts"
+SUMMARY = "format status steps metrics mlflow_run_id seconds_lost attempts verified"
 ENTRIES = "train predict serve script function probes"
 SOURCES = "arrays bundled cifar images mnist series table text"
 MODELS = "application auto cnn mlp recurrent resnet saved tcn transformer whitened_cnn"
-API = "train predict fit Predictor Summary BadInput RunFailed"
+API = "train predict fit Predictor steps Summary BadInput RunFailed"
 EVENTS = "Fault FaultKind FaultSeen Notice encode decode warn"
 # A stored job or config, a console script, a pickle or a user's import holds each of these.
 PATHS = [

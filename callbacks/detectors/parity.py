@@ -10,11 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 
 Key = tuple[str, str]
-"""A part ("output", "loss" or "gradient") and the name of one tensor in it."""
+"""A part ("output", "loss", "gradient" or "update") and the name of one tensor in it."""
 Numbers = Mapping[Key, np.ndarray]
 
 _NOISE_FACTOR = 5.0
-_TINY = {"output": 1e-6, "loss": 1e-2, "gradient": 1e-4}
+_TINY = {"output": 1e-6, "loss": 1e-2, "gradient": 1e-4, "update": 1e-12}
+_LEAST_TOLERANCES = {
+    "output": {"distance": 1e-3},
+    "loss": {"distance": 1e-3},
+    "gradient": {"distance": 0.1, "slope": 0.01},
+    "update": {"distance": 0.01},
+}
 # A gradient this much smaller than the largest, such as that of a bias before BatchNorm, is all rounding.
 _NEGLIGIBLE_SHARE = 1e-3
 
@@ -44,16 +50,19 @@ class Excess:
         return self.gap / self.tolerance
 
 
-def gaps(other: Numbers, cpu: Numbers) -> Gaps:
-    """Tensors that are not finite on the CPU are left out, since nothing can be said of them."""
+def gaps(other: Numbers, cpu: Numbers, least: Mapping[Key, float] | None = None) -> Gaps:
+    """A tensor counts as no smaller than `least`. One that is not finite on the CPU is left out."""
     norms = {key: size for key, values in cpu.items() if math.isfinite(size := _norm(values))}
     largest = max((size for (part, _), size in norms.items() if part == "gradient"), default=0.0)
     tiny = {**_TINY, "gradient": max(_TINY["gradient"], _NEGLIGIBLE_SHARE * largest)}
-    return {key: _gap(other[key], cpu[key], max(size, tiny[key[0]])) for key, size in norms.items()}
+    return {
+        key: _gap(other[key], cpu[key], max(size, tiny[key[0]], (least or {}).get(key, 0.0)))
+        for key, size in norms.items()
+    }
 
 
 def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 0.0) -> list[Excess]:
-    """Each tensor's median gap over some batches, beside its tolerance. A ratio above 1 is a mismatch.
+    """Each tensor's median gap over some runs, beside its tolerance. A ratio above 1 is a mismatch.
 
     `noise` holds the gaps that mere rounding gave on the CPU, and `epsilon` is the precision of the
     coarsest type that the model computes in.
@@ -62,9 +71,8 @@ def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 
     for key in seen[0]:
         if not all(key in batch for batch in seen):
             continue
-        floors = {"distance": 0.1, "slope": 0.01} if key[0] == "gradient" else {"distance": 1e-3}
         by_measure = []
-        for measure, floor in floors.items():
+        for measure, floor in _LEAST_TOLERANCES[key[0]].items():
             gap = abs(statistics.median(getattr(batch[key], measure) for batch in seen))
             rounding = max(
                 (abs(getattr(batch[key], measure)) for batch in noise if key in batch), default=0.0
@@ -75,30 +83,11 @@ def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 
     return found
 
 
-def update_excess(name: str, before: np.ndarray, gpu: np.ndarray, cpu: np.ndarray) -> Excess:
-    """Both sides had the same gradient, so only the rounding of the weights themselves may differ."""
-    moved = _norm(cpu - before)
-    if not math.isfinite(moved):
-        return Excess(("update", name), 0.0, 1.0)
-    size = max(moved, 1000 * float(np.finfo(cpu.dtype).eps) * _norm(before), 1e-12)
-    return Excess(("update", name), _gap(gpu, cpu, size).distance, 0.01)
-
-
-def culprit(layers: Sequence[str], wrong: set[Key]) -> str | None:
-    """The first layer whose output is wrong, or else the last that spoils a gradient.
-
-    The keys are ("output", layer), ("gradient", layer) for the gradient that reaches its output, and
-    ("gradient", layer + "/weights"). `layers` is in the order of the forward pass.
-    """
-    for name in layers:
-        if ("output", name) in wrong:
-            return name
-    for name, reader in reversed(list(zip(layers, [*layers[1:], None], strict=False))):
-        if ("gradient", name) in wrong:
-            return reader
-        if ("gradient", f"{name}/weights") in wrong:
-            return name
-    return None
+def least_change(part: str, before: np.ndarray) -> float:
+    """A variable's change is known only to a few times the precision of the variable itself."""
+    precision = {2: 2.0**-7, 4: 2.0**-23}.get(before.dtype.itemsize, 2.0**-52)
+    size = _norm(before.astype(np.float32) if before.dtype.itemsize == 2 else before)
+    return 10 * precision * size / min(_LEAST_TOLERANCES[part].values())
 
 
 class Schedule:
@@ -112,8 +101,13 @@ class Schedule:
         self._ceiling = math.inf
         self._exploded = self._diverged = False
 
-    def checked(self, now: float, cost: float) -> None:
-        self._next = now + max(self._LEAST_SECONDS, self._REST * cost)
+    def checked(self, now: float, cost: float, since_a_crash: float | None = None) -> None:
+        rest = max(self._LEAST_SECONDS, self._REST * cost)
+        if since_a_crash is not None:
+            # A crash loses what was not checked. This rest makes the sum of both costs least (Young 1974), if
+            # the next crash is as far ahead as the last is behind.
+            rest = min(rest, max(4 * cost, math.sqrt(2 * cost * since_a_crash)))
+        self._next = now + rest
 
     def due(self, now: float, loss: float | None) -> bool:
         if loss is not None:

@@ -1,4 +1,4 @@
-"""`macml-run [--out RUN_DIR] [--set KEY=VALUE] script.py [ARGS...]`."""
+"""`macml-run [--out RUN_DIR] [--set KEY=VALUE] (script.py | notebook.ipynb | -m module) [ARGS...]`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from macml.runner.cli.exits import exit_with
-from macml.runner.errors import BadInput
 
 _EPILOG = """\
-After a fault the script starts again: fit calls that had finished return at once, and the broken one goes on.
-Code outside fit runs again. The same command with the same --out continues an interrupted run."""
+After a fault the script starts again from its first line. Steps that had finished are not computed again, but
+the rest of its code runs again. The same command with the same --out continues an interrupted run."""
 
 
 def main() -> None:
@@ -33,24 +32,23 @@ def run(argv: list[str]) -> int:
         default=[],
         help="device, seed, debug, fallback.*, monitor.*, checkpoint.* or mlflow.*; may be repeated",
     )
-    parser.add_argument("command", metavar="script.py [ARGS...]", nargs=argparse.REMAINDER)
+    parser.add_argument("-m", metavar="MODULE", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    parser.add_argument(
+        "command", metavar="script.py [ARGS...]", nargs=argparse.REMAINDER, help="a Python file or a notebook"
+    )
     flags = parser.parse_args(argv)
-    command = flags.command[flags.command[:1] == ["--"] :]
+    command = (
+        [*flags.module, *flags.command] if flags.module else flags.command[flags.command[:1] == ["--"] :]
+    )
     if not command:
         parser.error("name the script to run")
 
     from macml.runner import launch
-    from macml.runner.jobs.code_job import code_job, new_folder
-    from macml.runner.jobs.config_checks import existing_path
+    from macml.runner.jobs.code_job import new_folder, script_job
     from macml.runner.jobs.overrides import with_overrides
     from macml.runner.records.run_folder import holds_unfinished
 
-    script = existing_path("The script", command[0])
-    if not script.is_file() or script.suffix == ".ipynb":
-        raise BadInput(f"{script} is not a Python script. In a notebook, use macml.runner.fit.")
-    arguments = {"script": str(script), "as_typed": command[0], "argv": command[1:]}
-    name = " ".join([script.name, *command[1:]])
-    job = code_job("script", arguments, script.name, script.read_bytes() + name.encode(), flags.set)
+    job = script_job(command, flags.set, is_module=bool(flags.module))
     folder = Path(flags.out).expanduser().absolute() if flags.out else new_folder()
     resume = holds_unfinished(folder, job, ("script", "argv"))
     if resume:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import secrets
+import sys
 import time
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from macml.runner.errors import BadInput
+from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.overrides import with_overrides
 from macml.runner.records.job import Job
 
@@ -24,6 +28,46 @@ def code_job(entry: str, arguments: dict[str, Any], name: str, code: bytes, over
     traits = dict.fromkeys(_TRAITS, f"{name}@{hashlib.sha256(code).hexdigest()[:12]}")
     job = Job(entry, {**arguments, "seed": seed}, name, traits=traits)
     return with_overrides(job, [item for item in overrides if not item.startswith("seed=")])
+
+
+def script_job(command: list[str], overrides: list[str], is_module: bool = False) -> Job:
+    typed, *argv = command
+    script = _file_of_module(typed) if is_module else existing_path("The script", typed)
+    if not script.is_file():
+        raise BadInput(f"{script} is a folder. Name a Python file or a notebook, or run a package with -m.")
+    code = script.read_bytes()
+    if script.suffix.lower() == ".ipynb":
+        _check_notebook(script, code)
+    arguments = {"script": str(script), "as_typed": typed, "argv": argv} | (
+        {"module": typed} if is_module else {}
+    )
+    name = typed if is_module else script.name
+    return code_job("script", arguments, name, code + " ".join([name, *argv]).encode(), overrides)
+
+
+def _file_of_module(name: str) -> Path:
+    """Found without importing it, or the packages that hold it."""
+    spec, places = None, [str(Path.cwd()), *sys.path]
+    for part in name.split("."):
+        spec = PathFinder.find_spec(part, places)
+        places = list((spec and spec.submodule_search_locations) or ())
+    spec = PathFinder.find_spec("__main__", places) if places else spec
+    if spec is None or spec.origin is None:
+        raise BadInput(f"There is no module {name} to run, in {Path.cwd()} or installed.")
+    return Path(spec.origin)
+
+
+def _check_notebook(path: Path, content: bytes) -> None:
+    try:
+        if any(
+            cell["cell_type"] == "code" and "".join(cell["source"]) for cell in json.loads(content)["cells"]
+        ):
+            return
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise BadInput(
+            f"{path} cannot be read as a notebook. Open it in Jupyter, and save it again."
+        ) from None
+    raise BadInput(f"{path} has no cell of code.")
 
 
 def new_folder() -> Path:

@@ -187,6 +187,13 @@ FAULTS = {
         "macml-train has met an error in its own code",
         recurs=Recurs.NOT_KNOWN,
     ),
+    Kind.UNCHECKED: Row(
+        (CPU,),
+        "With fallback.strict=true, what cannot be compared with the CPU runs on the CPU.",
+        "fallback.strict allows no unchecked work on the GPU",
+        recurs=Recurs.NOT_KNOWN,
+        refutes_the_gpu=True,
+    ),
     Kind.USER_ERROR: Row(
         (), "This is an error in the program or its data, and no known fault of the device."
     ),

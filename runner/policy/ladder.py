@@ -22,8 +22,6 @@ class Continue:
     remedy: str | None
     """None when a remedy is only taken back."""
     taken_back: tuple[str, ...] = ()
-    roll_back: bool = False
-    """Checkpoints after the last committed step cannot be trusted."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +120,6 @@ def _taking(remedy: str, history: History) -> Continue:
         plan.adding(remedy),
         remedy,
         taken_back=() if useless is None or replaced else (useless,),
-        roll_back=FAULTS[last.fault.kind].refutes_the_gpu,
     )
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from macml.callbacks.events import Fault, FaultKind, FaultSeen, Notice
 from macml.runner.policy.history import History
-from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS, NOISE, WORTH_MOVING, duration
+from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS, NOISE, WORTH_MOVING, Pace, duration
 
 SETTLED_SECONDS = 1.0
 SETTLED_AFTER_A_MOVE_SECONDS = 2.0
@@ -17,6 +19,15 @@ def is_long(steps_left: int | None, seconds_per_step: float) -> bool:
 
 def loses_beyond_doubt(gpu: float, cpu: float | None) -> bool:
     return cpu is not None and gpu > BEYOND_DOUBT * cpu
+
+
+def can_be_judged(gpu: Pace, steps_left: int | None, first_timings: Mapping[str, float]) -> bool:
+    """`first_timings` are what the first check measured on each device."""
+    if steps_left is None:  # With no forecast to go by, a run shows that it is long by lasting.
+        return gpu.is_settled(LONG_RUN_SECONDS / 3)
+    # One warm step will do where it only confirms those.
+    at_least = min(gpu.seconds_per_step or 0.0, first_timings.get("gpu", 0.0))
+    return gpu.is_settled(SETTLED_SECONDS) or loses_beyond_doubt(at_least, first_timings.get("cpu"))
 
 
 def judge(gpu: float, cpu: float, in_update: bool) -> FaultSeen | Notice:

@@ -13,6 +13,8 @@ from macml.runner.policy.plan import Plan
 from macml.runner.records.job import Job
 
 STOP = "stop"
+INTERRUPT = "interrupt"
+"""Ctrl-C, for a job that may catch it."""
 GO_ON = "go_on"
 
 
@@ -35,6 +37,14 @@ class Assignment:
         record = json.loads(line)
         plan = Plan(record["plan"]["device"], tuple(record["plan"]["remedies"]))
         return cls(**{**record, "job": Job.from_json(record["job"]), "plan": plan})
+
+
+class Early(enum.IntFlag):
+    """What a worker does before it has its assignment. It comes as its first argument."""
+
+    LOAD_PLUGIN = 1
+    IMPORT_KERAS = 2
+    """Not for a script, which may first set variables that TensorFlow and Keras read as they load."""
 
 
 class Activity(enum.IntEnum):

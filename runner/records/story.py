@@ -9,13 +9,13 @@ from typing import Any
 
 from macml.callbacks import events as e
 from macml.callbacks.events import Fault, FaultKind
+from macml.runner.policy import trust
 from macml.runner.policy.diagnosis import was_the_users
 from macml.runner.policy.pace import Pace
 from macml.runner.policy.plan import Plan, name_of
 from macml.runner.records import baseline_scores
 
-Place = tuple[int, int]
-"""The index of a fit call, and a step in it."""
+_TIMED_PARTS = ("step", "check", "gradients")
 
 
 @dataclass
@@ -36,6 +36,7 @@ class AttemptStory:
     steps_kept: int = 0
     first_step_at: float | None = None
     kept_at: float | None = None
+    kept_place: trust.Place | None = None
 
     @property
     def plan(self) -> Plan:
@@ -72,6 +73,11 @@ class Summary:
     diverged: bool = False
     """It failed because its loss was no longer a number."""
     baselines: dict[str, Any] | None = None
+    verified: bool = False
+    """It finished, and every step behind its result ran on the CPU or was followed by a passed check."""
+    not_checked: list[str] = field(default_factory=list)
+    longest_stretch: int = 0
+    """The most steps that the GPU made between two checks."""
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
@@ -91,10 +97,7 @@ class Story:
         self.placement: e.PlacementFound | None = None
         self.attempts: list[AttemptStory] = []
         self.metrics: dict[str, float] = {}
-        self.saved: list[Place] = []
-        """The latest two checkpoints that still count."""
-        self.committed: list[Place] = []
-        """The latest two that no rollback can reach."""
+        self.trust = trust.Trust()
         self.timings: dict[tuple[str, str], float] = {}
         for event in events:
             self.add(event)
@@ -104,14 +107,17 @@ class Story:
         return self.ended.status if self.ended else "running"
 
     @property
-    def resume_point(self) -> Place:
-        return self.saved[-1] if self.saved else (0, 0)
+    def resume_point(self) -> trust.Place:
+        return self.trust.start
 
     @property
     def cpu_seconds_per_step(self) -> float | None:
-        return self.timings.get(("cpu", "step"), self.timings.get(("cpu", "gradients")))
+        return next(
+            (self.timings["cpu", part] for part in _TIMED_PARTS if ("cpu", part) in self.timings), None
+        )
 
     def add(self, event: e.Event) -> None:
+        self.trust = trust.after(self.trust, event)
         match event:
             case e.RunStarted():
                 self.started, self.ended = self.started or event, None
@@ -130,8 +136,6 @@ class Story:
                 self.placement = event
             case e.DeviceTimed():
                 self.timings[event.device, event.part] = event.seconds
-            case e.Committed():
-                self.committed = _latest_two(self.committed, (event.fit, event.step))
             case e.AttemptStarted():
                 step = self.resume_point[1]
                 self.attempts.append(
@@ -152,7 +156,6 @@ class Story:
                 attempt.fit, attempt.fit_ended = event, False
                 attempt.first_step = attempt.last_step = event.first_step
                 attempt.pace = Pace()
-                self._fall_back_to((event.fit, event.first_step))
             case e.StepsEnded():
                 attempt.last_step = event.first + event.count
                 attempt.steps_done += event.count
@@ -161,22 +164,17 @@ class Story:
                     attempt.pace.add(event.seconds, event.count)
             case e.EpochEnded() | e.FitEnded():
                 self.metrics, attempt.fit_ended = dict(event.metrics), isinstance(event, e.FitEnded)
-            case e.CheckpointSaved():
-                self.saved = _latest_two(self.saved, (event.fit, event.step))
+            case e.CheckpointSaved() if self.resume_point == (event.fit, event.step):
                 attempt.steps_kept, attempt.kept_at = attempt.steps_done, event.time
+                attempt.kept_place = self.resume_point
             case e.AttemptEnded():
                 attempt.last_step, attempt.fault = max(attempt.last_step, event.last_step), event.fault
                 if event.fault is not None and event.fault.kind is FaultKind.USER_ERROR:
                     self._acquit_the_gpu(event.fault)
             case e.PlanChanged():
                 attempt.answer = event
-                if (event.fit, event.from_step) < self.resume_point:
+                if attempt.kept_place and (event.fit, event.from_step) < attempt.kept_place:
                     attempt.kept_at = None
-                self._fall_back_to((event.fit, event.from_step))
-
-    def _fall_back_to(self, place: Place) -> None:
-        self.committed = [at for at in self.committed if at <= place]
-        self.saved = sorted({at for at in (*self.saved, *self.committed) if at <= place})[-2:]
 
     def _acquit_the_gpu(self, on_cpu: Fault) -> None:
         """The CPU failed the same way, so the same failures just before were the user's all along."""
@@ -207,13 +205,12 @@ class Story:
             cause=self.ended.cause if self.ended else "",
             folder=folder,
             baselines=baseline_scores.record(self.baselines) if self.baselines else None,
+            verified=self.status == "finished" and self.trust.verified,
+            not_checked=list(self.trust.doubts) if self.status == "finished" else [],
+            longest_stretch=self.trust.longest_stretch,
             diverged=self.status == "failed"
             and any(a.fault and a.fault.diverged for a in self.attempts[-1:]),
         )
-
-
-def _latest_two(places: list[Place], new: Place) -> list[Place]:
-    return sorted({*places, new})[-2:]
 
 
 def _attempt_record(attempt: AttemptStory) -> dict[str, Any]:

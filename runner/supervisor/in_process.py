@@ -40,10 +40,13 @@ class _DirectLink:
 
 
 def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interrupts) -> AttemptResult:
-    early, link = EarlyPlan.of(assignment.plan), _DirectLink(journal, interrupts)
+    early, link = (
+        EarlyPlan.of(assignment.plan, assignment.job.kind.owns_its_process),
+        _DirectLink(journal, interrupts),
+    )
     os.environ.update(early.environment(os.environ))
     # By name, because this is the one case in which a supervisor loads the worker, and TensorFlow with it.
-    importlib.import_module("macml.runner.worker.main").attempt(link, early.load_plugin, lambda: assignment)
+    importlib.import_module("macml.runner.worker.main").attempt(link, early.flags, lambda: assignment)
     step = link.pulse.read().step
     if isinstance(link.last, e.ErrorRaised):
         device = journal.story.attempts[-1].device

@@ -29,7 +29,7 @@ class Interrupts:
 
     @property
     def exit_status(self) -> int:
-        return 130 if self.signal == signal.SIGINT else 143
+        return 130 if self.signal in (None, signal.SIGINT) else 143
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.insisted = self.insisted or (self.signal is not None and number == signal.SIGINT)

@@ -40,17 +40,13 @@ class Journal:
             for reader in self.readers:
                 reader(event)
             if isinstance(event, e.CheckpointSaved) and self.disk_error is None:
-                if event.trusted:
+                if self.story.trust.committed == (event.fit, event.step):
                     self.publish(e.Committed(event.step, event.fit))
                 self._prune()
 
     def _prune(self) -> None:
-        """Delete older checkpoints, but for the last of each earlier fit call."""
-        wanted = {*self.story.saved, *self.story.committed}
-        last_of_fit = dict(checkpoint_files.on_disk(self.folder).keys())
-        latest = self.story.resume_point
-        wanted.update(place for place in last_of_fit.items() if place[0] < latest[0])
-        checkpoint_files.discard(self.folder, lambda place: place < latest and place not in wanted)
+        wanted = self.story.trust.places
+        checkpoint_files.discard(self.folder, lambda place: place < max(wanted) and place not in wanted)
 
     def close(self) -> None:
         with self._lock:

@@ -19,7 +19,7 @@ import psutil
 from macml.callbacks.events import Event, decode
 from macml.callbacks.measuring.system import reading
 from macml.runner.policy.plan import Plan
-from macml.runner.records.protocol import Pulse
+from macml.runner.records.protocol import Early, Pulse
 
 # A fresh interpreter for each attempt: a forked child cannot use Metal. The working directory leaves the
 # path, so that a user's `random.py` cannot shadow what TensorFlow imports.
@@ -38,15 +38,22 @@ class EarlyPlan:
 
     load_plugin: bool
     fusion_off: bool
+    import_keras: bool = True
 
     @classmethod
-    def of(cls, plan: Plan) -> EarlyPlan:
-        return cls(load_plugin=plan.device == "gpu", fusion_off=plan.has("fusion_off"))
+    def of(cls, plan: Plan, for_a_script: bool = False) -> EarlyPlan:
+        return cls(plan.device == "gpu", plan.has("fusion_off"), import_keras=not for_a_script)
+
+    @property
+    def flags(self) -> Early:
+        return Early(self.load_plugin * Early.LOAD_PLUGIN + self.import_keras * Early.IMPORT_KERAS)
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         # oneDNN doubles the speed of convolutions, and TensorFlow leaves it off on many x86 chips.
         defaults = {"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {}
-        forced = {"KERAS_BACKEND": "tensorflow", "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
+        forced = {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
+        if self.import_keras:
+            forced["KERAS_BACKEND"] = "tensorflow"
         if self.fusion_off:
             forced["TURN_OFF_REMAPPER"] = "1"
         return {**defaults, **inherited, **forced}
@@ -73,7 +80,7 @@ class WorkerProcess:
         self._readers, (events, native, stdout, stderr) = zip(*(os.pipe() for _ in range(4)), strict=True)
         passed = (orders, events, stderr, pulse_file.fileno(), self._tracebacks.fileno())
         self._process = _spawn(
-            [sys.executable, "-c", _START, str(int(early.load_plugin)), *map(str, passed)],
+            [sys.executable, "-c", _START, str(int(early.flags)), *map(str, passed)],
             env=early.environment(environment),
             stdout=None if shares_stdout else stdout,
             stderr=native,

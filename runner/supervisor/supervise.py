@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import shutil
 import uuid
 from dataclasses import replace
 
@@ -55,6 +56,7 @@ class Supervisor:
         ended = self._climb(plan)
         if ended.status == "finished":
             checkpoint_files.discard(self._journal.folder, lambda place: place < self._story.resume_point)
+            shutil.rmtree(self._journal.folder / file_names.STEPS, ignore_errors=True)
         self._journal.publish(ended)
 
     def _climb(self, plan: Plan) -> e.RunEnded:
@@ -65,6 +67,8 @@ class Supervisor:
                 return e.RunEnded("finished", 0)
             if (failure := self._full_disk(result)) is not None:
                 return failure
+            if result.again and self._interrupts.signal is None:
+                continue
             if result.fault is None:
                 return e.RunEnded("interrupted", self._interrupts.exit_status)
             self._history += (self._as_history(result.fault, alive=result.decision is not None),)
@@ -78,7 +82,6 @@ class Supervisor:
 
     def _attempt(self, plan: Plan) -> AttemptResult:
         story, number = self._story, len(self._story.attempts) + 1
-        self._discard_uncounted_checkpoints()
         settings = self._job.settings
         assignment = Assignment(
             self._job,
@@ -91,6 +94,7 @@ class Supervisor:
         )
         restart = self._remedy if self._remedy in RESTARTS else None
         self._journal.publish(e.AttemptStarted(number, plan.device, plan.remedies, restart))
+        self._discard_uncounted_checkpoints()
         self._move_is_unreviewed, self._too_slow = self._remedy == "cpu", None
         if settings.debug:
             result = run_in_process(assignment, self._journal, self._interrupts)
@@ -108,6 +112,8 @@ class Supervisor:
                 result = Watch(
                     worker, assignment, log, self._journal, self._interrupts, hooks
                 ).until_the_end()
+        if result.fault is not None and (fit := story.attempts[-1].fit) is not None:
+            result = replace(result, fault=replace(result.fault, fit=fit.fit))
         self._journal.publish(e.AttemptEnded(number, result.last_step, result.fault))
         return result
 
@@ -116,10 +122,12 @@ class Supervisor:
         return self._remedy != "legacy_optimizer" and ("cpu", "step") in self._story.timings
 
     def _discard_uncounted_checkpoints(self) -> None:
-        """Those that were rolled back, or that a dying worker wrote and never reported."""
+        """Those that were never verified, or that a dying worker wrote and never reported."""
         folder, story = self._journal.folder, self._story
-        if story.attempts:
-            checkpoint_files.discard(folder, lambda place: not story.saved or place > story.resume_point)
+        if len(story.attempts) > 1:
+            checkpoint_files.discard(
+                folder, lambda place: not story.trust.saved or place > story.resume_point
+            )
         discard_partial(folder / file_names.MODEL)
         discard_partial(folder / file_names.CHECKPOINTS / "*")
 
@@ -162,7 +170,7 @@ class Supervisor:
         if (fit := attempt.fit) is None:
             return past
         # Only a fit call is continued. Anything else would be done again, and leak again.
-        outside = {"recycle": "No fit call was under way."} if attempt.fit_ended else {}
+        outside = {"recycle": "No fit call was under way."} if attempt.fit_ended or not fit.resumable else {}
         return replace(
             past,
             batch_size=fit.batch_size,
@@ -171,8 +179,7 @@ class Supervisor:
         )
 
     def _announce_change(self, fault: Fault, decision: Continue) -> None:
-        trusted = self._story.committed if decision.roll_back else self._story.saved
-        fit, step = trusted[-1] if trusted else (0, 0)
+        fit, step = self._story.resume_point
         remedies = () if decision.remedy is None else (decision.remedy,)
         self._journal.publish(e.PlanChanged(fault, remedies, step, decision.taken_back, fit))
 
@@ -185,7 +192,7 @@ class Supervisor:
         else:
             return None
         step = self._story.resume_point[1]
-        whole = f" The checkpoint at step {step:,} is whole." if self._story.saved else ""
+        whole = f" The checkpoint at step {step:,} is whole." if self._story.trust.saved else ""
         return e.RunEnded(
             "failed", 1, f"Cannot write to the run folder: {problem}.{whole} Make room, then resume."
         )

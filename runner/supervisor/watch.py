@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,9 +13,9 @@ from macml.callbacks.events import Fault, FaultKind
 from macml.runner import machine
 from macml.runner.policy import race
 from macml.runner.policy.diagnosis import Evidence, diagnose
-from macml.runner.policy.faults import FAULTS
+from macml.runner.policy.faults import FAULTS, Shows, shown_in
 from macml.runner.policy.ladder import Decision, Tolerate
-from macml.runner.records.protocol import GO_ON, STOP, Activity, Assignment
+from macml.runner.records.protocol import GO_ON, INTERRUPT, STOP, Activity, Assignment
 from macml.runner.supervisor.attempt_log import AttemptLog
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
@@ -39,6 +40,7 @@ class AttemptResult:
     last_step: int = 0
     own_exit_status: int | None = None
     """A script's, if it left by `os._exit`."""
+    again: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Watch:
         self._text = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
         self._result = AttemptResult()
         self._job_ended: e.JobEnded | None = None
-        self._imported = self._fitting = self._stop_sent = self._killed = False
+        self._fitting = self._stop_sent = self._killed = False
         self._cpu_timed: e.DeviceTimed | None = None
         self._must_exit_by = float("inf")
         self._tolerated: set[FaultKind] = set()
@@ -103,13 +105,11 @@ class Watch:
     def _on_event(self, event: e.Event) -> None:
         self._journal.publish(event)
         match event:
-            case e.PlanApplied():
-                self._imported = True
             case e.FitStarted() | e.FitEnded():
-                self._fitting = isinstance(event, e.FitStarted)
-            case e.DeviceTimed(device="cpu", part="gradients"):
+                self._fitting = isinstance(event, e.FitStarted) and event.resumable
+            case e.DeviceTimed(device="cpu", part="check"):
                 self._cpu_timed = event
-            case e.DeviceTimed(device="gpu", part="gradients") if self._will_lose_the_race(event.seconds):
+            case e.DeviceTimed(device="gpu", part="check") if self._will_lose_the_race(event.seconds):
                 self._hooks.prepare_for_cpu()
             case e.FaultSeen():
                 self._on_fault(event.fault)
@@ -149,6 +149,10 @@ class Watch:
                 self._journal.publish(
                     e.Notice(f"Step {fault.step:,}: {fault.evidence.rstrip('.')}. Going on.")
                 )
+                if fault.kind in shown_in(Shows.LIVE_LOG):  # The worker knows nothing of it.
+                    self._journal.publish(
+                        e.LeftUnchecked(f"the run went on after this line: {fault.evidence}")
+                    )
             return
         self._result = replace(self._result, fault=fault, decision=decision)
         if save_first:
@@ -164,6 +168,9 @@ class Watch:
                 self._journal.publish(
                     e.Notice("Saving a checkpoint, then stopping. A second Ctrl-C stops at once.")
                 )
+            if self._assignment.job.kind.owns_its_process and self._interrupts.signal == signal.SIGINT:
+                self._stop(INTERRUPT)
+            elif self._fitting:
                 self._stop()
             else:
                 self._kill()
@@ -201,9 +208,9 @@ class Watch:
         warm_up = timed.time - attempt.fit.time if attempt.fit else 0.0
         return replace(usual, racing_against=timed.seconds, warm_up_seconds=warm_up)
 
-    def _stop(self) -> None:
+    def _stop(self, order: str = STOP) -> None:
         self._stop_sent = True
-        self._worker.tell(STOP)
+        self._worker.tell(order)
 
     def _kill(self) -> None:
         self._killed = True
@@ -211,17 +218,19 @@ class Watch:
 
     def _conclude(self) -> AttemptResult:
         beat = self._worker.pulse.read()
-        result = replace(self._result, last_step=beat.step)
+        result = replace(
+            self._result, last_step=beat.step, again=bool(self._job_ended and self._job_ended.again)
+        )
         if self._job_ended is not None and self._job_ended.finished:
             return AttemptResult(finished=True, last_step=beat.step)
         if result.fault is not None or self._job_ended is not None or (self._killed and result.error is None):
             return result
         if result.error is None and self._interrupts.signal is not None:
             return result
-        status = self._worker.return_code
+        status, importing = self._worker.return_code, beat.activity is Activity.IMPORTING
         if (
             self._assignment.job.kind.owns_its_process
-            and self._imported
+            and not importing
             and result.error is None
             and (status or 0) >= 0
         ):
@@ -234,9 +243,11 @@ class Watch:
             error=result.error,
             return_code=self._worker.return_code,
             step=beat.step,
-            importing=not self._imported and beat.activity is Activity.IMPORTING,
+            importing=importing,
             plugin_in_play=self._worker.early.load_plugin and bool(machine.plugins()),
-            at_first_update=self._fitting and self._attempt.steps_done == 0,
+            at_first_update=bool(self._attempt.fit)
+            and not self._attempt.fit_ended
+            and not self._attempt.steps_done,
             memory_share=self._usage.memory_share,
             memory_was_climbing=self._usage.memory_was_climbing,
         )

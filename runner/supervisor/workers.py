@@ -17,7 +17,7 @@ _SPARE_MEMORY_BYTES = 1500 << 20
 
 class Workers:
     def __init__(self, *, shares_stdout: bool = False, environment: Mapping[str, str] | None = None) -> None:
-        """A script shares our stdout, so that it may be a terminal or take bytes."""
+        """A script shares our stdout, so that it may be a terminal or take bytes. It also imports Keras itself."""
         # Taken now, before importing MLflow adds switches that are not meant for the user's own calls to it.
         self._environment, self._shares_stdout = {**os.environ, **(environment or {})}, shares_stdout
         self._standby: WorkerProcess | None = None
@@ -25,20 +25,20 @@ class Workers:
     def take(self, plan: Plan) -> WorkerProcess:
         standby, self._standby = self._standby, None
         if standby is not None:
-            if standby.early == EarlyPlan.of(plan) and standby.return_code is None:
+            if standby.early == EarlyPlan.of(plan, self._shares_stdout) and standby.return_code is None:
                 return standby
             standby.close()
         return self._start(plan)
 
     def prepare(self, plan: Plan) -> None:
-        if self._standby is not None and self._standby.early != EarlyPlan.of(plan):
+        if self._standby is not None and self._standby.early != EarlyPlan.of(plan, self._shares_stdout):
             self.close()
         memory = reading(psutil.virtual_memory)
         if self._standby is None and memory is not None and memory.available > _SPARE_MEMORY_BYTES:
             self._standby = self._start(plan)
 
     def _start(self, plan: Plan) -> WorkerProcess:
-        return WorkerProcess(EarlyPlan.of(plan), self._environment, self._shares_stdout)
+        return WorkerProcess(EarlyPlan.of(plan, self._shares_stdout), self._environment, self._shares_stdout)
 
     def close(self) -> None:
         if self._standby is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from macml.callbacks import events as e
+from macml.runner.policy.trust import Trust, after
 
 
 class Point(NamedTuple):
@@ -20,16 +21,20 @@ class Curves:
         self._last_step: dict[str, int] = {}
         self._last_value: dict[str, float] = {}
         self._last_fit: e.FitEnded | None = None
+        self._trust = Trust()
+        self._unverified: list[e.FitEnded] = []
         self._samples = 0
         self._on_gpu = 0.0
         self._memory_mb: float | None = None
 
     def add(self, event: e.Event) -> list[Point]:
         """The points that this event makes final. The same events always give the same points."""
+        self._trust = after(self._trust, event)
         match event:
             case e.PlanApplied():
                 self._on_gpu = float(event.device == "gpu")
             case e.FitStarted():
+                self._unverified = [ended for ended in self._unverified if ended.fit < event.fit]
                 self._pending = [
                     (fit, p) for fit, p in self._pending if (fit, p.step) <= (event.fit, event.first_step)
                 ]
@@ -43,11 +48,11 @@ class Curves:
                 return self._release((event.fit, event.step))
             case e.FitEnded():
                 self._last_fit = event
-                return self._release((event.fit, event.step)) + self._final_scores(event)
-            case e.RunEnded(status="finished") if self._last_fit is not None and self._last_fit.fit:
-                # The run's metrics are its last fit call's, and have their plain names.
-                step = max((step for name, step in self._last_step.items() if "/" not in name), default=0)
-                return self._final_scores(e.FitEnded(step, self._last_fit.metrics, time=event.time))
+                self._unverified.append(event)
+                is_final = self._trust.verified or self._trust.by_choice or not self._trust.on_gpu
+                return self._release_fits() if is_final else []
+            case e.RunEnded(status="finished"):
+                return self._release_fits() + self._scores_of_the_run(event)
             case e.BaselinesScored():
                 scores = {f"{kind}_{event.metric}": each["score"] for kind, each in event.baselines.items()}
                 return [Point(name, value, event.step, event.time) for name, value in scores.items()]
@@ -65,6 +70,19 @@ class Curves:
 
     def uncommitted(self) -> list[Point]:
         return [point for _, point in self._pending]
+
+    def _release_fits(self) -> list[Point]:
+        ended, self._unverified = self._unverified, []
+        return [
+            point for one in ended for point in self._release((one.fit, one.step)) + self._final_scores(one)
+        ]
+
+    def _scores_of_the_run(self, event: e.RunEnded) -> list[Point]:
+        """The run's metrics are its last fit call's, and have their plain names."""
+        if self._last_fit is None or not self._last_fit.fit:
+            return []
+        step = max((step for name, step in self._last_step.items() if "/" not in name), default=0)
+        return self._final_scores(e.FitEnded(step, self._last_fit.metrics, time=event.time))
 
     def _hold(self, fit: int, step: int, metrics: dict[str, float], time: float) -> None:
         self._pending += [

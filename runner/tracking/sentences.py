@@ -25,6 +25,10 @@ def steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
 
 
+def _place(fit: int, step: int, among_several: bool = False) -> str:
+    return f"step {step:,}" + (f" of fit call {fit + 1}" if fit or among_several else "")
+
+
 def fault_sentence(fault: Fault) -> str:
     evidence = " ".join(fault.evidence.split()).rstrip(".")
     headline = None if fault.diverged else FAULTS[fault.kind].headline
@@ -36,14 +40,16 @@ def fault_sentence(fault: Fault) -> str:
         what = (
             f"{headline} ({textwrap.shorten(_CLUTTER.sub('', evidence), _LONGEST_QUOTE, placeholder=' …')})"
         )
-    sentence = f"Step {fault.step:,}: {what}." if fault.step else f"{capitalised(what)}."
+    where = _place(fault.fit, fault.step or 0) if fault.step or fault.fit else ""
+    sentence = f"{capitalised(where)}: {what}." if where else f"{capitalised(what)}."
     return sentence + f" The traceback is in the attempt's log. {HOW_TO_REPORT}" * (
         fault.kind is FaultKind.INTERNAL
     )
 
 
 def remedy_sentence(change: PlanChanged) -> str:
-    going_on = f"continuing from step {change.from_step:,}" if change.from_step else "starting from step 0"
+    place = _place(change.fit, change.from_step, among_several=bool(change.fault.fit))
+    going_on = f"continuing from {place}" if change.from_step else f"starting from {place}"
     if change.taken_back == ("cpu",):
         return f"Moving back to the GPU, and {going_on}."
     if not change.remedies:
@@ -57,12 +63,35 @@ def outcome_sentence(story: Story) -> str:
         return f"{capitalised(story.status)} before the first attempt."
     last, count = story.attempts[-1], len(story.attempts)
     seconds = duration(sum(attempt.ended - attempt.started for attempt in story.attempts))
-    how_far = steps(last.last_step) if story.status == "finished" else f"at step {last.last_step:,}"
+    fit = last.fit.fit if last.fit else story.resume_point[0]
+    how_far = f"at {_place(fit, last.last_step)}"
+    if story.status == "finished":
+        how_far = (
+            f"{fit + 1} fit calls, the last of {steps(last.last_step)}," if fit else steps(last.last_step)
+        )
     sentence = f"{capitalised(story.status)} {how_far} on the {last.device.upper()}, after {seconds}"
     if count == 1:
         return f"{sentence}."
     lost = story.summary("").seconds_lost
     return f"{sentence} and {count} attempts" + (f"; faults cost {duration(lost)}." if lost else ".")
+
+
+def verified_sentence(story: Story) -> str:
+    """Of a run that has finished."""
+    trust = story.trust
+    stretch = f"at most {steps(trust.longest_stretch)} apart" if trust.longest_stretch else ""
+    if trust.verified:
+        return (
+            f"Yes. The GPU agreed with the CPU in checks {stretch}."
+            if stretch
+            else "Yes. " + _how_verified(story)
+        )
+    rest = f" The other checks were {stretch}." if stretch else ""
+    return f"No: {'; '.join(doubt.rstrip('.') for doubt in trust.doubts)}.{rest}"
+
+
+def _how_verified(story: Story) -> str:
+    return "The GPU agreed with the CPU." if story.trust.on_gpu else "Every step ran on the CPU."
 
 
 def start_with_line(story: Story) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import re
 import sys
@@ -42,7 +43,10 @@ def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaise
     if importing and not (ours and "tensorflow" in sys.modules):
         return ErrorRaised("import", message, whole)
     shown = _users_traceback(error)
-    if isinstance(error, (sys.modules["tensorflow"].errors.OpError, MemoryError)):
+    op_errors = getattr(sys.modules.get("tensorflow.python.framework.errors_impl"), "OpError", MemoryError)
+    if isinstance(error, (op_errors, MemoryError)):
+        if model is None:
+            return ErrorRaised("op", message, shown)
         from macml.callbacks.blame import alike, locate
 
         place = locate(message, model)
@@ -62,7 +66,9 @@ def _users_traceback(error: BaseException) -> str:
     link: traceback.TracebackException | None = report
     while link is not None:
         link.stack[:] = [
-            frame for frame in link.stack if not frame.filename.startswith((*OURS, "<frozen", "<string"))
+            frame
+            for frame in link.stack
+            if not frame.filename.startswith((*OURS, "<frozen", "<string", contextlib.__file__))
         ]
         link = link.__cause__ or link.__context__
     # A graph error quotes every frame that built the node. The user's are the ones worth reading.

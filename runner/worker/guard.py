@@ -1,134 +1,154 @@
-"""One attempt as the job sees it: the plan in force, the run folder and the way to the supervisor."""
+"""One attempt as the job sees it: the plan in force, the run folder and the way to the supervisor.
+
+Importing this does not import TensorFlow, since a script may set variables that TensorFlow reads as it loads.
+"""
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
-import tensorflow as tf
-
-from macml.callbacks import MemoryMonitor, ParityCheck
-from macml.callbacks.blame import alike
-from macml.callbacks.events import Event, FaultSeen, Notice, ParityChecked, PlanApplied, Report
+from macml.callbacks.events import Event, Fault, FaultKind, FaultSeen, LeftUnchecked, Notice, PlanApplied
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
-from macml.runner.records.protocol import Activity, Assignment
+from macml.runner.records.protocol import Assignment
+from macml.runner.worker.guarding.graph_calls import GraphCalls
 from macml.runner.worker.link import Link
-from macml.runner.worker.remedies import effects, fused_updates, micro_batch
+
+if TYPE_CHECKING:
+    import keras
+
+    from macml.callbacks import MemoryMonitor
+    from macml.runner.worker.guarding.checks import Checks
 
 
 class Guard:
+    memory: MemoryMonitor
+    """One for the whole attempt, since a leak may show only across a script's many calls."""
+    checks: Checks
+
     def __init__(self, link: Link, assignment: Assignment) -> None:
         self.link, self.assignment = link, assignment
         self.plan, self.settings = assignment.plan, assignment.job.settings
         self.folder = Path(assignment.folder)
         self.model: keras.Model | None = None
         """The one at work, in which an error is looked for."""
-        self.stopping_for_a_fault = False
+        self.unfit_remedies: dict[str, str] = {}
+        """Those that do not fit the model that was last adopted for training, with reasons."""
+        self.graphs = GraphCalls()
         self.began = time.monotonic()
-        self._steps_left: Callable[[], int | None] = lambda: None
-        self._memory = MemoryMonitor(
-            self.settings.monitor.memory_limit_mb, lambda: self._steps_left(), report=self.report
-        )
-        self._parity: dict[bool, ParityCheck] = {}
+        self.steps_left: Callable[[], int | None] = lambda: None
+        self.flush: Callable[[], None] = lambda: None
+        """Reports the steps that the supervisor has not heard of yet."""
         self._said: set[str] = set()
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.plan.device == "gpu"
 
     @property
     def may_move_to_cpu(self) -> bool:
         settings = self.settings
         return self.on_gpu and settings.fallback.enabled and settings.device != "gpu" and not settings.debug
 
-    @property
-    def checks_parity(self) -> bool:
-        return self.on_gpu and self.settings.fallback.parity
-
-    def memory_monitor(self, steps_left: Callable[[], int | None]) -> MemoryMonitor:
-        """One for the whole attempt, since a leak may show only across a script's many calls."""
-        self._steps_left = steps_left
-        return self._memory
-
-    def parity_check(
-        self, model: keras.Model, batches: Any, report: Report, *, training: bool
-    ) -> ParityCheck:
-        """A loop of calls on one model keeps its check, whose graphs take seconds to trace."""
-        if training not in self._parity or self._parity[training].model is not model:
-            self._parity[training] = ParityCheck(batches, report=report)
-            self._parity[training].set_model(model)
-        return self._parity[training]
-
-    def notice_hidden_gpu(self) -> None:
-        if self.on_gpu and not tf.config.get_visible_devices("GPU"):
-            self.plan = Plan("cpu", self.plan.remedies)
-            self._report_plan()
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.plan.device == "gpu"
-
     def report(self, event: Event) -> None:
         if not isinstance(event, FaultSeen):
             self.link.send(event)
             return
-        layers = alike(self.model, event.fault.layers) if self.model and event.fault.layers else ()
-        self.link.ask(FaultSeen(replace(event.fault, step=self.link.pulse.read().step, layers=layers)))
-        self.stopping_for_a_fault = self.link.told_to_stop
+        self.flush()
+        if event.fault.kind is FaultKind.LEAK and self.on_gpu and self.assignment.race:
+            self.checks.time_the_cpu()  # So that the ladder can tell whether fresh processes still beat it.
+        self.link.ask(FaultSeen(replace(event.fault, step=self.link.pulse.read().step)))
 
     def say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+        if self._is_news(text):
             self.report(Notice(text))
 
-    def agrees_with_cpu(
-        self, parity: ParityCheck, step: int, *, training: bool, is_first: bool = False
-    ) -> bool:
-        """Run a parity check. What cannot be checked counts as agreeing, and the user is told."""
-        self.link.pulse.beat(Activity.CHECKING)
-        result = parity.check(step, training)
-        self.link.pulse.beat(Activity.USER_CODE)
-        # Before the first step it is no news: the step is about to raise the same error.
-        if isinstance(result, ParityChecked) and result.not_checked and not is_first:
-            self.say_once(f"The GPU's numbers are not checked against the CPU: {result.not_checked}")
-        return not isinstance(result, FaultSeen)
+    def left_unchecked(self, reason: str, *, by_choice: bool = False) -> None:
+        """Say that some work on the GPU cannot be compared with the CPU, or move there if the user is strict."""
+        if self.on_gpu and self._is_news(reason):
+            is_strict = self.settings.fallback.strict
+            self.report(
+                FaultSeen(Fault(FaultKind.UNCHECKED, reason))
+                if is_strict
+                else LeftUnchecked(reason, by_choice)
+            )
 
-    def apply_plan(self) -> None:
-        """The part of the plan that needs TensorFlow, and must come before any of the user's code."""
+    def _is_news(self, text: str) -> bool:
+        is_news = text not in self._said
+        self._said.add(text)
+        return is_news
+
+    def configure_tensorflow(self) -> None:
+        """The part of the plan that must come before TensorFlow's first op. It opens no device."""
+        import tensorflow as tf
+
+        from macml.runner.worker.remedies import effects
+
         tf.config.threading.set_intra_op_parallelism_threads(self.assignment.threads)
         if not self.on_gpu:
             tf.config.set_visible_devices([], "GPU")
-        elif not tf.config.list_physical_devices("GPU"):
+        effects.on_tensorflow(self.plan)
+        self.graphs.install()
+
+    def configure_keras(self) -> None:
+        """The part that must come before the first layer is built."""
+        import tensorflow as tf
+
+        from macml.callbacks import MemoryMonitor
+        from macml.runner.worker.guarding.checks import Checks
+        from macml.runner.worker.remedies import effects
+        from macml.runner.worker.remedies.precautions import take_precautions
+
+        if self.on_gpu and not tf.config.list_physical_devices("GPU"):
             self._do_without_gpu()
-        effects.apply(self.plan)
-        self._report_plan()
+        effects.on_keras(self.plan, by_kind=self.assignment.job.kind.owns_its_process)
+        self.memory = MemoryMonitor(
+            self.settings.monitor.memory_limit_mb, lambda: self.steps_left(), report=self.report
+        )
+        self.checks = Checks(self)
+        self.report_plan()
+        take_precautions(self)
 
-    def adopt(self, model: keras.Model, *, training: bool) -> dict[str, str]:
-        """The part of the plan that needs the model. Returns the remedies that do not fit it, with reasons."""
-        self.model = model
-        if not training:
-            return {"legacy_optimizer": "Nothing is trained."}
-        inexact, allowed = micro_batch.why_inexact(model), self.settings.fallback.allow_inexact_micro_batch
-        reasons = {
-            "legacy_optimizer": fused_updates.why_unfit(model.optimizer),
-            "micro_batch": None if allowed else inexact,
-        }
-        unfit = {name: reason for name, reason in reasons.items() if reason}
-        for name, reason in unfit.items():
-            if self.plan.has(name):
-                self.report(Notice(f"{name} is not applied. {reason}"))
+    def notice_hidden_gpu(self) -> None:
+        """The job's own code may have hidden it."""
+        if self.on_gpu and not sys.modules["tensorflow"].config.get_visible_devices("GPU"):
+            self.plan = Plan("cpu", self.plan.remedies)
+            self.report_plan()
+
+    def adopt(self, model: keras.Model, step: str) -> dict[str, str]:
+        """The part of the plan that needs the model, for its "train", "test" or "predict" step.
+
+        Returns the remedies that do not fit it, with reasons.
+        """
+        from macml.runner.worker.remedies import fused_updates, micro_batch
+
+        self.model, unfit = model, {"legacy_optimizer": "Nothing is trained."}
+        if step == "train":
+            inexact, allowed = (
+                micro_batch.why_inexact(model),
+                self.settings.fallback.allow_inexact_micro_batch,
+            )
+            reasons = {
+                "legacy_optimizer": fused_updates.why_unfit(model.optimizer),
+                "micro_batch": None if allowed else inexact,
+            }
+            unfit = {name: reason for name, reason in reasons.items() if reason}
+            self.unfit_remedies = unfit
+            for name in filter(self.plan.has, unfit):
+                self.report(Notice(f"{name} is not applied. {unfit[name]}"))
                 self.plan = self.plan.without(name)
-                self._report_plan()
-        if self.plan.micro_batches > 1 and inexact:
-            self.say_once("As allowed, micro_batch changes the maths of this model.")
-        self.split_batches(model)
+                self.report_plan()
+            if self.plan.micro_batches > 1 and inexact:
+                self.say_once("As allowed, micro_batch changes the maths of this model.")
+        if self.plan.micro_batches > 1 and step != "predict":
+            micro_batch.install(model, self.plan.micro_batches, step)
         return unfit
-
-    def split_batches(self, model: keras.Model) -> None:
-        if self.plan.micro_batches > 1:
-            micro_batch.install(model, self.plan.micro_batches)
 
     def _do_without_gpu(self) -> None:
         why = "the device plugin offers none" if machine.plugins() else "tensorflow-metal is not installed"
@@ -137,6 +157,11 @@ class Guard:
         self.report(Notice(f"Running on the CPU. TensorFlow sees no GPU: {why}."))
         self.plan = Plan("cpu", self.plan.remedies)
 
-    def _report_plan(self) -> None:
-        versions = {"tensorflow": tf.__version__, "keras": keras.__version__}
+    def report_plan(self) -> None:
+        # Ours may be bound to tf_keras.
+        keras = getattr(sys.modules.get("macml.callbacks.keras_compat"), "keras", sys.modules.get("keras"))
+        loaded: dict[str, Any] = {"tensorflow": sys.modules.get("tensorflow"), "keras": keras}
+        versions = {
+            name: module.__version__ for name, module in loaded.items() if hasattr(module, "__version__")
+        }
         self.report(PlanApplied(self.plan.device, self.plan.remedies, versions, self.assignment.threads))

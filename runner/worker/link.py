@@ -8,10 +8,11 @@ import queue
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import NoReturn, Protocol
 
 from macml.callbacks.events import Event, FaultSeen, encode
-from macml.runner.records.protocol import STOP, Assignment, Pulse
+from macml.runner.records.protocol import INTERRUPT, STOP, Assignment, Pulse
 
 
 class Stop(BaseException):
@@ -20,9 +21,9 @@ class Stop(BaseException):
 
 class Link(Protocol):
     pulse: Pulse
-
-    @property
-    def told_to_stop(self) -> bool: ...
+    told_to_stop: bool
+    on_interrupt: Callable[[], None]
+    """Is called on another thread, when the supervisor has had a Ctrl-C that the job may catch."""
 
     def send(self, event: Event) -> None: ...
 
@@ -37,6 +38,7 @@ class PipeLink:
     def __init__(self, orders: int, events: int, pulse: int) -> None:
         self.pulse = Pulse(pulse)
         self.told_to_stop = False
+        self.on_interrupt: Callable[[], None] = self._stop
         self._events = os.fdopen(events, "w", encoding="utf-8")
         self._sending = threading.Lock()
         self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -75,6 +77,8 @@ class PipeLink:
             for line in map(bytes.decode, lines):
                 if line == STOP:
                     self._stop()
+                elif line == INTERRUPT:
+                    self.on_interrupt()
                 else:
                     self._answers.put(line)
         os._exit(1)  # The supervisor is gone.

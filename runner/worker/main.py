@@ -13,15 +13,16 @@ from typing import TextIO
 
 from macml.callbacks.events import JobEnded
 from macml.runner.records.notices import send_notices_to
-from macml.runner.records.protocol import Activity, Assignment
+from macml.runner.records.protocol import Activity, Assignment, Early
 from macml.runner.worker.failure import describe
+from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Link, PipeLink, Stop
 from macml.runner.worker.remedies.plugin_block import block_plugins
 from macml.runner.worker.tuning.quick_import import import_keras
 
 
 def main() -> None:
-    load_plugin, orders, events, stderr, pulse, tracebacks = map(int, sys.argv[1:])
+    early, orders, events, stderr, pulse, tracebacks = map(int, sys.argv[1:])
     for descriptor in (orders, events, stderr, pulse, tracebacks):
         os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -34,29 +35,28 @@ def main() -> None:
         _split_stderr(os.fdopen(stderr, "w", buffering=1, encoding="utf-8", errors="backslashreplace"))
         return link.assignment()
 
-    if not attempt(link, bool(load_plugin), take_assignment):
+    if not attempt(link, Early(early), take_assignment):
         sys.stderr.flush()
         os._exit(0)  # The supervisor knows all; TensorFlow's teardown would only delay the next attempt.
 
 
-def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignment]) -> bool:
+def attempt(link: Link, early: Early, take_assignment: Callable[[], Assignment]) -> bool:
     """Run one attempt and report its end. Returns whether the user's code ended it, well or badly."""
     guard = None
     try:
-        if not load_plugin:
+        if Early.LOAD_PLUGIN not in early:
             block_plugins()
-        import_keras()
-        from macml.runner.worker.guard import Guard
-        from macml.runner.worker.remedies.precautions import take_precautions
-
-        importlib.import_module(
-            "macml.runner.worker.loop.fit"
-        )  # A standby has time to spare, and a restart has none.
+        if Early.IMPORT_KERAS in early:
+            import_keras()
+            # A standby has time to spare, and a restart has none.
+            for name in ("loop.fit", "guarding.checks"):
+                importlib.import_module(f"macml.runner.worker.{name}")
         assignment = take_assignment()
         guard = Guard(link, assignment)
         send_notices_to(link.send)
-        guard.apply_plan()
-        take_precautions(guard)
+        if Early.IMPORT_KERAS in early:
+            guard.configure_tensorflow()
+            guard.configure_keras()
         link.pulse.beat(Activity.USER_CODE)
         os.chdir(assignment.job.directory)
         sys.path.insert(0, assignment.job.directory)
@@ -75,9 +75,8 @@ def attempt(link: Link, load_plugin: bool, take_assignment: Callable[[], Assignm
 
 def _split_stderr(users: TextIO) -> None:
     """From here on `sys.stderr` reaches the terminal, while the libraries' own logs stay in the attempt's."""
-    import absl.logging
-
-    absl.logging.get_absl_logger().propagate = False
-    absl.logging.get_absl_logger().addHandler(logging.StreamHandler(sys.stderr))
-    importlib.import_module("tensorflow").get_logger().propagate = False
+    if "tensorflow" in sys.modules:  # A script's are its own, as under `python`.
+        absl = importlib.import_module("absl.logging").get_absl_logger()
+        absl.propagate = sys.modules["tensorflow"].get_logger().propagate = False
+        absl.addHandler(logging.StreamHandler(sys.stderr))
     sys.stderr = users

@@ -13,7 +13,7 @@ import macml.runner
 
 OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (macml.runner, macml.callbacks))
 _OUR_TOOLS = re.compile(
-    rf"{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages|importlib|inspect)|.*/(numpy|pandas|pyarrow)/"
+    rf"{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages|importlib|inspect|runpy)|.*/(numpy|pandas|pyarrow)/"
 )
 _PATCH = re.compile(r"/worker/(remedies|tuning)/(\w+)\.py$")
 
@@ -63,4 +63,6 @@ def _may_be_theirs(error: BaseException, steps: list[TracebackType]) -> bool:
         return code.co_filename.startswith(OURS) and isinstance(error, (ValueError, TypeError))
     # Keras cuts its own frames out, so what it raises seems to come from whoever called it.
     is_cut = any(step.tb_frame.f_code.co_name == "error_handler" for step in steps)
-    return is_cut and "CALL" in doing
+    # Nor is it our error if a script gives wrong arguments to what we have wrapped.
+    is_passed_on = doing == "CALL_FUNCTION_EX" and isinstance(error, TypeError)
+    return is_passed_on or (is_cut and "CALL" in doing)

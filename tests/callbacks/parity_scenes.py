@@ -160,8 +160,10 @@ def scene_random_ops_that_repeat_are_caught():
 def scene_what_cannot_be_compared_is_not_a_fault():
     with device.switched(oom=True):
         assert "OOM" in checker(mlp(), X).check(0, training=False).not_checked
-    noisy = layers.Lambda(lambda x: x + tf.random.uniform(tf.shape(x)), output_shape=(8,))
-    assert "random" in checker(keras.Sequential([keras.Input((8,)), noisy]), X).check(0, False).not_checked
+    in_python = layers.Lambda(lambda x: tf.numpy_function(np.sin, [x], x.dtype), output_shape=(8,))
+    assert (
+        "Python" in checker(keras.Sequential([keras.Input((8,)), in_python]), X).check(0, False).not_checked
+    )
     assert "not finite" in checker(mlp(), X * np.nan).check(0, training=False).not_checked
     assert "no batch" in checker(mlp(), []).check(0).not_checked
 

@@ -92,7 +92,6 @@ def test_a_remedy_that_did_not_help_is_taken_back_and_one_that_did_is_kept():
     wrong = Fault(Kind.WRONG_RESULT, layers=("dense",))
     last = climb([Fault(Kind.XLA_UNSUPPORTED), wrong, wrong])[-1]
     assert (last.plan.remedies, last.taken_back) == (("xla_off", "pin_to_cpu:dense"), ("fusion_off",))
-    assert last.roll_back
 
 
 def test_crashes_far_apart_never_exile_a_run():

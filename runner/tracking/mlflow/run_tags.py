@@ -38,12 +38,16 @@ def changing_tags(story: Story, folder: Path, hide: Callable[[str], str]) -> dic
     kinds = dict.fromkeys(attempt.fault.kind.value for attempt in story.attempts if attempt.fault)
     answers = (remedy for attempt in story.attempts if attempt.answer for remedy in attempt.answer.remedies)
     remedies = dict.fromkeys(map(name_of, (*answers, *story.attempts[-1].remedies)))
+    summary = story.summary("")
     return tags | {
         "device": story.attempts[-1].device,
         "faults": ",".join(kinds) or "none",
         "remedies": ",".join(remedies) or "none",
+        "verified": str(summary.verified).lower(),
+        "not_checked": hide("; ".join(summary.not_checked)) or "none",
+        "longest_stretch": str(summary.longest_stretch),
         "attempts": str(len(story.attempts)),
-        "seconds_lost": str(story.summary("").seconds_lost),
+        "seconds_lost": str(summary.seconds_lost),
         "mlflow.note.content": "\n\n".join(as_markdown(hide(paragraph)) for paragraph in _description(story)),
     }
 
@@ -57,7 +61,8 @@ def _description(story: Story) -> list[str]:
         return ["Running.", *told]
     ending = story.ended.cause or sentences.metrics_line(story.metrics)
     compared = baseline_scores.sentences(story.baselines)
-    return [sentences.outcome_sentence(story), *told, *filter(None, [ending]), *compared]
+    verified = story.status == "finished" and f"Verified? {sentences.verified_sentence(story)}"
+    return [sentences.outcome_sentence(story), *told, *filter(None, [ending, verified or None]), *compared]
 
 
 def as_markdown(text: str) -> str:

@@ -35,6 +35,7 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
         story=story,
         began=time.strftime("%Y-%m-%d %H:%M", time.localtime(story.started.time)) if story.started else "",
         outcome=sentences.outcome_sentence(story),
+        verified=hide(sentences.verified_sentence(story)) if story.status == "finished" else "",
         cause=hide(story.ended.cause) if story.ended else "",
         traceback=hide(story.ended.traceback) if story.ended else "",
         figure=run_figure(story.attempts, series) if any(a.last_step for a in story.attempts) else None,

@@ -34,10 +34,11 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     rows = {
         "Metrics": sentences.metrics_line(story.metrics) if finished else None,
         "Baselines": finished and story.baselines and baseline_scores.scores_line(story.baselines),
+        "Verified": sentences.verified_sentence(story) if finished else None,
         "Folder": short_path(folder),
         "Report": short_path(folder / file_names.REPORT) if (folder / file_names.REPORT).exists() else None,
         "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
-        "Resume": resume if not finished and (story.saved or story.status == "interrupted") else None,
+        "Resume": resume if not finished and (story.trust.saved or story.status == "interrupted") else None,
     }
     print_rows(console, rows | mlflow_rows(story.tracked, mlflow_problem, folder))
     if finished and story.baselines and (lost := baseline_scores.loss_sentence(story.baselines)):

@@ -56,6 +56,8 @@ class Terminal:
                 self._pass_on(event)
             case e.Notice():
                 say(self._console, event.text, "cyan", prose=True)
+            case e.LeftUnchecked():
+                say(self._console, f"Not checked against the CPU: {event.reason}.", "yellow", prose=True)
             case e.PlanChanged():
                 say(self._console, sentences.fault_sentence(event.fault), "yellow", prose=True)
                 say(self._console, sentences.remedy_sentence(event), "bold")

@@ -14,8 +14,8 @@ from macml.callbacks import keras_compat
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
+from macml.runner.worker.calls.calls import Calls
 from macml.runner.worker.guard import Guard
-from macml.runner.worker.scripts.calls import Calls
 from macml.runner.worker.state.export import export
 
 
@@ -33,8 +33,11 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
         if callable(options.get(name)):
             options[name] = options[name]()
     history = model.fit(**options)
+    calls.finish()
     export(guard, model, {})
-    result = {"weights": model.get_weights(), "inputs": calls.inputs, "history": history.history}
+    first = calls.first_batch
+    inputs = tf.nest.map_structure(np.asarray, first[0] if isinstance(first, tuple) else first)
+    result = {"weights": model.get_weights(), "inputs": inputs, "history": history.history}
     result |= {"epoch": history.epoch, "params": history.params}
     with replacing(guard.folder / file_names.RESULT) as scratch:
         scratch.write_bytes(pickle.dumps(result))

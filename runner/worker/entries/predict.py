@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import json
-import time
 from pathlib import Path
 from typing import Any
 
-from macml.callbacks.comparing.comparison import CONFIRMING_BATCHES
-from macml.callbacks.events import CheckpointSaved, FitEnded
+from macml.callbacks.events import FitEnded
 from macml.runner.data.predicting.prediction_input import open_input
 from macml.runner.records import file_names
 from macml.runner.worker.assembly.trained_model import load_trained
 from macml.runner.worker.guard import Guard
-from macml.runner.worker.link import Stop
 from macml.runner.worker.loop.predict import GuardedPredict
 from macml.runner.worker.state import checkpoint
 from macml.runner.worker.state.prediction_file import PredictionFile
@@ -33,29 +29,17 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     output = PredictionFile(guard.folder, Path(arguments["output"]), description, state, source)
     total = None if source.rows is None else -(-source.rows // size)
     model = load_trained(trained, arguments["config"])
-    predict = GuardedPredict(guard, model, step=state.get("step", 0), total=total, batch_size=size)
-    every, after_fault = guard.settings.checkpoint.every_seconds, guard.assignment.after_fault
-    interval = checkpoint.Interval(every, after_fault, 0, time.monotonic())
 
-    def save() -> None:
-        began = time.monotonic()
-        predict.flush()
-        record = {**output.sync(), "step": predict.step, "fingerprint": source.fingerprint}
-        checkpoint.save(checkpoint.Checkpoint(record, {}), guard.folder, 0, predict.step)
-        interval.saved(time.monotonic(), time.monotonic() - began)
-        guard.report(CheckpointSaved(predict.step, time.monotonic() - began, predict.trusted))
+    def save() -> bool:
+        record = {**output.sync(), "step": steps.step, "fingerprint": source.fingerprint}
+        checkpoint.save(checkpoint.Checkpoint(record, {}), guard.folder, 0, steps.step)
+        return True
 
-    batches = source.batches(output.rows)
-    ahead = list(itertools.islice(batches, CONFIRMING_BATCHES))
-    predict.look_ahead([x for _, x in ahead])
-    for ids, x in itertools.chain(ahead, batches):
+    predict = GuardedPredict(guard, model, step=state.get("step", 0), total=total, batch_size=size, save=save)
+    steps = predict.steps
+    for ids, x in source.batches(output.rows):
         output.add(ids, predict(x))
-        if guard.link.told_to_stop:
-            save()
-            raise Stop
-        if time.monotonic() >= interval.due_at or (predict.checks and predict.trusted):
-            save()
-    predict.check()
-    save()
+        steps.between()
+    steps.finish()
     output.publish()
-    guard.report(FitEnded(predict.step, {"rows": output.rows, **output.scores()}))
+    guard.report(FitEnded(steps.step, {"rows": output.rows, **output.scores()}))

@@ -1,50 +1,59 @@
-"""The script job: run an unchanged file as `python` would, with its Keras calls guarded."""
+"""The script job: run an unchanged program as `python` would, with its steps guarded."""
 
 from __future__ import annotations
 
+import importlib
 import sys
 import threading
-import types
-from pathlib import Path
 from typing import Any
 
-import keras
-
-from macml.callbacks import keras_compat
-from macml.callbacks.events import Notice
+from macml.callbacks.events import LeftUnchecked, Notice
+from macml.runner import machine
+from macml.runner.policy.plan import Plan
 from macml.runner.worker.guard import Guard
-from macml.runner.worker.scripts import stdin
-from macml.runner.worker.scripts.calls import Calls
-from macml.runner.worker.state.export import export
+from macml.runner.worker.link import Stop
+from macml.runner.worker.scripts import children, programs, stdin
+from macml.runner.worker.scripts.ctrl_c import CtrlC
+from macml.runner.worker.scripts.libraries import Libraries
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
-    path, calls = Path(arguments["script"]), Calls(guard)
-    calls.install()
-    # A script that sets no seed still has to split its data the same way after a restart.
-    keras_compat.start_afresh(arguments["seed"])
+    ctrl_c = CtrlC(guard.link, lambda: libraries.calls is not None and libraries.calls.can_save)
+    libraries: Libraries = Libraries(guard, arguments["seed"], ctrl_c.raise_if_held_back)
+    if not guard.settings.debug:
+        ctrl_c.listen()
+        children.keep_off_the_gpu()
+    libraries.watch()
     stdin.record_and_replay(guard.folder)
-    sys.argv, sys.path[0] = [arguments["as_typed"], *arguments["argv"]], str(path.resolve().parent)
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    main.__file__ = str(path)
     try:
-        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(main))
+        programs.run(arguments)
+    except KeyboardInterrupt:
+        raise Stop from None
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise
     if not guard.settings.debug:
         threading._shutdown()  # type: ignore[attr-defined]  # The script's own threads are part of its work.
-    if not calls.seen:
+    if libraries.calls is not None:
+        libraries.calls.finish()
+        _export(guard, libraries.calls.trained)
+    elif "tensorflow" not in sys.modules or not machine.plugins():
+        guard.plan = Plan("cpu", guard.plan.remedies)
+        guard.report_plan()
+    if not (libraries.has_other_backend or (libraries.calls and libraries.calls.has_stepped)):
         guard.report(
-            Notice("The script never called Keras's fit, evaluate or predict, so nothing was checked.")
+            LeftUnchecked(
+                "the script's own process made no step with Keras or tf.function, so nothing was checked (the "
+                "processes that it starts run TensorFlow on the CPU)"
+            )
         )
-    _export(guard, calls.trained)
     stdin.forget(guard.folder)
 
 
-def _export(guard: Guard, model: keras.Model | None) -> None:
+def _export(guard: Guard, model: Any) -> None:
     try:
         if model is not None:
-            export(guard, model, {})
+            # By name, since it needs Keras, which is the script's to import.
+            importlib.import_module("macml.runner.worker.state.export").export(guard, model, {})
     except Exception as error:  # The script has finished, and our copy of its model is an extra.
         guard.report(Notice(f"model.keras is not written: {str(error).strip()[:200]}"))

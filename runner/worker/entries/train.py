@@ -44,10 +44,12 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     end = guarded_fit(guard, model, call, also=[scored])
     metrics = final_scores(guard, model, end.logs, scored, {"": parts.train, "val_": parts.validation})
     metrics |= scores_on(guard, model, {"test_": parts.test})
+    matrix = _confusion(guard, parts)
+    guard.checks.verify()
     guard.report(FitEnded(end.step, metrics))
     report_baselines(guard, parts, metrics, end.step)
     write_json(guard.folder / file_names.INPUTS, {"format": 1, **parts.description})
-    export(guard, model, {"confusion": _confusion(guard, parts)})
+    export(guard, model, {"confusion": matrix})
 
 
 def _confusion(guard: Guard, parts: Assembly) -> dict[str, Any] | None:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from macml.runner.policy.plan import Plan
-from macml.runner.worker.remedies import fused_updates, pinning
 
 
 def _passes_off(*names: str) -> None:
@@ -22,19 +21,33 @@ def _disarm_xla() -> None:
     function_class._jit_compile = property(lambda self: None, lambda self, value: None)
 
 
-# micro_batch needs the model, so `Guard.adopt` applies it.
-_EFFECTS: dict[str, Callable[[Plan], None]] = {
-    "xla_off": lambda plan: _disarm_xla(),
-    "fusion_off": lambda plan: _passes_off("use_plugin_optimizers", "remapping", "layout_optimizer"),
-    "arithmetic_off": lambda plan: _passes_off("arithmetic_optimization"),
-    "folding_off": lambda plan: _passes_off("constant_folding"),
-    "cudnn_off": lambda plan: pinning.without_cudnn(),
-    "legacy_optimizer": lambda plan: fused_updates.install(),
-    "pin_to_cpu": lambda plan: pinning.pin(plan.pinned_layers),
+_ON_TENSORFLOW: dict[str, Callable[[], None]] = {
+    "xla_off": _disarm_xla,
+    "fusion_off": lambda: _passes_off("use_plugin_optimizers", "remapping", "layout_optimizer"),
+    "arithmetic_off": lambda: _passes_off("arithmetic_optimization"),
+    "folding_off": lambda: _passes_off("constant_folding"),
 }
 
 
+def on_tensorflow(plan: Plan) -> None:
+    for name in filter(plan.has, _ON_TENSORFLOW):
+        _ON_TENSORFLOW[name]()
+
+
+def on_keras(plan: Plan, by_kind: bool = False) -> None:
+    """micro_batch needs the model, so `Guard.adopt` applies it."""
+    # Only now, since a script chooses its Keras after it has imported TensorFlow.
+    from macml.runner.worker.remedies import fused_updates, pinning
+
+    effects: dict[str, Callable[[], None]] = {
+        "cudnn_off": pinning.without_cudnn,
+        "legacy_optimizer": fused_updates.install,
+        "pin_to_cpu": lambda: pinning.pin(plan.pinned_layers, by_kind),
+    }
+    for name in filter(plan.has, effects):
+        effects[name]()
+
+
 def apply(plan: Plan) -> None:
-    for name, effect in _EFFECTS.items():
-        if plan.has(name):
-            effect(plan)
+    on_tensorflow(plan)
+    on_keras(plan)

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from macml.callbacks.keras_compat import is_legacy, moment, replace_update_step, stock_update, tf_variable
 
+SCRATCH = "macml_scratch"
 _STOCK_ADADELTA = keras.optimizers.Adadelta.update_step
 _scratch: weakref.WeakKeyDictionary[Any, dict[Any, tf.Variable]] = weakref.WeakKeyDictionary()
 
@@ -101,7 +102,7 @@ def _scratch_for(u: _Update) -> tf.Variable:
     if u.variable.ref() not in buffers:
         with tf.init_scope(), tf.device(u.variable.device):
             buffers[u.variable.ref()] = tf.Variable(
-                tf.zeros(u.variable.shape, u.variable.dtype), trainable=False
+                tf.zeros(u.variable.shape, u.variable.dtype), trainable=False, name=SCRATCH
             )
     return buffers[u.variable.ref()]
 

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import all_layers, has_own
-from macml.callbacks.patching import patched
+from macml.callbacks.patching import patched, shadow
 
 Step = Callable[[Any], Any]
 
@@ -33,13 +33,17 @@ def _losses(model: keras.Model) -> list[Any]:
     return [loss for loss in tf.nest.flatten(model.loss) if isinstance(getattr(loss, "reduction", None), str)]
 
 
-def install(model: keras.Model, parts: int) -> None:
-    if "test_step" not in vars(model):
-        train_step, test_step = model.train_step, model.test_step
-        vars(model)["train_step"] = lambda data: _train(model, train_step, data, parts)
-        vars(model)["test_step"] = lambda data: _over_parts(
-            lambda part, share: ([], test_step(part)), data, parts
-        )[1]
+def install(model: keras.Model, parts: int, name: str = "train") -> None:
+    """Split the "train" or the "test" step. Splitting the second never changes the maths."""
+    if f"{name}_step" in vars(model):
+        return
+    step = getattr(model, f"{name}_step")
+    if name == "train":
+        shadow(model, train_step=lambda data: _train(model, step, data, parts))
+    else:
+        shadow(
+            model, test_step=lambda data: _over_parts(lambda part, share: ([], step(part)), data, parts)[1]
+        )
 
 
 def _train(model: keras.Model, train_step: Step, data: Any, parts: int) -> Any:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from macml.callbacks.blame import kind_of
 from macml.callbacks.keras_compat import avoid_cudnn
+from macml.callbacks.patching import wrap
 
 _CPU = "/device:CPU:0"
 _SCOPE = "pinned_to_cpu"
@@ -25,10 +26,16 @@ def without_cudnn() -> None:
     _around_every_layer(scope)
 
 
-def pin(names: frozenset[str]) -> None:
+def pin(names: frozenset[str], by_kind: bool = False) -> None:
+    """`by_kind` takes in the later layers that run the same kernels, since a grid's next model has other names."""
+    kinds: list[Any] = []
+
     @contextlib.contextmanager
     def scope(layer: keras.layers.Layer) -> Iterator[None]:
-        if getattr(layer, "name", None) not in names:
+        is_named = getattr(layer, "name", None) in names
+        if is_named and by_kind and kind_of(layer) not in kinds:
+            kinds.append(kind_of(layer))
+        if not (is_named or (kinds and kind_of(layer) in kinds)):
             yield
             return
         for part in layer._flatten_layers():
@@ -43,29 +50,21 @@ def pin(names: frozenset[str]) -> None:
 def _around_every_layer(
     scope: Callable[[keras.layers.Layer], contextlib.AbstractContextManager[None]],
 ) -> None:
-    def within_it(method: Callable[..., Any]) -> Callable[..., Any]:
-        @tf.autograph.experimental.do_not_convert
-        @functools.wraps(method)
-        def wrapper(layer: keras.layers.Layer, *args: Any, **kwargs: Any) -> Any:
-            with scope(layer):
-                return method(layer, *args, **kwargs)
-
-        return wrapper
+    def within_it(stock: Callable[..., Any], layer: keras.layers.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        with scope(layer):
+            return stock(layer, *args, **kwargs)
 
     for name in ("__call__", "add_weight", "build_from_config"):
-        setattr(keras.layers.Layer, name, within_it(getattr(keras.layers.Layer, name)))
+        wrap(keras.layers.Layer, name, within_it)
 
 
 def _pin_gradients() -> None:
     """A tape gives a gradient op the name scope of its forward op, but not the device."""
-    gradient = tf.GradientTape.gradient
 
-    @tf.autograph.experimental.do_not_convert
-    @functools.wraps(gradient)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def gradient(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not tf.inside_function():
-            return gradient(*args, **kwargs)
+            return stock(*args, **kwargs)
         with tf.compat.v1.get_default_graph().device(lambda op: _CPU if _SCOPE in op.name else op.device):
-            return gradient(*args, **kwargs)
+            return stock(*args, **kwargs)
 
-    tf.GradientTape.gradient = wrapper
+    wrap(tf.GradientTape, "gradient", gradient)

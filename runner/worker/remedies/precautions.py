@@ -6,7 +6,7 @@ Only the worker sees the layers, so the supervisor cannot put these in the first
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
@@ -14,8 +14,10 @@ import tensorflow as tf
 from macml.callbacks.keras_compat import KERAS_3, avoid_cudnn
 from macml.runner import machine
 from macml.runner.policy.plan import Plan
-from macml.runner.worker.guard import Guard
 from macml.runner.worker.remedies import effects
+
+if TYPE_CHECKING:
+    from macml.runner.worker.guard import Guard
 
 _REASONS = {
     "cudnn_off": "tensorflow-metal's LSTM and GRU kernels ignore masks",
@@ -28,7 +30,7 @@ def take_precautions(guard: Guard) -> None:
         if guard.on_gpu and not guard.plan.has(remedy):
             guard.say_once(f"Going on with {remedy}: {_REASONS[remedy]}.")
             guard.plan = guard.plan.adding(remedy)
-            guard._report_plan()
+            guard.report_plan()
 
     fallback = guard.settings.fallback
     if (
@@ -48,7 +50,7 @@ def install(taken: Callable[[str], None]) -> None:
         taken("cudnn_off")
 
     def attention(layer: keras.layers.Layer) -> None:
-        effects.apply(Plan(remedies=("folding_off",)))
+        effects.on_tensorflow(Plan(remedies=("folding_off",)))
         taken("folding_off")
 
     _when_masked(keras.layers.LSTM, recurrent)

@@ -10,9 +10,9 @@ import numpy as np
 
 from macml.runner.data.batching.batches import Batches
 from macml.runner.data.predicting.prediction_output import as_array
-from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard import Guard
-from macml.runner.worker.loop.predict import compiled_predict, in_parts
+from macml.runner.worker.guarding.steps import Passes
+from macml.runner.worker.loop.predict import Predictions
 
 _MOST_CLASSES_IN_A_MATRIX = 20
 _MOST_MISTAKES = 15
@@ -25,17 +25,14 @@ def confusion(
     classes = description.get("classes")
     if description.get("task") != "classification" or not classes or batches.steps is None:
         return None
-    predict = compiled_predict(model)
+    predict = Predictions(Passes(guard), model)
     pairs: Counter[tuple[int, int]] = Counter()
-    for batch in batches.dataset(0).as_numpy_iterator():
-        for x, y in in_parts(batch[:2], guard.plan.micro_batches):
-            guard.link.pulse.beat(Activity.FIRST_STEP)
-            probabilities = as_array(predict(x), description)
-            truth = y.argmax(axis=1) if y.shape == probabilities.shape else y.ravel().astype(int)
-            if probabilities.ndim != 2 or len(truth) != len(probabilities):
-                return None
-            pairs.update(zip(truth.tolist(), probabilities.argmax(axis=1).tolist(), strict=True))
-    guard.link.pulse.beat(Activity.USER_CODE)
+    for x, y, *_ in batches.dataset(0).as_numpy_iterator():
+        probabilities = as_array(predict(x), description)
+        truth = y.argmax(axis=1) if y.shape == probabilities.shape else y.ravel().astype(int)
+        if probabilities.ndim != 2 or len(truth) != len(probabilities):
+            return None
+        pairs.update(zip(truth.tolist(), probabilities.argmax(axis=1).tolist(), strict=True))
     truths = np.bincount([truth for truth, _ in pairs], list(pairs.values()))
     wrong = [
         (classes[truth], classes[guess], n) for (truth, guess), n in pairs.most_common() if truth != guess

@@ -10,8 +10,9 @@ import keras
 
 from macml.runner.data.batching.batches import Batches
 from macml.runner.worker.guard import Guard
+from macml.runner.worker.guarding.step_reports import scalars
+from macml.runner.worker.guarding.steps import Passes
 from macml.runner.worker.loop.evaluation import Evaluation
-from macml.runner.worker.loop.step_reports import scalars
 
 
 class ScoredWeights(keras.callbacks.Callback):
@@ -41,7 +42,7 @@ def scores_on(guard: Guard, model: keras.Model, splits: Mapping[str, Batches | N
         prefix + name: value
         for prefix, batches in splits.items()
         if batches is not None
-        for name, value in scalars(Evaluation(guard, model, batches).run()).items()
+        for name, value in scalars(Evaluation(Passes(guard), model, batches).run()).items()
     }
 
 

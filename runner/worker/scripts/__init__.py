@@ -1,1 +1,1 @@
-"""Guards the Keras calls of code that was not written for us: a script, or a function from a notebook."""
+"""Runs a script, a module or a notebook as `python` would, in a process that stays its own."""

@@ -20,9 +20,9 @@ _SET_BY_KERAS = ("params", "validation_data", "keys")
 class CallbackState:
     """Made after `on_train_begin`. It keeps only what has changed since, so settings come from the config."""
 
-    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], everything: bool = False) -> None:
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         self._callbacks = callbacks
-        self._at_first = [{} if everything else dict(vars(callback)) for callback in callbacks]
+        self._at_first = [dict(vars(callback)) for callback in callbacks]
 
     def capture(self, arrays: dict[str, np.ndarray]) -> list[dict[str, Any]]:
         """JSON values, whose arrays are put into `arrays` and named."""

@@ -16,6 +16,8 @@ from macml.runner.records import checkpoint_files
 from macml.runner.records.files import replacing
 
 FORMAT = 1
+LATEST_FORMAT = 2
+"""That of a script's checkpoints, which need the record of their steps beside them."""
 
 
 @dataclass(frozen=True)
@@ -25,37 +27,37 @@ class Checkpoint:
 
 
 def save(checkpoint: Checkpoint, folder: Path, fit: int, step: int) -> None:
-    path = checkpoint_files.path_of(folder, fit, step)
+    write(checkpoint, checkpoint_files.path_of(folder, fit, step))
+
+
+def write(checkpoint: Checkpoint, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     record = np.frombuffer(json.dumps({"format": FORMAT, **checkpoint.record}).encode(), np.uint8)
     with replacing(path) as scratch:
         np.savez(scratch, record=record, **checkpoint.arrays)
 
 
+def read(path: Path, prefix: str = "") -> Checkpoint | None:
+    """With the arrays whose names start so, less that start. None if the file is damaged."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            names = [name for name in stored if name.startswith(prefix) and name != "record"]
+            arrays = {name.removeprefix(prefix): stored[name] for name in names}
+            return Checkpoint(json.loads(stored["record"].tobytes()), arrays)
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, NotImplementedError, RuntimeError):
+        return None
+
+
 def load_latest(folder: Path, fit: int, report: Report) -> Checkpoint | None:
     for (its_fit, step), path in reversed(checkpoint_files.on_disk(folder).items()):
         if its_fit != fit:
             continue
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-                arrays = dict(stored)
-            record = json.loads(arrays.pop("record").tobytes())
-        except (
-            zipfile.BadZipFile,
-            OSError,
-            EOFError,
-            ValueError,
-            KeyError,
-            NotImplementedError,
-            RuntimeError,
-        ):
+        if (stored := read(path)) is None:
             report(Notice(f"The checkpoint at step {step:,} is damaged, so the run goes on from before it."))
             continue
-        if record["format"] > FORMAT:
-            raise BadInput(
-                f"{path} has format {record['format']}, from a later macml-train. Upgrade to resume."
-            )
-        return Checkpoint(record, arrays)
+        if (version := stored.record["format"]) > LATEST_FORMAT:
+            raise BadInput(f"{path} has format {version}, from a later macml-train. Upgrade to resume.")
+        return stored
     return None
 
 

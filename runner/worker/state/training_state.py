@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -11,12 +12,17 @@ import tensorflow as tf
 from macml.callbacks import keras_compat
 from macml.runner.errors import BadInput
 
+Arrays = dict[str, np.ndarray]
+_OTHER_MODEL = (
+    "The model or its optimizer no longer matches the checkpoint. Undo the change, or start a new run."
+)
+
 
 class Mismatch(BadInput):
     """A checkpoint of another model, or of other data."""
 
 
-def _variables(model: keras.Model) -> dict[str, Any]:
+def variables_of(model: keras.Model) -> dict[str, Any]:
     # A model with its own train_step may hold several optimizers.
     optimizers = {id(value): value for value in vars(model).values() if hasattr(value, "apply_gradients")}
     groups = {
@@ -29,9 +35,23 @@ def _variables(model: keras.Model) -> dict[str, Any]:
     return {f"{group}/{index}": v for group, variables in groups.items() for index, v in enumerate(variables)}
 
 
-def capture(model: keras.Model) -> dict[str, np.ndarray]:
-    arrays = {name: np.asarray(variable.numpy()) for name, variable in _variables(model).items()}
+def capture(model: keras.Model) -> Arrays:
+    return read(variables_of(model))
+
+
+def read(variables: Mapping[str, Any]) -> Arrays:
+    arrays = {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
     return {name: array.astype(bytes) if array.dtype == object else array for name, array in arrays.items()}
+
+
+def write(variables: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    """Raises Mismatch, before it changes anything, unless each of `variables` has an array of its shape."""
+    if any(name not in arrays or arrays[name].shape != tuple(v.shape) for name, v in variables.items()):
+        raise Mismatch(_OTHER_MODEL)
+    for name, variable in variables.items():
+        target, array = keras_compat.tf_variable(variable), arrays[name]
+        # NumPy stores bfloat16 as raw bytes.
+        target.assign(array.view(target.dtype.as_numpy_dtype) if array.dtype.kind == "V" else array)
 
 
 def create_variables(model: keras.Model, element_spec: Any) -> None:
@@ -43,17 +63,11 @@ def create_variables(model: keras.Model, element_spec: Any) -> None:
         keras_compat.build_optimizer(model.optimizer, model.trainable_variables)
 
 
-def restore(model: keras.Model, arrays: dict[str, np.ndarray]) -> None:
-    variables = _variables(model)
-    stored = {name: array.shape for name, array in arrays.items() if not name.startswith("callbacks/")}
-    if stored != {name: tuple(variable.shape) for name, variable in variables.items()}:
-        raise Mismatch(
-            "The model or its optimizer no longer matches the checkpoint. Undo the change, or start a new run."
-        )
-    for name, variable in variables.items():
-        target, array = keras_compat.tf_variable(variable), arrays[name]
-        # NumPy stores bfloat16 as raw bytes.
-        target.assign(array.view(target.dtype.as_numpy_dtype) if array.dtype.kind == "V" else array)
+def restore(model: keras.Model, arrays: Arrays) -> None:
+    variables = variables_of(model)
+    if {name for name in arrays if not name.startswith("callbacks/")} != variables.keys():
+        raise Mismatch(_OTHER_MODEL)
+    write(variables, arrays)
 
 
 def weights_are_finite(model: keras.Model, captured: dict[str, np.ndarray] | None = None) -> bool:

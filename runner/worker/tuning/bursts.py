@@ -18,10 +18,17 @@ from macml.callbacks import keras_compat
 from macml.runner.data.batching.array_batches import ArrayBatches
 from macml.runner.data.batching.batches import Batches
 from macml.runner.records.job import Settings
-from macml.runner.worker.loop.relay import acts_on_batches
 
 _BURST_SECONDS = 0.05
+_BATCH_HOOKS = [f"on_{kind}batch_{edge}" for kind in ("", "train_", "test_") for edge in ("begin", "end")]
 _LOOP_METHODS = ("train_step", "test_step", "make_train_function", "make_test_function")
+
+
+def acts_on_batches(callback: keras.callbacks.Callback) -> bool:
+    return any(
+        hook in vars(callback) or getattr(type(callback), hook) is not getattr(keras.callbacks.Callback, hook)
+        for hook in _BATCH_HOOKS
+    )
 
 
 def suits(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> bool:

@@ -1,9 +1,8 @@
 import math
 
 import numpy as np
-import pytest
 
-from macml.callbacks.detectors.parity import Schedule, culprit, excesses, gaps, update_excess
+from macml.callbacks.detectors.parity import Schedule, excesses, gaps, least_change
 
 VALUES = np.random.default_rng(0).normal(size=4000).astype("float32")
 KERNEL, BIAS, OUTPUT = ("gradient", "kernel"), ("gradient", "bias"), ("output", "logits")
@@ -41,21 +40,23 @@ def test_nan_is_a_mismatch_only_where_the_cpu_has_a_number():
 
 
 def test_an_update_is_judged_by_the_change_unless_rounding_swallows_it():
-    assert update_excess("w", VALUES, VALUES + 1.1e-3, VALUES + 1e-3).ratio > 1
-    assert update_excess("w", VALUES, np.nextafter(VALUES, np.float32(9)), VALUES).ratio < 1
+    key = ("update", "w")
+
+    def ratio(gpu, cpu):
+        least = {key: least_change("update", VALUES)}
+        return excesses([gaps({key: gpu - VALUES}, {key: cpu - VALUES}, least)])[0].ratio
+
+    assert ratio(VALUES + 1.1e-3, VALUES + 1e-3) > 1
+    assert ratio(np.nextafter(VALUES, np.float32(9)), VALUES) < 1
 
 
-@pytest.mark.parametrize(
-    ("keys", "layer"),
-    [
-        ({("output", "relu"), ("output", "head"), ("gradient", "head/weights")}, "relu"),
-        ({("gradient", "conv"), ("gradient", "conv/weights")}, "relu"),
-        ({("gradient", "conv"), ("gradient", "relu"), ("gradient", "head/weights")}, "head"),
-        (set(), None),
-    ],
-)
-def test_the_culprit_is_the_first_wrong_output_or_the_last_to_spoil_a_gradient(keys, layer):
-    assert culprit(["conv", "relu", "head"], keys) == layer
+def test_after_a_crash_checks_come_closer_together_and_then_part_again():
+    def rest(since_a_crash):
+        schedule = Schedule()
+        schedule.checked(0.0, 0.5, since_a_crash)
+        return next(second for second in range(999) if schedule.due(second, None))
+
+    assert rest(1) < rest(120) < rest(None) == rest(36_000)
 
 
 def test_checks_take_under_one_percent_of_the_time():

@@ -1,0 +1,60 @@
+"""Marks, in a graph that is being traced, the gradients that an optimizer is given.
+
+A check can then compare the gradients themselves, and hand both devices' optimizers the same ones. Without that,
+Adam would blow up the rounding in a gradient that is truly zero, and hide a true error in any other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from macml.callbacks.keras_compat import KERAS_3, optimizer_updates, weight_name
+from macml.callbacks.patching import wrap
+
+_MARK = "gradient_of."
+_updating = threading.local()
+
+
+@contextlib.contextmanager
+def gradients_marked() -> Iterator[None]:
+    with contextlib.ExitStack() as patches:
+        for cls, name in optimizer_updates():
+            patches.callback(wrap(cls, name, _with_marks))
+        yield
+
+
+def marked_weight(node_name: str) -> str | None:
+    leaf = node_name.rpartition("/")[2]
+    return leaf.removeprefix(_MARK).replace(".", "/") if leaf.startswith(_MARK) else None
+
+
+def _with_marks(stock: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    # An optimizer that scales the loss passes the gradients on to another.
+    if not args or tf.executing_eagerly() or getattr(_updating, "now", False):
+        return stock(optimizer, *args, **kwargs)
+    given, rest = list(args[0]), args[1:]
+    if KERAS_3:
+        weights = (rest[0] if rest else kwargs.get("trainable_variables")) or ()
+        names = dict(enumerate(map(weight_name, weights))) if isinstance(weights, (list, tuple)) else {}
+        given = [_mark(gradient, names.get(index, f"weight_{index}")) for index, gradient in enumerate(given)]
+    else:
+        given = [(_mark(gradient, weight_name(weight)), weight) for gradient, weight in given]
+    _updating.now = True
+    try:
+        return stock(optimizer, given, *rest, **kwargs)
+    finally:
+        _updating.now = False
+
+
+def _mark(gradient: Any, weight: str) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(_mark(gradient.values, weight), gradient.indices, gradient.dense_shape)
+    if not isinstance(gradient, tf.Tensor):
+        return gradient
+    return tf.identity(gradient, name=_MARK + re.sub(r"[^A-Za-z0-9_-]", ".", weight))

@@ -1,0 +1,93 @@
+"""Which layer made each node of a step's graph. The step may run any number of models, and nobody says which."""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+from macml.callbacks.blame import blamable_layers
+from macml.callbacks.comparing.step_copy import Tap
+from macml.callbacks.comparing.step_graph import StepGraph
+from macml.callbacks.keras_compat import plain_variable, tf_variable
+
+_SUFFIX = re.compile(r"_\d+$")
+_FLOATS = {dtype.as_datatype_enum for dtype in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}
+
+
+def is_backward(node: str) -> bool:
+    return "gradient_tape/" in node or "gradients/" in node
+
+
+def models_in(function: Any) -> list[keras.Model]:
+    """The live models whose weights a traced function reads. This walks the heap, so it is for faults alone."""
+    read = {id(plain_variable(variable)) for variable in function.variables}
+    # Not isinstance, which would wake every lazy proxy on the heap.
+    models = [thing for thing in gc.get_objects() if issubclass(type(thing), keras.Model)]
+    return [
+        model
+        for model in models
+        if any(
+            id(plain_variable(tf_variable(w))) in read
+            for layer in blamable_layers(model)
+            for w in layer.weights
+        )
+    ]
+
+
+class LayerScopes:
+    def __init__(self, function: Any) -> None:
+        self._layers = {
+            layer.name: layer for model in models_in(function) for layer in blamable_layers(model)
+        }
+        # Some releases of Keras 3 open every scope twice, and then the scope `dense_1` is the layer `dense`.
+        scopes = {scope for node in StepGraph(function).nodes() for scope in node.name.split("/")[:-1]}
+        self._doubled = sum(f"{name}_1" in scopes for name in self._layers) > sum(
+            name in scopes for name in self._layers
+        )
+
+    def layer_of(self, node: str) -> str | None:
+        """The innermost, in the forward or the backward pass."""
+        for scope in reversed(node.split("/")[:-1]):
+            bare = _SUFFIX.sub("", scope)
+            for name in (bare, scope) if self._doubled else (scope, bare):
+                if name in self._layers:
+                    return name
+        return None
+
+    def between_layers(self, definition: Any) -> Iterator[tuple[str, Tap]]:
+        """The tensors of floats that a layer makes, and that something outside it reads."""
+        nodes = {node.name: node for node in definition.node_def}
+        owners = {name: (self.layer_of(name), is_backward(name)) for name in nodes}
+        reads = [(source, owners[node.name]) for node in nodes.values() for source in node.input]
+        reads += [(source, (None, False)) for source in definition.ret.values()]
+        seen = set()
+        for source, reader in reads:
+            name, _, output = source.partition(":")
+            if name not in nodes or owners[name][0] in (None, reader[0]) or source in seen:
+                continue
+            seen.add(source)
+            if (dtype := _type_of(nodes[name], output)) in _FLOATS:
+                yield source, Tap(name, dtype)
+
+    def after_activations(self, definition: Any) -> Iterator[tuple[str, Tap]]:
+        for source, tap in self.between_layers(definition):
+            layer = self._layers[self.layer_of(tap.node) or ""]
+            activation = getattr(layer, "activation", keras.activations.linear)
+            if not layer.weights or activation is not keras.activations.linear:
+                yield source, tap
+
+
+def _type_of(node: Any, output: str) -> int:
+    name, _, index = output.partition(":")
+    for argument in op_def_registry.get(node.op).output_arg:
+        if argument.name == name and argument.type_list_attr:
+            return node.attr[argument.type_list_attr].list.type[int(index)]
+        if argument.name == name:
+            return argument.type or node.attr[argument.type_attr].type
+    return 0

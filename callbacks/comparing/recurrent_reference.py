@@ -1,0 +1,98 @@
+"""The `CudnnRNN` ops of Keras's LSTM and GRU, which have no CPU kernel, spelt out in plain ops.
+
+The layout of `params` and the equations are those of cuDNN's documentation, for one layer in one direction.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+from macml.callbacks.comparing.step_graph import CannotCompare
+
+OPS = ("CudnnRNN", "CudnnRNNV3", "CudnnRNNBackprop", "CudnnRNNBackpropV3")
+_GATES = {"lstm": 4, "gru": 3}
+_SOURCES = ("input", "input_h", "input_c", "params")
+
+
+def definition_for(node: Any) -> Any:
+    """A function with the inputs and outputs of this node."""
+    settings = {name: node.attr[name] for name in node.attr}
+    cell = settings["rnn_mode"].s.decode() if "rnn_mode" in settings else "lstm"
+    if cell not in _GATES or ("direction" in settings and settings["direction"].s != b"unidirectional"):
+        raise CannotCompare(f"the CPU has no kernel for this kind of {node.op}")
+    time_major = settings["time_major"].b if "time_major" in settings else True
+    shared = _traced(node.op, cell, time_major, tf.as_dtype(settings["T"].type)).function_def
+    definition = type(shared)()
+    definition.CopyFrom(shared)
+    sources = [definition.ret[output.name] for output in definition.signature.output_arg]
+    definition.ClearField("ret")
+    outputs = zip(
+        definition.signature.output_arg, op_def_registry.get(node.op).output_arg, sources, strict=True
+    )
+    for output, wanted, source in outputs:
+        output.name, definition.ret[wanted.name] = wanted.name, source
+    return definition
+
+
+@functools.cache
+def _traced(op: str, cell: str, time_major: bool, dtype: tf.DType) -> Any:
+    signature = op_def_registry.get(op)
+    names = [argument.name for argument in signature.input_arg]
+
+    def recurrent_reference(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        given = dict(zip(names, tensors, strict=True))
+        sources = [given[name] for name in _SOURCES]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            results = _forward(cell, time_major, given.get("sequence_lengths"), sources)
+        if "Backprop" not in op:
+            return [*results, *(tf.zeros([0], one.type or dtype) for one in signature.output_arg[3:])]
+        names_back = ("output_backprop", "output_h_backprop", "output_c_backprop")[
+            : 3 if cell == "lstm" else 2
+        ]
+        back = [given[name] for name in names_back]
+        gradients = tape.gradient(results[: len(back)], sources, back)
+        return [tf.zeros_like(s) if g is None else g for s, g in zip(sources, gradients, strict=True)]
+
+    specs = [tf.TensorSpec(None, argument.type or dtype) for argument in signature.input_arg]
+    function = tf.function(recurrent_reference, autograph=False).get_concrete_function(*specs)
+    function.add_to_graph()
+    return function
+
+
+def _forward(cell: str, time_major: bool, lengths: Any, sources: list[tf.Tensor]) -> list[tf.Tensor]:
+    x, first_h, first_c, params = sources
+    x = tf.ensure_shape(x, [None] * 3)
+    x = x if time_major else tf.transpose(x, [1, 0, 2])
+    steps, rows, width = tf.unstack(tf.shape(x))
+    units, gates = tf.shape(first_h)[-1], _GATES[cell]
+    kernel, recurrent, bias = tf.split(params, tf.stack([width, units, 2]) * gates * units, num=3)
+    kernel, recurrent = tf.reshape(kernel, [-1, width]), tf.reshape(recurrent, [-1, units])
+    input_bias, recurrent_bias = tf.unstack(tf.reshape(bias, [2, -1]))
+    from_input = tf.matmul(x, kernel, transpose_b=True) + input_bias
+    lengths = tf.fill([rows], steps) if lengths is None else tf.reshape(lengths, [rows])
+
+    def step(state: Any, now: Any) -> Any:
+        (_, h, c), (index, given) = state, now
+        from_state = tf.matmul(h, recurrent, transpose_b=True) + recurrent_bias
+        if cell == "lstm":
+            i, f, g, o = tf.split(given + from_state, 4, 1)
+            new_c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
+            new_h = tf.sigmoid(o) * tf.tanh(new_c)
+        else:
+            (r, z, n), (state_r, state_z, state_n) = tf.split(given, 3, 1), tf.split(from_state, 3, 1)
+            keep = tf.sigmoid(z + state_z)
+            new_h, new_c = keep * h + (1 - keep) * tf.tanh(n + tf.sigmoid(r + state_r) * state_n), c
+        live = (index < lengths)[:, None]
+        return tf.where(live, new_h, tf.zeros_like(h)), tf.where(live, new_h, h), tf.where(live, new_c, c)
+
+    h = tf.reshape(first_h, [rows, units])
+    c = tf.reshape(first_c, [rows, units]) if cell == "lstm" else h
+    outputs, every_h, every_c = tf.scan(step, (tf.range(steps), from_input), (h, h, c))
+    last_c = tf.reshape(every_c[-1], tf.shape(first_h)) if cell == "lstm" else tf.zeros([0], x.dtype)
+    outputs = outputs if time_major else tf.transpose(outputs, [1, 0, 2])
+    return [outputs, tf.reshape(every_h[-1], tf.shape(first_h)), last_c]

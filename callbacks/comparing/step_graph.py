@@ -1,0 +1,111 @@
+"""A traced step as plain definitions, and what is known of it without running it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_def_registry
+
+from macml.callbacks.comparing.gradient_marks import marked_weight
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+SEEDED = {
+    "RandomUniform": "StatelessRandomUniform",
+    "RandomStandardNormal": "StatelessRandomNormal",
+    "TruncatedNormal": "StatelessTruncatedNormal",
+    "RandomUniformInt": "StatelessRandomUniformInt",
+    "Multinomial": "StatelessMultinomial",
+    "RandomShuffle": "Identity",
+}
+"""The ops whose random state lies inside their kernel, each with the op that stands for it in a copy."""
+WRITES = re.compile(r"Assign\w*VariableOp|Resource(Sparse)?Apply|ResourceScatter|ResourceStridedSliceAssign")
+OUTPUT_ONLY = re.compile(r"PrintV2|Write\w*Summary|FlushSummaryWriter")
+_RANDOM = re.compile(r"Random|TruncatedNormal|Multinomial|Shuffle|StatelessSampleDistorted")
+_ONLY_TOUCHES_VARIABLES = re.compile(
+    r"ReadVariableOp|VarIsInitializedOp|VariableShape|ResourceGather|RngReadAndSkip|RngSkip|Assert$|CheckNumerics"
+    r"|(While|If|Case|StatefulPartitionedCall)$|CudnnRNN|LookupTable(Find|Size|Export)|TensorArray|Stack"
+)
+_EPSILON = {tf.float16.as_datatype_enum: 2.0**-10, tf.bfloat16.as_datatype_enum: 2.0**-7}
+
+
+class CannotCompare(Exception):
+    """The message says why."""
+
+
+class StepGraph:
+    """It holds no reference to the function, so that it can be kept for as long as that lives."""
+
+    def __init__(self, function: Any) -> None:
+        self.definition = function.function_def
+        self.library: dict[str, Any] = {}
+        pending = [self.definition]
+        for definition in pending:
+            for name in (called.name for node in definition.node_def for called in functions_of(node)):
+                if name not in self.library:
+                    self.library[name] = context.get_function_def(name)
+                    pending.append(self.library[name])
+        self.ops = {node.op for node in self.nodes()}
+
+    def nodes(self) -> Iterator[Any]:
+        for definition in (self.definition, *self.library.values()):
+            yield from definition.node_def
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it must not be run twice, if so."""
+        for op in sorted(self.ops):
+            if "PyFunc" in op:
+                return "it calls Python from inside its graph"
+            if op.startswith(("Iterator", "MultiDeviceIterator")):
+                return "it reads its data inside its graph"
+            known = op in SEEDED or any(p.match(op) for p in (WRITES, OUTPUT_ONLY, _ONLY_TOUCHES_VARIABLES))
+            if not known and getattr(op_def_registry.get(op), "is_stateful", True):
+                return f"its graph has the op {op}, which must not be run twice"
+        return None
+
+    @property
+    def draws(self) -> bool:
+        return any(map(is_random, self.ops))
+
+    @property
+    def has_hidden_state(self) -> bool:
+        """Whether its next run depends on something that no variable holds."""
+        return any(
+            op in SEEDED or "PyFunc" in op or op in ("RandomGamma", "RandomPoissonV2") for op in self.ops
+        )
+
+    @property
+    def epsilon(self) -> float:
+        """The precision of the coarsest type that it computes in, or 0 for float32."""
+        return max(
+            (_EPSILON.get(node.attr["T"].type, 0.0) for node in self.nodes() if "T" in node.attr), default=0.0
+        )
+
+    @property
+    def has_reachable_marks(self) -> bool:
+        """Whether an optimizer gets marked gradients, and none of them inside a loop or a branch."""
+
+        def marks(definition: Any, plain: bool) -> Iterator[bool]:
+            for node in definition.node_def:
+                if marked_weight(node.name):
+                    yield plain
+                for called in functions_of(node):
+                    yield from marks(self.library[called.name], plain and node.op in CALLS)
+
+        return set(marks(self.definition, True)) == {True}
+
+
+def is_random(op: str) -> bool:
+    return bool(_RANDOM.search(op))
+
+
+def functions_of(node: Any) -> Iterator[Any]:
+    for value in node.attr.values():
+        if value.HasField("func"):
+            yield value.func
+        elif value.HasField("list"):
+            yield from value.list.func

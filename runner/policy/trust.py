@@ -1,0 +1,138 @@
+"""The one rule of trust: which steps are verified, and so where a run may go on from.
+
+A step is verified if it began from verified state, and either ran on the CPU or was followed by a passed check in
+the same process. A *doubt* is a reason why some step behind a state is not. It stays with that state for good.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from macml.callbacks import events as e
+from macml.runner.policy.faults import FAULTS
+
+Place = tuple[int, int]
+"""The index of a fit call, and a step in it."""
+
+NEVER_COMPARED = "some steps on the GPU were never compared with the CPU"
+
+
+@dataclass(frozen=True)
+class Saved:
+    place: Place
+    doubts: tuple[str, ...] = ()
+    is_final: bool = True
+    """No rollback can reach it."""
+
+
+@dataclass(frozen=True)
+class Trust:
+    saved: tuple[Saved, ...] = ()
+    """The checkpoints that a run may go on from, oldest first."""
+    awaiting: tuple[Place, ...] = ()
+    """Those that join them if this process passes a check."""
+    inherited: tuple[str, ...] = ()
+    """The doubts of the checkpoint that the present state came from."""
+    raised: tuple[str, ...] = ()
+    """The doubts that this process has added."""
+    failed_check: str | None = None
+    """Why the latest check could not be made. A later one that passes makes up for it."""
+    on_gpu: bool = False
+    by_choice: bool = False
+    refuted: bool = False
+    steps_awaiting: int = 0
+    longest_stretch: int = 0
+    """The most steps that the GPU has made between two checks."""
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        found = (*self.inherited, *self.raised, *filter(None, [self.failed_check]))
+        is_explained = self.raised or self.failed_check
+        return tuple(
+            dict.fromkeys(found if is_explained or not self.steps_awaiting else (*found, NEVER_COMPARED))
+        )
+
+    @property
+    def verified(self) -> bool:
+        return not self.doubts
+
+    @property
+    def start(self) -> Place:
+        """Where the next attempt would begin, however this one ends."""
+        usable = _usable(self)
+        return usable[-1].place if usable else (0, 0)
+
+    @property
+    def committed(self) -> Place | None:
+        return next((one.place for one in reversed(self.saved) if one.is_final), None)
+
+    @property
+    def places(self) -> set[Place]:
+        """Of every checkpoint that may yet be needed."""
+        return {*(one.place for one in self.saved), *self.awaiting}
+
+
+def after(trust: Trust, event: e.Event) -> Trust:
+    match event:
+        case e.AttemptStarted():
+            return replace(_in_a_new_process(trust), on_gpu=event.device == "gpu")
+        case e.PlanApplied():
+            return replace(trust, on_gpu=event.device == "gpu")
+        case e.FitStarted(resumable=True):
+            return _back_to(trust, (event.fit, event.first_step))
+        case e.PlanChanged():
+            return _back_to(trust, (event.fit, event.from_step))
+        case e.StepsEnded() if trust.on_gpu:
+            return replace(trust, steps_awaiting=trust.steps_awaiting + event.count)
+        case e.ParityChecked(not_checked=None):
+            longest = max(trust.longest_stretch, trust.steps_awaiting)
+            passed = replace(trust, steps_awaiting=0, failed_check=None, longest_stretch=longest, awaiting=())
+            return _saving(passed, *trust.awaiting)
+        case e.ParityChecked():
+            return replace(trust, failed_check=f"a check failed to run ({event.not_checked})")
+        case e.LeftUnchecked():
+            return replace(
+                trust, raised=(*trust.raised, event.reason), by_choice=trust.by_choice or event.by_choice
+            )
+        case e.FaultSeen(fault=fault) | e.AttemptEnded(fault=fault) if (
+            fault and FAULTS[fault.kind].refutes_the_gpu
+        ):
+            return replace(trust, refuted=True, raised=(*trust.raised, fault.evidence))
+        case e.CheckpointSaved() if event.trusted or trust.failed_check or not trust.on_gpu:
+            return _saving(replace(trust, awaiting=()), (event.fit, event.step))
+        case e.CheckpointSaved():
+            return replace(trust, awaiting=(*trust.awaiting[-1:], (event.fit, event.step)))
+    return trust
+
+
+def _usable(trust: Trust) -> tuple[Saved, ...]:
+    """Work that could not be checked stands, unless this GPU has since been caught in a wrong result."""
+    return tuple(one for one in trust.saved if one.is_final or not trust.refuted)
+
+
+def _in_a_new_process(trust: Trust) -> Trust:
+    saved = _usable(trust)
+    return Trust(saved, inherited=saved[-1].doubts if saved else (), longest_stretch=trust.longest_stretch)
+
+
+def _back_to(trust: Trust, place: Place) -> Trust:
+    saved = tuple(one for one in trust.saved if one.place <= place)
+    inherited = saved[-1].doubts if saved else ()
+    if place[1] and place not in (one.place for one in saved):  # As format 1 did, after a crash.
+        inherited += (NEVER_COMPARED,)
+    return replace(
+        trust, saved=saved, inherited=inherited, awaiting=tuple(at for at in trust.awaiting if at <= place)
+    )
+
+
+def _saving(trust: Trust, *places: Place) -> Trust:
+    doubts, saved = trust.doubts, trust.saved
+    # Checks that are off on purpose refute nothing, and neither does the CPU.
+    is_final = not doubts or trust.by_choice or not trust.on_gpu
+    for place in places:
+        saved = (*(one for one in saved if one.place < place), Saved(place, doubts, is_final))
+    # A damaged checkpoint gives way to the one before, and a script needs the last of each fit call.
+    finals = [one for one in saved if one.is_final]
+    last_of_fit = {one.place[0]: one for one in saved}
+    kept = {*saved[-2:], *finals[-2:], *last_of_fit.values()}
+    return replace(trust, saved=tuple(one for one in saved if one in kept))

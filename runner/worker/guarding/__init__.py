@@ -1,0 +1,1 @@
+"""What stands at every step, whoever drives it: the pulse, the clock, the checks, checkpoints and the stop."""

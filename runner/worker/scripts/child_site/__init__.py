@@ -1,0 +1,1 @@
+"""What a script's child processes find first on their path."""
