@@ -9,6 +9,7 @@ from macml.callbacks.events import DataLoaded, FitEnded, Notice
 from macml.runner.records import file_names
 from macml.runner.records.files import write_json
 from macml.runner.worker.assembly.assembling import Assembly, assemble
+from macml.runner.worker.assembly.former_encoding import with_former_encoding
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.loop.fit import FitCall, guarded_fit
 from macml.runner.worker.scoring.against_baselines import report_baselines
@@ -23,7 +24,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     is_tuned = not guard.plan.has("tuning_off")
     if is_tuned and not guard.on_gpu:
         fused_batch_norm.install()
-    parts = assemble(config)
+    parts = assemble(with_former_encoding(config, guard.folder))
     model, settings = parts.model, config["train"]
     if not settings["score_test"]:
         parts = dataclasses.replace(parts, test=None)
