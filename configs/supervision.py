@@ -33,6 +33,7 @@ class Monitor:
 @dataclass
 class Checkpoint:
     every_seconds: Amount | None = None
+    allow_changed_model: bool = False
 
 
 @dataclass

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,12 +14,18 @@ from macml.callbacks.events import Notice, Report
 from macml.configs.supervision import Mlflow
 from macml.runner import machine
 from macml.runner.errors import BadInput
+from macml.runner.records import checkpoint_files, file_names
+from macml.runner.records.files import replacing
 from macml.runner.records.job import Job
+from macml.runner.records.new_folders import founding, take_back
 from macml.runner.records.run_folder import holds_a_run, locked, read_events, store_job, stored_job, story_of
+from macml.runner.records.secrets import Secrets
 from macml.runner.records.story import Summary
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
+from macml.runner.supervisor.journal_damage import JournalDamage
 from macml.runner.supervisor.opening_plan import opening_plan, resumed_plan
+from macml.runner.supervisor.resuming import announcement, check_epochs, epochs_of
 from macml.runner.supervisor.supervise import Supervisor
 from macml.runner.supervisor.workers import Workers
 from macml.runner.tracking.mlflow.locations import absolute_uri
@@ -52,21 +59,35 @@ def run(
     view: View | None = None,
     workers: Workers | None = None,
     interrupts: Interrupts | None = None,
+    files: Mapping[str, bytes] | None = None,
 ) -> Summary:
-    """A series of runs may share `workers` and `interrupts`. Raises BadInput if the folder cannot be had."""
+    """A series of runs may share `workers` and `interrupts`. `files` are what the worker needs in the folder.
+
+    Raises BadInput, and leaves all as it was, if the folder cannot be had or the run in it cannot go on.
+    """
     folder, is_script = folder.absolute(), job.kind.owns_its_process
     # A script's stdout is its own.
     view = view or (View(open_console(stderr=True), progress=False) if is_script else View())
+    files = files or {}
+    if not (resume or holds_a_run(folder)):
+        with founding(folder, "folder") as place:
+            _store(place, job, files)
+        files = {}
     with contextlib.ExitStack() as held:
         held.enter_context(locked(folder))
-        if holds_a_run(folder) and not resume:
+        before = stored_job(folder)
+        if not (resume or _awaits(folder, job, before)):
             raise BadInput(f"{folder} holds another run. Choose a new folder, or go on with resume={folder}.")
-        before = stored_job(folder) if resume else None
         job = _with_its_store(job, before)
         try:
-            store_job(folder, job)
-            journal = held.enter_context(contextlib.closing(Journal(folder, view.readers)))
+            journal = Journal(folder, view.readers, Secrets.of_job(job))
+            held.callback(journal.close)
+            # A config's worker may yet refuse to go on, and then the stored job must be as it was.
+            if not (job.kind.from_config and _has_begun(journal)):
+                _store(folder, job, files)
         except OSError as error:
+            if not resume:
+                take_back(folder, file_names.EVENTS, file_names.HYDRA, file_names.CALL, file_names.JOB)
             raise BadInput(
                 f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder."
             ) from None
@@ -75,16 +96,32 @@ def run(
             environment = for_own_runs() if is_script else None
             workers = Workers(shares_stdout=is_script, environment=environment)
             held.callback(workers.close)
-        held.enter_context(machine.kept_awake())
-        if journal.story.started is None:
-            before = None  # It was stored, and never begun.
+        if job.kind.keeps_the_machine_awake:
+            held.enter_context(machine.kept_awake())
+        supervisor = Supervisor(job, journal, workers, interrupts)
         with _shown(job, journal, view):
-            mlflow_problem = _supervise(
-                job, before, journal, Supervisor(job, journal, workers, interrupts), interrupts
-            )
+            resumed = before if _has_begun(journal) else None
+            mlflow_problem = _supervise(job, resumed, journal, supervisor, interrupts)
         if view.summary:
             print_summary(view.console, journal.story, folder, mlflow_problem)
         return journal.story.summary(str(folder))
+
+
+def _store(folder: Path, job: Job, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        with replacing(folder / name, private=True) as scratch:
+            scratch.write_bytes(content)
+    store_job(folder, job)
+
+
+def _awaits(folder: Path, job: Job, stored: Job) -> bool:
+    """Whether the folder was made for this very job, and nothing has run in it."""
+    is_same = json.dumps(stored.arguments) == json.dumps(job.arguments)
+    return is_same and not any((folder / name).exists() for name in (file_names.EVENTS, file_names.SUMMARY))
+
+
+def _has_begun(journal: Journal) -> bool:
+    return journal.story.started is not None or bool(checkpoint_files.on_disk(journal.folder))
 
 
 def log_again(folder: Path, mlflow: Mlflow) -> str | None:
@@ -92,7 +129,9 @@ def log_again(folder: Path, mlflow: Mlflow) -> str | None:
     job = stored_job(folder)
     store = replace(mlflow, enabled=True, run_name=mlflow.run_name or job.settings.mlflow.run_name)
     job = _with_its_store(replace(job, settings=replace(job.settings, mlflow=store)), None)
-    with locked(folder), contextlib.closing(Journal(folder)) as journal:
+    with locked(folder), contextlib.closing(Journal(folder, secrets=Secrets.of_job(job))) as journal:
+        if journal.story.ended is None and (finding := JournalDamage(folder, journal.story).finding):
+            raise BadInput(f"In {folder}, {finding} Mend the run first, with resume={folder}.")
         if journal.story.started is None:
             raise BadInput(f"{folder} has nothing to log yet. Start it with resume={folder}.")
         store_job(folder, job)
@@ -123,27 +162,39 @@ def _supervise(
 ) -> str | None:
     """Returns what is wrong with MLflow, if anything."""
     folder, story, mlflow = journal.folder, journal.story, None
+    if before is not None:
+        check_epochs(job, before, story, folder)
     if job.settings.mlflow.enabled:
         mlflow = MlflowThread(job, folder, read_events(folder), journal.publish)
         journal.readers.append(mlflow)
-    nothing_to_do = before is not None and story.status == "finished" and _epochs(job) == _epochs(before)
-    if nothing_to_do:
-        journal.publish(
-            Notice(
-                "This run has finished." + " To train on, add a larger train.epochs." * (job.kind.from_config)
-            )
-        )
+
+    def go_ahead(step: int | None) -> None:
+        if mlflow is not None:
+            mlflow.start()
+            if job.kind.owns_its_process:
+                mlflow.wait_for_a_new_store()
+        if before is not None and job.kind.from_config:
+            store_job(folder, job)
+        if before is not None and step is not None:
+            journal.publish(announcement(job, before, step))
+
+    if before is not None and story.status == "finished" and epochs_of(job) == epochs_of(before):
+        more = " To train on, add a larger train.epochs." * job.kind.from_config
+        journal.publish(Notice(f"This run has finished.{more} {supervisor.damage.finding or ''}".strip()))
+        go_ahead(None)
     else:
+        if before is not None and job.kind.from_config:
+            journal.hold(go_ahead)
         supervisor.announce()
-    if mlflow is not None:
-        mlflow.start()
-        if job.kind.owns_its_process:
-            mlflow.wait_for_a_new_store()
-    if before is None:
-        supervisor.run(opening_plan(job, journal.publish))
-    elif not nothing_to_do:
-        _announce_resume(job, before, journal)
-        supervisor.run(resumed_plan(job, before, story, journal.publish))
+        if finding := supervisor.damage.finding:
+            journal.publish(Notice(f"{finding} What it lacks is lost to the report, but no checkpoint is."))
+        if not journal.is_held:
+            on_disk = checkpoint_files.on_disk(folder)
+            go_ahead(max((at for at in on_disk if finding or at <= story.resume_point), default=(0, 0))[1])
+        report = journal.publish
+        supervisor.run(
+            opening_plan(job, report) if before is None else resumed_plan(job, before, story, report)
+        )
     _write_report(job, journal)
     if mlflow is None:
         return None
@@ -152,7 +203,7 @@ def _supervise(
 
 
 def _write_report(job: Job, journal: Journal) -> None:
-    if not job.kind.has_report:
+    if not (job.kind.has_report and holds_a_run(journal.folder)):
         return
     try:
         from macml.runner.tracking.report.run_report import write_report
@@ -160,14 +211,3 @@ def _write_report(job: Job, journal: Journal) -> None:
         write_report(job, journal.folder, read_events(journal.folder))
     except Exception as error:  # The run's result stands without it.
         journal.publish(Notice(f"report.html could not be written: {error}"))
-
-
-def _epochs(job: Job) -> int | None:
-    return job.arguments.get("train", {}).get("epochs")
-
-
-def _announce_resume(job: Job, before: Job, journal: Journal) -> None:
-    text = f"Resuming {job.name} from step {journal.story.resume_point[1]:,}."
-    if _epochs(job) != _epochs(before):
-        text += f" It now runs for {_epochs(job)} epochs, and a schedule that scales with them follows."
-    journal.publish(Notice(text))

@@ -13,8 +13,8 @@ import macml.runner
 from macml.callbacks import former_paths
 from macml.callbacks.events import FaultKind
 from macml.runner.policy.remedies import REMEDIES
+from macml.runner.records.secrets import flatten
 from macml.runner.records.story import Story
-from macml.runner.tracking.secrets import flatten
 
 KEYS = """
 seed debug device train.epochs train.batch_size train.keep optimizer.learning_rate data.root data.limit

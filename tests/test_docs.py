@@ -13,7 +13,7 @@ import yaml
 from harness import command, finish, shown, start
 from macml.configs import data_types, model_types, schema
 from macml.runner.policy.remedies import REMEDIES
-from macml.runner.tracking.secrets import flatten
+from macml.runner.records.secrets import flatten
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples" / "README.md"]

@@ -63,9 +63,7 @@ def fit(
         job.arguments["seed"] = launch.stored_job(folder).arguments["seed"]
     elif holds_a_run(folder):
         raise BadInput(f"{folder} holds another run. Choose a new folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / file_names.CALL).write_bytes(call)
-    summary = finished(launch.run(job, folder, resume=resume))
+    summary = finished(launch.run(job, folder, resume=resume, files={file_names.CALL: call}))
     result = pickle.loads((folder / file_names.RESULT).read_bytes())
     for scratch in (file_names.CALL, file_names.RESULT):
         (folder / scratch).unlink()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import shutil
 import socket
 import tempfile
@@ -88,6 +89,10 @@ class _Service:
         self._summary = launch.run(job, self._scratch / "run", view=view)
 
     def ask(self, x: Any) -> Any:
+        try:
+            message = pickle.dumps(x, pickle.HIGHEST_PROTOCOL)
+        except Exception as error:  # Each object refuses in its own way.
+            return BadInput(f"The input cannot be sent to the model ({error}). Pass an array or a list.")
         if self._worker is not None and self._unanswered:
             # An interrupted call's answer must not pass for this one's.
             with contextlib.suppress(EOFError, OSError):
@@ -95,7 +100,7 @@ class _Service:
         while True:
             worker = self._connected()
             try:
-                worker.send(x)
+                worker.send_bytes(message)
                 self._unanswered = True
                 answer = worker.recv()
                 self._unanswered = False

@@ -37,7 +37,9 @@ def train(overrides: Overrides = (), *, config_dir: str | None = None) -> Summar
 
 def resume(folder: Path, overrides: list[str]) -> Summary:
     """Go on with a stored run, however it ended."""
-    return launch.run(with_overrides(launch.stored_job(folder), overrides), folder, resume=True)
+    # Leave to change the model holds for one resume, and not for every later edit.
+    job = with_overrides(launch.stored_job(folder), ["checkpoint.allow_changed_model=false", *overrides])
+    return launch.run(job, folder, resume=True)
 
 
 def predict(

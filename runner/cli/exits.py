@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from macml.runner.errors import BadInput
 from macml.runner.policy.faults import HOW_TO_REPORT
+from macml.runner.records.secrets import Secrets
 
 
 def exit_with(command: Callable[[list[str]], int]) -> None:
@@ -22,12 +23,12 @@ def exit_with(command: Callable[[list[str]], int]) -> None:
     except BrokenPipeError:  # As after `| head`. Python would try once more at its exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except BadInput as error:
-        print(error, file=sys.stderr)
+        print(Secrets({}).hide(str(error)), file=sys.stderr)
         status = 2
     except KeyboardInterrupt:
         status = 130
     except Exception:
-        traceback.print_exc()
+        print(Secrets({}).hide(traceback.format_exc()), end="", file=sys.stderr)
         print(
             f"\nThis is an error in macml-train's own code, and not in yours. {HOW_TO_REPORT}",
             file=sys.stderr,

@@ -9,9 +9,9 @@ from macml.configs.supervision import Mlflow
 from macml.runner import launch
 from macml.runner.api import runs
 from macml.runner.errors import BadInput
+from macml.runner.records.secrets import without_login
 from macml.runner.records.sweep_folder import holds_a_sweep, stored_sweep
 from macml.runner.tracking.mlflow.locations import absolute_uri, sqlite_file
-from macml.runner.tracking.secrets import without_login
 from macml.runner.tracking.terminal.closing import short_path
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import shutil
 from importlib import metadata
 
 from hydra._internal.hydra import Hydra
@@ -17,7 +15,6 @@ from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.single_run import claimed_job, is_a_sweep
-from macml.runner.records import file_names
 
 _ON_A_FOLDER = ("resume=", "log=")
 
@@ -54,14 +51,7 @@ def run(argv: list[str]) -> int:
 
     from macml.runner import launch
 
-    try:
-        return launch.run(job, folder).exit_status
-    except BadInput:
-        if not (folder / file_names.JOB).exists():
-            shutil.rmtree(folder / file_names.HYDRA, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-        raise
+    return launch.run(job, folder).exit_status
 
 
 def _compose_for_its_mode(hydra: Hydra, name: str, overrides: list[str], multirun: bool) -> DictConfig:

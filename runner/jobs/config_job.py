@@ -11,16 +11,7 @@ from omegaconf import DictConfig
 
 from macml.runner.errors import BadInput
 from macml.runner.jobs import config_checks, user_code
-from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
-
-RUN_FILES = (
-    file_names.SUMMARY,
-    file_names.EVENTS,
-    file_names.MODEL,
-    file_names.CHECKPOINTS,
-    file_names.SWEEP,
-)
 
 
 def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
@@ -73,24 +64,3 @@ def _label(node: dict[str, Any], choice: str | None) -> str:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
-
-
-def check_unused(folder: Path, key: str) -> None:
-    if (folder / file_names.JOB).exists():
-        raise BadInput(
-            f"{folder} holds another run. Continue it with resume={folder}, or choose another {key}."
-        )
-    for name in RUN_FILES:
-        if (folder / name).exists():
-            raise BadInput(f"{folder} is in use: it holds {name}. Choose another {key}.")
-
-
-def claim(folder: Path) -> None:
-    """Making `.hydra` is atomic, so of two commands that name one folder only one gets it."""
-    check_unused(folder, "hydra.run.dir")
-    try:
-        (folder / file_names.HYDRA).mkdir(parents=True)
-    except FileExistsError:
-        raise BadInput(f"{folder} is in use by another run. Choose another hydra.run.dir.") from None
-    except OSError as error:
-        raise BadInput(f"{folder} cannot be made: {error.strerror}. Choose another hydra.run.dir.") from None

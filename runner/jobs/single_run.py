@@ -13,8 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_checks import swept_folds
-from macml.runner.jobs.config_job import claim, job_from_config
+from macml.runner.jobs.config_job import job_from_config
+from macml.runner.records import file_names
 from macml.runner.records.job import Job
+from macml.runner.records.new_folders import founding, take_back
+from macml.runner.records.run_folder import store_job
 
 
 def is_a_sweep(config: DictConfig) -> bool:
@@ -35,8 +38,16 @@ def job_from_overrides(overrides: list[str], config_dir: str | None = None) -> t
 def claimed_job(hydra: Hydra, config: DictConfig) -> tuple[Job, Path]:
     job = job_from_config(config, config.hydra.runtime.choices)
     folder = Path(config.hydra.run.dir).expanduser().absolute()
-    claim(folder)
+    with founding(folder, "hydra.run.dir") as place:
+        store_job(place, job)
     config.hydra.run.dir, config.hydra.mode, config.hydra.job.chdir = str(folder), RunMode.RUN, False
     context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
-    run_job(lambda _: None, config, "hydra.run.dir", None, context, configure_logging=False)
+    try:
+        (folder / file_names.HYDRA).mkdir(0o700)  # The config may hold secrets.
+        run_job(lambda _: None, config, "hydra.run.dir", None, context, configure_logging=False)
+    except OSError as error:
+        take_back(folder, file_names.HYDRA, file_names.JOB)
+        raise BadInput(
+            f"Cannot write to {folder}: {error.strerror}. Make room, or choose another hydra.run.dir."
+        ) from None
     return job, folder

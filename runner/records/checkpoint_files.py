@@ -9,19 +9,31 @@ from pathlib import Path
 from macml.runner.records import file_names
 
 _NAME = re.compile(r"fit-(\d+)-step-(\d+)\.npz")
+_ASIDE = ".uncounted"
 
 
 def path_of(folder: Path, fit: int, step: int) -> Path:
     return folder / file_names.CHECKPOINTS / f"fit-{fit}-step-{step:09d}.npz"
 
 
-def on_disk(folder: Path) -> dict[tuple[int, int], Path]:
+def on_disk(folder: Path, suffix: str = "") -> dict[tuple[int, int], Path]:
     """Checkpoints by fit call and step, oldest first."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in (folder / file_names.CHECKPOINTS).glob("*.npz"))
+    paths = (folder / file_names.CHECKPOINTS).glob(f"*.npz{suffix}")
+    matches = ((_NAME.fullmatch(path.name.removesuffix(suffix)), path) for path in paths)
     return dict(sorted(((int(name[1]), int(name[2])), path) for name, path in matches if name))
 
 
-def discard(folder: Path, unwanted: Callable[[tuple[int, int]], bool]) -> None:
-    for place, path in on_disk(folder).items():
+def discard(folder: Path, unwanted: Callable[[tuple[int, int]], bool], suffix: str = "") -> None:
+    for place, path in on_disk(folder, suffix).items():
         if unwanted(place):
             path.unlink(missing_ok=True)
+
+
+def set_aside(folder: Path, unwanted: Callable[[tuple[int, int]], bool]) -> dict[Path, Path]:
+    """Hide these from workers until a better one is whole. Returns the new path of each."""
+    paths = [path for place, path in on_disk(folder).items() if unwanted(place)]
+    return {path: path.replace(path.with_name(path.name + _ASIDE)) for path in paths}
+
+
+def discard_those_aside(folder: Path, unwanted: Callable[[tuple[int, int]], bool]) -> None:
+    discard(folder, unwanted, _ASIDE)

@@ -12,6 +12,7 @@ class Entry:
     owns_its_process: bool = False
     """The user's program: it has our stdout, may end by `os._exit`, and may call MLflow itself."""
     has_report: bool = True
+    keeps_the_machine_awake: bool = True
     most_restarts: int | None = None
     """Unless `fallback.max_restarts` is set."""
 
@@ -22,6 +23,7 @@ ENTRIES = {
     "script": Entry(owns_its_process=True, most_restarts=10),
     "function": Entry(),
     "predict": Entry(has_report=False),
-    "serve": Entry(has_report=False),
+    "serve": Entry(has_report=False, keeps_the_machine_awake=False),
+    "fingerprints": Entry(has_report=False),
     "probes": Entry(has_report=False),
 }

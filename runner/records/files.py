@@ -18,10 +18,15 @@ def cache_home() -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path with the same suffix, which takes the place of `path` once it is whole."""
+def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yield a scratch path with the same suffix, which takes the place of `path` once it is whole.
+
+    A `private` file may hold secrets, so only its owner can read it.
+    """
     scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
     try:
+        if private:
+            scratch.touch(0o600)
         yield scratch
         with scratch.open("rb") as written:
             os.fsync(written.fileno())
@@ -44,6 +49,6 @@ def flush_the_drive(descriptor: int) -> None:
         os.fsync(descriptor)
 
 
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as scratch:
+def write_json(path: Path, value: Any, *, private: bool = False) -> None:
+    with replacing(path, private=private) as scratch:
         scratch.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

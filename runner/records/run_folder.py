@@ -46,7 +46,7 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def store_job(folder: Path, job: Job) -> None:
-    write_json(folder / file_names.JOB, {"format": FORMAT, **job.to_json()})
+    write_json(folder / file_names.JOB, {"format": FORMAT, **job.to_json()}, private=True)
 
 
 def stored_job(folder: Path) -> Job:
@@ -63,9 +63,10 @@ def read_versioned(path: Path, build: Callable[[dict[str, Any]], Stored]) -> Sto
         record = json.loads(path.read_text(encoding="utf-8"))
         if (version := record["format"]) <= FORMAT:
             return build(record)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BadInput(
-            f"{path} cannot be read ({error}). Restore it from a copy, or start a new run."
+            f"{path} cannot be read ({error}). The rest of its folder is left as it is. "
+            "Restore the file from a copy, or start a new run."
         ) from None
     raise BadInput(f"{path.parent} has format {version}, from a later macml-train. Upgrade to open it.")
 

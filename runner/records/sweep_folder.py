@@ -21,7 +21,7 @@ def holds_a_sweep(folder: Path) -> bool:
 
 
 def store_sweep(folder: Path, sweep: Sweep) -> None:
-    write_json(folder / file_names.SWEEP, {"format": FORMAT, **dataclasses.asdict(sweep)})
+    write_json(folder / file_names.SWEEP, {"format": FORMAT, **dataclasses.asdict(sweep)}, private=True)
 
 
 def stored_sweep(folder: Path) -> Sweep:

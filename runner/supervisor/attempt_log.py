@@ -9,6 +9,7 @@ from pathlib import Path
 from macml.callbacks.events import Fault, FaultKind
 from macml.runner.policy import signatures
 from macml.runner.policy.faults import Shows, shown_in
+from macml.runner.records.secrets import Secrets
 
 MOST_BYTES = 10 << 20
 _LONGEST_LINE = 16 << 10
@@ -19,7 +20,8 @@ _LIVE = shown_in(Shows.LIVE_LOG)
 
 
 class AttemptLog:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, secrets: Secrets | None = None) -> None:
+        self._secrets = secrets or Secrets({})
         path.parent.mkdir(exist_ok=True)
         self._file = path.open("ab", buffering=0)
         self._room = MOST_BYTES
@@ -67,7 +69,8 @@ class AttemptLog:
             return
         self._room -= len(data)
         with contextlib.suppress(OSError):  # The journal reports a full disk.
-            self._file.write(data)
+            text = self._secrets.hide(data.decode(errors="surrogateescape"))
+            self._file.write(text.encode(errors="surrogateescape"))
 
     @property
     def tail(self) -> str:

@@ -2,68 +2,108 @@
 
 from __future__ import annotations
 
+import json
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from macml.callbacks import events as e
 from macml.runner.records import checkpoint_files, file_names
 from macml.runner.records.files import flush_the_drive, write_json
 from macml.runner.records.run_folder import story_of
+from macml.runner.records.secrets import Secrets
 
 _CHANGE_THE_SUMMARY = (e.RunStarted, e.AttemptStarted, e.PlanApplied, e.AttemptEnded, e.Tracked, e.RunEnded)
 _RESERVE_BYTES = 256 * 1024
 
 
 class Journal:
-    def __init__(self, folder: Path, readers: Sequence[e.Report] = ()) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Path, readers: Sequence[e.Report] = (), secrets: Secrets | None = None
+    ) -> None:
+        self.folder, self.secrets = folder, secrets or Secrets({})
         self.story = story_of(folder)
         self.readers = list(readers)
         self.disk_error: OSError | None = None
         self._lock = threading.RLock()  # The MLflow thread publishes too.
+        self._held: list[e.Event] | None = None
+        self._on_release: Callable[[int | None], None] = lambda step: None
         self._file = (folder / file_names.EVENTS).open("a+b", buffering=0)
-        if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
-            self._file.write(b"\n")
+        size = self._file.tell()
+        self._ends_torn = bool(size) and os.pread(self._file.fileno(), 1, size - 1) != b"\n"
         # Given up when the disk fills, so that there is still room to say so.
         self._reserve = folder / file_names.RESERVE
-        self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+        try:
+            self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+        except OSError:
+            self.close()
+            raise
+
+    @property
+    def is_held(self) -> bool:
+        return self._held is not None
+
+    def hold(self, on_release: Callable[[int | None], None]) -> None:
+        """Store nothing until a worker has accepted the job, so that one which it refuses leaves no trace.
+
+        `on_release` gets the step that the worker starts from, or None if the run ends before that.
+        """
+        self._held, self._on_release = [], on_release
 
     def publish(self, event: e.Event) -> None:
         with self._lock:
             if self._file.closed:
                 return
+            if self.is_held and isinstance(event, e.FitStarted | e.RunEnded):
+                self._release(event.first_step if isinstance(event, e.FitStarted) else None)
+            event = self.secrets.hide_in(event)
             if not isinstance(event, e.Printed):
                 self.story.add(event)
-                self._store(event)
+                if self._held is None:
+                    self._store(event)
+                else:
+                    self._held.append(event)
             for reader in self.readers:
                 reader(event)
             if isinstance(event, e.CheckpointSaved) and self.disk_error is None:
                 if self.story.trust.committed == (event.fit, event.step):
                     self.publish(e.Committed(event.step, event.fit))
-                self._prune()
+                if not self.is_held:
+                    self._prune()
+
+    def _release(self, step: int | None) -> None:
+        held, self._held = self._held or [], None
+        for event in held:
+            self._store(event, with_summary=False)
+        try:
+            self._write_summary()
+            self._on_release(step)
+        except OSError as error:
+            self.disk_error = self.disk_error or error
 
     def _prune(self) -> None:
         wanted = self.story.trust.places
         checkpoint_files.discard(self.folder, lambda place: place < max(wanted) and place not in wanted)
+        checkpoint_files.discard_those_aside(self.folder, lambda place: place <= self.story.resume_point)
 
     def close(self) -> None:
         with self._lock:
             self._file.close()
             self._reserve.unlink(missing_ok=True)
 
-    def _store(self, event: e.Event) -> None:
+    def _store(self, event: e.Event, with_summary: bool = True) -> None:
         line = e.encode(event).encode() + b"\n"
-        try:
-            self._write(line, event)
-        except OSError as error:
-            self.disk_error = self.disk_error or error
-            self._reserve.unlink(missing_ok=True)
+        for _ in range(2):
             try:
-                self._write(b"\n" + line, event)
-            except OSError:
+                self._write(b"\n" * self._ends_torn + line, event)
+                self._ends_torn, line = False, b""
+                if with_summary and isinstance(event, _CHANGE_THE_SUMMARY):
+                    self._write_summary()
                 return
+            except OSError as error:
+                self.disk_error, self._ends_torn = self.disk_error or error, True
+                self._reserve.unlink(missing_ok=True)
 
     def _write(self, line: bytes, event: e.Event) -> None:
         while line:
@@ -71,5 +111,13 @@ class Journal:
         if isinstance(event, e.CheckpointSaved):
             # A checkpoint counts only once the journal names it, also after a power cut.
             flush_the_drive(self._file.fileno())
-        if isinstance(event, _CHANGE_THE_SUMMARY):
-            write_json(self.folder / file_names.SUMMARY, self.story.summary(str(self.folder)).to_json())
+
+    def _write_summary(self) -> None:
+        path = self.folder / file_names.SUMMARY
+        try:
+            present = json.loads(path.read_bytes())
+            if not (isinstance(present, dict) and {"format", "attempts"} <= present.keys()):
+                return  # The job's own code has written a file of this name, and it is not ours to replace.
+        except (FileNotFoundError, ValueError):
+            pass
+        write_json(path, self.story.summary(str(self.folder)).to_json())

@@ -47,4 +47,11 @@ def resumed_plan(job: Job, before: Job, story: Story, report: Report) -> Plan:
     last = story.attempts[-1]
     if last.device == "cpu" and "cpu" not in last.remedies:
         return opening_plan(job, report)
-    return first_plan(job.settings.device, last.remedies)
+    plan = last.plan
+    if (answer := last.answer) is not None:  # The run stopped before the attempt that was to try this.
+        plan = story.attempts[-2].plan if "cpu" in answer.taken_back else plan
+        for remedy in answer.taken_back:
+            plan = plan.without(remedy)
+        for remedy in answer.remedies:
+            plan = plan.adding(remedy)
+    return first_plan(job.settings.device, plan.remedies)

@@ -7,10 +7,12 @@ import errno
 import shutil
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 from macml.callbacks import events as e
 from macml.callbacks.events import Fault
 from macml.runner import machine
+from macml.runner.errors import BadInput
 from macml.runner.policy import race
 from macml.runner.policy.faults import FAULTS
 from macml.runner.policy.history import Attempt, History, Rules
@@ -20,11 +22,12 @@ from macml.runner.records import checkpoint_files, file_names, remembered
 from macml.runner.records.files import discard_partial
 from macml.runner.records.job import Job
 from macml.runner.records.protocol import Assignment
-from macml.runner.records.run_folder import log_path
+from macml.runner.records.run_folder import holds_a_run, log_path
 from macml.runner.supervisor.attempt_log import AttemptLog
 from macml.runner.supervisor.in_process import run_in_process
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
+from macml.runner.supervisor.journal_damage import JournalDamage
 from macml.runner.supervisor.watch import AttemptResult, RunHooks, Watch
 from macml.runner.supervisor.workers import Workers
 
@@ -46,6 +49,9 @@ class Supervisor:
         self._remedy: str | None = None
         self._move_is_unreviewed = False
         self._too_slow: GiveUp | None = None
+        self.damage = JournalDamage(journal.folder, journal.story)
+        self._new_logs: list[Path] = []
+        self._set_aside: dict[Path, Path] = {}
 
     def announce(self) -> None:
         before = self._story.started
@@ -53,15 +59,29 @@ class Supervisor:
         self._journal.publish(e.RunStarted(key, self._job.name, machine.stack(), resumed=before is not None))
 
     def run(self, plan: Plan) -> None:
+        """Raises BadInput if a worker refuses the job while the journal is held."""
         ended = self._climb(plan)
+        if self._journal.is_held and ended.exit_status == 2:
+            self._leave_no_trace()
+            raise BadInput(self._journal.secrets.hide(ended.cause))
         if ended.status == "finished":
             checkpoint_files.discard(self._journal.folder, lambda place: place < self._story.resume_point)
+            checkpoint_files.discard_those_aside(self._journal.folder, lambda place: True)
             shutil.rmtree(self._journal.folder / file_names.STEPS, ignore_errors=True)
         self._journal.publish(ended)
+
+    def _leave_no_trace(self) -> None:
+        for log in self._new_logs:
+            log.unlink(missing_ok=True)
+        for path, aside in self._set_aside.items():
+            aside.replace(path)
 
     def _climb(self, plan: Plan) -> e.RunEnded:
         while True:
             result = self._attempt(plan)
+            if not holds_a_run(folder := self._journal.folder):
+                cause = f"The run folder {folder} was deleted or moved while the run was going."
+                return e.RunEnded("failed", 1, f"{cause} If it was moved, resume it where it lies now.")
             if result.finished:
                 self._remember()
                 return e.RunEnded("finished", 0)
@@ -94,7 +114,9 @@ class Supervisor:
         )
         restart = self._remedy if self._remedy in RESTARTS else None
         self._journal.publish(e.AttemptStarted(number, plan.device, plan.remedies, restart))
-        self._discard_uncounted_checkpoints()
+        for event in self.damage.mending():
+            self._journal.publish(event)
+        self._set_uncounted_checkpoints_aside()
         self._move_is_unreviewed, self._too_slow = self._remedy == "cpu", None
         if settings.debug:
             result = run_in_process(assignment, self._journal, self._interrupts)
@@ -105,10 +127,14 @@ class Supervisor:
                 lambda: self._workers.prepare(story.attempts[-1].plan),
                 lambda: self._workers.prepare(plan.adding("cpu")),
             )
-            with (
-                contextlib.closing(AttemptLog(log_path(self._journal.folder, number))) as log,
-                contextlib.closing(self._workers.take(plan)) as worker,
-            ):
+            path = log_path(self._journal.folder, number)
+            self._new_logs += [] if path.exists() else [path]
+            try:
+                log = AttemptLog(path, self._journal.secrets)
+            except OSError as error:
+                self._journal.disk_error = error
+                return AttemptResult()
+            with contextlib.closing(log), contextlib.closing(self._workers.take(plan)) as worker:
                 result = Watch(
                     worker, assignment, log, self._journal, self._interrupts, hooks
                 ).until_the_end()
@@ -121,13 +147,12 @@ class Supervisor:
         """A measured move settles the race, unless the remedy being tried was itself meant to win it."""
         return self._remedy != "legacy_optimizer" and ("cpu", "step") in self._story.timings
 
-    def _discard_uncounted_checkpoints(self) -> None:
+    def _set_uncounted_checkpoints_aside(self) -> None:
         """Those that were never verified, or that a dying worker wrote and never reported."""
         folder, story = self._journal.folder, self._story
-        if len(story.attempts) > 1:
-            checkpoint_files.discard(
-                folder, lambda place: not story.trust.saved or place > story.resume_point
-            )
+        self._set_aside |= checkpoint_files.set_aside(
+            folder, lambda place: not story.trust.saved or place > story.resume_point
+        )
         discard_partial(folder / file_names.MODEL)
         discard_partial(folder / file_names.CHECKPOINTS / "*")
 
@@ -191,8 +216,9 @@ class Supervisor:
             problem = "the disk is full" if error.errno == errno.ENOSPC else str(error.strerror)
         else:
             return None
-        step = self._story.resume_point[1]
-        whole = f" The checkpoint at step {step:,} is whole." if self._story.trust.saved else ""
+        place = self._story.resume_point
+        is_there = place in checkpoint_files.on_disk(self._journal.folder)
+        whole = f" The checkpoint at step {place[1]:,} is whole." if is_there else ""
         return e.RunEnded(
             "failed", 1, f"Cannot write to the run folder: {problem}.{whole} Make room, then resume."
         )

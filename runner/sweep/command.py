@@ -18,14 +18,16 @@ from macml.configs.supervision import Mlflow
 from macml.runner import launch, machine
 from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
-from macml.runner.jobs.config_job import check_unused
 from macml.runner.records import file_names
 from macml.runner.records.job import rebased
+from macml.runner.records.new_folders import OF_A_SWEEP, founding
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.run_folder import locked
+from macml.runner.records.secrets import Secrets
 from macml.runner.records.sweep_folder import holds_a_sweep, store_sweep, stored_sweep, summaries
 from macml.runner.sweep.driver import Driver
 from macml.runner.sweep.grid import group_of, key_of
+from macml.runner.sweep.same_data import disagreement
 from macml.runner.tracking.mlflow.locations import absolute_uri
 from macml.runner.tracking.mlflow.sweep import SweepTracker
 from macml.runner.tracking.report.sweep_results import write_results
@@ -41,17 +43,18 @@ def start(hydra: Hydra, flags: dict[str, str | None], overrides: list[str], conf
     folder = Path(where.dir).expanduser().absolute()
     if holds_a_sweep(folder):
         raise BadInput(f"{folder} holds another sweep. Go on with resume={folder}, or choose another folder.")
-    check_unused(folder, "hydra.sweep.dir")
     flags = {name: value and _absolute_if_folder(name, value) for name, value in flags.items()}
     kept = [item for item in overrides if key_of(item) not in named]
     sweep = Sweep(uuid.uuid4().hex, "", time.time(), str(Path.cwd()), flags, kept)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
+    with founding(folder, "hydra.sweep.dir", OF_A_SWEEP) as place:
+        store_sweep(place, sweep)
     try:
         with locked(folder):
             return _drive(hydra, config, sweep, folder, [])
     except BadInput:
-        if made and not holds_a_sweep(folder):
-            for name in (file_names.MULTIRUN, file_names.LOCK):
+        if not stored_sweep(folder).trials:
+            for name in (file_names.MULTIRUN, file_names.SWEEP, file_names.LOCK):
                 (folder / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 for path in made:
@@ -116,12 +119,22 @@ def _drive(
     chosen = Mlflow(**config.mlflow)
     uri = chosen.tracking_uri if not sweep.trials or "mlflow.tracking_uri" in map(key_of, changes) else None
     sweep.mlflow = replace(chosen, tracking_uri=absolute_uri(uri or sweep.mlflow.tracking_uri))
-    console, tracker = open_console(), SweepTracker(sweep, folder)
+    console, tracker = (
+        open_console(secrets=Secrets.of_overrides(sweep.overrides)),
+        SweepTracker(sweep, folder),
+    )
+    # Hydra writes the whole config here, secrets included, before any trial has been checked.
+    multirun = folder / file_names.MULTIRUN
+    earlier = multirun.read_bytes() if multirun.exists() else None
+    if earlier is None:
+        multirun.touch(0o600)
     with contextlib.closing(SweepTerminal(console)) as terminal, machine.kept_awake():
         driver = Driver(hydra, config, sweep, folder, terminal, tracker)
         try:
             driver.run(changes)
         except BadInput:
+            if earlier is not None:
+                multirun.write_bytes(earlier)
             tracker.abandon()
             raise
     ranking = Ranking(sweep, summaries(folder, sweep))
@@ -130,9 +143,11 @@ def _drive(
     os.chdir(shown_from or Path.cwd())
     rerun = _rerun_command(ranking)
     print_sweep_summary(console, ranking, folder, rerun, tracker.tracked, mlflow_problem, driver.hopeless)
+    if warning := disagreement(sweep, folder):
+        say(console, f"\n{warning}", "bold yellow", prose=True)
     if status == "interrupted":
         return driver.interrupts.exit_status
-    all_bad_input = all(summary.exit_status == 2 for summary in ranking.summaries.values())
+    all_bad_input = {summary.exit_status for summary in ranking.summaries.values()} == {2}
     return 0 if status == "finished" else 2 if all_bad_input else 1
 
 

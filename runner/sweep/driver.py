@@ -27,6 +27,7 @@ from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.sweep.follower import Follower
 from macml.runner.sweep.grid import Grid, check_size, group_of
 from macml.runner.sweep.launching import engine_for
+from macml.runner.sweep.same_data import check_unchanged
 from macml.runner.tracking.mlflow.sweep import SweepTracker
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
 
@@ -52,7 +53,8 @@ class Driver:
         self._context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
         self._arguments = [item for item in sweep.overrides if group_of(item) != "hydra"]
         self._search = config.hydra.sweeper.get("n_trials")
-        self._grid = Grid(hydra, sweep, folder, self._swept_keys(hydra))
+        self._grid = Grid(hydra, sweep, folder, self._swept_keys(hydra), self._check_data)
+        self._data_is_checked = False
         self._folds = swept_folds(config.data)
         self.interrupts = Interrupts()
         self.hopeless = False
@@ -98,11 +100,21 @@ class Driver:
                 engine_for(self._config, self._context, self._folder, self._follower, self.interrupts)
             )
             self._begun, self._tried, self._proposed = False, set[str](), 0
+            if self._unfinished() or (self._search or 0) > len(
+                {trial.digest for trial in self._sweep.trials}
+            ):
+                self._check_data()
             self._sweeper().sweep(self._arguments)  # type: ignore[attr-defined]
             ranking = Ranking(self._sweep, self._follower.known)
             if self._config.sweep.refit and ranking.best and not ranking.refit:
                 self._grid.add_refit(ranking.best.trials[0][0])
                 self._run_unfinished()
+
+    def _check_data(self) -> None:
+        """Once, before anything is stored. A resume that only ranks anew needs no data."""
+        if not self._data_is_checked:
+            self._data_is_checked = True
+            check_unchanged(self._sweep, self._folder)
 
     def _sweeper(self) -> object:
         config = OmegaConf.merge(self._config)
@@ -145,15 +157,18 @@ class Driver:
             for one in found
         ]
 
-    def _run_unfinished(self) -> None:
+    def _unfinished(self) -> list[str]:
         sweep, known = self._sweep, self._follower.known
         over = ("finished",) if self._config.sweep.rerun_failed else ("finished", "failed")
-        names = [
+        return [
             trial.folder
             for trial in sweep.trials
             if trial.folder not in self._tried
             and not (trial.folder in known and known[trial.folder].status in over)
         ]
+
+    def _run_unfinished(self) -> None:
+        sweep, names = self._sweep, self._unfinished()
         each = self._config.sweep.repeats * (self._folds or 1)
         expected = max(len(sweep.trials), (self._search or 0) * each)
         if not self._begun:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,9 @@ from macml.runner.jobs.config_checks import swept_folds
 from macml.runner.jobs.config_job import job_from_config
 from macml.runner.records import file_names
 from macml.runner.records.job import SETTINGS, SWEEP_TAG, Job
+from macml.runner.records.new_folders import check_unused
 from macml.runner.records.ranking import Sweep, Trial, label
-from macml.runner.records.run_folder import store_job, stored_job
+from macml.runner.records.run_folder import holds_a_run, store_job, stored_job
 from macml.runner.records.sweep_folder import store_sweep
 
 MOST_TRIALS = 10_000
@@ -46,9 +47,17 @@ class _Planned:
 
 
 class Grid:
-    def __init__(self, hydra: Hydra, sweep: Sweep, folder: Path, swept: Collection[str]) -> None:
+    def __init__(
+        self,
+        hydra: Hydra,
+        sweep: Sweep,
+        folder: Path,
+        swept: Collection[str],
+        before_adding: Callable[[], None],
+    ) -> None:
         """`swept` are the keys that take several values. Of the settings, only those make a new candidate."""
         self._hydra, self._sweep, self._folder, self._swept = hydra, sweep, folder, swept
+        self._before_adding = before_adding
 
     def add(self, candidates: Sequence[Sequence[str]], repeats: int, folds: int | None) -> list[str]:
         """Check every candidate, and only then store the trials that are new. Returns their digests."""
@@ -117,19 +126,32 @@ class Grid:
         folders = [trial.folder for trial in (*sweep.trials, *(new.trial for new in planned))]
         if len(set(folders)) < len(folders):
             raise BadInput("hydra.sweep.subdir gives two trials one folder. Put ${hydra.job.num} in it.")
+        for new in planned:
+            if not holds_a_run(
+                folder := self._folder / new.trial.folder
+            ):  # A killed command may have made it.
+                check_unused(folder, "hydra.sweep.subdir")
+        if planned:
+            self._before_adding()
         sweep.trials += [new.trial for new in planned]
         varied = sweep.varied
-        for new in planned:
-            folder = self._folder / new.trial.folder
-            (folder / file_names.HYDRA).mkdir(parents=True, exist_ok=True)
-            for name, value in (("overrides.yaml", new.overrides), ("config.yaml", new.job.arguments)):
-                (folder / file_names.HYDRA / name).write_text(
-                    yaml.safe_dump(value, sort_keys=False), encoding="utf-8"
-                )
-            mlflow = replace(sweep.mlflow, run_name=label(new.trial, varied))
-            settings = replace(new.job.settings, mlflow=mlflow)
-            store_job(folder, replace(new.job, settings=settings, tags={SWEEP_TAG: sweep.key}))
-        store_sweep(self._folder, sweep)
+        try:
+            for new in planned:
+                self._store_trial(new, label(new.trial, varied))
+            store_sweep(self._folder, sweep)
+        except OSError as error:
+            raise BadInput(f"Cannot write to {self._folder}: {error.strerror}. Make room first.") from None
+
+    def _store_trial(self, new: _Planned, name: str) -> None:
+        folder = self._folder / new.trial.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        settings = replace(new.job.settings, mlflow=replace(self._sweep.mlflow, run_name=name))
+        store_job(folder, replace(new.job, settings=settings, tags={SWEEP_TAG: self._sweep.key}))
+        (folder / file_names.HYDRA).mkdir(0o700, exist_ok=True)  # The config may hold secrets.
+        for file, value in (("overrides.yaml", new.overrides), ("config.yaml", new.job.arguments)):
+            (folder / file_names.HYDRA / file).write_text(
+                yaml.safe_dump(value, sort_keys=False), encoding="utf-8"
+            )
 
 
 def check_size(trials: int) -> None:

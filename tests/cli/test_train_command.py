@@ -73,8 +73,8 @@ def test_each_job_gets_a_folder_of_its_own(tmp_path):
     (job, first), (_, second) = job_from_overrides(["seed=3"]), job_from_overrides([])
     assert first != second and Path.cwd() == tmp_path
     assert job.name == "mlp on digits"
-    assert [path.name for path in first.iterdir()] == [".hydra"]
-    with pytest.raises(BadInput, match="in use"):
+    assert sorted(path.name for path in first.iterdir()) == [".hydra", "job.json"]
+    with pytest.raises(BadInput, match="holds another run"):
         job_from_overrides([f"hydra.run.dir={first}"])
     (first / "job.json").touch()
     with pytest.raises(BadInput, match="holds another run"):

@@ -69,7 +69,8 @@ def test_a_finished_run_trains_on_but_not_on_changed_data(tmp_path):
         assert not json.loads(model.read("config.json")).get("compile_config")
 
     np.savez(tmp_path / "data.npz", x=x + 1, y=(x[:, 0] > 0).astype("int32"))
+    summary = longer.summary
     refused = resume(tmp_path, "train.epochs=3")
-    assert refused.exit_status == 2
+    assert (refused.exit_status, refused.summary) == (2, summary)
     assert "The data has changed" in refused.screen
     assert refused.weights_digest == longer.weights_digest

@@ -142,3 +142,19 @@ def test_the_commands_in_the_manual_work(sweep, section):
     for line in lines:
         run = sweep(*shlex.split(line.replace("SWEEP_DIR", "sweep").replace("RUN_DIR", "sweep/0"))[1:])
         assert (run.exit_status, set(column(run, "status"))) == (0, {"finished"}), run.screen
+
+
+def test_a_launcher_that_breaks_before_any_trial_is_a_failure_and_no_bad_input(sweep, monkeypatch):
+    monkeypatch.setattr("joblib.Parallel.__call__", lambda *_: 1 / 0)
+    run = sweep("-m", "optimizer.learning_rate=0.1,0.2", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    assert (run.exit_status, "The launcher failed" in run.screen) == (1, True)
+
+
+def test_trials_that_saw_different_data_are_named_and_secrets_are_not(sweep):
+    loads = "link.send(e.DataLoaded('digits', folder.name))"
+    run = sweep("-m", "optimizer.learning_rate=0.1,0.2", "+optimizer.api_key=hunter22,hunter33", first=loads)
+    assert "Trials 0 and 1 name the same data but saw different data" in run.screen
+    assert "hunter" not in run.screen
+    holders = [p for p in run.folder.rglob("*") if p.is_file() and b"hunter" in p.read_bytes()]
+    assert holders
+    assert [path for path in holders if path.stat().st_mode & path.parent.stat().st_mode & 0o77] == []

@@ -7,7 +7,8 @@ import shlex
 from pathlib import Path
 
 from macml.callbacks.events import Tracked
-from macml.runner.tracking.secrets import without_login
+from macml.runner.errors import BadInput
+from macml.runner.records.secrets import without_login
 
 _SQLITE = "sqlite:///"
 _UI_PORT = 5001  # macOS's AirPlay Receiver holds MLflow's own 5000.
@@ -28,7 +29,8 @@ def sqlite_file(uri: str) -> Path | None:
 
 
 def as_problem(error: Exception) -> str:
-    return without_login(" ".join(str(error).split()))[:200] or type(error).__name__
+    text = without_login(" ".join(str(error).split()))
+    return text if isinstance(error, BadInput) else text[:200] or type(error).__name__
 
 
 def ui_command(uri: str) -> str | None:

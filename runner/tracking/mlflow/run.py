@@ -11,13 +11,13 @@ import yaml
 from macml.callbacks.events import Tracked
 from macml.runner.records import file_names
 from macml.runner.records.job import SWEEP_TAG, Job
+from macml.runner.records.secrets import Secrets, flatten, without_login
 from macml.runner.records.story import Story
 from macml.runner.tracking.curves import Point
 from macml.runner.tracking.mlflow import run_tags, store
 from macml.runner.tracking.mlflow.locations import LONGEST_VALUE
 from macml.runner.tracking.mlflow.model import log_model
 from macml.runner.tracking.mlflow.store import STATUSES, mlflow, safe_key
-from macml.runner.tracking.secrets import Secrets, flatten, without_login
 
 _POINTS_A_CALL = 1000
 
@@ -25,7 +25,7 @@ _POINTS_A_CALL = 1000
 class MlflowRun:
     def __init__(self, job: Job, folder: Path, story: Story, on_answer: Callable[[], None]) -> None:
         self._job, self._folder, self._story, self._on_answer = job, folder, story, on_answer
-        self._secrets = Secrets(job.arguments)
+        self._secrets = Secrets.of_job(job)
         self._tags_sent: dict[str, str] = {}
         self._parent: str | None = None
         uri = str(job.settings.mlflow.tracking_uri)

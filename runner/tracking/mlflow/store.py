@@ -18,6 +18,7 @@ import filelock
 from macml.runner.records.notices import tell
 from macml.runner.tracking.mlflow.locations import sqlite_file
 from macml.runner.tracking.mlflow.owners import SCRIPT_TAG, SUPERVISOR_TAG, is_gone, this_process
+from macml.runner.tracking.mlflow.sqlite_store import open_whole
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # We try again ourselves, without blocking.
@@ -54,7 +55,7 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
     if database is not None:
         database.parent.mkdir(parents=True, exist_ok=True)
     with _opening, filelock.FileLock(f"{database}.lock") if database else contextlib.nullcontext():
-        client = mlflow.MlflowClient(uri)
+        client = open_whole(database, mlflow.MlflowClient) if database else mlflow.MlflowClient(uri)
         experiment = client.get_experiment_by_name(name)
         # Beside the database, so that the two can be found together from any folder.
         artifacts = database and database.parent / "mlruns" / re.sub(r"\W", "_", name)

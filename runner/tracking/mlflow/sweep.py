@@ -10,11 +10,11 @@ from macml.callbacks.events import Tracked
 from macml.runner.records import file_names
 from macml.runner.records.job import SWEEP_TAG
 from macml.runner.records.ranking import Ranking, Sweep
+from macml.runner.records.secrets import Secrets, without_login
 from macml.runner.tracking import sentences
 from macml.runner.tracking.mlflow.background import NO_ANSWER, Background
 from macml.runner.tracking.mlflow.locations import LONGEST_VALUE
 from macml.runner.tracking.mlflow.run_tags import as_markdown
-from macml.runner.tracking.secrets import Secrets, without_login
 
 _SECONDS_A_TRIAL = 0.5
 

@@ -49,7 +49,7 @@ class MlflowThread:
     def wait_for_a_new_store(self) -> None:
         """A script's own MLflow calls take no lock, and two processes that create one store corrupt it."""
         database = sqlite_file(str(self._job.settings.mlflow.tracking_uri))
-        if database is not None and not database.exists():
+        if database is not None and not (database.exists() and database.stat().st_size):
             self._background.wait(until=self._tried.is_set)
 
     def finish(self, give_up: Callable[[], bool]) -> str | None:

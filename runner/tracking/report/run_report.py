@@ -12,12 +12,12 @@ from typing import Any
 from macml.callbacks import events as e
 from macml.runner.records import baseline_scores, file_names
 from macml.runner.records.job import Job
+from macml.runner.records.secrets import Secrets, flatten
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
 from macml.runner.tracking.curves import Curves
 from macml.runner.tracking.report.pages import write_page
 from macml.runner.tracking.report.run_figure import run_figure
-from macml.runner.tracking.secrets import Secrets, flatten
 
 _MOST_NOTICES = 20
 _MOST_MEMORY_SAMPLES = 2000
@@ -25,7 +25,7 @@ _MOST_MEMORY_SAMPLES = 2000
 
 def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
     story, series, notices = _read(events)
-    hide = Secrets(job.arguments).hide
+    hide = Secrets.of_job(job).hide
     line = sentences.start_with_line(story) if story.status == "finished" else None
     write_page(
         folder / file_names.REPORT,

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 from macml.runner.records import file_names
 from macml.runner.records.ranking import Ranking, faults_of, label
+from macml.runner.records.secrets import Secrets
 from macml.runner.tracking import sentences
 from macml.runner.tracking.report.figures import BLUE, GREY, svg
 from macml.runner.tracking.report.pages import write_page
-from macml.runner.tracking.secrets import Secrets
 
 _MOST_DRAWN = 16
 _MOST_TROUBLES = 50

@@ -9,6 +9,7 @@ from typing import Any
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
 from macml.runner.records.ranking import Ranking, Trial, faults_of, status_of
+from macml.runner.records.secrets import Secrets
 from macml.runner.records.spreadsheet import as_text_cell
 
 
@@ -24,6 +25,7 @@ def write_results(folder: Path, ranking: Ranking) -> None:
     columns = ["rank", "trial", *ranking.varied, *repeats, "status", *ranking.metric_names]
     columns += [*["mean", "spread"] * bool(repeats), "device", "faults", "remedies", "attempts"]
     columns = list(dict.fromkeys([*columns, "seconds_lost", "mlflow_run_id", "cause"]))
+    rows = Secrets.of_overrides(ranking.sweep.overrides).hide(rows)
     table: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     with (
         replacing(folder / file_names.RESULTS) as scratch,

@@ -29,6 +29,7 @@ def short_path(path: Path) -> str:
 
 def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: str | None) -> None:
     finished, resume = story.status == "finished", f"macml-train resume={short_path(folder)}"
+    can_go_on = (folder / file_names.JOB).exists() and (story.trust.saved or story.status == "interrupted")
     say(console, "")
     say(console, sentences.outcome_sentence(story), _STYLES.get(story.status, ""))
     rows = {
@@ -38,7 +39,7 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
         "Folder": short_path(folder),
         "Report": short_path(folder / file_names.REPORT) if (folder / file_names.REPORT).exists() else None,
         "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
-        "Resume": resume if not finished and (story.trust.saved or story.status == "interrupted") else None,
+        "Resume": resume if can_go_on and not finished else None,
     }
     print_rows(console, rows | mlflow_rows(story.tracked, mlflow_problem, folder))
     if finished and story.baselines and (lost := baseline_scores.loss_sentence(story.baselines)):

@@ -10,11 +10,15 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 from rich.text import Text
 
+from macml.runner.records.secrets import Secrets
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
 def say(console: Console, text: str, style: str = "", *, prose: bool = False) -> None:
     """Print text as text, with no markup or escape codes. Only `prose` is wrapped, since a path may be pasted."""
+    if isinstance(console, _Console):
+        text = console.secrets.hide(text)
     # A closed pipe or a lost terminal is no reason to end a run.
     with contextlib.suppress(OSError, SystemExit):
         console.print(
@@ -23,12 +27,16 @@ def say(console: Console, text: str, style: str = "", *, prose: bool = False) ->
 
 
 class _Console(Console):
+    secrets: Secrets
+
     def on_broken_pipe(self) -> None:
         self.quiet = True
 
 
-def open_console(*, stderr: bool = False) -> Console:
-    return _Console(stderr=stderr, highlight=False, force_jupyter=False)
+def open_console(*, stderr: bool = False, secrets: Secrets | None = None) -> Console:
+    console = _Console(stderr=stderr, highlight=False, force_jupyter=False)
+    console.secrets = secrets or Secrets({})
+    return console
 
 
 def progress_bar(console: Console, *, above_prints: bool = False) -> Progress:

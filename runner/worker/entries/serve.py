@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import json
+import pickle
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 
+import keras
+import tensorflow as tf
+
+from macml.callbacks.events import FaultKind
 from macml.runner.data.predicting.encoding import encode
 from macml.runner.data.predicting.prediction_output import as_array
 from macml.runner.errors import BadInput
+from macml.runner.policy import signatures
 from macml.runner.records import file_names
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.assembly.trained_model import load_trained
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.loop.predict import GuardedPredict
 
+_REJECTIONS = (tf.errors.InvalidArgumentError, ValueError, TypeError)
+
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     trained = Path(arguments["run"])
     description = json.loads((trained / file_names.INPUTS).read_text(encoding="utf-8"))
     # An answer that the caller holds cannot be lost, so there is nothing to write.
-    predict = GuardedPredict(guard, load_trained(trained, arguments["config"]), save=lambda: True)
+    model = load_trained(trained, arguments["config"])
+    predict = GuardedPredict(guard, model, save=lambda: True)
     with Client(arguments["socket"], "AF_UNIX") as caller:
         while True:
             guard.link.pulse.beat(Activity.USER_CODE)
@@ -30,9 +39,45 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
             if not caller.poll(0.25):
                 continue
             try:
-                caller.send(as_array(predict(encode(caller.recv(), description)), description))
-            except BadInput as error:
-                caller.send(error)
+                message = caller.recv_bytes()
+                try:
+                    outputs = _outputs(predict, model, _inputs(message, description))
+                    caller.send(as_array(outputs, description))
+                except BadInput as error:
+                    caller.send(error)
             except (EOFError, ConnectionError):
                 return
             predict.steps.between()
+
+
+def _inputs(message: bytes, description: dict[str, Any]) -> Any:
+    try:
+        return encode(pickle.loads(message), description)
+    except BadInput:
+        raise
+    except Exception as error:  # No device has seen it yet, so whatever fails is about this input.
+        raise BadInput(f"The input cannot be read as a batch of examples: {error}") from None
+
+
+def _outputs(predict: GuardedPredict, model: keras.Model, x: Any) -> Any:
+    """A batch that the model rejects on the CPU too is at fault itself, and calls for no remedy."""
+    try:
+        return predict(x)
+    except _REJECTIONS as error:
+        if _blames_the_device(error) or (cause := _rejection_on_the_cpu(model, x)) is None:
+            raise
+        raise BadInput(f"The model cannot take this input: {cause}") from None
+
+
+def _blames_the_device(error: Exception) -> bool:
+    known = signatures.find(str(error))
+    return known is not None and known.kind is not FaultKind.USER_ERROR
+
+
+def _rejection_on_the_cpu(model: keras.Model, x: Any) -> str | None:
+    try:
+        with tf.device("/CPU:0"):
+            model(tf.nest.map_structure(tf.convert_to_tensor, x), training=False)
+    except _REJECTIONS as error:
+        return None if _blames_the_device(error) else " ".join(str(error).split())[:500]
+    return None

@@ -26,6 +26,7 @@ from macml.runner.worker.loop.evaluation import Evaluation
 from macml.runner.worker.loop.learning_rate import LearningRate
 from macml.runner.worker.state import checkpoint, training_state
 from macml.runner.worker.state.callback_state import CallbackState, continue_csv_logs
+from macml.runner.worker.state.origin import Origin
 from macml.runner.worker.tuning import bursts
 from macml.runner.worker.tuning.bursts import acts_on_batches
 
@@ -66,6 +67,7 @@ class _Fit:
         self, guard: Guard, model: keras.Model, call: FitCall, also: Sequence[keras.callbacks.Callback]
     ) -> None:
         self._guard, self._model, self._call, self._also = guard, model, call, also
+        self._origin = Origin(guard, model)
         unfit = guard.adopt(model, "train")
         self._stored = checkpoint.load_latest(guard.folder, 0, guard.report)
         self._at = Position()
@@ -123,6 +125,7 @@ class _Fit:
                 "The data has changed since the checkpoint, so the run cannot go on from it. "
                 "Put the data back as it was, or start a new run."
             )
+        self._origin.continue_from(stored.record)
         training_state.create_variables(self._model, train.dataset(0).element_spec)
         training_state.restore(self._model, stored.arrays)
         self._at = Position(**stored.record["position"])
@@ -224,6 +227,7 @@ class _Fit:
             "position": {**vars(at), "logs": scalars(at.logs)},
             "fingerprint": self._call.fingerprint,
             "callbacks": self._callback_state.capture(arrays),
+            **self._origin.record,
         }
         checkpoint.save(checkpoint.Checkpoint(record, arrays), self._guard.folder, 0, at.step)
         return True

@@ -1,0 +1,82 @@
+"""A run's or a sweep's folder appears whole or not at all, and never in place of someone else's files."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from macml.runner.errors import BadInput
+from macml.runner.records import file_names
+from macml.runner.records.run_folder import holds_a_run, locked
+
+_OF_ANY_FOLDER = (
+    file_names.SWEEP,
+    file_names.SUMMARY,
+    file_names.EVENTS,
+    file_names.REPORT,
+    file_names.MODEL,
+)
+OF_A_SWEEP = (*_OF_ANY_FOLDER, file_names.RESULTS, file_names.MULTIRUN)
+OF_A_RUN = (
+    *_OF_ANY_FOLDER,
+    file_names.WEIGHTS,
+    file_names.INPUTS,
+    file_names.HYDRA,
+    file_names.STEPS,
+    file_names.CALL,
+    file_names.RESULT,
+    file_names.STDIN,
+    file_names.PARTIAL_OUTPUT,
+    f"{file_names.CHECKPOINTS}/fit-*-step-*.npz",
+    f"{file_names.LOGS}/attempt-*.log",
+)
+
+
+def check_unused(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> None:
+    """`key` is how the user names the folder, and `names` are the files that would be written there."""
+    if holds_a_run(folder):
+        raise BadInput(
+            f"{folder} holds another run. Continue it with resume={folder}, or choose another {key}."
+        )
+    for path in itertools.chain.from_iterable(map(folder.glob, names)):
+        raise BadInput(
+            f"{folder} is in use: it holds {path.relative_to(folder)}, which would be overwritten. "
+            f"Choose another {key}."
+        )
+
+
+@contextlib.contextmanager
+def founding(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> Iterator[Path]:
+    """Yield the place for a folder's first files. Of two commands that name one folder, only one gets it."""
+    scratch = folder.parent / f".partial-{uuid.uuid4().hex}"
+    try:
+        check_unused(folder, key, names)
+        if folder.is_dir():
+            with locked(folder):
+                check_unused(folder, key, names)
+                yield folder
+            return
+        scratch.mkdir(parents=True)
+        yield scratch
+        scratch.rename(folder)
+    except OSError as error:
+        check_unused(folder, key, names)
+        raise BadInput(
+            f"{folder} cannot be made: {error.strerror}. Make room, or choose another {key}."
+        ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def take_back(folder: Path, *names: str) -> None:
+    """Remove the first files of a folder in which nothing has run, and the folder if that empties it."""
+    with contextlib.suppress(OSError):
+        for name in (*names, file_names.LOCK):
+            if (folder / name).is_dir():
+                shutil.rmtree(folder / name)
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()

@@ -1,0 +1,18 @@
+"""The job that a sweep's resume runs first: load the data of some configs, and say what each holds now."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from macml.callbacks.events import DataLoaded
+from macml.callbacks.keras_compat import start_afresh
+from macml.runner.data.source import Request
+from macml.runner.worker.assembly.assembling import load_data
+from macml.runner.worker.guard import Guard
+
+
+def run(arguments: dict[str, Any], guard: Guard) -> None:
+    for config in arguments["configs"]:
+        start_afresh(config["seed"])
+        data = load_data(config["data"], Request(config["train"]["batch_size"], config["seed"]))
+        guard.report(DataLoaded(data.name, data.fingerprint))

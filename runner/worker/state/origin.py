@@ -1,0 +1,96 @@
+"""Where a checkpoint's weights came from, so that they are never put into a model that computes something else."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import sys
+import sysconfig
+import types
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from macml.callbacks.events import Notice
+from macml.runner.worker.guard import Guard
+from macml.runner.worker.ownership import OURS
+from macml.runner.worker.state.training_state import Mismatch
+
+_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *OURS)
+# What a remedy may change, what matters only before the first step, and what is described by other means.
+_IGNORED = ("name", "seed", "use_cudnn", "fused", "layers", "input_layers", "output_layers", "code")
+
+
+class Origin:
+    def __init__(self, guard: Guard, model: keras.Model) -> None:
+        self._guard = guard
+        parts = [*model._flatten_layers(), *getattr(model, "operations", ())]
+        layers = [[type(part).__name__, _digest(_computation(part))] for part in dict.fromkeys(parts)]
+        self.record: dict[str, Any] = {
+            "layers": layers,
+            "sources": _digest(_sources(guard)),
+            "cpu_alone": not guard.on_gpu,
+        }
+
+    def continue_from(self, stored: dict[str, Any]) -> None:
+        """Raises Mismatch if the user has edited the model. An earlier release's checkpoint cannot tell."""
+        self.record["cpu_alone"] &= stored.get("cpu_alone", False)
+        # Layers may differ with no edit, if their settings hold a random number or a time. That stops no run.
+        if "layers" not in stored or stored["sources"] == self.record["sources"]:
+            return
+        pairs = itertools.zip_longest(self.record["layers"], stored["layers"])
+        if not (changed := [(now or before)[0] for now, before in pairs if now != before]):
+            return
+        change = (
+            f"The code now builds another model than the checkpoint's: they first differ in a {changed[0]}."
+        )
+        if not self._guard.settings.checkpoint.allow_changed_model:
+            raise Mismatch(
+                f"{change} Undo the edit, or start a new run. To put the old weights into the new model all the "
+                "same, resume with checkpoint.allow_changed_model=true."
+            )
+        self._guard.report(Notice(f"{change} As allowed, it goes on with the old weights."))
+
+
+def _computation(layer: Any) -> list[Any]:
+    try:
+        config = {} if isinstance(layer, keras.Model) else layer.get_config()
+    except Exception:  # A user's layer need not have one.
+        config = {}
+    functions = (type(layer).call, getattr(layer, "function", None), getattr(layer, "activation", None))
+    codes = [function.__code__ for function in functions if isinstance(function, types.FunctionType)]
+    is_lambda = isinstance(layer, keras.layers.Lambda)  # Its config holds line numbers.
+    own = [_instructions(code) for code in codes if not code.co_filename.startswith(_LIBRARIES)]
+    if is_lambda:
+        return [_settings(layer.arguments), own, "" if own else getattr(layer.function, "__name__", "")]
+    return [_settings(config), own]
+
+
+def _settings(value: Any) -> Any:
+    if isinstance(value, dict):
+        kept = (key for key in value if key not in _IGNORED and not str(key).endswith("initializer"))
+        return {str(key): _settings(value[key]) for key in kept}
+    if isinstance(value, list | tuple):
+        return [_settings(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else type(value).__name__
+
+
+def _instructions(code: types.CodeType) -> list[Any]:
+    """Without comments and line numbers."""
+    constants = [_instructions(c) if isinstance(c, types.CodeType) else _settings(c) for c in code.co_consts]
+    return [code.co_code.hex(), code.co_names, constants]
+
+
+def _sources(guard: Guard) -> list[str]:
+    """A digest of each of the user's modules, and of the saved model that the job starts from, if any."""
+    modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
+    files = {str(vars(module).get("__file__")) for module in modules}
+    files.add(str(guard.assignment.job.arguments.get("model", {}).get("path")))
+    own = (Path(file) for file in files if not file.startswith(_LIBRARIES))
+    return sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in own if path.is_file())
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
