@@ -36,12 +36,14 @@ def unbroken(cwd):
 
 
 def kill_and_go_on(cwd, seconds, right_weights):
+    began = time.monotonic()
     first = harness.start(cwd, "hydra.run.dir=run", *JOB, start_new_session=True)
     with contextlib.suppress(subprocess.TimeoutExpired):
         first.wait(seconds)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(first.pid, signal.SIGKILL)
-    was_killed = first.wait() != 0
+    if first.wait() == 0:  # This run was quicker than the timed one, so try again a little before its end.
+        return kill_and_go_on(cwd.with_name(f"{cwd.name}+"), 0.95 * (time.monotonic() - began), right_weights)
     has_folder, has_store = (cwd / "run").exists(), (cwd / "mlflow.db").exists()
     run = harness.resume(cwd) if has_folder else harness.train(cwd, *JOB)
     is_right = (
@@ -49,9 +51,9 @@ def kill_and_go_on(cwd, seconds, right_weights):
         and run.weights_digest == right_weights
         and statuses(cwd) == {run.summary["mlflow_run_id"]: "FINISHED"}
     )
-    found = f"folder {has_folder!s:5}  store {has_store!s:5}" if was_killed else "it had ended"
+    found = f"folder {has_folder!s:5}  store {has_store!s:5}"
     print(f"{seconds:5.1f} s  {found}  {'right' if is_right else 'WRONG: ' + run.screen}", flush=True)
-    return is_right, was_killed
+    return is_right
 
 
 def main(kills):
@@ -61,9 +63,9 @@ def main(kills):
         whole, right_weights = min(in_parallel(unbroken, [folder / "whole-0", folder / "whole-1"]))
         moments = [whole * (number + draw.random()) / kills for number in range(kills)]
         ends = in_parallel(lambda at: kill_and_go_on(folder / f"{at:.4f}", at, right_weights), moments)
-    right, killed = map(sum, zip(*ends, strict=True))
+    right = sum(ends)
     print(
-        f"{right} of {kills} finished, with the unbroken run's weights, in MLflow. {kills - killed} ended unkilled."
+        f"After {right} of {kills} kills the run finished with an unbroken one's weights, and MLflow shows it."
     )
     verdict(right == kills)
 
