@@ -5,6 +5,7 @@ LEGACY := .venv-legacy/bin
 PYTEST := -m pytest -q -n 2 --dist worksteal
 # On Apple silicon, an Intel Python that happens to be installed must not be chosen.
 ARM := $(if $(filter 1,$(shell sysctl -n hw.optional.arm64 2>/dev/null)),-macos-aarch64)
+ON_THE_OLDEST_KERAS := tests/recovery/test_ladder.py tests/callbacks/test_private_names.py tests/worker/calls
 
 .PHONY: run quick test test-full test-metal bench lint clean bytecode
 
@@ -18,10 +19,11 @@ test: .venv/ready .venv-legacy/ready bytecode
 	$(BIN)/python $(PYTEST) -m "not full"
 	$(LEGACY)/python $(PYTEST) -m "legacy and not full"
 
-test-full: test
+test-full: test build/oldest-keras build/other-libraries
 	$(UV) pip install --quiet --python .venv --compile-bytecode --editable ".[test-full]"
 	$(BIN)/python $(PYTEST) -m full
 	$(LEGACY)/python $(PYTEST) -m "legacy and full"
+	PYTHONPATH=$(CURDIR)/build/oldest-keras $(BIN)/python $(PYTEST) -m "not full" $(ON_THE_OLDEST_KERAS)
 
 # On the GPU that TensorFlow finds. tests/metal is no part of the other targets.
 test-metal: .venv/ready bytecode
@@ -43,6 +45,15 @@ clean:
 # Hundreds of processes import the source, and PYTHONDONTWRITEBYTECODE would have each compile it.
 bytecode: .venv/ready
 	$(BIN)/python -m compileall -q runner callbacks configs
+
+# The lower bound in pyproject.toml.
+build/oldest-keras: | .venv/ready
+	$(UV) pip install --quiet --python .venv --compile-bytecode --no-deps --target $@ keras==3.5.0
+
+# For the scripts that choose them. Only those tests have this folder on their path.
+build/other-libraries: | .venv/ready
+	$(UV) pip install --quiet --python .venv --compile-bytecode --no-deps --target $@ \
+		tf-keras==2.18.0 jax==0.4.38 jaxlib==0.4.38
 
 build/uv/bin/uv:
 	python3 -m venv build/uv

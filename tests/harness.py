@@ -130,6 +130,15 @@ def resume(cwd, *overrides, faults=None, folder="run"):
     return finish(start(cwd, f"resume={folder}", *overrides, faults=faults), cwd, folder)
 
 
+def macml_run(cwd, *line, settings=("mlflow.enabled=false",), faults=None, **variables):
+    """The run, with our own lines as its screen, and what the script printed."""
+    cwd.mkdir(exist_ok=True)
+    line = [command("macml-run"), "--out", "run", *(f"--set={item}" for item in settings), *map(str, line)]
+    options = {"cwd": cwd, "env": environment(cwd, faults) | variables, "timeout": PATIENCE_SECONDS}
+    done = subprocess.run(line, input="one\ntwo\n", capture_output=True, text=True, **options)
+    return Run(cwd, cwd / "run", done.returncode, done.stderr), done.stdout
+
+
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):

@@ -3,7 +3,7 @@
 import filelock
 import pytest
 
-from harness import Run, train
+from harness import Run, resume, train
 
 pytestmark = pytest.mark.tensorflow
 
@@ -24,7 +24,7 @@ def healthy_loss(tmp_path_factory):
     ("faults", "remedy"),
     [
         pytest.param({"bad_fusion": True}, "fusion_off", id="a fusion drops its activation"),
-        pytest.param({"wrong_relu": True}, "pin_to_cpu", id="negatives get through"),
+        pytest.param({"wrong_relu": True}, "pin_to_cpu", id="negatives get through", marks=full),
         pytest.param({"wrong_gradient": True}, "pin_to_cpu", id="a gradient is 5% off", marks=full),
     ],
 )
@@ -74,3 +74,38 @@ def test_aborts_leave_one_finished_mlflow_run_with_an_unbroken_curve(tmp_path, h
     assert "system/worker_memory_megabytes" in logged.data.metrics
     assert [step for step, _ in run.curve("loss")] == sorted({*range(10, 451, 10), *range(45, 451, 45)})
     assert {value for _, value in run.curve("on_gpu")} == {0, 1}
+
+
+METAL, SHORT = {"metal": True}, ["train.epochs=3", "mlflow.enabled=false", "fallback.race=false"]
+CPUS_VAL_LOSS = pytest.approx(0.236, abs=5e-4)
+
+
+def test_wrong_steps_before_a_crash_are_not_taken_over_by_the_next_process(tmp_path):
+    faults = METAL | {"wrong_relu": {"step": 60, "times": 1}, "abort": {"step": 75, "times": 1}}
+    run = train(tmp_path, *SHORT, faults=faults)
+    assert (run.summary["metrics"]["val_loss"], run.summary["verified"]) == (CPUS_VAL_LOSS, True), run.screen
+    assert run.faults and run.attempts[1]["first_step"] <= 60
+
+
+@full
+def test_nor_by_the_cpu_after_crashes(tmp_path):
+    run = train(tmp_path, *SHORT, faults=METAL | {"wrong_relu": {"step": 10}, "abort": {"step": 20}})
+    assert (run.final_plan[0], run.summary["metrics"]["val_loss"]) == ("cpu", CPUS_VAL_LOSS), run.screen
+
+
+@full
+def test_nor_by_a_resume_after_giving_up(tmp_path):
+    faults = METAL | {"wrong_relu": {"step": 60}}
+    assert train(tmp_path, *SHORT, "device=gpu", "fallback.max_restarts=0", faults=faults).exit_status == 1
+    assert resume(tmp_path, "device=cpu").summary["metrics"]["val_loss"] == CPUS_VAL_LOSS
+
+
+@full
+def test_a_kernel_that_turns_wrong_after_the_last_step_does_not_spoil_the_test_score(tmp_path):
+    job = [*SHORT, "data.test=0.3"]
+    healthy = train(tmp_path / "healthy", *job, faults=METAL)
+    # Within the last of the passes, whichever that is.
+    late = healthy.kernel_calls["Relu"] - 40
+    run = train(tmp_path, *job, faults=METAL | {"wrong_relu": {"relu": late}})
+    assert "wrong_result" in run.faults and run.attempts[0]["last_step"] == healthy.summary["steps"]
+    assert run.summary["metrics"] == pytest.approx(healthy.summary["metrics"], rel=1e-3)

@@ -261,7 +261,7 @@ def annealed_weight():
 def callback_that_reads_after_each_batch():
     model, sums = net(), []
     reader = callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: sums.append(float(model.get_weights()[0].sum()))
+        on_train_batch_end=lambda batch, logs: sums.append(float(model.get_weights()[0].sum()))
     )
     return [fit(model, heard=[reader]), sums]
 
@@ -280,7 +280,7 @@ def callback_that_predicts():
 def callback_that_stops_midway():
     model = net()
     stopper = callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: setattr(model, "stop_training", now["turns"] > 12)
+        on_train_batch_end=lambda batch, logs: setattr(model, "stop_training", now["turns"] > 12)
     )
     return fit(model, epochs=9, validation_data=(X, Y), heard=[stopper])
 
@@ -457,9 +457,13 @@ def scikeras():
         lambda rate: net(optimizer=keras.optimizers.SGD(rate)), rate=0.1, epochs=2, verbose=0
     )
     search = GridSearchCV(
-        model.set_params(random_state=0), {"rate": [0.1, 0.01]}, cv=2, refit=False, error_score="raise"
+        model.set_params(random_state=0, callbacks=[listener]),
+        {"rate": [0.1, 0.01]},
+        cv=2,
+        refit=False,
+        error_score="raise",
     )
-    return search.fit(X, Y, callbacks=[listener]).cv_results_["mean_test_score"].tolist()
+    return search.fit(X, Y).cv_results_["mean_test_score"].tolist()
 
 
 if __name__ == "__main__":

@@ -1,26 +1,20 @@
 import json
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import PATIENCE_SECONDS, Run, command, environment
+from harness import Run, command, environment, finish, macml_run, resume, start, wait_for
 
 pytestmark = pytest.mark.tensorflow
 
 SAMPLES = Path(__file__).parent / "samples"
+CASES = Path(__file__).parents[1] / "calls" / "cases"
+OTHER_LIBRARIES = Path(__file__).parents[3] / "build" / "other-libraries"
 QUIET = ("mlflow.enabled=false",)
 
 
-def macml_run(cwd, script, *argv, settings=QUIET, faults=None):
-    cwd.mkdir(exist_ok=True)
-    line = [command("macml-run"), "--out", "run", *(f"--set={item}" for item in settings), str(script), *argv]
-    options = {"cwd": cwd, "env": environment(cwd, faults), "timeout": PATIENCE_SECONDS}
-    done = subprocess.run(line, input="one\ntwo\n", capture_output=True, text=True, **options)
-    return Run(cwd, cwd / "run", done.returncode, done.stderr), done.stdout
-
-
-@pytest.mark.legacy
 def test_a_restarted_script_ends_exactly_as_an_unbroken_one(tmp_path):
     script, settings = SAMPLES / "several_fits.py", ("seed=3", "checkpoint.every_seconds=0")
     unbroken, expected = macml_run(tmp_path / "unbroken", script, "--exit", settings=(*settings, *QUIET))
@@ -40,6 +34,7 @@ def test_a_restarted_script_ends_exactly_as_an_unbroken_one(tmp_path):
     assert (run.folder / "model.keras").exists()
 
 
+@pytest.mark.full
 def test_a_script_that_does_not_repeat_itself_gets_no_old_weights(tmp_path):
     run, _ = macml_run(tmp_path, SAMPLES / "several_fits.py", "--die", "--other-data")
     assert (run.exit_status, "another model or other data" in run.screen) == (0, True), run.screen
@@ -90,15 +85,94 @@ def test_a_bad_command_exits_2(tmp_path, arguments, words):
     assert (done.returncode, words in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
 
 
+def test_ctrl_c_reaches_a_script_that_has_no_fit_call(tmp_path):
+    run, printed = macml_run(tmp_path, CASES / "ctrl_c_save.py")
+    assert (run.exit_status, printed) == (0, "RESULT saved on Ctrl-C\n")
+
+
 @pytest.mark.full
-def test_a_call_that_cannot_be_checked_says_so(tmp_path):
-    script = tmp_path / "unchecked.py"
-    script.write_text(
-        "import keras, numpy as np, tensorflow as tf\n"
-        "noisy = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: tf.random.normal(tf.shape(x)))])\n"
-        "noisy.compile(jit_compile=False); x = np.ones((4, 2), 'float32')\n"
-        "noisy.predict(x, verbose=0); noisy.predict(((x,) for _ in range(3)), verbose=0)\n"
+def test_ctrl_c_leaves_fit_as_keyboard_interrupt_once_the_checkpoint_is_safe(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import glob, os, keras, numpy as np\n"
+        "model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]); model.compile('sgd', 'mse')\n"
+        "stop = keras.callbacks.LambdaCallback(\n"
+        "    on_epoch_end=lambda *_: setattr(model, 'stop_training', os.path.exists('enough')))\n"
+        "try: model.fit(np.ones((640, 2)), np.ones(640), epochs=10**6, verbose=0, callbacks=[stop])\n"
+        "except KeyboardInterrupt: print('caught', max(glob.glob('run/checkpoints/*'))[-13:-4]); raise\n"
     )
-    run, _ = macml_run(tmp_path, script, faults={})
-    assert run.exit_status == 0, run.screen
-    assert "draws random numbers" in run.screen and "on a generator are not checked" in run.screen
+    process = start(tmp_path, "--out=run", "--set=mlflow.enabled=false", "s.py", program="macml-run")
+    wait_for(lambda: Run(tmp_path, tmp_path / "run").events("EpochEnded"))
+    process.send_signal(signal.SIGINT)
+    run = finish(process, tmp_path)
+    assert (run.exit_status, f"caught {run.summary['steps']:09d}" in run.screen) == (130, True), run.screen
+    (tmp_path / "enough").touch()
+    assert resume(tmp_path).exit_status == 0
+
+
+def test_a_module_runs_with_its_arguments_and_imports_what_it_likes(tmp_path):
+    (tmp_path / "tool").mkdir()
+    (tmp_path / "tool" / "__main__.py").write_text(
+        "import sys; print(__name__, sys.argv[1:], 'numpy' in sys.modules)"
+    )
+    run, printed = macml_run(tmp_path, "-m", "tool", "--out", "-m", "x")
+    assert (run.exit_status, printed) == (0, "__main__ ['--out', '-m', 'x'] False\n"), run.screen
+
+
+def test_a_notebook_runs_its_cells_and_its_magics(tmp_path):
+    sources = [
+        "%env MINE=set\n!echo shell",
+        "import os\n%time found = os.environ['MINE']",
+        "found * 2",
+        "1 / 0",
+        "'no'",
+    ]
+    cells = [
+        {"cell_type": "markdown", "source": "# A title"},
+        *({"cell_type": "code", "source": s} for s in sources),
+    ]
+    (tmp_path / "book.ipynb").write_text(json.dumps({"cells": cells}))
+    run, printed = macml_run(tmp_path, "book.ipynb")
+    assert ("shell" in printed, "'setset'" in printed, "'no'" in printed) == (True, True, False), run.screen
+    assert (run.faults, run.screen.strip().endswith("ZeroDivisionError: division by zero")) == (
+        ["user_error"],
+        True,
+    )
+
+
+def with_other_libraries(cwd, faults=None):
+    path = environment(cwd, faults)["PYTHONPATH"]
+    assert OTHER_LIBRARIES.is_dir(), "make test-full installs tf-keras and JAX there"
+    return f"{path}:{OTHER_LIBRARIES}"
+
+
+@pytest.mark.full
+def test_tf_keras_is_chosen_by_the_scripts_first_line_and_is_guarded(tmp_path):
+    text = (CASES / "legacy_keras_env.py").read_text().replace("layers.Dense(1, ", "layers.Dense(1, 'relu', ")
+    (tmp_path / "s.py").write_text(text.replace("tf.ones((8, 2))", "tf.random.normal((8, 2))"))
+    faults = {"metal": True, "wrong_relu": True}
+    run, printed = macml_run(
+        tmp_path, "s.py", faults=faults, PYTHONPATH=with_other_libraries(tmp_path, faults)
+    )
+    assert printed.split()[1:] == [
+        "tf_keras.src.engine.sequential",
+        "tf_keras.src.layers.core.dense",
+        "trained",
+    ]
+    assert (run.faults, run.final_plan[0], run.summary["verified"]) == (["wrong_result"], "gpu", True), (
+        run.screen
+    )
+
+
+@pytest.mark.full
+def test_another_back_end_gets_restarts_and_is_not_verified(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import os; os.environ['KERAS_BACKEND'] = 'jax'\n"
+        "import keras, numpy as np\n"
+        "model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]); model.compile('sgd', 'mse')\n"
+        "model.fit(np.ones((64, 2)), np.ones(64), epochs=3, verbose=0)\n"
+        "if not os.path.exists('died'): open('died', 'w'); os.abort()\n"
+        "print(keras.backend.backend())\n"
+    )
+    run, printed = macml_run(tmp_path, "s.py", PYTHONPATH=with_other_libraries(tmp_path))
+    assert (printed, run.faults, run.summary["steps"]) == ("jax\n", ["native_crash"], 6), run.screen
+    assert (run.summary["verified"], "jax" in run.summary["not_checked"][0]) == (False, True)
