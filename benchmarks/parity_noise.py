@@ -1,4 +1,4 @@
-"""Does rounding noise fool the parity check? Short seeded runs of the shipped models on a noisy test device.
+"""Does rounding noise fool the parity check? Short seeded runs of many models on a noisy, Metal-shaped device.
 
     .venv/bin/python benchmarks/parity_noise.py [--runs 50] [--only resnet-20]
 
@@ -7,7 +7,7 @@ checks at the start, in the middle and at the end. After its last run, ReluGrad 
 show that the same tolerances still catch a real fault; a model with no ReLU shows a dash.
 
 `gap / tolerance` is the worst of all checks. A value just under 1 is no near miss: above the least
-tolerance, the check measures the model's own rounding on three batches before it judges.
+tolerance, the check measures the model's own rounding in three runs before it judges.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ MODELS: dict[str, tuple[str, dict[str, Any], tuple[int, ...], str]] = {
     "mlp, mixed": ("mlp", {}, (64,), "mixed_float16"),
     "cnn, mixed": ("cnn", {}, (8, 8, 1), "mixed_float16"),
 }
+GENERATIVE = ("vae", "gan", "diffusion", "tape_loop")
 
 
 def digits(shape: tuple[int, ...]) -> tuple[Any, Any]:
@@ -58,20 +59,17 @@ def measure(name: str, seeds: range) -> int:
 
     from macml.callbacks import ParityCheck
     from macml.callbacks.events import FaultSeen
-    from macml.callbacks.keras_compat import KERAS_3, all_layers, avoid_cudnn
+    from macml.callbacks.keras_compat import KERAS_3
 
     module, arguments, shape, policy = MODELS[name]
     keras.mixed_precision.set_global_policy(policy)
+    tf.config.optimizer.set_experimental_options({"constant_folding": "vocabulary_size" not in arguments})
     build = importlib.import_module(f"macml.runner.models.{module}").build
     x, y = digits(shape)
     tokens = "vocabulary_size" in arguments
     if tokens:
         x = (16 * x + 1).astype("int32")
-    # The test device cannot hold an embedding.
-    with tf.device("/CPU:0" if tokens else "/GPU:0"):
-        model = build(shape, 10, **arguments)
-    for layer in all_layers(model):
-        avoid_cudnn(layer)
+    model = build(shape, 10, **arguments)
     optimizer = keras.optimizers.Adam(3e-3, **{} if KERAS_3 else {"jit_compile": False})
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False)
     check = ParityCheck((x, y), report=lambda event: None)
@@ -105,23 +103,60 @@ def measure(name: str, seeds: range) -> int:
     return len(alarms)
 
 
+def measure_generative(name: str, seeds: range) -> int:
+    """The same for a step that is no stock one, through the comparison that a run uses."""
+    import keras
+    import tensorflow as tf
+    from worker.calls import generative
+
+    from macml.callbacks.comparing.gradient_marks import gradients_marked
+    from macml.callbacks.comparing.step_comparison import StepComparison
+
+    keras.mixed_precision.set_global_policy("float32")
+    faults, closest = [], 0.0
+    for seed in seeds:
+        model, batches = generative.built(name, seed), tf.split(generative.X, 4)
+        with gradients_marked():
+            function = tf.function(model.train_step).get_concrete_function(batches[0])
+        comparison = StepComparison(function)
+        for step in range(STEPS + 1):
+            inputs = [batches[step % 4], *function.captured_inputs]
+            if step % (STEPS // 2) == 0:
+                faults.append(comparison.find_fault(function, inputs))
+            function(inputs[0])
+        closest = max(closest, comparison.closest)
+    with device.switched(wrong_gradient=True):
+        faulty = comparison.find_fault(function, inputs)
+    alarms, caught = (
+        [fault.evidence for fault in faults if fault],
+        (faulty.layers or ("caught",))[0] if faulty else "-",
+    )
+    print(
+        f"| {name} | {len(seeds)} | {len(faults)} | {len(alarms)} | 0 | {closest:.3f} | | | {caught} |",
+        flush=True,
+    )
+    for line in dict.fromkeys(alarms):
+        print(f"  {line}")
+    return len(alarms)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=50)
-    parser.add_argument("--only", choices=MODELS, action="append")
+    parser.add_argument("--only", choices=[*MODELS, *GENERATIVE], action="append")
     arguments = parser.parse_args()
     if "TEST_DEVICE_STATE" not in os.environ:
         with tempfile.TemporaryDirectory() as folder:
-            environment = os.environ | device.environment(Path(folder), noise=True)
+            environment = os.environ | device.environment(Path(folder), metal=True, noise=True)
             return subprocess.run([sys.executable, *sys.argv], env=environment, check=False).returncode
 
-    started, names = time.monotonic(), arguments.only or list(MODELS)
+    started, names = time.monotonic(), arguments.only or [*MODELS, *GENERATIVE]
     print(
         "| model | runs | checks | alarms | not checked | gap / tolerance | first check | later | 5% fault |"
     )
     print("|---" * 9 + "|")
     alarms = sum(
-        measure(name, range(index, arguments.runs, len(names)))
+        (measure if name in MODELS else measure_generative)(name, range(index, arguments.runs, len(names)))
         for index, name in enumerate(names[: arguments.runs])
     )
     print(f"\n{alarms} false alarms in {arguments.runs} runs, {time.monotonic() - started:.0f} s.")

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from macml.callbacks.patching import patched
+from macml.callbacks.patching import patched, shadow
 
 KERAS_3 = int(keras.__version__.split(".")[0]) >= 3
 
@@ -87,10 +87,13 @@ def moment(optimizer: Any, name: str, variable: Any) -> tf.Variable:
 def replace_update_step(cls: type, update: Callable[[Any, Any, Any, Any], None]) -> None:
     """Make `update(optimizer, gradient, variable, learning_rate)` the update of a class, without XLA."""
     if KERAS_3:
-        cls.update_step = update  # type: ignore[attr-defined]
+        shadow(cls, update_step=update)
         return
-    cls.update_step = lambda self, g, v: update(self, g, v, self.learning_rate)  # type: ignore[attr-defined]
-    cls._update_step_xla = lambda self, g, v, key: self._update_step(g, v)  # type: ignore[attr-defined]
+    shadow(
+        cls,
+        update_step=lambda self, g, v: update(self, g, v, self.learning_rate),
+        _update_step_xla=lambda self, g, v, key: self._update_step(g, v),
+    )
 
 
 def stock_update(update_step: Any, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:

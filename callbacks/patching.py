@@ -34,9 +34,8 @@ def wrap(target: Any, name: str, around: Callable[..., Any]) -> Callable[[], Non
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(stock, *args, **kwargs)
 
-    vars(wrapper)["autograph_info__"] = (
-        None  # AutoGraph then calls it as it is, and rewrites nothing of ours.
-    )
+    # AutoGraph then calls it as it is, and rewrites nothing of ours.
+    vars(wrapper)["autograph_info__"] = None
     return shadow(target, **{name: wrapper})
 
 

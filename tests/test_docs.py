@@ -89,3 +89,9 @@ def test_the_model_shown_trains(tmp_path):
     (line,) = shown("docs/models.md")
     run = finish(start(tmp_path, *shlex.split(line)[1:], "hydra.run.dir=run"), tmp_path)
     assert run.summary["metrics"]["val_accuracy"] > 0.9
+
+
+def test_the_architecture_names_every_folder():
+    text = (ROOT / "ARCHITECTURE.md").read_text()
+    folders = {path.parent.name for top in ("runner", "callbacks") for path in (ROOT / top).rglob("*.py")}
+    assert sorted(name for name in folders if f"{name}/`" not in text) == []

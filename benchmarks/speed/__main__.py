@@ -3,7 +3,7 @@ from pathlib import Path
 
 from workbench import scratch, verdict
 
-from speed import learning, predicting, recovering, starting, stepping, supervising
+from speed import learning, predicting, recovering, scripting, starting, stepping, supervising
 from speed.measuring import Bench
 
 ROWS = {
@@ -14,6 +14,7 @@ ROWS = {
     "startup": starting.bare_run,
     "restart": recovering.restart,
     "crashes": recovering.long_run,
+    "script": scripting.script,
     "sweep": starting.sweep,
     "predictor": predicting.small_batches,
     "help": starting.answers,

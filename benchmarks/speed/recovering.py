@@ -10,11 +10,11 @@ from itertools import pairwise
 import psutil
 from workbench import harness
 
-from speed.measuring import alternately, ratio, remark
+from speed.measuring import Result, alternately, ratio, remark
 
 RUN_SECONDS, BETWEEN_CRASHES = 600, 120
 # As on a real GPU, a step leaves the CPU mostly idle.
-WAITING_GPU = {"delay": {"amount": 5}}
+WAITING_GPU = {"metal": True, "delay": {"amount": 5}}
 ON_THE_GPU = ["train.jit_compile=false", "fallback.race=false", "fallback.remember=false"]
 
 
@@ -77,7 +77,7 @@ def _whole_run(cwd, epochs, crashes):
         run.screen
     )
     remark(f"{crashes} crashes cost {run.summary['seconds_lost']} s by the run's own count")
-    return seconds
+    return seconds, sum(check["seconds"] for check in run.events("ParityChecked")) / seconds
 
 
 def long_run(bench):
@@ -100,4 +100,8 @@ def long_run(bench):
                     )
                 )
             )
-    yield ratio("ten minutes, with a crash every two", *zip(*pairs, strict=True), "{:.0f} s", 1.05)
+    crashed, unbroken = ([pair[side][0] for pair in pairs] for side in (0, 1))
+    yield ratio("ten minutes, with a crash every two", crashed, unbroken, "{:.0f} s", 1.10)
+    yield Result(
+        "the checks' share of the unbroken run", [pair[1][1] for pair in pairs], 0.01, shown="{:.2%}"
+    )

@@ -87,3 +87,11 @@ def megabytes(process):
 def test_a_bad_argument_exits_2_with_its_fix(tmp_path, arguments, hint):
     run = finish(start(tmp_path, "run=.", f"input={__file__}", *arguments, program="macml-predict"), tmp_path)
     assert (run.exit_status, hint in run.screen, "Traceback" in run.screen) == (2, True, False)
+
+
+@pytest.mark.full
+def test_wrong_rows_before_a_crash_are_not_taken_over_by_the_next_process(tmp_path, trained):
+    faults = {"metal": True, "wrong_relu": {"relu": 200, "times": 1}, "abort": {"relu": 230, "times": 1}}
+    run = finish(predict(tmp_path, trained, "out.npy", faults=faults), tmp_path)
+    assert run.faults and run.summary["verified"], run.screen
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), trained[2], atol=1e-5)

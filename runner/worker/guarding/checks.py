@@ -46,6 +46,8 @@ class Call:
     function: Any
     inputs: Sequence[Any]
     graph: _Graph
+    variables: Sequence[Any]
+    """The function holds them only weakly, and a script may drop its model before the check."""
 
 
 class Checks:
@@ -58,7 +60,7 @@ class Checks:
         self._awaiting: dict[_Step, Call] = {}
         self._new_shape: Call | None = None
         self._schedule = Schedule()
-        self._spare_spent = 0.0
+        self._spare_spent = self._seconds_reported = 0.0
         self._patches = contextlib.ExitStack()
         self.latest: Call | None = None
         self.seconds = 0.0
@@ -75,7 +77,7 @@ class Checks:
     def saw(self, function: Any, inputs: Sequence[Any], *, races: bool = False) -> None:
         """A graph is about to run as part of a step. The first of each step function is checked before that."""
         graph = self._graphs.get(function) or self._meet(function)
-        step, call = graph.step, Call(function, inputs, graph)
+        step, call = graph.step, Call(function, inputs, graph, function.variables)
         self.latest = call
         if not self._guard.settings.fallback.parity:
             self._guard.left_unchecked("fallback.parity is false", by_choice=True)
@@ -139,7 +141,7 @@ class Checks:
         if len(self._awaiting) >= _MOST_AWAITING:  # They would be tried again for ever, and never be freed.
             self._give_up_on(list(self._awaiting), next(iter(reasons.values())))
         now, reason = time.monotonic(), next(iter(reasons.values()), None) if self._awaiting else None
-        self._guard.report(ParityChecked(self._pulse.read().step, now - began, reason))
+        self._guard.report(self._checked(reason))
         if reason is not None:
             self._could_not_check(reason)
         if calls:
@@ -177,8 +179,13 @@ class Checks:
             passed = self._check(call) is None
         if passed and not self._awaiting and call.graph.step.is_checkable:
             self._guard.flush()
-            self._guard.report(ParityChecked(self._pulse.read().step, time.monotonic() - began))
+            self._guard.report(self._checked())
             self._rest(time.monotonic() - began - _cold_seconds([call]))
+
+    def _checked(self, reason: str | None = None) -> ParityChecked:
+        """Its seconds are all that was spent here since the last, so that the events add up to the whole cost."""
+        seconds, self._seconds_reported = self.seconds - self._seconds_reported, self.seconds
+        return ParityChecked(self._pulse.read().step, seconds, reason)
 
     def _check(self, call: Call) -> str | None:
         """Returns why the check could not be made this time, if so."""

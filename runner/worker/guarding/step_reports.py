@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from macml.callbacks.events import Report, StepsEnded
 
 _SEND_SECONDS = 0.25
@@ -19,7 +17,7 @@ def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
     return {
         name: float(value)
         for name, value in (logs or {}).items()
-        if isinstance(value, numbers.Real) or (hasattr(value, "shape") and np.ndim(value) == 0)
+        if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     }
 
 

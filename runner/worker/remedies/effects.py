@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from macml.callbacks.patching import shadow
 from macml.runner.policy.plan import Plan
 
 
@@ -18,7 +19,7 @@ def _disarm_xla() -> None:
     """Override `jit_compile=True` in every tf.function, also in those that were made at import."""
     tf.config.optimizer.set_jit(False)
     function_class = type(tf.function(lambda: None))
-    function_class._jit_compile = property(lambda self: None, lambda self, value: None)
+    shadow(function_class, _jit_compile=property(lambda self: None, lambda self, value: None))
 
 
 _ON_TENSORFLOW: dict[str, Callable[[], None]] = {

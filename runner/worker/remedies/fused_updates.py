@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import is_legacy, moment, replace_update_step, stock_update, tf_variable
+from macml.callbacks.patching import shadow
 
 SCRATCH = "macml_scratch"
 _STOCK_ADADELTA = keras.optimizers.Adadelta.update_step
@@ -152,7 +153,7 @@ _UPDATES: dict[type, Callable[[_Update], None]] = {
 def install() -> None:
     for cls, update in _UPDATES.items():
         replace_update_step(cls, lambda *operands, update=update: update(_Update(*operands)))
-        cls._apply_weight_decay = _decay_weights  # type: ignore[attr-defined]
+        shadow(cls, _apply_weight_decay=_decay_weights)
 
 
 def why_unfit(optimizer: Any) -> str | None:

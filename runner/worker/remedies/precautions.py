@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import KERAS_3, avoid_cudnn
+from macml.callbacks.patching import shadow
 from macml.runner import machine
 from macml.runner.policy.plan import Plan
 from macml.runner.worker.remedies import effects
@@ -72,4 +73,4 @@ def _when_masked(kind: Any, act: Callable[[keras.layers.Layer], None]) -> None:
             act(layer)
         return super(kind, layer).__call__(*args, **kwargs)
 
-    kind.__call__ = call
+    shadow(kind, __call__=call)

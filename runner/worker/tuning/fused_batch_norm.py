@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import KERAS_3
+from macml.callbacks.patching import shadow
 
 _LEAST_EPSILON = 1.001e-5  # The op raises a smaller one to this.
 
@@ -37,7 +38,7 @@ def install() -> None:
             moving.assign(moving * layer.momentum + now * (1.0 - layer.momentum))
         return outputs
 
-    keras.layers.BatchNormalization.call = call
+    shadow(keras.layers.BatchNormalization, call=call)
 
 
 def _fits(layer: Any, inputs: Any) -> bool:

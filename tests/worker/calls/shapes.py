@@ -456,8 +456,9 @@ def scikeras():
     model = KerasRegressor(
         lambda rate: net(optimizer=keras.optimizers.SGD(rate)), rate=0.1, epochs=2, verbose=0
     )
+    model.set_params(random_state=0, callbacks=[listener])
     search = GridSearchCV(
-        model.set_params(random_state=0, callbacks=[listener]),
+        model,
         {"rate": [0.1, 0.01]},
         cv=2,
         refit=False,

@@ -1,0 +1,41 @@
+"""An unchanged script under `macml-run`, against the same under `python`."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+from workbench import harness
+
+from macml.runner import machine
+from speed.measuring import PLAIN, alternately, ratio
+
+SCRIPT = [str(PLAIN / "script.py"), "2000"]
+
+
+def _seconds(cwd, *line):
+    same_maths = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_NUM_INTRAOP_THREADS": str(machine.compute_threads())}
+    cwd.mkdir(parents=True, exist_ok=True)
+    began = time.monotonic()
+    subprocess.run(line, cwd=cwd, env=os.environ | same_maths, capture_output=True, check=True)
+    return time.monotonic() - began
+
+
+def script(bench):
+    cwd, macml_run = bench.folder(), harness.command("macml-run")
+    _seconds(cwd, macml_run, *SCRIPT, "die")  # It makes the MLflow store too, as a project's first run does.
+    before, after = (json.loads((cwd / name).read_text()) for name in ("died.json", "begun.json"))
+    yield ratio(
+        "a script, from a crash at epoch 40 of 50 to there again",
+        [after[40] - before[40]],
+        [before[40] - before[0]],
+        "{:.1f} s",
+        0.1,
+    )
+    figures = alternately(
+        bench.rounds,
+        lambda: _seconds(cwd, macml_run, *SCRIPT),
+        lambda: _seconds(cwd, sys.executable, *SCRIPT),
+    )
+    yield ratio("a script, start to exit", *figures, "{:.0f} s", 1.05)

@@ -1,0 +1,108 @@
+"""Every private name of Keras and TensorFlow that we lean on, touched once. A release that drops one fails here."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BOTH = {
+    "model": "_flatten_layers _jit_compile",
+    "tensor": "_keras_history",
+    "softmax": "_keras_logits",
+    "masked": "_keras_mask",
+    "adam": "_learning_rate _momentums _velocities _velocity_hats _use_weight_decay _apply_weight_decay",
+    "rmsprop": "_average_gradients",
+    "adagrad": "_accumulators",
+    "adadelta": "_accumulated_grads _accumulated_delta_vars",
+    "variable": "_unique_id",
+    "handle": "_id _shape_tuple",
+    "function": "_function_cache _jit_compile",
+    "graph": "_call_flat",
+    "slices": "_tensors _inputs _as_serialized_graph",
+    "shuffled": "_reshuffle_each_iteration",
+    "batched": "_batch_size",
+    "spec": "_unbatch _batch",
+}
+KERAS_3 = {
+    "model": "_compile_metrics _compile_loss _loss_tracker _distribute_strategy _get_metrics_result_or_logs",
+    "adam": "_get_variable_index",
+    "stopping": "_set_monitor_op",
+}
+KERAS_2 = {
+    "model": "_is_compiled _distribution_strategy _validate_and_get_metrics_result _steps_per_execution "
+    "_train_counter _test_counter _obj_reference_counts_dict",
+    "adam": "_index_dict _var_key _update_step _update_step_xla",
+    "legacy": "_get_hyper _decayed_lr _create_all_weights",
+    "scaling": "_loss_scale",
+    "scale": "_weights",
+    "lstm": "_could_use_gpu_kernel",
+    "dropout": "_random_generator",
+    "generator": "_generator _default_seed",
+    "mixed": "_variable",
+    "stopping": "_supports_tf_logs",
+}
+# Where one of these is absent, we take another way.
+OPTIONAL = "_make_function"
+NOT_OF_THESE_LIBRARIES = (
+    "_target_ _fields _exit _getframe _shutdown _mmap _reconstruct _replace _asdict _tf_keras _function _step "
+    "_class _noinline _input_shapes _output_shapes"
+)
+
+
+def test_the_lists_hold_every_private_name_in_the_source():
+    listed = " ".join(
+        [*BOTH.values(), *KERAS_3.values(), *KERAS_2.values(), OPTIONAL, NOT_OF_THESE_LIBRARIES]
+    ).split()
+    folders = ("callbacks", "runner/worker", "runner/models", "runner/data/batching")
+    source = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    ours = set(re.findall(r"(?:self\.|def )(_\w+)", source))
+    used = re.findall(r'(?<!self)\.(_[a-z]\w*)|"(_[a-z]\w*)"', source)
+    assert {name for pair in used for name in pair if name} - ours - set(listed) == set()
+
+
+@pytest.mark.tensorflow
+@pytest.mark.legacy
+def test_each_is_there():
+    import keras
+    import tensorflow as tf
+
+    from macml.callbacks import keras_compat
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", metrics=["mae"], jit_compile=False)
+    slices, function = tf.data.Dataset.from_tensor_slices([1.0]), tf.function(lambda: 1)
+    variable, optimizers = tf.Variable(1.0), keras.optimizers
+    things = {
+        "model": model,
+        "tensor": model.outputs[0],
+        "softmax": keras.activations.softmax(tf.ones((1, 2))),
+        "masked": keras.layers.Masking()(tf.ones((1, 2, 2))),
+        "adam": optimizers.Adam(amsgrad=True),
+        "rmsprop": optimizers.RMSprop(centered=True),
+        "adagrad": optimizers.Adagrad(),
+        "adadelta": optimizers.Adadelta(),
+        "variable": variable,
+        "handle": variable.handle,
+        "function": function,
+        "graph": function.get_concrete_function(),
+        "slices": slices,
+        "shuffled": slices.shuffle(2),
+        "batched": slices.batch(2),
+        "spec": tf.TensorSpec([1]),
+        "stopping": keras.callbacks.EarlyStopping(),
+    }
+    for name in ("adam", "rmsprop", "adagrad", "adadelta"):
+        things[name].build(model.trainable_weights)
+    if not keras_compat.KERAS_3:
+        dropout, mixed = keras.layers.Dropout(0.5), keras.layers.Dense(1, dtype="mixed_float16")
+        dropout(tf.ones((1, 2)), training=True), mixed(tf.ones((1, 2)))
+        scaling = keras.mixed_precision.LossScaleOptimizer(optimizers.SGD())
+        things |= {"legacy": optimizers.legacy.SGD(), "scaling": scaling, "scale": scaling._loss_scale}
+        things |= {"lstm": keras.layers.LSTM(1), "dropout": dropout, "mixed": mixed.kernel}
+        things["generator"] = dropout._random_generator
+    rows = [*BOTH.items(), *(KERAS_3 if keras_compat.KERAS_3 else KERAS_2).items()]
+    assert [
+        (owner, name) for owner, names in rows for name in names.split() if not hasattr(things[owner], name)
+    ] == []
+    assert (keras_compat.global_random_state(create=True) is not None) == keras_compat.KERAS_3
