@@ -198,8 +198,8 @@ def seeds_kept(model: keras.Model) -> Iterator[None]:
         yield
     finally:
         for generator, attributes in zip(generators, before, strict=True):
-            if "_default_seed" in vars(generator) and "_default_seed" in attributes:
-                generator._default_seed = attributes["_default_seed"]
+            if "_seed" in vars(generator) and "_seed" in attributes:
+                generator._seed = attributes["_seed"]
 
 
 END_OF_PASS = "_get_metrics_result_or_logs" if KERAS_3 else "_validate_and_get_metrics_result"

@@ -26,18 +26,20 @@ def is_backward(node: str) -> bool:
 
 def models_in(function: Any) -> list[keras.Model]:
     """The live models whose weights a traced function reads. This walks the heap, so it is for faults alone."""
-    read = {id(plain_variable(variable)) for variable in function.variables}
+    read = _variables_read(function)
     # Not isinstance, which would wake every lazy proxy on the heap.
     models = [thing for thing in gc.get_objects() if issubclass(type(thing), keras.Model)]
     return [
-        model
-        for model in models
-        if any(
-            id(plain_variable(tf_variable(w))) in read
-            for layer in blamable_layers(model)
-            for w in layer.weights
-        )
+        model for model in models if any(_has_weights_in(layer, read) for layer in blamable_layers(model))
     ]
+
+
+def _variables_read(function: Any) -> set[int]:
+    return {id(plain_variable(variable)) for variable in function.variables}
+
+
+def _has_weights_in(layer: keras.layers.Layer, read: set[int]) -> bool:
+    return any(id(plain_variable(tf_variable(weight))) in read for weight in layer.weights)
 
 
 class LayerScopes:
@@ -47,9 +49,9 @@ class LayerScopes:
         }
         # Some releases of Keras 3 open every scope twice, and then the scope `dense_1` is the layer `dense`.
         scopes = {scope for node in StepGraph(function).nodes() for scope in node.name.split("/")[:-1]}
-        self._doubled = sum(f"{name}_1" in scopes for name in self._layers) > sum(
-            name in scopes for name in self._layers
-        )
+        read = _variables_read(function)
+        used = {name for name, layer in self._layers.items() if _has_weights_in(layer, read)}
+        self._doubled = bool((used - scopes) & {_SUFFIX.sub("", scope) for scope in scopes})
 
     def layer_of(self, node: str) -> str | None:
         """The innermost, in the forward or the backward pass."""

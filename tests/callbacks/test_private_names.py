@@ -38,7 +38,7 @@ KERAS_2 = {
     "scale": "_weights",
     "lstm": "_could_use_gpu_kernel",
     "dropout": "_random_generator",
-    "generator": "_generator _default_seed",
+    "generator": "_generator _seed",
     "mixed": "_variable",
     "stopping": "_supports_tf_logs",
 }
@@ -95,7 +95,7 @@ def test_each_is_there():
     for name in ("adam", "rmsprop", "adagrad", "adadelta"):
         things[name].build(model.trainable_weights)
     if not keras_compat.KERAS_3:
-        dropout, mixed = keras.layers.Dropout(0.5), keras.layers.Dense(1, dtype="mixed_float16")
+        dropout, mixed = keras.layers.Dropout(0.5, seed=1), keras.layers.Dense(1, dtype="mixed_float16")
         dropout(tf.ones((1, 2)), training=True), mixed(tf.ones((1, 2)))
         scaling = keras.mixed_precision.LossScaleOptimizer(optimizers.SGD())
         things |= {"legacy": optimizers.legacy.SGD(), "scaling": scaling, "scale": scaling._loss_scale}

@@ -26,7 +26,7 @@ def numbers(text):
     ("script", "faults", "right"),
     [
         pytest.param("tape_loop_wrong", RELU, [0.03, 0.03]),
-        pytest.param("own_step_wrong", RELU, [0.075], marks=[full, pytest.mark.legacy]),
+        pytest.param("own_step_wrong", RELU, [0.075], marks=full),
         pytest.param("wrong_weights_replayed", RELU, [0.075, 0.992], marks=full),
         pytest.param("tape_then_predict", METAL | {"wrong_gradient": {"amount": -2}}, [0.97], marks=full),
         pytest.param("grid_n_jobs_wrong", RELU, [0.98, 0.99], marks=full),
@@ -44,7 +44,7 @@ def test_a_case_prints_the_cpus_numbers(tmp_path, script, faults, right):
 
 @pytest.fixture
 def healthy_errors(tmp_path_factory):
-    file = tmp_path_factory.getbasetemp().parent / "healthy-generative"
+    file = tmp_path_factory.getbasetemp() / "healthy-generative"
     with filelock.FileLock(f"{file}.lock"):
         if not file.exists():
             file.write_bytes(subprocess.check_output([sys.executable, HERE / "generative.py", *GENERATIVE]))
@@ -53,7 +53,9 @@ def healthy_errors(tmp_path_factory):
 
 @full
 @pytest.mark.parametrize("fault", ["wrong_relu", "wrong_gradient"])
-@pytest.mark.parametrize("name", GENERATIVE)
+@pytest.mark.parametrize(
+    "name", [pytest.param("gan", marks=pytest.mark.legacy), "vae", "diffusion", "tape_loop"]
+)
 def test_a_step_of_any_shape_is_cured_on_the_gpu(tmp_path, healthy_errors, name, fault):
     run, printed = macml_run(tmp_path, HERE / "generative.py", name, faults=METAL | {fault: True})
     assert (run.faults, run.final_plan[0], run.summary["verified"]) == (["wrong_result"], "gpu", True), (
