@@ -11,7 +11,7 @@ from workbench import harness
 from macml.runner import machine
 from speed.measuring import PLAIN, alternately, ratio
 
-SCRIPT = [str(PLAIN / "script.py"), "2000"]
+SCRIPT = str(PLAIN / "script.py")
 
 
 def _seconds(cwd, *line):
@@ -22,20 +22,22 @@ def _seconds(cwd, *line):
     return time.monotonic() - began
 
 
-def script(bench):
-    cwd, macml_run = bench.folder(), harness.command("macml-run")
-    _seconds(cwd, macml_run, *SCRIPT, "die")  # It makes the MLflow store too, as a project's first run does.
+def going_on(bench):
+    """A wide network, so that its 40 epochs last minutes. A restart's own cost is the same for any."""
+    cwd = bench.folder()
+    _seconds(cwd, harness.command("macml-run"), SCRIPT, "72", "die")
     before, after = (json.loads((cwd / name).read_text()) for name in ("died.json", "begun.json"))
-    yield ratio(
-        "a script, from a crash at epoch 40 of 50 to there again",
-        [after[40] - before[40]],
-        [before[40] - before[0]],
-        "{:.1f} s",
-        0.1,
-    )
+    row = "a script, from a crash at epoch 40 of 50 to there again"
+    yield ratio(row, [after[40] - before[40]], [before[40] - before[0]], "{:.1f} s", 0.1)
+
+
+def start_to_exit(bench):
+    cwd, macml_run = bench.folder(), harness.command("macml-run")
+    (cwd / "empty.py").touch()
+    _seconds(cwd, macml_run, "empty.py")  # Only a project's first run makes the MLflow store.
     figures = alternately(
         bench.rounds,
-        lambda: _seconds(cwd, macml_run, *SCRIPT),
-        lambda: _seconds(cwd, sys.executable, *SCRIPT),
+        lambda: _seconds(cwd, macml_run, SCRIPT, "32"),
+        lambda: _seconds(cwd, sys.executable, SCRIPT, "32"),
     )
     yield ratio("a script, start to exit", *figures, "{:.0f} s", 1.05)

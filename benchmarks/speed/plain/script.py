@@ -10,14 +10,12 @@ import keras
 import numpy as np
 
 keras.utils.set_random_seed(0)
-x, y = (
-    np.random.rand(int(sys.argv[1]), 32, 32, 3).astype("float32"),
-    np.random.randint(10, size=int(sys.argv[1])),
-)
+x, y = np.random.rand(2000, 32, 32, 3).astype("float32"), np.random.randint(10, size=2000)
+width = int(sys.argv[1])
 blocks = [
     layer
-    for width in (32, 64)
-    for layer in (keras.layers.Conv2D(width, 3, activation="relu"), keras.layers.MaxPooling2D())
+    for size in (width, 2 * width)
+    for layer in (keras.layers.Conv2D(size, 3, activation="relu"), keras.layers.MaxPooling2D())
 ]
 model = keras.Sequential(
     [keras.Input((32, 32, 3)), *blocks, keras.layers.Flatten(), keras.layers.Dense(10, "softmax")]
@@ -28,7 +26,8 @@ begun = []
 
 def on_epoch_begin(epoch, logs):
     begun.append(time.time())
-    if epoch == 40 and "die" in sys.argv and not Path("died.json").exists():
+    model.stop_training = epoch == 40 and "die" in sys.argv
+    if model.stop_training and not Path("died.json").exists():
         Path("died.json").write_text(json.dumps(begun))
         os.abort()
 

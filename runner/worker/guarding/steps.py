@@ -119,7 +119,11 @@ class Steps(Passes):
         weights = model.trainable_weights if trains and model is not None and model.built else ()
         size = 12 * sum(math.prod(weight.shape) for weight in weights)
         self._every_seconds = guard.settings.checkpoint.every_seconds
-        self._interval = Interval(self._every_seconds, guard.assignment.after_fault, size, time.monotonic())
+        # A script's restart costs its whole start and a replay already, so it should lose few steps as well.
+        often = guard.assignment.job.kind.owns_its_process
+        self._interval = Interval(
+            self._every_seconds, guard.assignment.after_fault, size, time.monotonic(), often
+        )
         self._announce()
 
     def _announce(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import importlib.abc
 import itertools
@@ -58,11 +59,17 @@ class Libraries:
             return
         link = self._guard.link
         link.pulse.beat(Activity.IMPORTING)
+        # Nothing that the import makes is garbage, yet each collection would walk all of it.
+        collects = gc.isenabled()
+        gc.disable()
         try:
             yield
         except Exception as error:
             link.leave(describe(error, importing=True, model=None))
         finally:
+            gc.freeze()
+            if collects:
+                gc.enable()
             link.pulse.beat(Activity.USER_CODE)
 
     def _on_tensorflow(self, tf: Any) -> None:

@@ -64,9 +64,11 @@ def load_latest(folder: Path, fit: int, report: Report) -> Checkpoint | None:
 class Interval:
     """When to save: for under 1% of the time, and as often as that allows once faults appear."""
 
-    def __init__(self, every_seconds: float | None, after_fault: bool, size_bytes: int, now: float) -> None:
+    def __init__(
+        self, every_seconds: float | None, after_fault: bool, size_bytes: int, now: float, often: bool = False
+    ) -> None:
         self._every_seconds, self._after_fault = every_seconds, after_fault
-        self._began = now
+        self._began, self._rest = now, 120 if often else 400
         self._cost = 0.01 + size_bytes / 300e6
         self.saved(now, self._cost)
 
@@ -79,5 +81,5 @@ class Interval:
             wait = max(0.5, 120 * self._cost)
         else:
             # A long healthy run has little to fear, and spares the disk.
-            wait = max(1.0, 400 * self._cost, min(300.0, (now - self._began) / 20))
+            wait = max(1.0, self._rest * self._cost, min(300.0, (now - self._began) / 20))
         self.due_at = now + wait
