@@ -92,10 +92,13 @@ def test_balanced_weights_give_each_class_half_of_training_and_spare_validation(
 
 
 @pytest.mark.legacy
-def test_a_regression_answers_in_the_targets_units_and_can_be_trained_further(tmp_path):
+@pytest.mark.parametrize("linear_start", [False, True])
+def test_a_regression_answers_in_the_targets_units_and_can_be_trained_further(tmp_path, linear_start):
     table = ("data=table", f"data.path={write_table(tmp_path / 'h.csv', house_rows())}", "data.target=price")
-    assembly = assembled(*table)
-    assert 0.3 < step(assembly)["loss"] < 3
+    assembly = assembled(*table, f"train.linear_start={linear_start}")
+    # The loss is a share of the prices' variance, of which a line explains nearly all.
+    least, most = (0, 0.01) if linear_start else (0.3, 3)
+    assert least < step(assembly)["loss"] < most
     x, y = assembly.train.sample(1)[0]
     assert np.mean(assembly.model(x)) == pytest.approx(y.mean(), rel=0.3)
     assembly.model.save(tmp_path / "m.keras")
