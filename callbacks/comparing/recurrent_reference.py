@@ -85,6 +85,9 @@ def _forward(cell: str, time_major: bool, lengths: Any, sources: list[tf.Tensor]
             new_h = tf.sigmoid(o) * tf.tanh(new_c)
         else:
             (r, z, n), (state_r, state_z, state_n) = tf.split(given, 3, 1), tf.split(from_state, 3, 1)
+            if not tf.sysconfig.get_build_info().get("is_cuda_build"):
+                # Keras swaps these two gates into cuDNN's order only for CUDA. Metal gets them as they are.
+                r, z, state_r, state_z = z, r, state_z, state_r
             keep = tf.sigmoid(z + state_z)
             new_h, new_c = keep * h + (1 - keep) * tf.tanh(n + tf.sigmoid(r + state_r) * state_n), c
         live = (index < lengths)[:, None]

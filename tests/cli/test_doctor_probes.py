@@ -20,6 +20,7 @@ def test_a_mac_with_only_the_known_faults_is_safe_under_macml(tmp_path):
     faults = {"metal": True, "bad_fusion": True, "ignore_masks": True}
     run = finish(start(tmp_path, program="macml-doctor", faults=faults), tmp_path)
     assert (run.exit_status, "safe under macml" in run.screen) == (0, True), run.screen
+    assert re.search(r"GRU +\| ok +\| agrees with the CPU", run.screen)
     for probe, remedy in [("Dense with ReLU", "fusion_off"), ("LSTM with a mask", "cudnn_off")]:
         assert re.search(rf"{probe} +\| ok +\| agrees with the CPU", run.screen)
         assert re.search(rf"{probe}, without {remedy} +\| avoided: wrong_result", run.screen)
