@@ -144,6 +144,7 @@ def test_the_commands_in_the_manual_work(sweep, section):
         assert (run.exit_status, set(column(run, "status"))) == (0, {"finished"}), run.screen
 
 
+@pytest.mark.full
 def test_a_launcher_that_breaks_before_any_trial_is_a_failure_and_no_bad_input(sweep, monkeypatch):
     monkeypatch.setattr("joblib.Parallel.__call__", lambda *_: 1 / 0)
     run = sweep("-m", "optimizer.learning_rate=0.1,0.2", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
