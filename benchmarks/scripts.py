@@ -72,7 +72,7 @@ def compare(folder, name):
     )
     if run.exit_status:
         print(run.screen)
-    # The batches are shuffled otherwise than by Keras, which moves the accuracy as another seed would.
+    # A remedy may round otherwise, which moves the accuracy as another seed would.
     return run.exit_status == 0 and broken != healthy and bool(run.faults) and ours > healthy - 0.03
 
 

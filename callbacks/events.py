@@ -258,6 +258,8 @@ class JobEnded(Event):
     finished: bool
     again: bool = False
     """It cannot go on from what was stored, has discarded that, and asks for a fresh start."""
+    paused: bool = False
+    """It has reached the epoch that it was given, and has saved."""
 
 
 # From the supervisor.

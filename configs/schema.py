@@ -14,6 +14,7 @@ from macml.configs.limits import (
     Count,
     Limit,
     OneOf,
+    Positive,
     Seed,
     limits_of,
 )
@@ -28,6 +29,8 @@ class Sweep:
     repeats: Count = 1
     refit: bool = False
     rerun_failed: bool = False
+    prune: bool = False
+    max_hours: Positive | None = None
 
 
 @dataclass

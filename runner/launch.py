@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from macml.callbacks.events import Notice, Report
+from macml.callbacks.events import Notice, Report, RunEnded
 from macml.configs.supervision import Mlflow
 from macml.runner import machine
 from macml.runner.errors import BadInput
@@ -35,7 +35,7 @@ from macml.runner.tracking.terminal.closing import print_summary
 from macml.runner.tracking.terminal.console import open_console
 from macml.runner.tracking.terminal.run_progress import Terminal
 
-__all__ = ["View", "log_again", "run", "stored_job"]
+__all__ = ["View", "log_again", "prune", "run", "stored_job"]
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,11 @@ def run(
     workers: Workers | None = None,
     interrupts: Interrupts | None = None,
     files: Mapping[str, bytes] | None = None,
+    pause_at: int | None = None,
 ) -> Summary:
     """A series of runs may share `workers` and `interrupts`. `files` are what the worker needs in the folder.
+
+    A config job that is given `pause_at` ends as "paused" after so many epochs.
 
     Raises BadInput, and leaves all as it was, if the folder cannot be had or the run in it cannot go on.
     """
@@ -98,7 +101,7 @@ def run(
             held.callback(workers.close)
         if job.kind.keeps_the_machine_awake:
             held.enter_context(machine.kept_awake())
-        supervisor = Supervisor(job, journal, workers, interrupts)
+        supervisor = Supervisor(job, journal, workers, interrupts, pause_at)
         with _shown(job, journal, view):
             resumed = before if _has_begun(journal) else None
             mlflow_problem = _supervise(job, resumed, journal, supervisor, interrupts)
@@ -136,9 +139,24 @@ def log_again(folder: Path, mlflow: Mlflow) -> str | None:
             raise BadInput(f"{folder} has nothing to log yet. Start it with resume={folder}.")
         store_job(folder, job)
         _write_report(job, journal)
-        thread = MlflowThread(job, folder, read_events(folder), journal.publish)
-        thread.start()
-        return thread.finish(give_up=lambda: False)
+        return _log(job, journal)
+
+
+def prune(folder: Path) -> Summary:
+    """End a trial of a sweep where it has paused. It keeps its checkpoint, and can still be resumed."""
+    job = stored_job(folder)
+    with locked(folder), contextlib.closing(Journal(folder, secrets=Secrets.of_job(job))) as journal:
+        journal.publish(RunEnded("pruned", 0))
+        _write_report(job, journal)
+        if job.settings.mlflow.enabled:
+            _log(job, journal)  # The sweep's end catches the store up, or says that it cannot.
+        return journal.story.summary(str(folder))
+
+
+def _log(job: Job, journal: Journal) -> str | None:
+    thread = MlflowThread(job, journal.folder, read_events(journal.folder), journal.publish)
+    thread.start()
+    return thread.finish(give_up=lambda: False)
 
 
 def _with_its_store(job: Job, before: Job | None) -> Job:
@@ -162,6 +180,7 @@ def _supervise(
 ) -> str | None:
     """Returns what is wrong with MLflow, if anything."""
     folder, story, mlflow = journal.folder, journal.story, None
+    was_paused = story.status == "paused"
     if before is not None:
         check_epochs(job, before, story, folder)
     if job.settings.mlflow.enabled:
@@ -175,7 +194,7 @@ def _supervise(
                 mlflow.wait_for_a_new_store()
         if before is not None and job.kind.from_config:
             store_job(folder, job)
-        if before is not None and step is not None:
+        if before is not None and step is not None and not (was_paused and step):
             journal.publish(announcement(job, before, step))
 
     if before is not None and story.status == "finished" and epochs_of(job) == epochs_of(before):
@@ -195,7 +214,8 @@ def _supervise(
         supervisor.run(
             opening_plan(job, report) if before is None else resumed_plan(job, before, story, report)
         )
-    _write_report(job, journal)
+    if story.status != "paused":
+        _write_report(job, journal)
     if mlflow is None:
         return None
     was_interrupted = interrupts.signal is not None

@@ -24,6 +24,7 @@ START = (
 class Actor:
     def __init__(self, link, assignment):
         self.link, self.folder, self.scores = link, Path(assignment.folder), {}
+        self.pause_at = assignment.pause_at
         link.pulse.beat(Activity.USER_CODE)
         self.step = max((step for _, step in checkpoint_files.on_disk(self.folder)), default=0)
         link.send(
@@ -40,6 +41,17 @@ class Actor:
             metrics = {"loss": 1 / self.step}
             points = ((self.step, metrics),) if self.step % 10 == 0 else ()
             self.link.send(e.StepsEnded(self.step - 1, 1, seconds, metrics, points=points))
+
+    def epochs(self, count, loss_after):
+        """Of ten steps each."""
+        for epoch in range(self.step // 10, count):
+            if epoch == self.pause_at:
+                self.save()
+                self.link.send(e.JobEnded(finished=False, paused=True))
+                os._exit(0)
+            self.steps(10)
+            self.scores["val_loss"] = loss_after(epoch + 1)
+            self.link.send(e.EpochEnded(epoch, self.step, self.scores))
 
     def save(self, trusted=True, report=True):
         path = checkpoint_files.path_of(self.folder, 0, self.step)

@@ -20,7 +20,7 @@ KEYS = """
 seed debug device train.epochs train.batch_size train.keep optimizer.learning_rate data.root data.limit
 fallback.enabled fallback.start_with fallback.race fallback.remember fallback.max_slowdown monitor.hang_seconds
 monitor.memory_limit_mb checkpoint.every_seconds sweep.objective mlflow.tracking_uri mlflow.experiment
-fallback.strict checkpoint.allow_changed_model
+fallback.strict checkpoint.allow_changed_model sweep.prune sweep.max_hours
 """
 KINDS = """
 xla_unsupported optimizer missing_kernel colocation spurious_shape native_crash command_buffer hang leak

@@ -35,6 +35,7 @@ class Pictures:
     rows: dict[str, np.ndarray]
     """Of `train`, and of whichever of `validation` and `test` the source has."""
     digest: str
+    paths: list[str] | None = None
 
 
 def load(config: Images, request: Request) -> Data:
@@ -61,7 +62,7 @@ def read_folder(
             )
         tell(f"{named}\nBroken images left out: {len(broken):,}.")
     rows = {part: own[~np.isin(own, list(broken))] for part, own in listing.rows.items()}
-    return Pictures(pixels, listing.labels, listing.classes, rows, digest)
+    return Pictures(pixels, listing.labels, listing.classes, rows, digest, listing.paths)
 
 
 def _native_size(paths: list[str]) -> tuple[int, int]:
@@ -101,6 +102,7 @@ def as_data(name: str, pictures: Pictures, config: Images | Published, request: 
         num_outputs=len(pictures.classes),
         train_targets=pictures.labels[parts.train],
         facts={"statistics": statistics(pictures.pixels, parts.train, scale=1 / 255)},
+        ids=pictures.paths,
     )
 
 

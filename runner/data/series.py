@@ -80,6 +80,7 @@ def load(config: Series, request: Request) -> Data:
         baselines=Baselines(
             windows, dataclasses.replace(table.target, values=y[answers]), parts, times[answers], past
         ),
+        ids=table.ids[answers],
     )
 
 
@@ -118,6 +119,7 @@ def _in_order(table: LabelledTable, config: Series) -> tuple[LabelledTable, list
         frame=table.frame.iloc[order],
         target=dataclasses.replace(table.target, values=table.target.values[order]),
         answered=table.answered[order],
+        ids=table.ids[order],
         groups=groups,
         times=times if config.time else None,
     )

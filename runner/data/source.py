@@ -36,6 +36,8 @@ class Data:
     facts: dict[str, Any] = field(default_factory=dict)
     """Arguments for a model's function that asks for them: `statistics` and `vocabulary_size`."""
     baselines: Baselines | None = None
+    ids: Any = None
+    """By an example's number, what the user knows it by. Without these, the number will do."""
 
 
 def fingerprint(*arrays: Any) -> str:

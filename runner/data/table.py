@@ -29,4 +29,5 @@ def load(config: Table, request: Request) -> Data:
         num_outputs=table.target.size,
         train_targets=y[parts.train],
         baselines=Baselines(x, table.target, parts, table.times),
+        ids=table.ids,
     )

@@ -33,6 +33,7 @@ def load(config: Text, request: Request) -> Data:
         voice = Voice()
         texts = [read_text(Path(file), config.encoding, voice) for file in listing.paths]
         y, size, held_out = listing.labels, len(listing.classes), dict(listing.rows)
+        ids = listing.paths
         pool = held_out.pop("train")
         parts = split(Population(len(pool), labels=y[pool]), config, given=held_out)
         description = {"kind": "text", "task": "classification", "classes": listing.classes, "encoding": {}}
@@ -45,7 +46,7 @@ def load(config: Text, request: Request) -> Data:
         texts, y, size = as_text(table.frame[name]).tolist(), table.target.values, table.target.size
         if not any(texts):
             raise BadInput(f"The column {name} of {config.path} is empty. Name another with data.text.")
-        parts = split(table.population, config)
+        parts, ids = split(table.population, config), table.ids
         description = table.description("text", text=name)
 
     rules: tokens.Rules = "format_1" if config.format == 1 else "bert" if config.vocabulary else "words"
@@ -75,6 +76,7 @@ def load(config: Text, request: Request) -> Data:
         num_outputs=size,
         train_targets=y[parts.train],
         facts={"vocabulary_size": len(vocabulary)},
+        ids=ids,
     )
 
 

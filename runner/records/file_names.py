@@ -11,6 +11,7 @@ CHECKPOINTS = "checkpoints"
 LOGS = "logs"
 HYDRA = ".hydra"
 PREDICTIONS = "predictions"
+OUT_OF_FOLD = "out_of_fold.csv"
 
 SWEEP = "sweep.json"
 RESULTS = "results.csv"

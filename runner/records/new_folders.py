@@ -19,6 +19,7 @@ _OF_ANY_FOLDER = (
     file_names.EVENTS,
     file_names.REPORT,
     file_names.MODEL,
+    file_names.OUT_OF_FOLD,
 )
 OF_A_SWEEP = (*_OF_ANY_FOLDER, file_names.RESULTS, file_names.MULTIRUN)
 OF_A_RUN = (

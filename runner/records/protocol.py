@@ -28,6 +28,10 @@ class Assignment:
     threads: int
     after_fault: bool = False
     race: bool = True
+    pause_at: int | None = None
+    """A config job saves and leaves once it has made so many epochs."""
+    seconds_to_last_fault: float = 0.0
+    """How long the latest attempt with a fault made steps."""
 
     def to_line(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -15,6 +15,8 @@ from macml.runner.records.metric_names import lower_is_better
 from macml.runner.records.story import Summary
 
 FAILURES_TO_GIVE_UP = 3
+HALTED = ("paused", "pruned")
+"""The statuses of a trial that rests at the end of an epoch, with that epoch's scores."""
 _TIE_LEVEL = 0.05
 
 
@@ -100,9 +102,22 @@ class Candidate:
         return statistics.stdev(self.scores.values()) if self.is_scored and len(self.trials) > 1 else None
 
     @property
+    def so_far(self) -> tuple[int, float] | None:
+        """Of one that has halted: the epoch, and its mean there. A fold that stopped early counts as it ended."""
+        halted = {summary.epochs for _, summary in self.trials if summary and summary.status in HALTED}
+        scores = [
+            summary.metrics.get(self.objective, math.nan)
+            for _, summary in self.trials
+            if summary and summary.status in (*HALTED, "finished")
+        ]
+        is_whole = len(halted) == 1 and len(scores) == len(self.trials) and all(map(math.isfinite, scores))
+        return (halted.pop(), statistics.fmean(scores)) if is_whole else None
+
+    @property
     def status(self) -> str:
         statuses = {status_of(summary, self.objective) for _, summary in self.trials}
-        return next(s for s in ("diverged", "failed", "interrupted", "not run", "finished") if s in statuses)
+        worst_first = ("diverged", "failed", "interrupted", "not run", *HALTED, "finished")
+        return next(status for status in worst_first if status in statuses)
 
     @property
     def devices(self) -> str:
@@ -129,8 +144,9 @@ def status_of(summary: Summary | None, objective: str) -> str:
 class Ranking:
     def __init__(self, sweep: Sweep, summaries: Mapping[str, Summary]) -> None:
         self.sweep, self.summaries, self.varied = sweep, summaries, sweep.varied
-        finished = (summary for summary in summaries.values() if summary.status == "finished")
-        self.metric_names = list(dict.fromkeys(name for summary in finished for name in summary.metrics))
+        scored = [summary for summary in summaries.values() if summary.status == "finished"]
+        scored = scored or [summary for summary in summaries.values() if summary.status in HALTED]
+        self.metric_names = list(dict.fromkeys(name for summary in scored for name in summary.metrics))
         self.objective = sweep.objective or ""
         self.objective_is_unknown = bool(sweep.objective and self.metric_names) and (
             sweep.objective not in self.metric_names
@@ -151,10 +167,13 @@ class Ranking:
         }
         self.candidates = sorted(self.by_digest.values(), key=self._place)
 
-    def _place(self, candidate: Candidate) -> tuple[int, float]:
+    def _place(self, candidate: Candidate) -> tuple[int, int, float]:
+        sign = 1 if self.minimise else -1
         if candidate.is_scored:
-            return 0, candidate.mean if self.minimise else -candidate.mean
-        return 1 + (candidate.status == "diverged"), 0.0
+            return 0, 0, sign * candidate.mean
+        if (so_far := candidate.so_far) is not None:
+            return 1, -so_far[0], sign * so_far[1]
+        return 2 + (candidate.status == "diverged"), 0, 0.0
 
     @property
     def best(self) -> Candidate | None:
@@ -169,6 +188,10 @@ class Ranking:
     @property
     def statuses(self) -> list[str]:
         return [status_of(self.summaries.get(trial.folder), self.objective) for trial in self.sweep.trials]
+
+    @property
+    def has_work_left(self) -> bool:
+        return not {"interrupted", "not run", "paused"}.isdisjoint(self.statuses)
 
     def tied_with_best(self) -> list[Candidate]:
         """Those that a paired t-test over the shared folds and seeds cannot tell from the leader."""

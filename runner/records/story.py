@@ -78,6 +78,8 @@ class Summary:
     not_checked: list[str] = field(default_factory=list)
     longest_stretch: int = 0
     """The most steps that the GPU made between two checks."""
+    epochs: int = 0
+    """That the latest fit call has completed."""
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
@@ -97,6 +99,7 @@ class Story:
         self.placement: e.PlacementFound | None = None
         self.attempts: list[AttemptStory] = []
         self.metrics: dict[str, float] = {}
+        self.epochs = 0
         self.trust = trust.Trust()
         self.timings: dict[tuple[str, str], float] = {}
         for event in events:
@@ -162,8 +165,10 @@ class Story:
                 attempt.first_step_at = attempt.first_step_at or event.time
                 if event.warm:
                     attempt.pace.add(event.seconds, event.count)
-            case e.EpochEnded() | e.FitEnded():
-                self.metrics, attempt.fit_ended = dict(event.metrics), isinstance(event, e.FitEnded)
+            case e.EpochEnded():
+                self.metrics, self.epochs, attempt.fit_ended = dict(event.metrics), event.epoch + 1, False
+            case e.FitEnded():
+                self.metrics, attempt.fit_ended = dict(event.metrics), True
             case e.CheckpointSaved() if self.resume_point == (event.fit, event.step):
                 attempt.steps_kept, attempt.kept_at = attempt.steps_done, event.time
                 attempt.kept_place = self.resume_point
@@ -208,6 +213,7 @@ class Story:
             verified=self.status == "finished" and self.trust.verified,
             not_checked=list(self.trust.doubts) if self.status == "finished" else [],
             longest_stretch=self.trust.longest_stretch,
+            epochs=self.epochs,
             diverged=self.status == "failed"
             and any(a.fault and a.fault.diverged for a in self.attempts[-1:]),
         )

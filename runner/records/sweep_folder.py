@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from macml.callbacks import events as e
 from macml.configs.supervision import Mlflow
 from macml.runner.records import file_names
 from macml.runner.records.files import write_json
-from macml.runner.records.ranking import Sweep, Trial
-from macml.runner.records.run_folder import FORMAT, read_versioned, story_of
+from macml.runner.records.ranking import HALTED, Sweep, Trial
+from macml.runner.records.run_folder import FORMAT, read_events, read_versioned, story_of
 from macml.runner.records.story import Story, Summary
 
 
@@ -44,6 +45,21 @@ def summaries(folder: Path, sweep: Sweep) -> dict[str, Summary]:
     """Of the trials that have begun."""
     stories = ((trial.folder, story_of(folder / trial.folder)) for trial in sweep.trials)
     return {name: story.summary(str(folder / name)) for name, story in stories if story.started}
+
+
+def learning_curve(folder: Path, metric: str) -> list[float]:
+    """A trial's metric after each epoch that it will not do again."""
+    story, ends, rested_at = Story(), dict[int, tuple[int, float]](), None
+    for event in read_events(folder):
+        story.add(event)
+        if isinstance(event, e.EpochEnded):
+            ends[event.epoch] = event.step, event.metrics.get(metric, math.nan)
+        elif isinstance(event, e.RunEnded) and event.status in (*HALTED, "finished"):
+            rested_at = story.resume_point
+    # A checkpoint at an epoch's last step may lie before its validation, unless the trial came to rest there.
+    limit = story.resume_point[1] + (story.resume_point == rested_at)
+    count = max((epoch + 1 for epoch, (step, _) in ends.items() if step < limit), default=0)
+    return [ends.get(epoch, (0, math.nan))[1] for epoch in range(count)]
 
 
 class Tail:

@@ -52,4 +52,5 @@ def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interru
         device = journal.story.attempts[-1].device
         evidence = Evidence(device=device, error=link.last, step=step, importing=link.last.origin == "import")
         return AttemptResult(fault=diagnose(evidence), error=link.last, last_step=step)
-    return AttemptResult(finished=isinstance(link.last, e.JobEnded) and link.last.finished, last_step=step)
+    ended = link.last if isinstance(link.last, e.JobEnded) else e.JobEnded(finished=False)
+    return AttemptResult(finished=ended.finished, paused=ended.paused, last_step=step)

@@ -33,9 +33,16 @@ from macml.runner.supervisor.workers import Workers
 
 
 class Supervisor:
-    def __init__(self, job: Job, journal: Journal, workers: Workers, interrupts: Interrupts) -> None:
+    def __init__(
+        self,
+        job: Job,
+        journal: Journal,
+        workers: Workers,
+        interrupts: Interrupts,
+        pause_at: int | None = None,
+    ) -> None:
         self._job, self._journal, self._workers, self._interrupts = job, journal, workers, interrupts
-        self._story = journal.story
+        self._story, self._pause_at = journal.story, pause_at
         settings, restarts = job.settings, job.settings.fallback.max_restarts
         self._rules = Rules(
             enabled=settings.fallback.enabled and not settings.debug,
@@ -87,6 +94,9 @@ class Supervisor:
                 return e.RunEnded("finished", 0)
             if (failure := self._full_disk(result)) is not None:
                 return failure
+            if result.paused and result.fault is None:
+                self._remember()
+                return e.RunEnded("paused", 0)
             if result.again and self._interrupts.signal is None:
                 continue
             if result.fault is None:
@@ -103,14 +113,17 @@ class Supervisor:
     def _attempt(self, plan: Plan) -> AttemptResult:
         story, number = self._story, len(self._story.attempts) + 1
         settings = self._job.settings
+        lasted = [one.ended - (one.first_step_at or one.ended) for one in story.attempts if one.fault]
         assignment = Assignment(
             self._job,
             plan,
             str(self._journal.folder),
             # Sums on the CPU are exact across processes only at one thread count.
             threads=story.applied.threads if story.applied else machine.compute_threads(),
-            after_fault=any(attempt.fault for attempt in story.attempts),
+            after_fault=bool(lasted),
             race=self._rules.enabled and self._rules.race and self._rules.allow_cpu and not self._has_raced(),
+            pause_at=self._pause_at,
+            seconds_to_last_fault=lasted[-1] if lasted else 0.0,
         )
         restart = self._remedy if self._remedy in RESTARTS else None
         self._journal.publish(e.AttemptStarted(number, plan.device, plan.remedies, restart))

@@ -41,6 +41,7 @@ class AttemptResult:
     own_exit_status: int | None = None
     """A script's, if it left by `os._exit`."""
     again: bool = False
+    paused: bool = False
 
 
 @dataclass(frozen=True)
@@ -165,9 +166,8 @@ class Watch:
             self._kill()
         elif self._interrupts.signal is not None and not self._stop_sent and self._job_ended is None:
             if self._fitting:
-                self._journal.publish(
-                    e.Notice("Saving a checkpoint, then stopping. A second Ctrl-C stops at once.")
-                )
+                hurry = " A second Ctrl-C stops at once." * (self._interrupts.signal == signal.SIGINT)
+                self._journal.publish(e.Notice(f"Saving a checkpoint, then stopping.{hurry}"))
             if self._assignment.job.kind.owns_its_process and self._interrupts.signal == signal.SIGINT:
                 self._stop(INTERRUPT)
             elif self._fitting:
@@ -218,9 +218,9 @@ class Watch:
 
     def _conclude(self) -> AttemptResult:
         beat = self._worker.pulse.read()
-        result = replace(
-            self._result, last_step=beat.step, again=bool(self._job_ended and self._job_ended.again)
-        )
+        result = replace(self._result, last_step=beat.step)
+        if self._job_ended is not None:
+            result = replace(result, again=self._job_ended.again, paused=self._job_ended.paused)
         if self._job_ended is not None and self._job_ended.finished:
             return AttemptResult(finished=True, last_step=beat.step)
         if result.fault is not None or self._job_ended is not None or (self._killed and result.error is None):

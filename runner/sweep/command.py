@@ -30,7 +30,7 @@ from macml.runner.sweep.grid import group_of, key_of
 from macml.runner.sweep.same_data import disagreement
 from macml.runner.tracking.mlflow.locations import absolute_uri
 from macml.runner.tracking.mlflow.sweep import SweepTracker
-from macml.runner.tracking.report.sweep_results import write_results
+from macml.runner.tracking.report.sweep_results import write_out_of_fold, write_results
 from macml.runner.tracking.terminal.console import open_console, say
 from macml.runner.tracking.terminal.sweep_closing import print_sweep_summary
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
@@ -89,8 +89,9 @@ def log_again(folder: Path, mlflow: Mlflow) -> str | None:
         tracker = SweepTracker(sweep, folder)
         tracker.start()
         ranking = Ranking(sweep, summaries(folder, sweep))
-        status = {"interrupted", "not run"} & set(ranking.statuses) and "interrupted"
-        return _close(ranking, folder, tracker, status or _status(ranking))[1]
+        return _close(ranking, folder, tracker, "interrupted" if ranking.has_work_left else _status(ranking))[
+            1
+        ]
 
 
 def _reopened(folder: Path) -> Sweep:
@@ -142,9 +143,13 @@ def _drive(
     ranking, mlflow_problem = _close(ranking, folder, tracker, status)
     os.chdir(shown_from or Path.cwd())
     rerun = _rerun_command(ranking)
-    print_sweep_summary(console, ranking, folder, rerun, tracker.tracked, mlflow_problem, driver.hopeless)
+    print_sweep_summary(
+        console, ranking, folder, rerun, tracker.tracked, mlflow_problem, driver.hopeless, driver.out_of_time
+    )
     if warning := disagreement(sweep, folder):
         say(console, f"\n{warning}", "bold yellow", prose=True)
+    if driver.out_of_time:
+        return int(any(summary.status == "failed" for summary in ranking.summaries.values()))
     if status == "interrupted":
         return driver.interrupts.exit_status
     all_bad_input = {summary.exit_status for summary in ranking.summaries.values()} == {2}
@@ -153,7 +158,8 @@ def _drive(
 
 def _status(ranking: Ranking) -> str:
     ended = [ranking.summaries.get(trial.folder) for trial in ranking.sweep.trials]
-    return "finished" if all(summary and summary.status == "finished" for summary in ended) else "failed"
+    is_done = all(summary and summary.status in ("finished", "pruned") for summary in ended)
+    return "finished" if is_done else "failed"
 
 
 def _close(ranking: Ranking, folder: Path, tracker: SweepTracker, status: str) -> tuple[Ranking, str | None]:
@@ -169,6 +175,7 @@ def _close(ranking: Ranking, folder: Path, tracker: SweepTracker, status: str) -
         from macml.runner.tracking.report.sweep_report import write_sweep_report
 
         write_results(folder, ranking)
+        write_out_of_fold(folder, ranking)
         write_sweep_report(folder, ranking, status, _rerun_command(ranking))
     except OSError as error:
         say(open_console(stderr=True), f"The results cannot be written to {folder}: {error.strerror}.")

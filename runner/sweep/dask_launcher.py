@@ -36,9 +36,11 @@ _ONE_GPU = {"GPU": 1}
 class DaskLauncher(Launcher):
     def __init__(self, address: str, timeout: float) -> None:
         self._address, self._timeout = address, timeout
+        self._pause_at: int | None = None
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        """The stored jobs say all that a trial needs."""
+        """The stored jobs say all else that a trial needs."""
+        self._pause_at = getattr(task_function, "pause_at", None)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         parse = OverridesParser.create().parse_overrides
@@ -52,7 +54,9 @@ class DaskLauncher(Launcher):
             for number, place in enumerate(places):
                 folder = marker.parent / place["hydra.sweep.subdir"]
                 options = {"resources": _ONE_GPU, "priority": -number, "pure": False}
-                running[client.submit(_run_there, _packed(folder), stop.name, **options)] = folder
+                running[client.submit(_run_there, _packed(folder), stop.name, self._pause_at, **options)] = (
+                    folder
+                )
             while running:
                 time.sleep(_LOOK_SECONDS)
                 if marker.exists():
@@ -94,7 +98,7 @@ def _gather(future: Any, folder: Path) -> None:
     future.release()
 
 
-def _run_there(packed: bytes, stop_name: str) -> bytes | None:
+def _run_there(packed: bytes, stop_name: str, pause_at: int | None = None) -> bytes | None:
     import distributed
 
     stop = distributed.Event(stop_name, distributed.get_client())
@@ -115,7 +119,7 @@ def _run_there(packed: bytes, stop_name: str) -> bytes | None:
         mlflow = replace(job.settings.mlflow, enabled=served)
         store_job(folder, replace(job, settings=replace(job.settings, mlflow=mlflow)))
         with interrupted_when(stop.is_set) as interrupts:
-            run_trial(folder, interrupts)
+            run_trial(folder, interrupts, pause_at=pause_at)
         (folder / file_names.JOB).write_bytes(sent)
         return _packed(folder)
 

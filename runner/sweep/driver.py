@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
@@ -16,22 +18,26 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from macml.runner import launch
 from macml.runner.errors import BadInput
 from macml.runner.jobs.config_checks import swept_folds
 from macml.runner.jobs.overrides import with_overrides
+from macml.runner.policy import pruning
 from macml.runner.records.job import SETTINGS
-from macml.runner.records.ranking import Ranking, Sweep
+from macml.runner.records.ranking import HALTED, Ranking, Sweep
 from macml.runner.records.run_folder import store_job, stored_job
 from macml.runner.records.sweep_folder import stop_marker
 from macml.runner.supervisor.interrupts import Interrupts
+from macml.runner.sweep.curves import curves_of
 from macml.runner.sweep.follower import Follower
-from macml.runner.sweep.grid import Grid, check_size, group_of
+from macml.runner.sweep.grid import Grid, check_size, group_of, key_of
 from macml.runner.sweep.launching import engine_for
 from macml.runner.sweep.same_data import check_unchanged
 from macml.runner.tracking.mlflow.sweep import SweepTracker
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
 
 _BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
+_BATCH_TO_HALVE = pruning.ONE_IN**2
 
 
 class _Halted(Exception):
@@ -57,7 +63,12 @@ class Driver:
         self._data_is_checked = False
         self._folds = swept_folds(config.data)
         self.interrupts = Interrupts()
-        self.hopeless = False
+        self.hopeless = self.out_of_time = False
+        if config.sweep.prune and str(config.sweep.objective).startswith("test_"):
+            raise BadInput(
+                f"sweep.prune compares trials after an epoch, but {config.sweep.objective} is known only at their "
+                "end. Choose a val_ metric as sweep.objective, or set sweep.prune=false."
+            )
 
     def _swept_keys(self, hydra: Hydra) -> list[str]:
         declared = [
@@ -94,21 +105,39 @@ class Driver:
         stop_marker(self._folder).unlink(missing_ok=True)
         with contextlib.ExitStack() as self._held, contextlib.suppress(_Halted):
             self._held.callback(stop_marker(self._folder).unlink, missing_ok=True)
-            self._follower = Follower(self._sweep, self._folder, self._terminal, self.interrupts)
+            self._follower = Follower(
+                self._sweep, self._folder, self._terminal, self.interrupts, self._config.sweep.max_hours
+            )
             self._held.callback(self._follower.close)
             self._engine = self._held.enter_context(
                 engine_for(self._config, self._context, self._folder, self._follower, self.interrupts)
             )
             self._begun, self._tried, self._proposed = False, set[str](), 0
-            if self._unfinished() or (self._search or 0) > len(
-                {trial.digest for trial in self._sweep.trials}
-            ):
+            is_searching = (self._search or 0) > len({trial.digest for trial in self._sweep.trials})
+            if self._unfinished() or is_searching:
                 self._check_data()
-            self._sweeper().sweep(self._arguments)  # type: ignore[attr-defined]
-            ranking = Ranking(self._sweep, self._follower.known)
-            if self._config.sweep.refit and ranking.best and not ranking.refit:
-                self._grid.add_refit(ranking.best.trials[0][0])
-                self._run_unfinished()
+            if self._search and self._finishes_the_pruned(changed):
+                # With their true scores, the search would propose other candidates than it did.
+                self._proposed = self._search
+                self._run_to_the_end(self._unfinished())
+            else:
+                self._sweeper().sweep(self._arguments)  # type: ignore[attr-defined]
+            self._refit()
+
+    def _finishes_the_pruned(self, changed: Sequence[str]) -> bool:
+        asks_for_more = any(
+            key_of(item) == "hydra.sweeper.n_trials" or not self._grid.is_setting(item) for item in changed
+        )
+        has_halted = any(summary.status in HALTED for summary in self._follower.known.values())
+        return has_halted and not (self._config.sweep.prune or asks_for_more)
+
+    def _refit(self) -> None:
+        ranking = self._ranking()
+        if self._config.sweep.refit and ranking.best and not ranking.refit:
+            self._grid.add_refit(ranking.best.trials[0][0])
+        refits = {trial.folder for trial in self._sweep.trials if trial.refit}
+        if names := [name for name in self._unfinished() if name in refits]:
+            self._run_to_the_end(names)
 
     def _check_data(self) -> None:
         """Once, before anything is stored. A resume that only ranks anew needs no data."""
@@ -138,24 +167,34 @@ class Driver:
                 "Remove hydra.sweeper.storage: the sweep's folder holds the study. resume= continues it."
             )
         node.direction = "minimize" if Ranking(self._sweep, {}).minimise else "maximize"
+        if self._config.sweep.prune and "n_jobs" in node:
+            node.n_jobs = max(node.n_jobs, _BATCH_TO_HALVE)
         # With one seed, a resumed search proposes the same candidates again, and finds them done.
         if "seed" in node.get("sampler", {}) and node.sampler.seed is None:
             node.sampler.seed = self._config.seed
 
     def launch(self, candidates: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
-        """What a sweeper asks of a launcher. A failed candidate gets the worst score, since NaN breaks Optuna."""
+        """What a sweeper asks of a launcher. A failed or pruned candidate gets the worst score: NaN breaks Optuna."""
         digests = self._grid.add(candidates, self._config.sweep.repeats, self._folds)
         self._proposed += len(candidates)
-        self._run_unfinished()
-        ranking = Ranking(self._sweep, self._follower.known)
+        pruned: Collection[str] = ()
+        if not self._config.sweep.prune:
+            self._run_to_the_end(self._unfinished())
+        else:
+            # A search learns from each batch before it proposes the next, so it is halved batch by batch.
+            pruned = self._halve(digests if self._search else [trial.digest for trial in self._sweep.trials])
+        ranking = self._ranking()
         if self._search and ranking.objective_is_unknown:
             raise _Halted
         worst = math.inf if ranking.minimise else -math.inf
         found = (ranking.by_digest[digest] for digest in digests)
-        return [
-            JobReturn(status=JobStatus.COMPLETED, _return_value=one.mean if one.is_scored else worst)
-            for one in found
-        ]
+        scores = (
+            one.mean if one.is_scored and one.trials[0][0].folder not in pruned else worst for one in found
+        )
+        return [JobReturn(status=JobStatus.COMPLETED, _return_value=score) for score in scores]
+
+    def _ranking(self) -> Ranking:
+        return Ranking(self._sweep, self._follower.known)
 
     def _unfinished(self) -> list[str]:
         sweep, known = self._sweep, self._follower.known
@@ -167,23 +206,73 @@ class Driver:
             and not (trial.folder in known and known[trial.folder].status in over)
         ]
 
-    def _run_unfinished(self) -> None:
-        sweep, names = self._sweep, self._unfinished()
-        each = self._config.sweep.repeats * (self._folds or 1)
-        expected = max(len(sweep.trials), (self._search or 0) * each)
+    @property
+    def _trials_each(self) -> int:
+        return self._config.sweep.repeats * (self._folds or 1)
+
+    @property
+    def _unproposed(self) -> int:
+        return max(0, (self._search or 0) - self._proposed)
+
+    @property
+    def _expected(self) -> int:
+        """All trials, also those that a search has yet to propose."""
+        return max(len(self._sweep.trials), (self._search or 0) * self._trials_each)
+
+    def _begin(self) -> None:
         if not self._begun:
             self._begun = True
             self._held.enter_context(self.interrupts)
-            self._terminal.announce(sweep, expected, len(sweep.trials) - len(names))
+            done = len(self._sweep.trials) - len(self._unfinished())
+            if self._config.sweep.prune:
+                done += sum(summary.status == "pruned" for summary in self._follower.known.values())
+            self._terminal.announce(self._sweep, self._expected, done, self._config.sweep.max_hours)
             self._tracker.start()
+
+    def _run_to_the_end(self, names: list[str]) -> None:
+        self._begin()
+        self._terminal.expect(self._expected, done=len(self._sweep.trials) - len(names))
+        self._run(names, more_to_come=bool(self._unproposed))
+
+    def _halve(self, digests: Sequence[str]) -> Collection[str]:
+        """Run these candidates round by round. Returns the trials that were pruned."""
+        self._begin()
+        given = set[tuple[str, int | None]]()
+        while True:
+            candidates = curves_of(self._ranking(), digests, self._folder, set(self._unfinished()))
+            turn = pruning.next_round(candidates)
+            self._prune(turn.pruned)
+            if not turn.trials:
+                return turn.pruned
+            if given & (asked := {(name, turn.until) for name in turn.trials}):
+                raise _Halted  # The launcher left some undone, and without them no candidate can be judged.
+            given |= asked
+            epochs = max(curve.epochs for candidate in candidates for curve in candidate)
+            batches = pruning.work_from(0, len(candidates), self._trials_each, epochs)
+            later = turn.later + batches * (self._unproposed / len(candidates))
+            self._terminal.expect_round(replace(turn, later=later), epochs)
+            self._run(turn.trials, turn.until, more_to_come=bool(later.starts))
+
+    def _prune(self, pruned: Mapping[str, int]) -> None:
+        known = self._follower.known
+        over = ("finished", "failed", "pruned")
+        names = [name for name in pruned if name in known and known[name].status not in over]
+        self._terminal.pruned(Counter(pruned[name] for name in names))
+        for name in names:
+            if self.interrupts.signal is not None:
+                raise _Halted
+            with contextlib.suppress(BadInput, OSError):  # It stays paused, and the others go on.
+                self._follower.take_pruned(name, launch.prune(self._folder / name))
+
+    def _run(self, names: list[str], pause_at: int | None = None, *, more_to_come: bool) -> None:
         for name in names if self._settings else ():
             store_job(self._folder / name, with_overrides(stored_job(self._folder / name), self._settings))
         self._tried.update(names)
-        self._follower.follow(names, expected)
-        self._engine.more_to_come = self._proposed < (self._search or 0)
+        self._follower.follow(names)
+        self._engine.more_to_come = more_to_come
         if names:
-            self._engine.run(names)
+            self._engine.run(names, pause_at)
         self._follower.look(most=None)
-        self.hopeless = self._follower.hopeless
+        self.hopeless, self.out_of_time = self._follower.hopeless, self._follower.out_of_time
         if self.hopeless or self.interrupts.signal is not None:
             raise _Halted

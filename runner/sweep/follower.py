@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
+import signal
 import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from macml.callbacks import events as e
-from macml.runner.records.ranking import Ranking, Sweep, is_hopeless, label
+from macml.runner.records.ranking import HALTED, Ranking, Sweep, is_hopeless, label
 from macml.runner.records.story import Summary
 from macml.runner.records.sweep_folder import Tail, stop_marker, summaries
 from macml.runner.supervisor.interrupts import Interrupts
@@ -20,15 +22,27 @@ from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
 _LOOK_SECONDS = 0.25
 _RESULTS_SECONDS = 5.0
 _MOST_FOLLOWED = 128
+# Of sweep.max_hours, for saving and for the ranking.
+_SPARE_SHARE, _MOST_SPARE_SECONDS = 0.1, 120.0
 
 
 class Follower:
-    def __init__(self, sweep: Sweep, folder: Path, terminal: SweepTerminal, interrupts: Interrupts) -> None:
+    def __init__(
+        self,
+        sweep: Sweep,
+        folder: Path,
+        terminal: SweepTerminal,
+        interrupts: Interrupts,
+        max_hours: float | None = None,
+    ) -> None:
         self._sweep, self._folder, self._terminal, self._interrupts = sweep, folder, terminal, interrupts
         self.known = summaries(folder, sweep)
         self.ended: dict[str, Summary] = {}
-        """The trials that have finished or failed since this command began."""
-        self.hopeless = False
+        """The trials that have finished, paused or failed since this command began."""
+        self.hopeless = self.out_of_time = False
+        seconds = math.inf if max_hours is None else 3600 * max_hours
+        # By the clock on the wall: the morning comes whether or not the lid was closed.
+        self._stop_at = time.time() + seconds - min(_SPARE_SHARE * seconds, _MOST_SPARE_SECONDS)
         self._tails: dict[str, Tail] = {}
         self._labels: dict[str, str] = {}
         self._written_at = 0.0
@@ -36,13 +50,16 @@ class Follower:
         self._thread = threading.Thread(target=self._keep_looking, name="follower", daemon=True)
         self._thread.start()
 
-    def follow(self, names: Sequence[str], expected: int) -> None:
-        """`expected` counts all trials, also those that a search has yet to propose."""
+    def follow(self, names: Sequence[str]) -> None:
         with self._lock:
             varied = self._sweep.varied
             self._labels = {trial.folder: label(trial, varied) for trial in self._sweep.trials}
             self._tails = {name: Tail(self._folder / name) for name in names}
-            self._terminal.expect(expected, done=len(self._sweep.trials) - len(names))
+            self.look()
+
+    def take_pruned(self, name: str, summary: Summary) -> None:
+        with self._lock:
+            self.known[name] = summary
 
     def follow_first(self, name: str) -> None:
         with self._lock:
@@ -55,6 +72,8 @@ class Follower:
                     self._terminal.show(name, self._labels[name], event, tail.story)
                     if isinstance(event, e.RunEnded):
                         self._on_end(name, tail.story.summary(str(self._folder / name)))
+            if self._tails and self._interrupts.signal is None and time.time() >= self._stop_at:
+                self.out_of_time, self._interrupts.signal = True, signal.SIGTERM
             if self.hopeless or self._interrupts.signal is not None:
                 stop_marker(self._folder).touch()
 
@@ -66,7 +85,7 @@ class Follower:
         self.ended[name] = summary
         ranking = Ranking(self._sweep, self.known)
         self._terminal.trial_ended(name, self._labels[name], summary, ranking)
-        none_finished = not any(past.status == "finished" for past in self.known.values())
+        none_finished = not any(past.status in ("finished", *HALTED) for past in self.known.values())
         self.hopeless = bool(self._tails) and none_finished and is_hopeless(self._sweep, self.ended)
         if time.monotonic() - self._written_at > _RESULTS_SECONDS:
             self._written_at = time.monotonic()

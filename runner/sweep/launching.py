@@ -34,7 +34,7 @@ class InTurn:
         self._plan = Plan()
         self.more_to_come = False
 
-    def run(self, names: Sequence[str]) -> None:
+    def run(self, names: Sequence[str], pause_at: int | None = None) -> None:
         self._left = list(names)
         while self._left and self._interrupts.signal is None and not stop_marker(self._folder).exists():
             ended = self._follower.ended.values()
@@ -42,7 +42,13 @@ class InTurn:
             doubtful = len(ended) == FAILURES_TO_GIVE_UP - 1 and shared_error(ended) is not None
             name = self._left.pop(-1 if doubtful else 0)
             self._follower.follow_first(name)
-            run_trial(self._folder / name, self._interrupts, workers=self._workers, readers=[self._stand_by])
+            run_trial(
+                self._folder / name,
+                self._interrupts,
+                workers=self._workers,
+                readers=[self._stand_by],
+                pause_at=pause_at,
+            )
             self._follower.look()
 
     def _stand_by(self, event: e.Event) -> None:
@@ -65,8 +71,8 @@ class Launched:
             if node.get("batch_size") == "auto":
                 node.batch_size = "1"  # After some skipped trials, joblib would queue many on one process.
 
-    def run(self, names: Sequence[str]) -> None:
-        config, task = self._config, Task(str(self._folder), self._threads(len(names)))
+    def run(self, names: Sequence[str], pause_at: int | None = None) -> None:
+        config, task = self._config, Task(str(self._folder), self._threads(len(names)), pause_at)
         if config.hydra.launcher._target_.startswith("macml."):  # Hydra's loader takes only its own plugins.
             launcher = instantiate(config.hydra.launcher)
             launcher.setup(hydra_context=self._context, task_function=task, config=config)

@@ -31,12 +31,14 @@ def run_trial(
     *,
     workers: Workers | None = None,
     readers: Sequence[e.Report] = (),
+    pause_at: int | None = None,
 ) -> None:
     """Start it or go on with it. How it ended is in its folder, and the driver tells of that."""
     view = launch.View(sentences=False, summary=False, readers=[_pass_on_output, *readers])
     try:
+        job = launch.stored_job(folder)
         launch.run(
-            launch.stored_job(folder), folder, resume=True, view=view, workers=workers, interrupts=interrupts
+            job, folder, resume=True, view=view, workers=workers, interrupts=interrupts, pause_at=pause_at
         )
     except BadInput as error:
         print(error, file=sys.stderr)
@@ -80,6 +82,7 @@ class Task:
 
     sweep_folder: str
     threads: int | None
+    pause_at: int | None = None
 
     def __call__(self, config: DictConfig) -> None:
         marker, parent = stop_marker(Path(self.sweep_folder)), os.getppid()
@@ -89,6 +92,6 @@ class Task:
         # Between trials, Ctrl-C would break the pool, which then kills those that are still saving.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         with interrupted_when(lambda: marker.exists() or os.getppid() != parent) as interrupts:
-            run_trial(Path(HydraConfig.get().runtime.output_dir), interrupts)
+            run_trial(Path(HydraConfig.get().runtime.output_dir), interrupts, pause_at=self.pause_at)
         if os.getppid() != parent:
             os._exit(1)  # The driver was killed, and nobody else would end this process.

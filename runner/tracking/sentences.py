@@ -113,6 +113,8 @@ def sweep_name(sweep: Sweep) -> str:
 
 
 def score(candidate: Candidate) -> str:
+    if (so_far := candidate.so_far) is not None:
+        return f"{candidate.status} after epoch {so_far[0]:,}, at {so_far[1]:.4g}"
     if not candidate.is_scored:
         return candidate.status
     return f"{candidate.mean:.4g}" + ("" if candidate.spread is None else f" ± {candidate.spread:.2g}")
@@ -135,6 +137,11 @@ def sweep_sentences(ranking: Ranking) -> list[str]:
     if ranking.objective_is_unknown:
         told.append(unknown_objective(ranking))
     if (best := ranking.best) is None:
+        for leader in ranking.candidates[:1]:
+            if (so_far := leader.so_far) is not None:
+                told.append(
+                    f"Leading so far: {leader.name}, with {ranking.objective} {so_far[1]:.4g} after epoch {so_far[0]:,}."
+                )
         return told
     over = f", over {count(len(best.trials), 'trial')}" if len(best.trials) > 1 else ""
     told.append(f"Best: {best.name}, with {ranking.objective} {score(best)}{over}.")

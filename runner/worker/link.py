@@ -19,6 +19,10 @@ class Stop(BaseException):
     """Leaves `fit` at once: `stop_training` would still run the end of the epoch."""
 
 
+class Pause(Stop):
+    """The job has come as far as it was asked to."""
+
+
 class Link(Protocol):
     pulse: Pulse
     told_to_stop: bool

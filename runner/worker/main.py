@@ -16,7 +16,7 @@ from macml.runner.records.notices import send_notices_to
 from macml.runner.records.protocol import Activity, Assignment, Early
 from macml.runner.worker.failure import describe
 from macml.runner.worker.guard import Guard
-from macml.runner.worker.link import Link, PipeLink, Stop
+from macml.runner.worker.link import Link, Pause, PipeLink, Stop
 from macml.runner.worker.remedies.plugin_block import block_plugins
 from macml.runner.worker.tuning.quick_import import import_keras
 
@@ -62,8 +62,8 @@ def attempt(link: Link, early: Early, take_assignment: Callable[[], Assignment])
         sys.path.insert(0, assignment.job.directory)
         entry = importlib.import_module(f"macml.runner.worker.entries.{assignment.job.entry}")
         entry.run(assignment.job.arguments, guard)
-    except Stop:
-        link.send(JobEnded(finished=False))
+    except Stop as stop:
+        link.send(JobEnded(finished=False, paused=isinstance(stop, Pause)))
         return False
     except BaseException as error:
         raised = describe(error, importing=guard is None, model=guard and guard.model)

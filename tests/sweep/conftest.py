@@ -22,8 +22,8 @@ def sweep(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(process, "_START", scripted_worker.START)
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, first="", mlflow=False):
-        monkeypatch.setenv("SCRIPT", first + SCORED)
+    def run(*arguments, first="", script=SCORED, mlflow=False):
+        monkeypatch.setenv("SCRIPT", first + script)
         (tmp_path / "trained.txt").write_text("")
         if not arguments[0].startswith(("resume=", "log=")):
             arguments = (*arguments, "hydra.sweep.dir=sweep", f"mlflow.enabled={mlflow}")

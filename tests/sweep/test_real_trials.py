@@ -20,19 +20,49 @@ def metrics(run):
     return [[row[name] for name in METRICS] for row in results(run.folder)]
 
 
-def test_a_killed_sweep_resumes_to_the_same_results(tmp_path):
-    job = [*GRID, "train.epochs=30", "checkpoint.every_seconds=0.05"]
+def test_a_sweep_that_is_pruned_killed_and_resumed_ends_on_the_same_bits(tmp_path):
+    job = [*GRID, "train.epochs=30", "model.dropout=0.2", "train.keep=best", "checkpoint.every_seconds=0.05"]
     unbroken = finish(start(tmp_path / "unbroken", *job, "mlflow.enabled=false"), tmp_path / "unbroken")
-    process = start(tmp_path, *job)
+    process = start(tmp_path, *job, "sweep.prune=true")
     wait_for(lambda: Run(tmp_path, tmp_path / "run" / "1").events("CheckpointSaved"))
     process.kill()
     process.wait()
 
     run = finish(start(tmp_path, "resume=run"), tmp_path)
-    assert run.exit_status == 0, run.screen
-    assert [len(Run(tmp_path, run.folder / trial).attempts) for trial in "01"] == [1, 2]
+    winner, loser = results(run.folder)
+    assert (run.exit_status, winner["status"], loser["status"]) == (0, "finished", "pruned"), run.screen
+    tenth = Run(tmp_path, unbroken.folder / loser["trial"]).events("EpochEnded")[9]["metrics"]
+    assert float(loser["val_loss"]) == tenth["val_loss"]
+    assert metrics(run)[0] in metrics(unbroken)
+
+    run = finish(start(tmp_path, "resume=run", "sweep.prune=false"), tmp_path)
     assert metrics(run) == metrics(unbroken)
+    for trial in "01":
+        assert (
+            Run(tmp_path, run.folder / trial).weights_digest
+            == Run(tmp_path, unbroken.folder / trial).weights_digest
+        )
     assert [logged.info.status for logged in run.mlflow_runs()] == ["FINISHED"] * 3
+
+
+def test_cross_validation_leaves_the_winners_answer_for_each_row(tmp_path):
+    from sklearn import datasets, metrics, model_selection
+
+    iris = datasets.load_iris(as_frame=True)
+    table = iris.data.assign(kind=iris.target_names[iris.target], id=[f"{row:04}" for row in range(150)])
+    table.to_csv(tmp_path / "iris.csv", index=False)
+    job = ["data=table", "data.path=iris.csv", "data.target=kind", "data.folds=2", "train.epochs=3"]
+    run = finish(start(tmp_path, *job, *GRID[2:], "train.batch_size=16", "mlflow.enabled=false"), tmp_path)
+    answers = pd.read_csv(run.folder / "out_of_fold.csv", dtype={"id": str})
+
+    folds = model_selection.StratifiedKFold(2, shuffle=True, random_state=0).split(table, table["kind"])
+    for row, (_, held_out) in zip(results(run.folder), folds, strict=True):
+        own = answers[answers["fold"] == int(row["fold"])]
+        assert (
+            own[["id", "true_class"]].values.tolist() == table.loc[held_out, ["id", "kind"]].values.tolist()
+        )
+        loss = metrics.log_loss(own["true_class"], own.filter(like="probability_"))
+        assert loss == pytest.approx(float(row["val_loss"]), rel=1e-3)
 
 
 @pytest.mark.full
@@ -48,6 +78,14 @@ def test_four_parallel_trials_in_an_empty_folder_lose_no_metric(tmp_path):
         assert [step for step, _ in trial.curve("loss")] == sorted({*range(10, 181, 10), 45, 90, 135})
         assert trial.curve("val_accuracy")[-1][1] == trial.summary["metrics"]["val_accuracy"]
         assert trial.events("PlanApplied")[0]["threads"] == max(1, compute_threads() // 4)
+
+
+@pytest.mark.full
+def test_parallel_trials_are_pruned(tmp_path):
+    parallel = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "train.epochs=3", "sweep.prune=true"]
+    run = finish(start(tmp_path, *GRID, *parallel), tmp_path)
+    ends = [(row["status"], row["epochs"]) for row in results(run.folder)]
+    assert (run.exit_status, ends) == (0, [("finished", "3"), ("pruned", "1")]), run.screen
 
 
 @pytest.mark.full
@@ -75,6 +113,9 @@ def test_the_lstm_grid_runs_under_group_k_fold(tmp_path):
     ]
     run = finish(start(tmp_path, "+experiment=lstm_grid", *one, *table), tmp_path)
     assert [row["status"] for row in results(run.folder)] == ["finished"] * 2, run.screen
+    answers = pd.read_csv(run.folder / "out_of_fold.csv")
+    assert answers["true_y"].to_numpy() == pytest.approx(wave[answers["id"]], abs=1e-6)
+    assert answers.groupby(answers["id"] // 60)["fold"].nunique().tolist() == [1] * 4
 
 
 @pytest.mark.full
@@ -128,3 +169,11 @@ def test_a_cluster_finishes_the_sweep_after_losing_a_worker(tmp_path):
         assert sorted(logged.info.status for logged in trials()) == ["FINISHED", "FINISHED", "KILLED"]
         finished = {logged.info.run_id for logged in trials() if logged.info.status == "FINISHED"}
         assert {row["mlflow_run_id"] for row in results(run.folder)} == finished
+
+        job = [*GRID, "hydra.sweep.dir=halved", "train.epochs=3", "sweep.prune=true", *cluster]
+        run = finish(start(cwd, *job), cwd, "halved")
+        assert [row["status"] for row in results(run.folder)] == ["finished", "pruned"], run.screen
+        survivor = Run(cwd, run.folder / results(run.folder)[0]["trial"])
+        assert [attempt["first_step"] for attempt in survivor.attempts] == [0, 45]
+        tags = [client.get_run(row["mlflow_run_id"]).data.tags["status"] for row in results(run.folder)]
+        assert tags == ["finished", "pruned"]

@@ -1,6 +1,7 @@
 """What someone finds the morning after: the MLflow UI, the model, and the users' own words."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -91,6 +92,14 @@ def test_a_browser_finds_the_run_that_fell_back(tmp_path):
     ):
         expect.set_options(timeout=120_000)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1500, "height": 1000})
+        page.set_default_timeout(120_000)
+        printed = re.search(r"http://127.0.0.1:5001(\S+)", sweep.screen)[1]
+        page.goto(f"http://127.0.0.1:{port}{printed}")
+        expect(page.get_by_role("link", name="how=")).to_have_count(2)
+        expect(page.get_by_role("columnheader", name="val_loss")).to_be_visible()
+        page.screenshot(path=tmp_path / "trials.png")
+
         page = browser.new_page(viewport={"width": 1500, "height": 1000})
         page.set_default_timeout(120_000)
         page.goto(f"http://127.0.0.1:{port}/#/experiments/1/runs?workflowType=machine_learning")

@@ -27,7 +27,7 @@ from macml.runner.data.predicting.encoding import (
 )
 from macml.runner.data.tabular.cells import Cells
 from macml.runner.data.tabular.labelled_table import cells_of
-from macml.runner.data.tabular.layout import find_column
+from macml.runner.data.tabular.layout import find_column, id_column
 from macml.runner.data.tabular.reading import Dialect, Reading, Voice
 from macml.runner.data.tabular.table_file import TableFile, read_text
 from macml.runner.data.tabular.text_cells import text_of
@@ -180,7 +180,7 @@ def _open_table(path: Path, description: Description, said: Dialect, batch_size:
     if (targets := new_rows.truth(frame, cells, description, voice)) is not None:
         truth = np.full((len(whole), *targets.shape[1:]), np.nan)
         truth[filled[rows.answer_rows >= 0]] = targets[rows.answer_rows[rows.answer_rows >= 0]]
-    own = next((name for name in (encoding.get("id"), "id", "ID", "Id") if name in whole.columns), None)
+    own = id_column(encoding.get("id"), whole.columns)
     ids = text_of(whole[own]) if own else pa.array(np.arange(len(whole)))
     return _rows_input(ids, rows.x, places, truth, description, batch_size, key)
 

@@ -15,7 +15,7 @@ from macml.runner.data import tasks
 from macml.runner.data.splits import Population
 from macml.runner.data.tabular import format_1_cells, parsed_cache
 from macml.runner.data.tabular.cells import Cells
-from macml.runner.data.tabular.layout import find_column
+from macml.runner.data.tabular.layout import find_column, id_column
 from macml.runner.data.tabular.reading import DIALECT_KEYS, Column, Dialect, Reading, Voice
 from macml.runner.data.tabular.table_file import TableFile
 from macml.runner.data.tabular.text_cells import TEXT, as_spoken, labels, matches, text_of
@@ -51,6 +51,8 @@ class LabelledTable:
     """The columns that `data.features` and the other lists name."""
     groups: np.ndarray | None
     times: np.ndarray | None
+    ids: Any
+    """Each row's value in its column of ids or else, from 0, its place among the file's rows."""
 
     @property
     def target_names(self) -> list[str]:
@@ -100,6 +102,7 @@ def read(config: Tabular, keep_unanswered: bool = False) -> LabelledTable:
         facts["listed"],
         groups,
         frame["time"].to_numpy() if "time" in frame else None,
+        frame["id"].array,
     )
 
 
@@ -129,6 +132,8 @@ def _parse(config: Tabular, keep_unanswered: bool, voice: Voice) -> parsed_cache
             frame[name], cells, task, known.get(name), voice
         )
     gaps = [_gaps(pd.Series(each)) for each in values.values()]
+    own = id_column(roles["id"], frame.columns)
+    values["id"] = pd.array(text_of(frame[own]), TEXT) if own else np.arange(len(frame))
     if not (config.drop_unlabelled or keep_unanswered):
         for name, missing in zip(names, gaps, strict=True):
             require(frame[name], missing, where, "Fill it in, or set data.drop_unlabelled=true.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,3 +133,7 @@ def of_lines(
             )
             candidates.append((score, each, found))
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else None
+
+
+def id_column(named: str | None, columns: Collection[str]) -> str | None:
+    return next((name for name in (named, "id", "ID", "Id") if name in columns), None)

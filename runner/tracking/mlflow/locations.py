@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from pathlib import Path
+from urllib.parse import quote, urlencode
 
 from macml.callbacks.events import Tracked
 from macml.runner.errors import BadInput
+from macml.runner.records.job import SWEEP_TAG
+from macml.runner.records.ranking import Ranking
 from macml.runner.records.secrets import without_login
 
 _SQLITE = "sqlite:///"
 _UI_PORT = 5001  # macOS's AirPlay Receiver holds MLflow's own 5000.
 _LOCAL_UI = f"http://127.0.0.1:{_UI_PORT}"
 LONGEST_VALUE = 5000
+# Without it the UI opens its pages for language models.
+_TRAINING_VIEW = {"workflowType": "machine_learning"}
+_REFUSED_IN_KEYS = re.compile(r"[^\w\-. /]|\.{2,}|^[./]+|/+$|/(?=[./])")
+
+
+def safe_key(name: str) -> str:
+    return _REFUSED_IN_KEYS.sub("_", name)[:250] or "_"
 
 
 def absolute_uri(configured: str | None) -> str:
@@ -42,5 +53,19 @@ def ui_command(uri: str) -> str | None:
 
 
 def run_link(tracked: Tracked) -> str:
+    return _link(tracked, f"runs/{tracked.run_id}", {})
+
+
+def trials_link(tracked: Tracked, ranking: Ranking) -> str:
+    """A sweep's trials by their objective. Only a table that is sorted by a metric does not fold them away."""
+    query = {
+        "searchFilter": f"tags.`{SWEEP_TAG}`='{ranking.sweep.key}'",
+        "orderByKey": f"metrics.`{safe_key(ranking.objective)}`",
+        "orderByAsc": str(ranking.minimise).lower(),
+    }
+    return _link(tracked, "runs", query)
+
+
+def _link(tracked: Tracked, page: str, query: dict[str, str]) -> str:
     server = tracked.tracking_uri.rstrip("/") if tracked.tracking_uri.startswith("http") else _LOCAL_UI
-    return f"{server}/#/experiments/{tracked.experiment_id}/runs/{tracked.run_id}"
+    return f"{server}/#/experiments/{tracked.experiment_id}/{page}?{urlencode(_TRAINING_VIEW | query, quote_via=quote)}"

@@ -15,9 +15,9 @@ from macml.runner.records.secrets import Secrets, flatten, without_login
 from macml.runner.records.story import Story
 from macml.runner.tracking.curves import Point
 from macml.runner.tracking.mlflow import run_tags, store
-from macml.runner.tracking.mlflow.locations import LONGEST_VALUE
+from macml.runner.tracking.mlflow.locations import LONGEST_VALUE, safe_key
 from macml.runner.tracking.mlflow.model import log_model
-from macml.runner.tracking.mlflow.store import STATUSES, mlflow, safe_key
+from macml.runner.tracking.mlflow.store import STATUSES, mlflow
 
 _POINTS_A_CALL = 1000
 

@@ -40,6 +40,7 @@ def changing_tags(story: Story, folder: Path, hide: Callable[[str], str]) -> dic
     remedies = dict.fromkeys(map(name_of, (*answers, *story.attempts[-1].remedies)))
     summary = story.summary("")
     return tags | {
+        "status": story.status,
         "device": story.attempts[-1].device,
         "faults": ",".join(kinds) or "none",
         "remedies": ",".join(remedies) or "none",

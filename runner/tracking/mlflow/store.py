@@ -32,7 +32,14 @@ for _noisy in ("mlflow", "alembic", "urllib3"):
     logging.getLogger(_noisy).setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"(mlflow|sqlalchemy)\b")
 
-STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "running": "KILLED"}
+STATUSES = {
+    "finished": "FINISHED",
+    "failed": "FAILED",
+    "interrupted": "KILLED",
+    "running": "KILLED",
+    "paused": "SCHEDULED",
+    "pruned": "FINISHED",  # The UI draws KILLED as a failure. The tag `status` tells the two apart.
+}
 _KEY_TAG = "macml.key"
 _TESTED_TABLES = ("3.18.",)
 """The releases of MLflow whose tables we have seen. Only into these do we write SQL."""
@@ -41,12 +48,7 @@ _ARTIFACT_COLUMNS = {
     "runs": "artifact_uri",
     "logged_models": "artifact_location",
 }
-_REFUSED_IN_KEYS = re.compile(r"[^\w\-. /]|\.{2,}|^[./]+|/+$|/(?=[./])")
 _opening = threading.Lock()
-
-
-def safe_key(name: str) -> str:
-    return _REFUSED_IN_KEYS.sub("_", name)[:250] or "_"
 
 
 def open_experiment(uri: str, name: str) -> tuple[Any, str]:

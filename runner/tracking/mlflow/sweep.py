@@ -13,10 +13,11 @@ from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.secrets import Secrets, without_login
 from macml.runner.tracking import sentences
 from macml.runner.tracking.mlflow.background import NO_ANSWER, Background
-from macml.runner.tracking.mlflow.locations import LONGEST_VALUE
+from macml.runner.tracking.mlflow.locations import LONGEST_VALUE, safe_key
 from macml.runner.tracking.mlflow.run_tags import as_markdown
 
 _SECONDS_A_TRIAL = 0.5
+_ARTIFACTS = (file_names.RESULTS, file_names.REPORT, file_names.OUT_OF_FOLD)
 
 
 class SweepTracker:
@@ -39,11 +40,15 @@ class SweepTracker:
         def compare() -> None:
             from macml.runner.tracking.mlflow.store import STATUSES
 
-            statuses = {run.info.run_id: run.info.status for run in self._children()}
+            statuses = {
+                run.info.run_id: (run.info.status, run.data.tags.get("status") == "pruned")
+                for run in self._children()
+            }
             found.extend(
                 name
                 for name, summary in ranking.summaries.items()
-                if statuses.get(summary.mlflow_run_id) != STATUSES[summary.status]
+                if statuses.get(summary.mlflow_run_id)
+                != (STATUSES[summary.status], summary.status == "pruned")
             )
 
         self._patiently(compare)
@@ -94,7 +99,7 @@ class SweepTracker:
                 return
 
     def _close(self, ranking: Ranking, status: str) -> None:
-        from macml.runner.tracking.mlflow.store import STATUSES, safe_key
+        from macml.runner.tracking.mlflow.store import STATUSES
 
         client, hide, best = self._client, self._secrets.hide, ranking.best
         self._tag_children(ranking)
@@ -112,7 +117,7 @@ class SweepTracker:
             )
         for key, value in tags.items():
             client.set_tag(self._id, key, value[:LONGEST_VALUE])
-        for path in (self._folder / file_names.RESULTS, self._folder / file_names.REPORT):
+        for path in (self._folder / name for name in _ARTIFACTS):
             if path.exists():
                 client.log_text(self._id, hide(path.read_text(encoding="utf-8")), path.name)
         client.set_terminated(self._id, STATUSES[status])

@@ -1,14 +1,15 @@
-"""`results.csv`: one row for each trial, the best candidate's first."""
+"""A sweep's tables: `results.csv`, with the best candidate's trials first, and that candidate's `out_of_fold.csv`."""
 
 from __future__ import annotations
 
 import csv
+import itertools
 from pathlib import Path
 from typing import Any
 
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
-from macml.runner.records.ranking import Ranking, Trial, faults_of, status_of
+from macml.runner.records.ranking import HALTED, Ranking, Trial, faults_of, status_of
 from macml.runner.records.secrets import Secrets
 from macml.runner.records.spreadsheet import as_text_cell
 
@@ -24,7 +25,7 @@ def write_results(folder: Path, ranking: Ranking) -> None:
     repeats = [name for name in ("fold", "seed") if any(row.get(name) is not None for row in rows)]
     columns = ["rank", "trial", *ranking.varied, *repeats, "status", *ranking.metric_names]
     columns += [*["mean", "spread"] * bool(repeats), "device", "faults", "remedies", "attempts"]
-    columns = list(dict.fromkeys([*columns, "seconds_lost", "mlflow_run_id", "cause"]))
+    columns = list(dict.fromkeys([*columns, "seconds_lost", "mlflow_run_id", "cause", "epochs"]))
     rows = Secrets.of_overrides(ranking.sweep.overrides).hide(rows)
     table: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     with (
@@ -35,6 +36,23 @@ def write_results(folder: Path, ranking: Ranking) -> None:
             csv.writer(file).writerow(as_text_cell(cell) if isinstance(cell, str) else cell for cell in cells)
 
 
+def write_out_of_fold(folder: Path, ranking: Ranking) -> None:
+    """The winner's files as one, if each of its folds has left one."""
+    trials = [trial for trial, _ in ranking.best.trials] if ranking.best else []
+    parts = [folder / trial.folder / file_names.OUT_OF_FOLD for trial in trials]
+    if not (parts and all(map(Path.exists, parts)) and trials[0].fold is not None):
+        if any(trial.fold is not None for trial in ranking.sweep.trials):
+            (folder / file_names.OUT_OF_FOLD).unlink(missing_ok=True)  # An earlier winner's.
+        return
+    with (
+        replacing(folder / file_names.OUT_OF_FOLD) as scratch,
+        scratch.open("w", newline="", encoding="utf-8") as whole,
+    ):
+        for part in parts:
+            with part.open(newline="", encoding="utf-8") as file:
+                csv.writer(whole).writerows(itertools.islice(csv.reader(file), part != parts[0], None))
+
+
 def _row(trial: Trial, ranking: Ranking) -> dict[str, Any]:
     summary = ranking.summaries.get(trial.folder)
     row = {"fold": trial.fold, "seed": trial.seed, **trial.overrides}
@@ -42,7 +60,7 @@ def _row(trial: Trial, ranking: Ranking) -> dict[str, Any]:
     if summary is None or not summary.attempts:
         return row
     return (
-        (summary.metrics if summary.status == "finished" else {})
+        (summary.metrics if summary.status in ("finished", *HALTED) else {})
         | row
         | {
             "device": summary.attempts[-1]["device"],
@@ -52,5 +70,6 @@ def _row(trial: Trial, ranking: Ranking) -> dict[str, Any]:
             "seconds_lost": summary.seconds_lost,
             "mlflow_run_id": summary.mlflow_run_id,
             "cause": summary.cause,
+            "epochs": summary.epochs,
         }
     )

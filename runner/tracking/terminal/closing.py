@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rich.console import Console
@@ -52,13 +52,15 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     print_cause(story)
 
 
-def mlflow_rows(tracked: Tracked | None, problem: str | None, folder: Path) -> dict[str, str]:
+def mlflow_rows(
+    tracked: Tracked | None, problem: str | None, folder: Path, link_to: Callable[[Tracked], str] = run_link
+) -> dict[str, str]:
     if problem is not None:
         catch_up = f"macml-train log={short_path(folder)}"
         return {"MLflow": f"is behind ({problem}). Nothing is lost. To catch it up: {catch_up}"}
     if tracked is None:
         return {}
-    command, link = ui_command(tracked.tracking_uri), run_link(tracked)
+    command, link = ui_command(tracked.tracking_uri), link_to(tracked)
     return {"MLflow": command, "then open": link} if command else {"MLflow": link}
 
 

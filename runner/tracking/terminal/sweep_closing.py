@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -11,6 +12,7 @@ from macml.callbacks.events import Tracked
 from macml.runner.records import file_names
 from macml.runner.records.ranking import Ranking
 from macml.runner.tracking import sentences
+from macml.runner.tracking.mlflow.locations import trials_link
 from macml.runner.tracking.terminal.closing import mlflow_rows, print_rows, short_path
 from macml.runner.tracking.terminal.console import open_console, say
 
@@ -25,26 +27,38 @@ def print_sweep_summary(
     tracked: Tracked | None,
     mlflow_problem: str | None,
     hopeless: bool,
+    out_of_time: bool = False,
 ) -> None:
     statuses, resume = set(ranking.statuses), f"macml-train resume={short_path(folder)}"
     say(console, "")
-    if ranking.best is not None:
+    if any(candidate.is_scored or candidate.so_far for candidate in ranking.candidates):
         _print_table(console, ranking)
         say(console, "")
     outcome, *winner = sentences.sweep_sentences(ranking)
-    say(console, outcome, "bold green" if statuses == {"finished"} else "bold yellow")
+    if out_of_time:
+        outcome = f"Stopped in time for sweep.max_hours. {outcome}"
+    say(
+        console,
+        outcome,
+        "bold green" if statuses <= {"finished", "pruned"} and not out_of_time else "bold yellow",
+    )
     for sentence in winner:
         say(console, sentence)
     cross_validated = any(trial.fold is not None for trial in ranking.sweep.trials)
+    out_of_fold = folder / file_names.OUT_OF_FOLD
     rows = {
         "Best again": rerun,
         "Refit it": f"{resume} sweep.refit=true" if rerun and cross_validated and not ranking.refit else None,
-        "Resume": resume if statuses & {"interrupted", "not run"} and not hopeless else None,
+        "Resume": resume if (ranking.has_work_left or out_of_time) and not hopeless else None,
+        "Finish all": f"{resume} sweep.prune=false" if "pruned" in statuses else None,
         "Retry": f"{resume} sweep.rerun_failed=true" if "failed" in statuses else None,
         "Results": short_path(folder / file_names.RESULTS),
+        "By row": short_path(out_of_fold) if out_of_fold.exists() else None,
         "Report": short_path(folder / file_names.REPORT),
     }
-    print_rows(console, rows | mlflow_rows(tracked, mlflow_problem, folder))
+    print_rows(
+        console, rows | mlflow_rows(tracked, mlflow_problem, folder, partial(trials_link, ranking=ranking))
+    )
     if hopeless:
         cause = next(summary.cause for summary in ranking.summaries.values() if summary.cause)
         say(

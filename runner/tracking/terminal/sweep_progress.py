@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Mapping
 
 from rich.console import Console
 
 from macml.callbacks import events as e
+from macml.runner.policy.forecast import Work, seconds_for
 from macml.runner.policy.pace import duration
+from macml.runner.policy.pruning import Round
 from macml.runner.records.ranking import Ranking, Sweep, status_of
-from macml.runner.records.story import Story, Summary
+from macml.runner.records.story import AttemptStory, Story, Summary
 from macml.runner.tracking import sentences
 from macml.runner.tracking.terminal.console import progress_bar, say
 
@@ -23,20 +26,35 @@ class SweepTerminal:
         self._bar = progress_bar(console, above_prints=True) if console.is_interactive else None
         self._said: set[str] = set()
         self._shares: dict[str, float] = {}
-        self._total = self._done = self._done_here = 0
-        self._began = time.monotonic()
+        self._total = self._done = 0
+        self._until: int | None = None
+        self._each, self._later, self._worked = Work(1, 1), Work(), Work()
+        self._seconds_in_steps = self._seconds_in_trials = 0.0
+        self._began, self._has_forecast = time.monotonic(), False
+        self._max_hours: float | None = None
 
-    def announce(self, sweep: Sweep, total: int, done: int) -> None:
+    def announce(self, sweep: Sweep, total: int, done: int, max_hours: float | None = None) -> None:
         over = f" over {', '.join(sweep.varied)}" if sweep.varied else ""
         left = f", {done:,} of them already run" if done else ""
         say(self._console, f"Sweeping {sweep.name}{over}: {sentences.count(total, 'trial')}{left}.")
-        self._began = time.monotonic()
+        self._began, self._max_hours = time.monotonic(), max_hours
         if self._bar is not None:
             self._bar.add_task("", total=total, completed=done, status="starting")
             self._bar.start()
 
     def expect(self, total: int, done: int) -> None:
-        self._total, self._done = total, done
+        self._total, self._done, self._until, self._each, self._later = total, done, None, Work(1, 1), Work()
+
+    def expect_round(self, turn: Round, epochs: int) -> None:
+        self._total, self._done, self._until = len(turn.trials), 0, turn.until
+        self._each, self._later = turn.work * (1 / self._total), turn.later
+        goal = f"epoch {turn.until:,} of {epochs:,}" if turn.until else "the end"
+        say(self._console, f"Running {sentences.count(self._total, 'trial')} to {goal}.", "bold")
+        self._redraw("")
+
+    def pruned(self, by_epoch: Mapping[int, int]) -> None:
+        for epoch, trials in sorted(by_epoch.items()):
+            say(self._console, f"Pruning {sentences.count(trials, 'trial')} after epoch {epoch:,}.", "bold")
 
     def show(self, name: str, label: str, event: e.Event, story: Story) -> None:
         if isinstance(event, e.Notice):
@@ -46,37 +64,64 @@ class SweepTerminal:
             say(self._console, f"{label}: {told}", "yellow", prose=True)
         elif isinstance(event, e.StepsEnded):
             attempt = story.attempts[-1]
-            total = attempt.fit.total_steps if attempt.fit else None
-            self._shares[name] = attempt.last_step / total if total else 0.0
+            self._shares[name] = self._share_done(attempt)
             self._redraw(f"{attempt.device.upper()}  {label}  {sentences.metrics_line(event.metrics)}")
+        elif isinstance(event, e.AttemptEnded):
+            attempt = story.attempts[-1]
+            self._seconds_in_steps += attempt.steps_done * (attempt.pace.seconds_per_step or 0.0)
+            self._seconds_in_trials += attempt.ended - attempt.started
+
+    def _share_done(self, attempt: AttemptStory) -> float:
+        if (fit := attempt.fit) is None or not fit.total_steps:
+            return 0.0
+        last = fit.total_steps * min(1.0, (self._until or fit.epochs) / fit.epochs)
+        return min(1.0, (attempt.last_step - attempt.first_step) / max(1.0, last - attempt.first_step))
 
     def trial_ended(self, name: str, label: str, summary: Summary, ranking: Ranking) -> None:
         self._shares.pop(name, None)
-        self._done, self._done_here = self._done + 1, self._done_here + 1
+        self._done, self._worked = self._done + 1, self._worked + self._each
         place, status = f"[{self._done}/{self._total}] {label}", status_of(summary, ranking.objective)
-        if summary.status == "finished":
+        if summary.status in ("finished", "paused"):
             score = sentences.metrics_line(
                 {k: v for k, v in summary.metrics.items() if k == ranking.objective}
             )
-            eta = self._eta() if self._bar is None and self._done < self._total else ""
+            eta = self._eta() if self._bar is None else ""
             say(self._console, f"{place}  {score}  {summary.attempts[-1]['device'].upper()}  {eta}".rstrip())
+            self._forecast_once()
         else:
             say(self._console, f"{place}  {status}, in folder {name}. {summary.cause}", "red")
         if ranking.objective_is_unknown:
             self._say_once(sentences.unknown_objective(ranking))
         self._redraw("")
 
+    def _forecast_once(self) -> None:
+        if self._has_forecast or not (left := self._seconds_left()):
+            return
+        self._has_forecast = True
+        ends = time.strftime("%a %H:%M", time.localtime(time.time() + left))
+        text = f"At this pace the rest takes about {duration(left)}, until {ends}."
+        if self._max_hours and time.monotonic() - self._began + left > 3600 * self._max_hours:
+            text += f" sweep.max_hours={self._max_hours:g} will stop it before that."
+        say(self._console, text, "cyan")
+
     def _say_once(self, text: str) -> None:
         if text not in self._said and len(self._said) < _MOST_NOTICES:
             self._said.add(text)
             say(self._console, text, "cyan")
 
-    def _eta(self) -> str:
+    def _seconds_left(self) -> float | None:
         under_way = sum(self._shares.values())
-        if not self._done_here + under_way:
-            return ""
-        pace = (time.monotonic() - self._began) / (self._done_here + under_way)
-        return f"ETA {duration(max(1.0, pace * (self._total - self._done - under_way)))}"
+        done = self._worked + self._each * under_way
+        left = self._each * (self._total - self._done - under_way) + self._later
+        if not done.starts or left.starts <= 0:
+            return None
+        in_steps = (
+            min(1.0, self._seconds_in_steps / self._seconds_in_trials) if self._seconds_in_trials else 0.0
+        )
+        return max(1.0, seconds_for(left, done, time.monotonic() - self._began, in_steps))
+
+    def _eta(self) -> str:
+        return f"ETA {duration(left)}" if (left := self._seconds_left()) else ""
 
     def _redraw(self, status: str) -> None:
         for task in self._bar.task_ids if self._bar else ():

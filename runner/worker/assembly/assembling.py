@@ -32,6 +32,7 @@ class Assembly:
     fingerprint: str
     description: dict[str, Any]
     baselines: Baselines | None = None
+    ids: Any = None
 
 
 def assemble(config: dict[str, Any]) -> Assembly:
@@ -57,6 +58,7 @@ def assemble(config: dict[str, Any]) -> Assembly:
         fingerprint=data.fingerprint,
         description={"format": 1, **data.description, "inputs": described, "outputs": outputs},
         baselines=data.baselines,
+        ids=data.ids,
     )
 
 

@@ -16,6 +16,7 @@ from macml.runner.worker.scoring.against_baselines import report_baselines
 from macml.runner.worker.scoring.confusion import confusion
 from macml.runner.worker.scoring.final_scores import ScoredWeights, final_scores, scores_on
 from macml.runner.worker.scoring.keep_best import KeepBest
+from macml.runner.worker.scoring.out_of_fold import write_out_of_fold
 from macml.runner.worker.state.export import export
 from macml.runner.worker.tuning import fused_batch_norm
 
@@ -46,6 +47,8 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     metrics = final_scores(guard, model, end.logs, scored, {"": parts.train, "val_": parts.validation})
     metrics |= scores_on(guard, model, {"test_": parts.test})
     matrix = _confusion(guard, parts)
+    if config["data"].get("folds"):
+        _out_of_fold(guard, parts, config)
     guard.checks.verify()
     guard.report(FitEnded(end.step, metrics))
     report_baselines(guard, parts, metrics, end.step)
@@ -60,3 +63,12 @@ def _confusion(guard: Guard, parts: Assembly) -> dict[str, Any] | None:
     except Exception as error:  # It only adorns the report, so it must not fail a finished training.
         guard.report(Notice(f"The report has no confusion matrix: {str(error).strip()[:200]}"))
         return None
+
+
+def _out_of_fold(guard: Guard, parts: Assembly, config: dict[str, Any]) -> None:
+    try:
+        write_out_of_fold(guard, parts, config["data"]["fold"], config["seed"])
+    except Exception as error:  # The fold's score stands without them.
+        guard.report(
+            Notice(f"There are no out-of-fold predictions: {str(error).strip().partition('. ')[0][:200]}")
+        )

@@ -22,6 +22,7 @@ from macml.runner.worker.guard import Guard
 from macml.runner.worker.guarding.keras_step import Logs, keras_step, plain
 from macml.runner.worker.guarding.step_reports import scalars
 from macml.runner.worker.guarding.steps import Steps, activity_of
+from macml.runner.worker.link import Pause
 from macml.runner.worker.loop.evaluation import Evaluation
 from macml.runner.worker.loop.learning_rate import LearningRate
 from macml.runner.worker.state import checkpoint, training_state
@@ -142,6 +143,9 @@ class _Fit:
         self._callback_state = CallbackState([*self._also, *call.callbacks, model.history])
         self._restore()
         while at.epoch < call.epochs and not at.stopped:
+            if at.epoch >= (self._guard.assignment.pause_at or call.epochs):
+                self._steps.settle()
+                raise Pause
             self._begin_epoch()
             if not at.trained:
                 self._train_epoch()
