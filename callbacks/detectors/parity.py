@@ -93,7 +93,7 @@ def least_change(part: str, before: np.ndarray) -> float:
 class Schedule:
     """Spaces the checks so that they take under 1% of the time, and asks for one when the loss runs away."""
 
-    _REST = 125
+    _REST = 150
     _LEAST_SECONDS = 1.0
 
     def __init__(self) -> None:
@@ -101,12 +101,15 @@ class Schedule:
         self._ceiling = math.inf
         self._exploded = self._diverged = False
 
-    def checked(self, now: float, cost: float, since_a_crash: float | None = None) -> None:
+    def checked(
+        self, now: float, cost: float, since_a_crash: float | None = None, before_it: float = 0.0
+    ) -> None:
         rest = max(self._LEAST_SECONDS, self._REST * cost)
         if since_a_crash is not None:
             # A crash loses what was not checked. This rest makes the sum of both costs least (Young 1974), if
-            # the next crash is as far ahead as the last is behind.
-            rest = min(rest, max(4 * cost, math.sqrt(2 * cost * since_a_crash)))
+            # this process lasts as long as the last did. Should it crash soon, half of its work is kept.
+            best = math.sqrt(2 * cost * max(since_a_crash, before_it))
+            rest = min(rest, max(4 * cost, min(best, since_a_crash)))
         self._next = now + rest
 
     def due(self, now: float, loss: float | None) -> bool:

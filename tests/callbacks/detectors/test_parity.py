@@ -51,12 +51,13 @@ def test_an_update_is_judged_by_the_change_unless_rounding_swallows_it():
 
 
 def test_after_a_crash_checks_come_closer_together_and_then_part_again():
-    def rest(since_a_crash):
+    def rest(since_a_crash, before_it=0):
         schedule = Schedule()
-        schedule.checked(0.0, 0.5, since_a_crash)
+        schedule.checked(0.0, 0.5, since_a_crash, before_it)
         return next(second for second in range(999) if schedule.due(second, None))
 
     assert rest(1) < rest(120) < rest(None) == rest(36_000)
+    assert rest(1, before_it=120) == rest(1) < rest(20) < rest(20, before_it=120) == rest(120)
 
 
 def test_checks_take_under_one_percent_of_the_time():
