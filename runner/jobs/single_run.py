@@ -21,9 +21,11 @@ from macml.runner.records.run_folder import store_job
 
 
 def is_a_sweep(config: DictConfig) -> bool:
-    data, repeats = (OmegaConf.select(config, key) for key in ("data", "sweep.repeats"))
+    data, repeats, hours = (
+        OmegaConf.select(config, key) for key in ("data", "sweep.repeats", "sweep.max_hours")
+    )
     has_folds = isinstance(data, DictConfig) and bool(swept_folds(data))
-    return config.hydra.mode == RunMode.MULTIRUN or has_folds or (repeats or 1) > 1
+    return config.hydra.mode == RunMode.MULTIRUN or has_folds or (repeats or 1) > 1 or hours is not None
 
 
 def job_from_overrides(overrides: list[str], config_dir: str | None = None) -> tuple[Job, Path]:

@@ -73,6 +73,11 @@ def test_the_time_limit_saves_and_ranks_and_a_resume_goes_on(sweep, tmp_path, mo
     assert (run.exit_status, run.trained, table(run)[0]) == (0, ["3:10", "1:30"], "0.2 finished 9 1.0")
 
 
+def test_the_time_limit_holds_for_a_single_trial_too(sweep):
+    run = sweep("sweep.max_hours=0.0001", first="obey()\n")
+    assert (run.exit_status, "Stopped in time" in run.screen) == (0, True), run.screen
+
+
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
