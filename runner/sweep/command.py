@@ -89,9 +89,9 @@ def log_again(folder: Path, mlflow: Mlflow) -> str | None:
         tracker = SweepTracker(sweep, folder)
         tracker.start()
         ranking = Ranking(sweep, summaries(folder, sweep))
-        return _close(ranking, folder, tracker, "interrupted" if ranking.has_work_left else _status(ranking))[
-            1
-        ]
+        status = "interrupted" if ranking.has_work_left else _status(ranking)
+        _, mlflow_problem = _close(ranking, folder, tracker, status)
+        return mlflow_problem
 
 
 def _reopened(folder: Path) -> Sweep:
