@@ -109,3 +109,15 @@ def test_a_kernel_that_turns_wrong_after_the_last_step_does_not_spoil_the_test_s
     run = train(tmp_path, *job, faults=METAL | {"wrong_relu": {"relu": late}})
     assert "wrong_result" in run.faults and run.attempts[0]["last_step"] == healthy.summary["steps"]
     assert run.summary["metrics"] == pytest.approx(healthy.summary["metrics"], rel=1e-3)
+
+
+def test_a_check_that_falls_due_in_validation_puts_off_no_checkpoint(tmp_path):
+    """After a crash the checks come often, and here nearly all the time goes to validation."""
+    job = ["data.validation=0.95", "train.epochs=6", "train.jit_compile=false", "fallback.race=false"]
+    faults = {"metal": True, "delay": {"amount": 5}, "abort": {"step": 1, "times": 1}}
+    run = train(tmp_path, *job, "mlflow.enabled=false", faults=faults)
+    assert (run.faults, run.final_plan[0]) == (["native_crash"], "gpu"), run.screen
+    checked, saved = (
+        {event["step"] for event in run.events(name)} for name in ("ParityChecked", "CheckpointSaved")
+    )
+    assert checked - {0} <= saved

@@ -32,7 +32,7 @@ class Passes:
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self._pulse = guard, guard.link.pulse
-        self._races = False
+        self._races = self._checked_aside = False
         self.seconds = 0.0
         """Of the last step, without its checks."""
 
@@ -79,6 +79,7 @@ class Passes:
             self.stop()
         if guard.checks.are_awaited and guard.checks.are_due(None):
             guard.checks.verify()
+            self._checked_aside = True
 
     def stop(self) -> None:
         raise Stop
@@ -202,7 +203,9 @@ class Steps(Passes):
             self.stop()
         save_is_due = time.monotonic() >= self._interval.due_at
         # A checkpoint is of no use until a check has passed, so on the GPU the checks set the pace of both.
-        if not checks.are_awaited or (save_is_due and self._every_seconds is not None):
+        if self._checked_aside and self._every_seconds is None:
+            self.settle()  # Nothing can be saved in mid-validation, and the next check is a whole rest away.
+        elif not checks.are_awaited or (save_is_due and self._every_seconds is not None):
             if save_is_due:
                 self.settle()
         elif checks.are_due(loss):
@@ -211,6 +214,7 @@ class Steps(Passes):
     def settle(self) -> None:
         """Check what awaits a check, and save."""
         self._reports.flush()
+        self._checked_aside = False
         trusted, began = self.guard.checks.verify(), time.monotonic()
         is_saved = self._save()
         self._interval.saved(time.monotonic(), time.monotonic() - began)
