@@ -28,8 +28,9 @@ _OF_A_MODEL = re.compile(
 )
 _NAMED_VALUE = re.compile(r"([-+]*[\w.-]+(?:=|: ))(.+)", re.DOTALL)
 _LOGIN_IN_URI = re.compile(r"(?<=://)([^/\s'\"]+)@")
+# What a table is sorted by, as in the `orderByKey` of MLflow's links, is no secret.
 _SECRET_IN_QUERY = re.compile(
-    r"([?&][\w-]*(?:token|key|secret|password|signature|sig)=)([^&\s'\"]+)", re.IGNORECASE
+    r"([?&][\w-]*(?:token|(?<!by)key|secret|password|signature|sig)=)([^&\s'\"]+)", re.IGNORECASE
 )
 _SHORTEST_SECRET = 6
 """A shorter one is hidden only beside its name, since it would match ordinary words and numbers."""

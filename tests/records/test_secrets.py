@@ -41,3 +41,8 @@ def test_a_models_own_keys_and_tokens_stay():
         "monkey": "bonobo",
     }
     assert Secrets(config).hide(config) == config
+
+
+def test_a_link_keeps_its_sort_order_and_loses_its_key():
+    link = "http://host/#/runs?orderByKey=metrics.loss&apiKey="
+    assert Secrets({}).hide(f"{link}hunter22") == link + HIDDEN

@@ -97,7 +97,7 @@ def test_a_browser_finds_the_run_that_fell_back(tmp_path):
         printed = re.search(r"http://127.0.0.1:5001(\S+)", sweep.screen)[1]
         page.goto(f"http://127.0.0.1:{port}{printed}")
         expect(page.get_by_role("link", name="how=")).to_have_count(2)
-        expect(page.get_by_role("columnheader", name="val_loss")).to_be_visible()
+        expect(page.get_by_text("Sort: val_loss")).to_be_visible()
         page.screenshot(path=tmp_path / "trials.png")
 
         page = browser.new_page(viewport={"width": 1500, "height": 1000})
