@@ -28,7 +28,7 @@ def export(guard: Guard, model: keras.Model, details: dict[str, Any]) -> None:
         # The night's training is worth more than the file format.
         with replacing(guard.folder / file_names.WEIGHTS) as scratch:
             np.savez(scratch, *model.get_weights())
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split()).partition(". ")[0]
         guard.report(
             Notice(f"Keras cannot save this model ({cause}). Its get_weights() list is in weights.npz.")
         )
