@@ -30,9 +30,11 @@ _LONGEST_LABEL = 44
 _WIDE_RANGE = 10
 
 
-def leaders(ranking: Ranking) -> Markup:
+def leaders(ranking: Ranking) -> Markup | None:
     """Each candidate's mean and spread, over a dot for each of its trials."""
     scored = [candidate for candidate in ranking.candidates[:_MOST_LEADERS] if candidate.is_scored]
+    if sum(len(candidate.scores) for candidate in scored) < 2:
+        return None
     ahead = [scored[0], *ranking.tied_with_best()]
     hide = Secrets.of_overrides(ranking.sweep.overrides).hide
 
