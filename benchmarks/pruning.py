@@ -18,7 +18,9 @@ from macml.runner.records.sweep_folder import stored_sweep, summaries
 RATES = "optimizer.learning_rate=3e-4,2e-3,1e-2"
 SIDE_BY_SIDE = "hydra/launcher=joblib hydra.launcher.n_jobs=2"
 GRIDS = {
-    "mlp": f"model.units=32,128,256 model.dropout=0,0.2,0.5 train.epochs=27 train.keep=best {SIDE_BY_SIDE}",
+    # On so few rows the best candidates change places from seed to seed, and only repeats can show a tie.
+    "mlp": "model.units=32,128,256 model.dropout=0,0.2,0.5 train.epochs=27 train.keep=best "
+    f"sweep.repeats=3 {SIDE_BY_SIDE}",
     "cnn": "data=fashion_mnist data.limit=4000 data.validation=0.02 model.filters=[4,8],[8,16],[16,32] "
     "model.dropout=0.1,0.3,0.5 train.epochs=18 train.keep=best",
     "lstm": "+experiment=lstm_grid data.target=pm2.5 data.group=year data.drop=[No] data.folds=2 data.limit=2000 "
