@@ -67,16 +67,23 @@ def test_secrets_stay_out_and_odd_names_get_in(supervise, monkeypatch, tmp_path)
     ] == []
 
 
-@pytest.mark.parametrize(("version", "is_followed"), [(None, True), ("3.99.0", False)])
+# The tables are the installed release's, so a later one fails here only if it changes them.
+@pytest.mark.parametrize(("version", "is_followed"), [("3.19.0", True), ("3.99.0", False)])
 def test_a_moved_store_is_mended_only_in_tables_that_we_know(
     tmp_path, monkeypatch, capsys, version, is_followed
 ):
     from macml.runner.tracking.mlflow import store
 
-    store.open_experiment(f"sqlite:///{tmp_path}/old/mlflow.db", "macml")
-    (tmp_path / "old" / "mlruns" / "macml").mkdir(parents=True)
+    client, experiment = store.open_experiment(f"sqlite:///{tmp_path}/old/mlflow.db", "macml")
+    run, model = client.create_run(experiment).info.run_id, client.create_logged_model(experiment).model_id
+    client.log_text(run, "kept", "note.txt")
     (tmp_path / "old").rename(tmp_path / "new")
-    monkeypatch.setattr(store.mlflow, "__version__", version or store.mlflow.__version__)
+    monkeypatch.setattr(store.mlflow, "__version__", version)
     client, experiment = store.open_experiment(f"sqlite:///{tmp_path}/new/mlflow.db", "macml")
-    assert ("/new/" in client.get_experiment(experiment).artifact_location) == is_followed
+    places = (
+        client.get_experiment(experiment).artifact_location,
+        client.get_run(run).info.artifact_uri,
+        client.get_logged_model(model).artifact_location,
+    )
+    assert ["/new/" in place for place in places] == [is_followed] * 3
     assert ("This project has moved" in capsys.readouterr().err) != is_followed

@@ -41,7 +41,7 @@ STATUSES = {
     "pruned": "FINISHED",  # The UI draws KILLED as a failure. The tag `status` tells the two apart.
 }
 _KEY_TAG = "macml.key"
-_TESTED_TABLES = ("3.18.",)
+_TESTED_TABLES = ("3.18.", "3.19.")
 """The releases of MLflow whose tables we have seen. Only into these do we write SQL."""
 _ARTIFACT_COLUMNS = {
     "experiments": "artifact_location",
