@@ -48,6 +48,13 @@ def test_only_the_better_go_on_and_a_resume_finishes_the_others(sweep):
     assert [step for step, _ in Run(run.cwd, run.folder / "0").curve("val_loss")] == [*range(10, 91, 10)]
 
 
+def test_the_chart_of_leaders_names_those_apart_that_differ_only_in_their_last_key(sweep):
+    grid = ["optimizer.learning_rate=0.2,0.3", "train.batch_size=32,64", "model.dropout=0.125,0.375"]
+    run = sweep("-m", *grid, "train.epochs=1", "device=cpu", script=LEARNS)
+    chart = (run.folder / "report.html").read_text().split("<svg")[1].split("</svg>")[0]
+    assert (chart.count("dropout=0.125"), chart.count("dropout=0.375")) == (4, 4)
+
+
 def test_a_candidate_is_pruned_with_all_its_folds_and_the_winner_is_refitted(sweep):
     grid = ["-m", "optimizer.learning_rate=0.4,0.2", "train.epochs=6", "data.folds=2", "data.test=0.1"]
     run = sweep(*grid, "sweep.prune=true", "sweep.refit=true", script=LEARNS)

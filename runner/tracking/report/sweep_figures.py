@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ _MOST_CURVES = 300
 _MOST_POINTS = 100
 _MOST_KEYS = 9
 _MOST_VALUES = 8
-_LONGEST_LABEL = 44
+_LONGEST_NAME = 160
+_LABEL_WIDTH = 44
 _WIDE_RANGE = 10
 
 
@@ -37,6 +39,8 @@ def leaders(ranking: Ranking) -> Markup | None:
         return None
     ahead = [scored[0], *ranking.tied_with_best()]
     hide = Secrets.of_overrides(ranking.sweep.overrides).hide
+    # Leaders often differ only in their last key, so a name is wrapped and not cut.
+    names = [textwrap.wrap(_shortened(hide(one.name), _LONGEST_NAME), _LABEL_WIDTH) for one in scored]
 
     def draw(figure: Figure) -> None:
         axis = figure.subplots()
@@ -48,13 +52,13 @@ def leaders(ranking: Ranking) -> Markup | None:
         axis.set(
             title=f"{ranking.objective}, {'lower' if ranking.minimise else 'higher'} is better",
             yticks=range(len(scored)),
-            yticklabels=[_shortened(hide(candidate.name), _LONGEST_LABEL) for candidate in scored],
+            yticklabels=["\n".join(lines) for lines in names],
             ylim=(len(scored) - 0.4, -0.6),
         )
         axis.locator_params(axis="x", nbins=5)
         axis.grid(axis="x")
 
-    return svg(draw, 0.7 + 0.26 * len(scored))
+    return svg(draw, 0.7 + (0.1 + 0.16 * max(map(len, names))) * len(scored))
 
 
 def mean_curves(folder: Path, ranking: Ranking) -> Curves:
