@@ -2,7 +2,7 @@
 
     python benchmarks/pruning.py POLLUTION.csv [--only mlp|cnn|lstm] [--keep FOLDER]
 
-The file is UCI's Beijing PM2.5. The CNN needs Fashion-MNIST. Only its trials are long enough to be timed.
+The file is UCI's Beijing PM2.5. The CNN needs Fashion-MNIST.
 """
 
 import argparse
@@ -23,8 +23,8 @@ GRIDS = {
     f"sweep.repeats=3 {SIDE_BY_SIDE}",
     "cnn": "data=fashion_mnist data.limit=4000 data.validation=0.02 model.filters=[4,8],[8,16],[16,32] "
     "model.dropout=0.1,0.3,0.5 train.epochs=18 train.keep=best",
-    "lstm": "+experiment=lstm_grid data.target=pm2.5 data.group=year data.drop=[No] data.folds=2 data.limit=2000 "
-    f"model.units=8,16,32 model.dropout=0,0.2,0.4 model.layers=1 train.epochs=18 {SIDE_BY_SIDE}",
+    "lstm": "+experiment=lstm_grid data.target=pm2.5 data.group=year data.drop=[No] data.folds=2 data.limit=8000 "
+    "model.units=8,16,32 model.dropout=0,0.2,0.4 model.layers=1 train.epochs=18",
 }
 LONG_TRIAL_SECONDS = 20
 
@@ -47,7 +47,7 @@ def compare(name, folder, pollution):
     winner = next(candidate for candidate in whole.candidates if candidate.name == pruned.best.name)
     assert winner.scores == pruned.best.scores, "A survivor must end as it does unpruned."
     behind, is_tied = winner.mean / whole.best.mean - 1, winner in whole.tied_with_best()
-    each = all_seconds / len(whole.sweep.trials)
+    each = all_seconds / len(whole.sweep.trials) * (2 if SIDE_BY_SIDE in GRIDS[name] else 1)
     print(
         f"{name}: {steps / all_steps:.2f} of the steps, {seconds / all_seconds:.2f} of the time "
         f"({seconds:.0f} s against {all_seconds:.0f} s, or {each:.0f} s a trial). "
