@@ -25,7 +25,7 @@ def _seconds(cwd, *line):
 def going_on(bench):
     """A wide network, so that its 40 epochs last minutes. A restart's own cost is the same for any."""
     cwd = bench.folder()
-    _seconds(cwd, harness.command("macml-run"), SCRIPT, "72", "die")
+    _seconds(cwd, harness.command("macml-run"), SCRIPT, "128", "die")
     before, after = (json.loads((cwd / name).read_text()) for name in ("died.json", "begun.json"))
     row = "a script, from a crash at epoch 40 of 50 to there again"
     yield ratio(row, [after[40] - before[40]], [before[40] - before[0]], "{:.1f} s", 0.1)
@@ -37,7 +37,7 @@ def start_to_exit(bench):
     _seconds(cwd, macml_run, "empty.py")  # Only a project's first run makes the MLflow store.
     figures = alternately(
         bench.rounds,
-        lambda: _seconds(cwd, macml_run, SCRIPT, "32"),
-        lambda: _seconds(cwd, sys.executable, SCRIPT, "32"),
+        lambda: _seconds(cwd, macml_run, SCRIPT, "64"),
+        lambda: _seconds(cwd, sys.executable, SCRIPT, "64"),
     )
     yield ratio("a script, start to exit", *figures, "{:.0f} s", 1.05)
