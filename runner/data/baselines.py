@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,9 @@ _BLOCK_CELLS = 1 << 20
 _RIDGE_PENALTIES = (1e9, 1e5, 1e4, 1e3, 100.0, 30.0, 10.0, 1.0, 0.1)
 _LOGISTIC_PENALTIES = (1000.0, 100.0, 10.0, 1.0)
 _UNSEEN_LOGIT = -10.0
+
+_Fit = tuple[np.ndarray, np.ndarray]
+"""Slopes and offsets."""
 
 
 def score(truth: np.ndarray, answers: np.ndarray) -> float:
@@ -109,7 +113,7 @@ class Baselines:
         if not self._classifies:
             y = y - x @ kernel - bias
         weights = np.ones(len(y)) if class_weights is None else class_weights[y]
-        slopes, offsets = self._fit(design, y, weights, self._penalty(design, y, weights))
+        [(slopes, offsets)] = self._fits(design, y, weights, [self._penalty(design, y, weights)])
         error = np.ones(1) if self._classifies else (y - design @ slopes - offsets).std(axis=0)
         return Linear(kernel + basis @ slopes, bias + offsets, error)
 
@@ -157,37 +161,40 @@ class Baselines:
             return 1.0
         folds = list((KFold(4) if self.times is None else TimeSeriesSplit(3)).split(y))
         folds = folds[-1:] if len(y) > 4000 else folds
-
-        def error(penalty: float) -> float:
-            total = 0.0
-            for kept, held in folds:
-                slopes, offsets = self._fit(x[kept], y[kept], weights[kept], penalty)
-                outputs = x[held] @ slopes + offsets
+        penalties = _LOGISTIC_PENALTIES if self._classifies else _RIDGE_PENALTIES
+        errors = np.zeros(len(penalties))
+        for kept, held in folds:
+            unseen = x[held]
+            for index, (slopes, offsets) in enumerate(self._fits(x[kept], y[kept], weights[kept], penalties)):
+                outputs = unseen @ slopes + offsets
                 if self._classifies:
-                    total -= log_softmax(outputs, axis=1)[np.arange(len(held)), y[held]] @ weights[held]
+                    errors[index] -= log_softmax(outputs, 1)[np.arange(len(held)), y[held]] @ weights[held]
                 else:
-                    total += np.abs(outputs - y[held]).sum()
-            return total
+                    errors[index] += np.abs(outputs - y[held]).sum()
+        return penalties[errors.argmin()]
 
-        return min(_LOGISTIC_PENALTIES if self._classifies else _RIDGE_PENALTIES, key=error)
+    def _fits(self, x: Any, y: np.ndarray, weights: np.ndarray, penalties: Sequence[float]) -> list[_Fit]:
+        from sklearn.linear_model import Ridge
 
-    def _fit(
-        self, x: Any, y: np.ndarray, weights: np.ndarray, penalty: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        from sklearn.linear_model import LogisticRegression, Ridge
-
-        size = self.target.size
+        size, count = self.target.size, len(penalties)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That a fit has not quite converged.
-            if not self._classifies:
-                ridge = Ridge(penalty).fit(x, y)
-                return ridge.coef_.reshape(size, -1).T, np.reshape(ridge.intercept_, size)
-            slopes, offsets, seen = np.zeros((x.shape[1], size)), np.full(size, _UNSEEN_LOGIT), np.unique(y)
-            offsets[seen] = 0
-            if len(seen) > 1:
-                fitted = LogisticRegression(C=1 / penalty).fit(x, y, weights)
-                spoken = (
-                    seen[1:] if len(seen) == 2 else seen
-                )  # One logit speaks for the second of two classes.
-                slopes[:, spoken], offsets[spoken] = fitted.coef_.T, fitted.intercept_
-            return slopes, offsets
+            if self._classifies:
+                return [self._logistic(x, y, weights, penalty) for penalty in penalties]
+            # As the targets of one fit, all penalties share the product that takes most of its time.
+            ridge = Ridge(np.repeat(penalties, size)).fit(x, np.tile(y, count))
+        slopes, offsets = ridge.coef_.reshape(count, size, -1), np.reshape(ridge.intercept_, (count, size))
+        return [(one.T, offset) for one, offset in zip(slopes, offsets, strict=True)]
+
+    def _logistic(self, x: Any, y: np.ndarray, weights: np.ndarray, penalty: float) -> _Fit:
+        from sklearn.linear_model import LogisticRegression
+
+        size = self.target.size
+        slopes, offsets, seen = np.zeros((x.shape[1], size)), np.full(size, _UNSEEN_LOGIT), np.unique(y)
+        offsets[seen] = 0
+        if len(seen) > 1:
+            fitted = LogisticRegression(C=1 / penalty).fit(x, y, weights)
+            # One logit speaks for the second of two classes.
+            spoken = seen[1:] if len(seen) == 2 else seen
+            slopes[:, spoken], offsets[spoken] = fitted.coef_.T, fitted.intercept_
+        return slopes, offsets

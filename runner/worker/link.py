@@ -51,6 +51,10 @@ class PipeLink:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         threading.Thread(target=self._listen, args=(orders,), name="orders", daemon=True).start()
 
+    @property
+    def is_assigned(self) -> bool:
+        return not self._answers.empty()
+
     def assignment(self) -> Assignment:
         return Assignment.from_line(self._answers.get())
 

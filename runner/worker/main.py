@@ -18,7 +18,7 @@ from macml.runner.worker.failure import describe
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Link, Pause, PipeLink, Stop
 from macml.runner.worker.remedies.plugin_block import block_plugins
-from macml.runner.worker.tuning.quick_import import import_keras
+from macml.runner.worker.tuning.quick_import import import_ahead, import_keras
 
 
 def main() -> None:
@@ -32,6 +32,8 @@ def main() -> None:
     link = PipeLink(orders, events, pulse)
 
     def take_assignment() -> Assignment:
+        if Early.IMPORT_KERAS in Early(early):
+            import_ahead(until=lambda: link.is_assigned)
         _split_stderr(os.fdopen(stderr, "w", buffering=1, encoding="utf-8", errors="backslashreplace"))
         return link.assignment()
 
@@ -48,9 +50,6 @@ def attempt(link: Link, early: Early, take_assignment: Callable[[], Assignment])
             block_plugins()
         if Early.IMPORT_KERAS in early:
             import_keras()
-            # A standby has time to spare, and a restart has none.
-            for name in ("loop.fit", "guarding.checks"):
-                importlib.import_module(f"macml.runner.worker.{name}")
         assignment = take_assignment()
         guard = Guard(link, assignment)
         send_notices_to(link.send)
