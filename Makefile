@@ -15,7 +15,7 @@ run: .venv/ready
 quick: .venv/ready
 	$(BIN)/python $(PYTEST) -m "not tensorflow and not full"
 
-test: .venv/ready .venv-legacy/ready bytecode
+test: .venv/mlx .venv-legacy/ready bytecode
 	$(BIN)/python $(PYTEST) -m "not full"
 	$(LEGACY)/python $(PYTEST) -m "legacy and not full"
 
@@ -26,11 +26,11 @@ test-full: test build/oldest-keras build/other-libraries
 	PYTHONPATH=$(CURDIR)/build/oldest-keras $(BIN)/python $(PYTEST) -m "not full" $(ON_THE_OLDEST_KERAS)
 
 # On the GPU that TensorFlow finds. tests/metal is no part of the other targets.
-test-metal: .venv/ready bytecode
+test-metal: .venv/mlx bytecode
 	$(BIN)/python -m pytest -q tests/metal/checks.py
 
 # make bench ARGS="--only startup --rounds 5"
-bench: .venv/ready bytecode
+bench: .venv/mlx bytecode
 	PYTHONPATH=benchmarks $(BIN)/python -m speed $(ARGS)
 
 lint: .venv/ready build/types
@@ -69,6 +69,11 @@ build/uv/bin/uv:
 .venv/ready: pyproject.toml | $(UV) .venv
 	$(UV) venv --quiet --allow-existing --python "$(if $(ARM),cpython-3.12$(ARM),>=3.11,<3.13)" .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode --editable ".[test,lint]"
+	touch $@
+
+.venv/mlx: .venv/ready
+	$(UV) pip install --quiet --python .venv --compile-bytecode --editable ".[mlx]" \
+		|| echo "Going on without MLX, which on a Mac needs Apple silicon and macOS 14."
 	touch $@
 
 .venv-legacy/ready: pyproject.toml | $(UV) .venv-legacy

@@ -34,6 +34,7 @@ class FaultKind(str, enum.Enum):
     USER_ERROR = "user_error"
     INTERNAL = "internal"
     UNCHECKED = "unchecked"
+    UNPORTABLE = "unportable"
     HARMLESS = "harmless"
     UNKNOWN = "unknown"
 
@@ -113,7 +114,10 @@ class ParityChecked(Event):
 
 @dataclass(frozen=True)
 class DeviceTimed(Event):
-    """The seconds that a device needs for one batch: `part` is the race's "step", or an earlier estimate of it."""
+    """The seconds that a device needs for one batch: `part` is the race's "step", or an earlier estimate of it.
+
+    `device` may also be "mlx". One that dropped out of the race needs infinitely many.
+    """
 
     device: str
     part: str
@@ -240,7 +244,8 @@ class ModelExported(Event):
 class ErrorRaised(Event):
     """An exception that ended the job.
 
-    `origin` is "op", "python", "import", "input", "disk", "nan" or, for an error in our own code, "internal".
+    `origin` is "op", "python", "import", "input", "disk", "nan", "child" for the death of the process that runs
+    MLX or, for an error in our own code, "internal".
     """
 
     origin: str
@@ -249,6 +254,8 @@ class ErrorRaised(Event):
     exit_status: int = 1
     located: Fault | None = None
     """Where in the model it lies, as far as the worker can tell. The kind is left to `diagnose`."""
+    return_code: int | None = None
+    """The child's."""
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ class MemoryMonitor(keras.callbacks.Callback):
         self._detector = MemoryDetector(limit_mb or default_limit_mb(), enforced=limit_mb is not None)
         self._steps_left = steps_left or self._steps_left_in_fit
         self._report = report
+        self.helpers: list[int] = []
+        """Other processes that work for this one, whose memory counts as its own."""
         self._fitting = False
         self._batches = self._steps = self._step = self._epoch = self._first = 0
         self._megabytes = self._next_sample = self._next_device_sample = 0.0
@@ -90,6 +92,7 @@ class MemoryMonitor(keras.callbacks.Callback):
         if megabytes is None:
             self._next_sample = now + _LONGEST_REST_SECONDS
             return
+        megabytes += sum(footprint_mb(pid) or 0.0 for pid in self.helpers)
         # Rest only while memory stands still, and never so long that the room could be used up meanwhile.
         room = abs(self._detector.limit_mb - megabytes)
         rest = (

@@ -15,7 +15,9 @@ from pathlib import Path
 
 from macml.callbacks.measuring.system import reading
 
-_PACKAGES = ("tensorflow", "tensorflow-macos", "tensorflow-cpu", "tensorflow-metal", "keras", "numpy")
+_TENSORFLOWS = ("tensorflow", "tensorflow-macos", "tensorflow-cpu")
+_PACKAGES = (*_TENSORFLOWS, "tensorflow-metal", "keras", "numpy", "keras-mlx", "mlx")
+_ASK_MLX = "import sys, mlx.core as mx; sys.exit(not mx.metal.is_available())"
 _NONE = ctypes.c_size_t(0)
 
 
@@ -54,6 +56,30 @@ def plugins() -> list[Path]:
     found = [path for folder in folders for suffix in ("*.dylib", "*.so") for path in folder.glob(suffix)]
     named = os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
     return sorted({*found, *([Path(named)] if named else [])})
+
+
+def has_mlx() -> bool:
+    return installed("keras-mlx") is not None
+
+
+@functools.cache
+def mlx_has_a_gpu() -> bool:
+    """Asked in a process of its own, since opening Metal is what may go wrong."""
+    if not has_mlx():
+        return False
+    try:
+        return not subprocess.run(
+            [sys.executable, "-P", "-c", _ASK_MLX], capture_output=True, timeout=60
+        ).returncode
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+def could_have_mlx() -> bool:
+    """Whether the extra would install here, and find a GPU."""
+    release = (reading(lambda: platform.mac_ver()[0]) or "0").partition(".")[0]
+    is_new = int(release) >= 14 and sys.version_info >= (3, 11)
+    return is_new and platform.machine() == "arm64" and not has_mlx()
 
 
 @functools.cache

@@ -39,11 +39,20 @@ def problems_of(versions, python):
 
 @pytest.mark.parametrize(
     ("python", "extra"),
-    [("3.10", None), ("3.11", None), ("3.12", None), ("3.10", "legacy"), ("3.11", "legacy")],
+    [
+        ("3.10", None),
+        ("3.11", None),
+        ("3.12", None),
+        ("3.10", "legacy"),
+        ("3.11", "legacy"),
+        ("3.11", "mlx"),
+        ("3.12", "mlx"),
+    ],
 )
 def test_each_stack_resolves_for_apple_silicon_to_versions_that_fit(python, extra):
     versions = resolved(python, *["--extra", extra] * bool(extra))
-    assert versions["keras"].startswith("2.15" if extra else "3.")
+    assert versions["keras"].startswith("2.15" if extra == "legacy" else "3.")
+    assert ("mlx-metal" in versions) == (extra == "mlx")
     assert problems_of(versions, python) == []
 
 

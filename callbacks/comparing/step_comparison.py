@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,15 +17,11 @@ from macml.callbacks.comparing.layer_scopes import LayerScopes, is_backward
 from macml.callbacks.comparing.step_copy import Held, Result, StepCopy, Tapped, marked_gradients, snapshot
 from macml.callbacks.comparing.step_graph import CannotCompare, StepGraph
 from macml.callbacks.comparing.stuck_draws import stuck_nodes
-from macml.callbacks.detectors.parity import Excess, Gaps, Key, excesses, gaps, least_change
+from macml.callbacks.detectors import parity
+from macml.callbacks.detectors.parity import Excess, Key, least_change, wide
 from macml.callbacks.events import Fault, FaultKind
 
-CONFIRMING_RUNS = 3
-_LEAST_JITTER = 2e-5
-# Enough to bring other ReLUs near zero, so that each run meets other rounding, on the one batch that is in hand.
-_NUDGE = 1e-3
 _TIMING_SECONDS = 0.03
-_PARTS = ("output", "loss", "gradient", "update")
 
 Inputs = Sequence[Any]
 Turn = Callable[[str], None]
@@ -66,15 +61,12 @@ class StepComparison:
 
         found = self._judge(self._cpu, self._gpu, state, numbers, fed=self._has_marks)
         self.closest = max([self.closest, *(excess.ratio for excess in found)])
-        # Of the mismatches, the worst in the earliest part, since a wrong output spoils all that follows.
-        wrong = [excess for excess in found if excess.ratio > 1]
-        if not wrong:
+        if (worst := parity.worst_mismatch(found)) is None:
             return self._fault_in_draws(function)
-        worst = min(wrong, key=lambda excess: (_PARTS.index(excess.key[0]), -excess.ratio))
         layer = None
         with contextlib.suppress(Exception):  # The mismatch stands, even if no layer can be named.
             layer = self._first_wrong_layer(LayerScopes(function), state)
-        evidence = _sentence(worst) + (f", starting in layer {layer}" if layer else "")
+        evidence = parity.sentence(worst) + (f", starting in layer {layer}" if layer else "")
         in_update = worst.key[0] == "update" and self._has_marks and layer is None
         return Fault(FaultKind.WRONG_RESULT, evidence, layers=(layer,) if layer else (), in_update=in_update)
 
@@ -108,25 +100,14 @@ class StepComparison:
         return result
 
     def _judge(self, cpu: StepCopy, gpu: StepCopy, state: Inputs, numbers: Any, fed: bool) -> list[Excess]:
-        """Each tensor's gap beside its tolerance. Only a first sign of trouble pays for more runs."""
-        seen: list[Gaps] = []
-        noise: list[Gaps] = []
-        for index in range(CONFIRMING_RUNS):
-            start = _shaken(state, _NUDGE, seed=index) if index else state
+        def on_cpu(start: Inputs) -> Any:
             result = self._run(cpu, "cpu", start)
-            reference, least = numbers(result, start)
-            if not all(
-                np.isfinite(v).all() for (part, _), v in reference.items() if part in ("output", "loss")
-            ):
-                raise FloatingPointError("the CPU's numbers are not finite with these weights")
-            on_gpu = numbers(self._run(gpu, "gpu", start, result.taps if fed else ()), start)[0]
-            seen.append(gaps(on_gpu, reference, least))
-            if not index and all(e.ratio <= 1 for e in excesses(seen, epsilon=self._epsilon)):
-                break
-            # What rounding alone does to this step: the CPU against itself, with the weights a hair off.
-            jittered = _shaken(start, max(_LEAST_JITTER, 2 * self._epsilon), seed=CONFIRMING_RUNS + index)
-            noise.append(gaps(numbers(self._run(cpu, "cpu", jittered), jittered)[0], reference, least))
-        return excesses(seen, noise, self._epsilon)
+            return *numbers(result, start), result.taps if fed else ()
+
+        def on_gpu(start: Inputs, gradients: Sequence[np.ndarray]) -> Any:
+            return numbers(self._run(gpu, "gpu", start, gradients), start)[0]
+
+        return parity.compare(state, on_cpu, on_gpu, _shaken, self._epsilon)
 
     def _numbers(
         self, result: Result, start: Inputs, variables: dict[int, tf.Variable]
@@ -136,9 +117,9 @@ class StepComparison:
         least: dict[Key, float] = {}
         for index, value in enumerate(result.outputs):
             if value is not None:
-                numbers["output" if value.ndim else "loss", f"#{index}"] = _wide(value)
+                numbers["output" if value.ndim else "loss", f"#{index}"] = wide(value)
         for index, (tap, value) in enumerate(zip(self._cpu.taps, result.taps, strict=True)):
-            numbers["gradient", f"of {marked_weight(tap.node)}#{index}"] = _wide(value)
+            numbers["gradient", f"of {marked_weight(tap.node)}#{index}"] = wide(value)
         for index, after in result.variables.items():
             held, variable = start[index], variables.get(index)
             if not held.dtype.is_floating:
@@ -156,7 +137,7 @@ class StepComparison:
             )
             name = "a variable" if variable is None else variable.name.partition(":")[0]
             key = part, f"#{index}" if part == "loss" else f"of {name}#{index}"
-            numbers[key], least[key] = _wide(after) - _wide(held.value), least_change(part, held.value)
+            numbers[key], least[key] = wide(after) - wide(held.value), least_change(part, held.value)
         return numbers, least
 
     def _first_wrong_layer(self, scopes: LayerScopes, state: Inputs) -> str | None:
@@ -169,7 +150,7 @@ class StepComparison:
             ]
 
             def numbers(result: Result, start: Inputs, keys: list[Key] = keys) -> Any:
-                return dict(zip(keys, map(_wide, result.taps), strict=True)), {}
+                return dict(zip(keys, map(wide, result.taps), strict=True)), {}
 
             wrong = {
                 excess.key for excess in self._judge(cpu, gpu, state, numbers, fed=False) if excess.ratio > 1
@@ -195,29 +176,14 @@ def _nothing(definition: Any) -> tuple[()]:
     return ()
 
 
-def _wide(values: np.ndarray) -> np.ndarray:
-    return values if values.dtype in (np.float32, np.float64) else values.astype(np.float32)
-
-
-def _shaken(state: Inputs, share: float, seed: int) -> list[Any]:
+def _shaken(state: Inputs, share: float, seed: int) -> Inputs:
     random = np.random.default_rng(seed)
-
-    def shake(held: Held) -> Held:
-        factors = 1 + share * random.standard_normal(held.value.shape, np.float32)
-        return replace(held, value=(held.value * factors).astype(held.value.dtype))
-
     return [
-        shake(one) if isinstance(one, Held) and one.dtype.is_floating and one.value.ndim else one
+        replace(one, value=parity.shaken(one.value, share, random))
+        if isinstance(one, Held) and one.dtype.is_floating and one.value.ndim
+        else one
         for one in state
     ]
-
-
-def _sentence(wrong: Excess) -> str:
-    part, name = wrong.key
-    what = "loss or metric" if part == "loss" else f"{part} {name.partition('#')[0]}".strip()
-    if math.isinf(wrong.gap):
-        return f"the {what} is finite on the CPU and not on the GPU"
-    return f"the GPU's {what} is {wrong.gap:.1%} off the CPU's, where rounding explains {wrong.tolerance:.1%}"
 
 
 def gist_of(error: Exception) -> str:

@@ -68,7 +68,8 @@ def fit(
     for scratch in (file_names.CALL, file_names.RESULT):
         (folder / scratch).unlink()
     # By name, since these load TensorFlow, which the supervisor itself never does.
-    if "tensorflow" not in sys.modules and summary.attempts[-1]["device"] == "cpu":
+    last = summary.attempts[-1]
+    if "tensorflow" not in sys.modules and (last["device"] == "cpu" or last["engine"] == "mlx"):
         importlib.import_module("macml.runner.worker.remedies.plugin_block").block_plugins()
     return Fitted(
         *importlib.import_module("macml.runner.worker.entries.function").rebuild(build_model, result)

@@ -12,6 +12,7 @@ from macml.configs.supervision import Fallback, Mlflow, Monitor
 from macml.runner import launch, machine
 from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
+from macml.runner.records.story import Summary
 from macml.runner.tracking.terminal.console import open_console, say
 
 _MOST_DEATHS = 3
@@ -29,43 +30,62 @@ def run_probes() -> list[dict[str, Any]]:
     return list(results.values())
 
 
-def _probe(bare: bool, skipped: list[str]) -> dict[str, dict[str, Any]]:
+def run_races() -> list[dict[str, Any]]:
+    """Seconds a step on each of the three. If TensorFlow's GPU ends its worker, the other two go on alone."""
+    rows: list[dict[str, Any]] = []
+    note = ""
+    for device in ("auto", "cpu"):
+        summary, records = _attempt({"race": True, "done": [row["model"] for row in rows]}, device=device)
+        rows += [{**row, "note": f"{note} {row['note']}".strip()} for row in records]
+        if summary.status == "finished":
+            break
+        note = f"TensorFlow's GPU is out: {summary.cause.partition('. ')[0]}."
+    return rows
+
+
+def _attempt(arguments: dict[str, Any], device: str = "auto") -> tuple[Summary, list[dict[str, Any]]]:
+    start_with: list[str] | None = [] if arguments.get("bare") else None
     settings = Settings(
-        fallback=Fallback(start_with=[] if bare else None, race=False, remember=False, max_restarts=0),
+        device=device,
+        fallback=Fallback(start_with=start_with, race=False, remember=False, max_restarts=0),
         monitor=Monitor(hang_seconds=45),  # The probes are small, so this holds for their first steps too.
         mlflow=Mlflow(enabled=False),
     )
-    results: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory(prefix="macml-doctor-") as scratch:
-        for deaths in itertools.count(1):
-            folder = Path(scratch, str(deaths))
-            arguments = {"done": [*skipped, *results], "bare": bare}
-            job = Job("probes", arguments, "the doctor's probes", settings, directory=scratch)
-            summary = launch.run(job, folder, view=launch.View(sentences=False, summary=False))
-            if summary.status == "interrupted":
-                raise KeyboardInterrupt
-            notes = folder / file_names.PROBES
-            records = [json.loads(line) for line in notes.read_text().splitlines()] if notes.exists() else []
-            results |= {record["probe"]: record for record in records}
-            if summary.status == "finished":
-                break
-            fault = summary.attempts[-1]["fault"] or {"kind": "unknown", "evidence": summary.cause}
-            name = records[-1]["probe"] if records else "import tensorflow"
-            results[name] = {
-                "probe": name,
-                "result": "avoided" if bare and records else "fault",
-                "kind": fault["kind"],
-                "detail": fault["evidence"],
+        job = Job("probes", arguments, "the doctor's probes", settings, directory=scratch)
+        summary = launch.run(job, Path(scratch, "run"), view=launch.View(sentences=False, summary=False))
+        if summary.status == "interrupted":
+            raise KeyboardInterrupt
+        notes = Path(scratch, "run", file_names.PROBES)
+        return summary, [
+            json.loads(line) for line in notes.read_text().splitlines()
+        ] if notes.exists() else []
+
+
+def _probe(bare: bool, skipped: list[str]) -> dict[str, dict[str, Any]]:
+    results: dict[str, dict[str, Any]] = {}
+    for deaths in itertools.count(1):
+        summary, records = _attempt({"done": [*skipped, *results], "bare": bare})
+        results |= {record["probe"]: record for record in records}
+        if summary.status == "finished":
+            break
+        fault = summary.attempts[-1]["fault"] or {"kind": "unknown", "evidence": summary.cause}
+        name = records[-1]["probe"] if records else "import tensorflow"
+        results[name] = {
+            "probe": name,
+            "result": "avoided" if bare and records else "fault",
+            "kind": fault["kind"],
+            "detail": fault["evidence"],
+        }
+        if not records:
+            break
+        if deaths == _MOST_DEATHS:
+            detail = f"{deaths} workers have died already"
+            results["the rest"] = {
+                "probe": "the rest",
+                "result": "not run",
+                "kind": None,
+                "detail": detail,
             }
-            if not records:
-                break
-            if deaths == _MOST_DEATHS:
-                detail = f"{deaths} workers have died already"
-                results["the rest"] = {
-                    "probe": "the rest",
-                    "result": "not run",
-                    "kind": None,
-                    "detail": detail,
-                }
-                break
+            break
     return results

@@ -56,15 +56,17 @@ def _check_up(probe: bool) -> dict[str, Any]:
     facts = dict(machine.stack())
     facts |= {name: version for name in ("pyarrow", "scipy") if (version := machine.installed(name))}
     facts |= {"rosetta": "yes"} if machine.is_under_rosetta() else {}
-    problems, probes = stacks.problems(facts), []
+    problems, probes, races = stacks.problems(facts), [], []
     if probe:
-        from macml.runner.api.probing import run_probes
+        from macml.runner.api.probing import run_probes, run_races
 
         probes = run_probes()
+        races = run_races() if machine.mlx_has_a_gpu() else []
     return {
         "stack": facts,
         "problems": [dataclasses.asdict(problem) for problem in problems],
         "probes": probes,
+        "race": races,
         "remembered": _remembered(),
         "healthy": not problems and all(result["result"] != "fault" for result in probes),
     }

@@ -14,9 +14,10 @@ from macml.configs import schema
 from macml.configs.data_types import CustomData
 from macml.configs.limits import Exists, OneOf, Range
 from macml.configs.spelling import suggestion
+from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import wrong_type
-from macml.runner.policy.remedy_text import parse_remedies
+from macml.runner.policy.remedy_text import HOW_TO_GET_MLX, parse_remedies
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -101,7 +102,8 @@ def check_values(config: dict[str, Any]) -> None:
         raise BadInput(
             f"train.class_weight must be balanced or a map such as {{cat:1,dog:3}}, not {weights}."
         )
-    parse_remedies(config["fallback"]["start_with"] or [])
+    if "mlx" in parse_remedies(config["fallback"]["start_with"] or []) and not machine.has_mlx():
+        raise BadInput(f"fallback.start_with: mlx needs an extra. {HOW_TO_GET_MLX}")
 
 
 def swept_folds(data: Mapping[Any, Any]) -> int | None:

@@ -44,6 +44,10 @@ def diagnose(evidence: Evidence) -> Fault:
         fault = _from_log(evidence.log)
     elif evidence.importing and evidence.return_code != -signal.SIGKILL and not is_internal:
         fault = _from_import(evidence)
+    elif evidence.error is not None and evidence.error.origin == "child":
+        fault = _from_death(replace(evidence, return_code=evidence.error.return_code), "MLX's process")
+        # No code of the user's decides how that one exits.
+        fault = replace(fault, kind=Kind.NATIVE_CRASH) if fault.kind is Kind.USER_ERROR else fault
     elif evidence.error is not None:
         fault = _from_error(evidence.error, on_gpu=evidence.device == "gpu")
     else:
@@ -99,8 +103,8 @@ def _from_error(error: ErrorRaised, on_gpu: bool) -> Fault:
     return replace(place, kind=kind, evidence=gist)
 
 
-def _from_death(evidence: Evidence) -> Fault:
-    how = _how_it_ended(evidence.return_code)
+def _from_death(evidence: Evidence, who: str = "the worker") -> Fault:
+    how = _how_it_ended(evidence.return_code, who)
     if evidence.return_code == -signal.SIGKILL:
         # The system's memory kill says nothing, so only the last samples tell it from a `kill -9`.
         if evidence.memory_share < _NEAR_LIMIT:
@@ -115,11 +119,11 @@ def _from_death(evidence: Evidence) -> Fault:
     return Fault(kind, how if match is None else f"{how}: {match.line}", in_update=in_update)
 
 
-def _how_it_ended(return_code: int | None) -> str:
+def _how_it_ended(return_code: int | None, who: str = "the worker") -> str:
     if return_code is None or return_code >= 0:
-        return f"the worker exited with status {return_code}"
+        return f"{who} exited with status {return_code}"
     names = {int(member): member.name for member in signal.Signals}
-    return f"the worker was ended by {names.get(-return_code, f'signal {-return_code}')}"
+    return f"{who} was ended by {names.get(-return_code, f'signal {-return_code}')}"
 
 
 def _gist(message: str) -> str:

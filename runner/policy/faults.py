@@ -15,6 +15,7 @@ from macml.runner.policy.rungs import (
     Rung,
     cpu_if_faster,
     micro_batch,
+    mlx,
     offer,
     pin_layers,
     recycle,
@@ -69,7 +70,7 @@ class Row:
     """It ends a run only past a limit that the user has set."""
     names_an_op: bool = False
     cpu_traits: tuple[str, ...] = REMEDIES["cpu"].traits
-    """A move to the CPU is remembered for the jobs that share these."""
+    """A move to MLX or the CPU is remembered for the jobs that share these."""
 
 
 HOW_TO_REPORT = (
@@ -80,14 +81,14 @@ _PIN = "build and call the layer under tf.device('/CPU:0')"
 
 FAULTS = {
     Kind.XLA_UNSUPPORTED: Row(
-        (offer("xla_off"), CPU),
+        (offer("xla_off"), mlx, CPU),
         "Metal has no XLA. Pass jit_compile=False to compile(), and on Keras 2 to the optimizer.",
         "the device cannot run XLA",
         Shows.GPU_ERROR | Shows.CPU_ERROR,
         Recurs.SURELY,
     ),
     Kind.OPTIMIZER: Row(
-        (offer("legacy_optimizer"), CPU),
+        (offer("legacy_optimizer"), mlx, CPU),
         "The optimizer's update is at fault. On Keras 2 use keras.optimizers.legacy; Keras 3 has none.",
         "the optimizer's update failed on the GPU",
         may_be_the_users=True,
@@ -109,21 +110,21 @@ FAULTS = {
         names_an_op=True,
     ),
     Kind.SPURIOUS_SHAPE: Row(
-        (unless(lambda fault: fault.in_update, pin_layers), LEGACY_IF_IN_UPDATE, CPU),
+        (unless(lambda fault: fault.in_update, pin_layers), LEGACY_IF_IN_UPDATE, mlx, CPU),
         f"Metal is known to raise this for sound shapes. If the CPU does not, {_PIN}.",
         "the GPU raised a shape error",
         Shows.GPU_ERROR,
         may_be_the_users=True,
     ),
     Kind.NATIVE_CRASH: Row(
-        (retry, LEGACY_IF_IN_UPDATE, CPU),
+        (retry, LEGACY_IF_IN_UPDATE, mlx, CPU),
         f"Native code has crashed, often in the plugin. {_ON_CPU}",
         "the worker crashed",
         Shows.LAST_WORDS,
         Recurs.BY_CHANCE,
     ),
     Kind.COMMAND_BUFFER: Row(
-        (retry, micro_batch, CPU),
+        (retry, micro_batch, mlx, CPU),
         "Metal dropped work and went on, so the weights since this line may be ruined. Resume from before it, "
         "with a smaller batch.",
         "Metal reported a failed command buffer, so the latest weights cannot be trusted",
@@ -131,13 +132,13 @@ FAULTS = {
         Recurs.BY_CHANCE,
     ),
     Kind.HANG: Row(
-        (pin_layers, retry, CPU),
+        (pin_layers, retry, mlx, CPU),
         f"The process is stuck. Random augmentation layers often hang Metal: {_PIN}.",
         recurs=Recurs.BY_CHANCE,
         is_an_estimate=True,
     ),
     Kind.LEAK: Row(
-        (recycle, CPU),
+        (recycle, mlx, CPU),
         f"Memory grows without end, and only a fresh process gives it back. {_ON_CPU}",
         "memory is leaking",
         recurs=Recurs.WITH_THE_LOAD,
@@ -146,7 +147,7 @@ FAULTS = {
         cpu_traits=WHOLE_JOB,
     ),
     Kind.OUT_OF_MEMORY: Row(
-        (micro_batch, CPU),
+        (micro_batch, mlx, CPU),
         "Memory ran out. Take a smaller batch. If it climbed for a long time first, it is a leak.",
         "memory ran out",
         Shows.GPU_ERROR | Shows.CPU_ERROR | Shows.LAST_WORDS,
@@ -155,7 +156,7 @@ FAULTS = {
         cpu_traits=WHOLE_JOB,
     ),
     Kind.SLOW: Row(
-        (recycle, LEGACY_IF_IN_UPDATE, cpu_if_faster),
+        (recycle, LEGACY_IF_IN_UPDATE, mlx, cpu_if_faster),
         f"Small and recurrent models are often faster on the CPU. {_ON_CPU}",
         recurs=Recurs.WITH_THE_LOAD,
         weights_are_sound=True,
@@ -163,13 +164,19 @@ FAULTS = {
         cpu_traits=WHOLE_JOB,
     ),
     Kind.WRONG_RESULT: Row(
-        (unless(lambda fault: fault.diverged, offer("fusion_off")), CUDNN_OFF_IF_RECURRENT, pin_layers, CPU),
+        (
+            unless(lambda fault: fault.diverged, offer("fusion_off")),
+            CUDNN_OFF_IF_RECURRENT,
+            pin_layers,
+            mlx,
+            CPU,
+        ),
         f"The GPU's numbers differ from the CPU's. Set TURN_OFF_REMAPPER=1, or {_PIN}.",
         "the GPU's numbers are wrong",
         refutes_the_gpu=True,
     ),
     Kind.PLUGIN_LOAD: Row(
-        (CPU,),
+        (mlx, CPU),
         "tensorflow-metal does not match this TensorFlow. macml-doctor prints the pair to install.",
         "the GPU plugin cannot be loaded",
         Shows.IMPORT,
@@ -182,17 +189,22 @@ FAULTS = {
         shows=Shows.IMPORT,
     ),
     Kind.INTERNAL: Row(
-        (offer("tuning_off", lambda last: (last.fault.patch or "").startswith("tuning.")), CPU),
+        (offer("tuning_off", lambda last: (last.fault.patch or "").startswith("tuning.")), mlx, CPU),
         HOW_TO_REPORT,
         "macml-train has met an error in its own code",
         recurs=Recurs.NOT_KNOWN,
     ),
     Kind.UNCHECKED: Row(
-        (CPU,),
+        (mlx, CPU),
         "With fallback.strict=true, what cannot be compared with the CPU runs on the CPU.",
         "fallback.strict allows no unchecked work on the GPU",
         recurs=Recurs.NOT_KNOWN,
         refutes_the_gpu=True,
+    ),
+    Kind.UNPORTABLE: Row(
+        (CPU,),
+        "Only a model that is written with Keras 3's own layers and keras.ops can run under MLX.",
+        recurs=Recurs.SURELY,
     ),
     Kind.USER_ERROR: Row(
         (), "This is an error in the program or its data, and no known fault of the device."
@@ -203,7 +215,7 @@ FAULTS = {
         shows=Shows.LIVE_LOG,
     ),
     Kind.UNKNOWN: Row(
-        (CPU,),
+        (mlx, CPU),
         "No known message is in this log. Hangs, leaks, slowness and wrong numbers print none: "
         "run the script with macml-run, which watches for them.",
         "an op failed on the GPU",

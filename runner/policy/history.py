@@ -28,6 +28,7 @@ class Attempt:
     batch_size: int | None = None
     random_layers: tuple[str, ...] = ()
     unfit_remedies: Mapping[str, str] = field(default_factory=dict)
+    mlx_seconds_per_step: float | None = None
 
     @property
     def useful_seconds(self) -> float:
@@ -55,3 +56,5 @@ class Rules:
     hang_limit_set: bool = False
     memory_limit_set: bool = False
     most_restarts: int | None = None
+    has_mlx: bool = False
+    """It is installed, and has a GPU."""

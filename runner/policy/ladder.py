@@ -10,7 +10,7 @@ from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy.faults import FAULTS, HOW_TO_REPORT, Recurs
 from macml.runner.policy.history import Attempt, History, Rules
 from macml.runner.policy.pace import LONG_RUN_SECONDS
-from macml.runner.policy.plan import RESTARTS, Plan, name_of
+from macml.runner.policy.plan import MOVES, RESTARTS, Plan, name_of
 from macml.runner.policy.remedies import REMEDIES
 
 MOST_FRUITLESS_ATTEMPTS = 5
@@ -45,9 +45,9 @@ def next_plan(history: History, rules: Rules) -> Decision:
     if not rules.enabled:
         return Tolerate() if last.alive else GiveUp("fallback.enabled=false allows no remedy.")
     if _move_was_slower(history):
-        return Continue(history[-2].plan, None, taken_back=("cpu",))
+        return Continue(history[-2].plan, None, taken_back=(last.remedy or "",))
     only_a_guess = _is_only_a_guess(last, rules)
-    if (only_a_guess and last.plan.device == "cpu") or _too_late_to_gain(last):
+    if (only_a_guess and last.plan.is_reference) or _too_late_to_gain(last):
         return Tolerate()
     restarts_left = math.inf if rules.most_restarts is None else rules.most_restarts - len(history) + 1
     if restarts_left < 1:
@@ -91,22 +91,26 @@ def _too_late_to_gain(last: Attempt) -> bool:
 
 def _move_was_slower(history: History) -> bool:
     last = history[-1]
-    if last.remedy != "cpu" or last.fault.kind is not Kind.SLOW or last.fault.began_fast:
+    if last.remedy not in MOVES or last.fault.kind is not Kind.SLOW or last.fault.began_fast:
         return False
-    return history[-2].fault.kind is Kind.SLOW
+    fled = history[-2].fault
+    if last.remedy == "mlx" and fled.kind is Kind.SLOW:  # It may only have lost a race against the CPU.
+        now = min(last.fault.seconds_per_step or 0.0, last.cpu_seconds_per_step or math.inf)
+        return now > (fled.seconds_per_step or math.inf)
+    return fled.kind is Kind.SLOW
 
 
 def _is_open(remedy: str, history: History, rules: Rules) -> bool:
     last = history[-1]
     if remedy in last.plan.remedies or name_of(remedy) in last.unfit_remedies:
         return False
-    if (remedy == "cpu" and not rules.allow_cpu) or (
-        last.plan.device == "cpu" and not REMEDIES[name_of(remedy)].helps_on_cpu
-    ):
+    row = REMEDIES[name_of(remedy)]
+    helps = row.helps_on_cpu if last.plan.is_reference else row.helps_under_mlx or not last.plan.has("mlx")
+    if not helps or (remedy == "cpu" and not rules.allow_cpu):
         return False
     return remedy in RESTARTS or not any(
         after.remedy == remedy
-        and (before.fault.kind, before.plan.device) == (last.fault.kind, last.plan.device)
+        and (before.fault.kind, before.plan.place) == (last.fault.kind, last.plan.place)
         for before, after in pairwise(history)
     )
 
@@ -130,13 +134,13 @@ def _useless_remedy(history: History) -> str | None:
         if after.remedy not in RESTARTS:
             was, now = before.fault, last.fault
             same = (was.kind, was.op, was.layers) == (now.kind, now.op, now.layers)
-            return after.remedy if same and after.remedy in set(last.plan.remedies) - {"cpu"} else None
+            return after.remedy if same and after.remedy in set(last.plan.remedies) - set(MOVES) else None
     return None
 
 
 def _fruitless_attempts(history: History) -> int:
-    device = history[-1].plan.device
-    return len(list(takewhile(lambda a: a.steps_kept == 0 and a.plan.device == device, reversed(history))))
+    place = history[-1].plan.place
+    return len(list(takewhile(lambda a: a.steps_kept == 0 and a.plan.place == place, reversed(history))))
 
 
 def _why_none_is_left(last: Attempt, rules: Rules) -> str:

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 RESTARTS = ("retry", "recycle")
 """Remedies that keep the plan."""
 
+MOVES = ("mlx", "cpu")
+"""Remedies that leave TensorFlow's GPU."""
+
 # The other remedies are the GPU's. The memory that micro-batches save is shared.
 _OF_BOTH_DEVICES = ("micro_batch", "tuning_off")
 
@@ -31,6 +34,24 @@ class Plan:
     device: str = "gpu"
     remedies: tuple[str, ...] = ()
 
+    @property
+    def engine(self) -> str:
+        return "mlx" if "mlx" in self.remedies else "tensorflow"
+
+    @property
+    def is_reference(self) -> bool:
+        """TensorFlow on the CPU, by which all else is judged."""
+        return self.device == "cpu" and self.engine == "tensorflow"
+
+    @property
+    def tensorflow_has_the_gpu(self) -> bool:
+        return self.device == "gpu" and self.engine == "tensorflow"
+
+    @property
+    def place(self) -> str:
+        """Where its steps run, as users read it."""
+        return self.device.upper() + " (MLX)" * (self.engine == "mlx")
+
     def has(self, name: str) -> bool:
         return any(name_of(remedy) == name for remedy in self.remedies)
 
@@ -46,8 +67,9 @@ class Plan:
     def adding(self, remedy: str) -> Plan:
         if remedy in RESTARTS or remedy in self.remedies:
             return self
-        if remedy == "cpu":
-            return Plan("cpu", (*(r for r in self.remedies if name_of(r) in _OF_BOTH_DEVICES), "cpu"))
+        if remedy in MOVES:
+            shared = (r for r in self.remedies if name_of(r) in _OF_BOTH_DEVICES)
+            return Plan("cpu" if remedy == "cpu" else self.device, (*shared, remedy))
         kept = self.without("micro_batch") if name_of(remedy) == "micro_batch" else self
         return Plan(self.device, (*kept.remedies, remedy))
 
@@ -58,4 +80,5 @@ class Plan:
 
 def first_plan(device: str, remedies: Iterable[str]) -> Plan:
     remedies = tuple(dict.fromkeys(r for r in remedies if r != "cpu" or device == "auto"))
+    remedies = tuple(r for r in remedies if r != "mlx" or "cpu" not in remedies)
     return Plan("cpu" if device == "cpu" or "cpu" in remedies else "gpu", remedies)

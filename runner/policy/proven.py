@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import signatures
 from macml.runner.policy.faults import FAULTS, Recurs
 from macml.runner.policy.history import Attempt, History
-from macml.runner.policy.plan import Plan, name_of
+from macml.runner.policy.plan import MOVES, Plan, name_of
 from macml.runner.policy.remedies import REMEDIES
 
 
@@ -23,25 +23,38 @@ class ProvenRemedy:
 
 
 def proven_remedies(history: History, last_remedy: str | None, final: Plan) -> list[ProvenRemedy]:
-    answers = [*(attempt.remedy for attempt in history[1:]), last_remedy]
-    proven = []
-    for attempt, remedy in zip(history, answers, strict=True):
-        # A remedy that let the GPU train is proven, even if another fault then drove the run to the CPU.
-        last, row = history[-1], FAULTS[attempt.fault.kind]
-        outlived = final.device == "cpu" and last.steps_done > 0 and last.fault.kind is not attempt.fault.kind
-        held = remedy in final.remedies or (outlived and remedy in last.plan.remedies)
-        if (
-            remedy is None
-            or row.recurs is Recurs.NOT_KNOWN
-            or not held
-            or "SIGKILL" in attempt.fault.evidence
-        ):
-            continue
-        if remedy != "cpu" or _will_come_again(attempt, history):
-            traits = row.cpu_traits if remedy == "cpu" else REMEDIES[name_of(remedy)].traits
-            expires = row.recurs in (Recurs.WITH_THE_LOAD, Recurs.BY_CHANCE)
-            proven.append(ProvenRemedy(attempt.fault.kind, remedy, traits, expires))
-    return proven
+    answered = list(zip(history, [*(attempt.remedy for attempt in history[1:]), last_remedy], strict=True))
+    proofs = [_proof(attempt, remedy, history, final) for attempt, remedy in answered if remedy is not None]
+    return [proof for proof in proofs if proof is not None]
+
+
+def _proof(attempt: Attempt, remedy: str, history: History, final: Plan) -> ProvenRemedy | None:
+    alike = tuple(past for past in history if past.plan.engine == attempt.plan.engine)
+    # A remedy that let the GPU train is proven, even if another fault then drove the run away from it.
+    last, row = alike[-1], FAULTS[attempt.fault.kind]
+    outlived = (
+        not final.tensorflow_has_the_gpu and last.steps_done > 0 and last.fault.kind is not attempt.fault.kind
+    )
+    held = remedy in final.remedies or (outlived and remedy in last.plan.remedies)
+    if row.recurs is Recurs.NOT_KNOWN or not held or "SIGKILL" in attempt.fault.evidence:
+        return None
+    traits = row.cpu_traits if remedy in MOVES else REMEDIES[name_of(remedy)].traits
+    expires = row.recurs in (Recurs.WITH_THE_LOAD, Recurs.BY_CHANCE)
+    proof = ProvenRemedy(attempt.fault.kind, remedy, traits, expires)
+    if attempt.plan.engine == "mlx":
+        recurs = row.recurs is not Recurs.BY_CHANCE or _will_come_again(attempt, alike)
+        return _against_both(proof, history, final) if recurs else None
+    return proof if remedy not in MOVES or _will_come_again(attempt, alike) else None
+
+
+def _against_both(proof: ProvenRemedy, history: History, final: Plan) -> ProvenRemedy | None:
+    """That MLX fails speaks for the CPU only if this run has seen TensorFlow's GPU fail for good as well."""
+    on_the_gpu = [attempt for attempt in history if attempt.plan.tensorflow_has_the_gpu]
+    first = _proof(on_the_gpu[-1], proof.remedy, history, final) if on_the_gpu else None
+    if first is None:
+        return None
+    traits = tuple(dict.fromkeys((*first.traits, *proof.traits)))
+    return replace(first, traits=traits, expires=first.expires or proof.expires)
 
 
 def _will_come_again(attempt: Attempt, history: History) -> bool:

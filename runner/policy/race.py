@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+import statistics
+from collections.abc import Iterable, Mapping
 
 from macml.callbacks.events import Fault, FaultKind, FaultSeen, Notice
 from macml.runner.policy.history import History
@@ -30,33 +32,72 @@ def can_be_judged(gpu: Pace, steps_left: int | None, first_timings: Mapping[str,
     return gpu.is_settled(SETTLED_SECONDS) or loses_beyond_doubt(at_least, first_timings.get("cpu"))
 
 
-def judge(gpu: float, cpu: float, in_update: bool) -> FaultSeen | Notice:
+def judge(gpu: float, cpu: float, in_update: bool, mlx: float = math.inf) -> FaultSeen | Notice:
     """From the seconds that a step takes on each device. `in_update` says that the optimizer is the cause."""
-    steps = f"{duration(min(cpu, gpu))} a step against {duration(max(cpu, gpu))}"
-    if gpu >= WORTH_MOVING * cpu:
-        evidence = f"the CPU is {gpu / cpu:.1f}x faster for this model ({steps})"
-        return FaultSeen(Fault(FaultKind.SLOW, evidence, in_update=in_update, seconds_per_step=gpu))
-    if gpu <= cpu:
-        return Notice(f"The GPU is {cpu / gpu:.1f}x faster for this model ({steps}).")
-    return Notice(f"The CPU is only {gpu / cpu:.1f}x faster for this model, so the run stays on the GPU.")
+    best, *rest = sorted([(cpu, "the CPU"), (mlx, "MLX")])
+    also = "".join(f"; {name} takes {duration(seconds)}" for seconds, name in rest if seconds < math.inf)
+    return _verdict((gpu, "the GPU"), best, in_update, also)
+
+
+def judge_under_mlx(mlx: float, cpu: float) -> FaultSeen | Notice:
+    return _verdict((mlx, "MLX"), (cpu, "the CPU"))
+
+
+def _verdict(
+    own: tuple[float, str], rival: tuple[float, str], in_update: bool = False, also: str = ""
+) -> FaultSeen | Notice:
+    (least, winner), (most, _) = (own, rival) if own[0] <= rival[0] else (rival, own)
+    lead = f"{most / least:.1f}x faster for this model"
+    sentence = f"{winner} is {lead} ({duration(least)} a step against {duration(most)}{also})"
+    if own[0] >= WORTH_MOVING * rival[0]:
+        return FaultSeen(Fault(FaultKind.SLOW, sentence, in_update=in_update, seconds_per_step=own[0]))
+    if winner != own[1]:
+        sentence = f"{winner} is only {lead}, so the run stays on {own[1]}"
+    return Notice(f"{sentence[0].upper()}{sentence[1:]}.")
+
+
+class Heats:
+    """Timings taken in turn, since a chip's heat alone can move a ratio fourfold. A clear loser drops out."""
+
+    def __init__(self, names: Iterable[str], most: int) -> None:
+        self._most, self._taken = most, {name: list[float]() for name in names}
+
+    def add(self, name: str, seconds: float) -> None:
+        self._taken[name].append(seconds)
+
+    @property
+    def results(self) -> dict[str, float]:
+        return {
+            name: math.inf if math.inf in taken else statistics.median(taken)
+            for name, taken in self._taken.items()
+            if taken
+        }
+
+    @property
+    def next(self) -> list[str]:
+        """Who is timed in the next heat. Nobody, once the race is decided."""
+        if not (results := self.results):
+            return list(self._taken)
+        left = [name for name, seconds in results.items() if seconds <= BEYOND_DOUBT * min(results.values())]
+        return left if len(left) > 1 and all(len(self._taken[name]) < self._most for name in left) else []
 
 
 def review_move(
-    history: History, pace: float, steps_left: int | None, max_slowdown: float | None
+    history: History, pace: float, steps_left: int | None, max_slowdown: float | None, to: str = "cpu"
 ) -> tuple[Fault | Notice, str | None]:
-    """After a move to the CPU: the new ETA, or a fault if the move was a mistake or costs too much.
+    """After a move `to` MLX or the CPU: the new ETA, or a fault if the move was a mistake or costs too much.
 
     With it comes the reason to give up, where the user's own limit answers the fault and the ladder does not.
     """
     gpu = min((past.seconds_per_step for past in history if past.seconds_per_step), default=None)
-    sentence = f"a step takes {duration(pace)} on the CPU"
+    sentence = f"a step takes {duration(pace)} on {'MLX' if to == 'mlx' else 'the CPU'}"
     if gpu is not None:
         sentence += f", against {duration(gpu)} on the GPU"
     slow, cause = Fault(FaultKind.SLOW, sentence, seconds_per_step=pace), history[-1].fault
     fled = cause.seconds_per_step if cause.kind is FaultKind.SLOW else None
     if fled is not None and pace > NOISE * fled and is_long(steps_left, pace):
         return slow, None
-    if gpu is not None and max_slowdown is not None and pace > max_slowdown * gpu:
+    if to == "cpu" and gpu is not None and max_slowdown is not None and pace > max_slowdown * gpu:
         return slow, (
             f"That is {pace / gpu:.1f}x slower, past fallback.max_slowdown={max_slowdown:g}. "
             "A checkpoint is saved: resume to go on all the same."

@@ -14,6 +14,7 @@ class Remedy:
     traits: tuple[str, ...] = ()
     """Once it has cured a job, it is remembered for those that share these."""
     helps_on_cpu: bool = False
+    helps_under_mlx: bool = False
     patch: str | None = None
     """The module by which it patches Keras. After an error of ours there, the remedy is taken back."""
 
@@ -34,7 +35,8 @@ REMEDIES = {
         "Splitting each batch into {} parts", WHOLE_JOB, helps_on_cpu=True, patch="remedies.micro_batch"
     ),
     "tuning_off": Remedy("Going on with Keras's own loop and layers", helps_on_cpu=True),
-    "cpu": Remedy("Moving to the CPU", ("family", "optimizer")),
-    "retry": Remedy("Trying again in a fresh process", helps_on_cpu=True),
-    "recycle": Remedy("Starting a fresh process", helps_on_cpu=True),
+    "mlx": Remedy("Moving to MLX", ("family", "optimizer")),
+    "cpu": Remedy("Moving to the CPU", ("family", "optimizer"), helps_under_mlx=True),
+    "retry": Remedy("Trying again in a fresh process", helps_on_cpu=True, helps_under_mlx=True),
+    "recycle": Remedy("Starting a fresh process", helps_on_cpu=True, helps_under_mlx=True),
 }

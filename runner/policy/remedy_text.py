@@ -9,6 +9,8 @@ from macml.runner.errors import BadInput
 from macml.runner.policy.plan import LAYER_SEPARATOR, RESTARTS, argument_of, name_of
 from macml.runner.policy.remedies import REMEDIES
 
+HOW_TO_GET_MLX = "In macml-train's folder: pip install '.[mlx]'"
+
 
 def announce(remedy: str) -> str:
     *first, last = argument_of(remedy).split(LAYER_SEPARATOR)

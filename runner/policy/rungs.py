@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from itertools import takewhile
 
@@ -38,7 +39,7 @@ def recycle(history: History, rules: Rules) -> str | None:
 
 
 def _cpu_beats(seconds_per_step: float, last: Attempt) -> bool:
-    if last.plan.device == "cpu" or last.cpu_seconds_per_step is None:
+    if last.plan.is_reference or last.cpu_seconds_per_step is None:
         return False
     long_run = is_long(last.steps_left, seconds_per_step)
     return long_run and seconds_per_step >= WORTH_MOVING * last.cpu_seconds_per_step
@@ -58,6 +59,14 @@ def micro_batch(history: History, rules: Rules) -> str | None:
     # Only a lack of memory is reason to keep halving.
     most = MOST_MICRO_BATCHES if last.fault.kind is Kind.OUT_OF_MEMORY else 2
     return f"micro_batch:{parts}" if parts <= min(most, last.batch_size or 1) else None
+
+
+def mlx(history: History, rules: Rules) -> str | None:
+    """Unless the race has shown that it is no better than what else there is."""
+    last = history[-1]
+    others = [math.inf, last.cpu_seconds_per_step if rules.allow_cpu else None, last.fault.seconds_per_step]
+    seconds = last.mlx_seconds_per_step
+    return "mlx" if rules.has_mlx and (seconds is None or seconds < min(filter(None, others))) else None
 
 
 def cpu_if_faster(history: History, rules: Rules) -> str | None:
@@ -82,5 +91,6 @@ PLACEMENT = (
     CUDNN_OFF_IF_RECURRENT,
     pin_layers,
     LEGACY_IF_IN_UPDATE,
+    mlx,
     CPU,
 )

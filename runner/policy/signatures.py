@@ -106,6 +106,7 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
     (Kind.OUT_OF_MEMORY, r"OOM when allocating|ResourceExhaustedError|RESOURCE_EXHAUSTED|std::bad_alloc"),
     (Kind.OUT_OF_MEMORY, r"Insufficient Memory|CallbackErrorOutOfMemory|out of (application )?memory"),
     (Kind.OUT_OF_MEMORY, r"\bMemoryError\b|failed to allocate memory"),
+    (Kind.OUT_OF_MEMORY, r"\[(metal::)?malloc\] (Resource limit|Attempting to allocate|Unable to allocate)"),
     (
         Kind.COMMAND_BUFFER,
         r"command buffer (exited with error|execution failed)|kIOGPUCommandBufferCallbackError",

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from macml.callbacks import events as e
 from macml.runner.policy.faults import FAULTS
+from macml.runner.policy.plan import Plan
 
 Place = tuple[int, int]
 """The index of a fit call, and a step in it."""
@@ -38,6 +39,7 @@ class Trust:
     failed_check: str | None = None
     """Why the latest check could not be made. A later one that passes makes up for it."""
     on_gpu: bool = False
+    """Or under MLX, which is trusted no more, on whatever device."""
     by_choice: bool = False
     refuted: bool = False
     steps_awaiting: int = 0
@@ -75,9 +77,11 @@ class Trust:
 def after(trust: Trust, event: e.Event) -> Trust:
     match event:
         case e.AttemptStarted():
-            return replace(_in_a_new_process(trust), on_gpu=event.device == "gpu")
+            return replace(
+                _in_a_new_process(trust), on_gpu=not Plan(event.device, event.remedies).is_reference
+            )
         case e.PlanApplied():
-            return replace(trust, on_gpu=event.device == "gpu")
+            return replace(trust, on_gpu=not Plan(event.device, event.remedies).is_reference)
         case e.FitStarted(resumable=True):
             return _back_to(trust, (event.fit, event.first_step))
         case e.PlanChanged():

@@ -53,7 +53,7 @@ def recall(job: Job) -> list[Remembered]:
         for known in unexpired()
         if known.stack == machine.stack() and known.traits.items() <= job.traits.items()
     ]
-    return sorted(fitting, key=lambda known: known.remedy != "cpu")
+    return sorted(fitting, key=lambda known: (known.remedy != "cpu", known.remedy != "mlx"))
 
 
 def learn(job: Job, history: History, last_remedy: str | None, final: Plan) -> None:

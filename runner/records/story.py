@@ -185,6 +185,8 @@ class Story:
         """The CPU failed the same way, so the same failures just before were the user's all along."""
         for attempt in reversed(self.attempts[:-1]):
             fault = attempt.fault
+            if fault is not None and fault.kind is FaultKind.UNPORTABLE:
+                continue
             if fault is None or not was_the_users(fault, on_cpu):
                 return
             attempt.fault = replace(fault, kind=FaultKind.USER_ERROR)
@@ -223,6 +225,7 @@ def _attempt_record(attempt: AttemptStory) -> dict[str, Any]:
     fault = attempt.fault
     return {
         "device": attempt.device,
+        "engine": attempt.plan.engine,
         "remedies": attempt.remedy_names,
         "start_with": list(attempt.remedies),
         "first_step": attempt.first_step,

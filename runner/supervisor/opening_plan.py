@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from macml.callbacks.events import Notice, Report
 from macml.runner import machine
-from macml.runner.policy.plan import Plan, first_plan, name_of
+from macml.runner.policy.plan import MOVES, Plan, first_plan, name_of
 from macml.runner.policy.remedy_text import parse_remedies
 from macml.runner.policy.stacks import ROSETTA
 from macml.runner.records import remembered
@@ -17,7 +17,7 @@ def opening_plan(job: Job, report: Report) -> Plan:
     if machine.is_under_rosetta():
         report(Notice(f"{ROSETTA.text} To fix it: {ROSETTA.fix}"))
     plan = first_plan(device, parse_remedies(fallback.start_with or ()))
-    if plan.device == "cpu" or not fallback.enabled:
+    if not plan.tensorflow_has_the_gpu or not fallback.enabled:
         return plan
     if fallback.start_with is None and machine.installed("tensorflow-metal"):
         plan = plan.adding("fusion_off")
@@ -28,8 +28,9 @@ def opening_plan(job: Job, report: Report) -> Plan:
             )
         )
     for known in remembered.recall(job) if fallback.remember else ():
-        allowed = known.remedy != "cpu" or (device == "auto" and (fallback.race or known.kind != "slow"))
-        if allowed and plan.device == "gpu" and known.remedy not in plan.remedies:
+        may_move = (fallback.race or known.kind != "slow") and (device == "auto" or known.remedy == "mlx")
+        allowed = known.remedy not in MOVES or may_move
+        if allowed and plan.tensorflow_has_the_gpu and known.remedy not in plan.remedies:
             plan = plan.adding(known.remedy)
             report(
                 Notice(
@@ -49,7 +50,7 @@ def resumed_plan(job: Job, before: Job, story: Story, report: Report) -> Plan:
         return opening_plan(job, report)
     plan = last.plan
     if (answer := last.answer) is not None:  # The run stopped before the attempt that was to try this.
-        plan = story.attempts[-2].plan if "cpu" in answer.taken_back else plan
+        plan = story.attempts[-2].plan if set(MOVES) & set(answer.taken_back) else plan
         for remedy in answer.taken_back:
             plan = plan.without(remedy)
         for remedy in answer.remedies:

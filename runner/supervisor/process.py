@@ -19,15 +19,12 @@ import psutil
 from macml.callbacks.events import Event, decode
 from macml.callbacks.measuring.system import reading
 from macml.runner.policy.plan import Plan
+from macml.runner.reaper import Reaper
 from macml.runner.records.protocol import Early, Pulse
 
 # A fresh interpreter for each attempt: a forked child cannot use Metal. The working directory leaves the
 # path, so that a user's `random.py` cannot shadow what TensorFlow imports.
 _START = "import sys; sys.path[:] = filter(None, sys.path); from macml.runner.worker.main import main; main()"
-
-# macOS has no parent-death signal, and a thread cannot act while native code holds the GIL. This shell can:
-# the pipe that it reads closes when the supervisor dies.
-_REAPER = "exec 3<&0; (read -r line <&3 || kill -9 {pid}) &"
 
 _PIPE_CAPACITY = 1 << 20
 
@@ -42,7 +39,7 @@ class EarlyPlan:
 
     @classmethod
     def of(cls, plan: Plan, for_a_script: bool = False) -> EarlyPlan:
-        return cls(plan.device == "gpu", plan.has("fusion_off"), import_keras=not for_a_script)
+        return cls(plan.tensorflow_has_the_gpu, plan.has("fusion_off"), import_keras=not for_a_script)
 
     @property
     def flags(self) -> Early:
@@ -92,7 +89,7 @@ class WorkerProcess:
         self.stats = reading(lambda: psutil.Process(self.pid))
         self._open = set(self._readers)
         self._torn_event = b""
-        self._reaper = _start_reaper(self.pid)
+        self._reaper = Reaper(self.pid)
 
     @property
     def return_code(self) -> int | None:
@@ -142,9 +139,8 @@ class WorkerProcess:
 
     def close(self) -> None:
         self.kill()
-        with contextlib.suppress(BrokenPipeError):
-            os.write(self._reaper, b"\n")
-        for descriptor in (self._reaper, self._orders, *self._readers):
+        self._reaper.dismiss()
+        for descriptor in (self._orders, *self._readers):
             os.close(descriptor)
         self._pulse_file.close()
         self._tracebacks.close()
@@ -157,14 +153,3 @@ def _spawn(command: list[str], **options: object) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, **options)  # type: ignore[call-overload]
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _start_reaper(pid: int) -> int:
-    reading, writing = os.pipe()
-    quiet = subprocess.DEVNULL
-    script = _REAPER.format(pid=pid)
-    subprocess.run(
-        ["/bin/sh", "-c", script], stdin=reading, stdout=quiet, stderr=quiet, start_new_session=True
-    )
-    os.close(reading)
-    return writing

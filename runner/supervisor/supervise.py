@@ -17,7 +17,8 @@ from macml.runner.policy import race
 from macml.runner.policy.faults import FAULTS
 from macml.runner.policy.history import Attempt, History, Rules
 from macml.runner.policy.ladder import Continue, Decision, GiveUp, next_plan
-from macml.runner.policy.plan import RESTARTS, Plan
+from macml.runner.policy.plan import MOVES, RESTARTS, Plan
+from macml.runner.policy.remedy_text import HOW_TO_GET_MLX
 from macml.runner.records import checkpoint_files, file_names, remembered
 from macml.runner.records.files import discard_partial
 from macml.runner.records.job import Job
@@ -102,7 +103,7 @@ class Supervisor:
             if result.fault is None:
                 return e.RunEnded("interrupted", self._interrupts.exit_status)
             self._history += (self._as_history(result.fault, alive=result.decision is not None),)
-            decision = result.decision or next_plan(self._history, self._rules)
+            decision = result.decision or self._next_plan(self._history)
             if not isinstance(decision, Continue):
                 return self._failure(result, result.fault, decision)
             plan, self._remedy = decision.plan, decision.remedy
@@ -121,7 +122,10 @@ class Supervisor:
             # Sums on the CPU are exact across processes only at one thread count.
             threads=story.applied.threads if story.applied else machine.compute_threads(),
             after_fault=bool(lasted),
-            race=self._rules.enabled and self._rules.race and self._rules.allow_cpu and not self._has_raced(),
+            race=self._rules.enabled
+            and self._rules.race
+            and self._rules.allow_cpu
+            and not self._has_raced(plan),
             pause_at=self._pause_at,
             seconds_to_last_fault=lasted[-1] if lasted else 0.0,
         )
@@ -130,7 +134,7 @@ class Supervisor:
         for event in self.damage.mending():
             self._journal.publish(event)
         self._set_uncounted_checkpoints_aside()
-        self._move_is_unreviewed, self._too_slow = self._remedy == "cpu", None
+        self._move_is_unreviewed, self._too_slow = self._remedy in MOVES, None
         if settings.debug:
             result = run_in_process(assignment, self._journal, self._interrupts)
         else:
@@ -156,9 +160,10 @@ class Supervisor:
         self._journal.publish(e.AttemptEnded(number, result.last_step, result.fault))
         return result
 
-    def _has_raced(self) -> bool:
+    def _has_raced(self, plan: Plan) -> bool:
         """A measured move settles the race, unless the remedy being tried was itself meant to win it."""
-        return self._remedy != "legacy_optimizer" and ("cpu", "step") in self._story.timings
+        timed = "mlx" if plan.engine == "mlx" else "cpu"
+        return self._remedy != "legacy_optimizer" and (timed, "step") in self._story.timings
 
     def _set_uncounted_checkpoints_aside(self) -> None:
         """Those that were never verified, or that a dying worker wrote and never reported."""
@@ -175,15 +180,21 @@ class Supervisor:
             return None
         self._move_is_unreviewed, limit = False, self._job.settings.fallback.max_slowdown
         pace = attempt.pace.seconds_per_step or 0.0
-        finding, reason = race.review_move(self._history, pace, attempt.steps_left, limit)
+        finding, reason = race.review_move(self._history, pace, attempt.steps_left, limit, self._remedy or "")
         self._too_slow = GiveUp(reason) if reason else None
         if isinstance(finding, Fault):
             return finding
         self._journal.publish(finding)
+        if race.is_long(attempt.steps_left, pace) and machine.could_have_mlx():
+            self._journal.publish(e.Notice(f"With MLX, such a run may stay on the GPU. {HOW_TO_GET_MLX}"))
         return None
 
     def _judge(self, fault: Fault) -> Decision:
-        return self._too_slow or next_plan((*self._history, self._as_history(fault, alive=True)), self._rules)
+        return self._too_slow or self._next_plan((*self._history, self._as_history(fault, alive=True)))
+
+    def _next_plan(self, history: History) -> Decision:
+        has_mlx = history[-1].plan.tensorflow_has_the_gpu and machine.mlx_has_a_gpu()
+        return next_plan(history, replace(self._rules, has_mlx=has_mlx))
 
     def _as_history(self, fault: Fault, alive: bool) -> Attempt:
         attempt = self._story.attempts[-1]
@@ -204,6 +215,7 @@ class Supervisor:
             + attempt.steps_done * (pace or 0.0),
             seconds_per_step=pace,
             cpu_seconds_per_step=self._story.cpu_seconds_per_step,
+            mlx_seconds_per_step=self._story.timings.get(("mlx", "step")),
         )
         if (fit := attempt.fit) is None:
             return past
@@ -247,7 +259,7 @@ class Supervisor:
             )
         elif fault.kind is e.FaultKind.INTERNAL:
             cause = f"This is an error in macml-train's own code, and not in yours. {cause}"
-        elif self._remedy == "cpu" and self._story.attempts[-2].was_the_users_fault:
+        elif self._remedy == "cpu" and any(past.was_the_users_fault for past in self._story.attempts[:-1]):
             where = f", at layer {fault.layers[0]}" if fault.layers else ""
             cause = f"The CPU fails the same way, so the cause is in the model or its data{where}. {cause}"
         if isinstance(decision, GiveUp) and decision.reason:

@@ -16,8 +16,11 @@ _PUBLISH_SECONDS = 10.0
 
 
 class Usage:
-    def __init__(self, process: psutil.Process | None, limit_mb: float | None) -> None:
-        self._process = process
+    def __init__(
+        self, process: psutil.Process | None, limit_mb: float | None, has_helpers: bool = False
+    ) -> None:
+        """`has_helpers` says that its children hold its model, so that their memory counts as its own."""
+        self._process, self._has_helpers = process, has_helpers
         self._limit_mb = limit_mb or default_limit_mb()
         self._sampled_at = self._published_at = float("-inf")
         self._published_cpu_seconds = 0.0
@@ -46,6 +49,8 @@ class Usage:
         megabytes = footprint_mb(process.pid)
         if not megabytes or status == psutil.STATUS_ZOMBIE:
             return None
+        helpers = reading(process.children) if self._has_helpers else None
+        megabytes += sum(footprint_mb(helper.pid) or 0.0 for helper in helpers or ())
         system = reading(psutil.virtual_memory)
         available_mb = math.inf if system is None else system.available / 2**20
         self.memory_share = megabytes / min(self._limit_mb, megabytes + available_mb)

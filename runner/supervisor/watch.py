@@ -69,7 +69,7 @@ class Watch:
         self._attempt = journal.story.attempts[-1]
         monitor = assignment.job.settings.monitor
         self._watchdog = Watchdog(monitor.hang_seconds)
-        self._usage = Usage(worker.stats, monitor.memory_limit_mb)
+        self._usage = Usage(worker.stats, monitor.memory_limit_mb, assignment.plan.has("mlx"))
         self._text = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
         self._result = AttemptResult()
         self._job_ended: e.JobEnded | None = None
@@ -239,7 +239,7 @@ class Watch:
             result = replace(result, own_exit_status=status)
         evidence = Evidence(
             log=self._log.tail,
-            device=self._attempt.device,
+            device="cpu" if self._attempt.plan.is_reference else "gpu",
             error=result.error,
             return_code=self._worker.return_code,
             step=beat.step,

@@ -42,6 +42,7 @@ BY_HAND = {
     "pin_to_cpu": ByHand(before_loading=_NO_GPU),
     "micro_batch": ByHand(after_loading="# A batch of the run's size had to be split into {} parts."),
     "tuning_off": ByHand(),
+    "mlx": ByHand('import os; os.environ["KERAS_BACKEND"] = "mlx"'),
     "cpu": ByHand(before_loading=_NO_GPU),
 }
 
@@ -53,7 +54,7 @@ def loading_lines(remedies: Iterable[str], path: str) -> str | None:
         return None
     lines = [
         *(step.before_import for step, _ in steps),
-        "import keras, tensorflow as tf",
+        "import keras" if BY_HAND["mlx"] in dict(steps) else "import keras, tensorflow as tf",
         *(step.before_loading for step, _ in steps),
         f"model = keras.models.load_model({path!r})",
         *(step.after_loading.format(argument) for step, argument in steps),

@@ -52,6 +52,8 @@ def remedy_sentence(change: PlanChanged) -> str:
     going_on = f"continuing from {place}" if change.from_step else f"starting from {place}"
     if change.taken_back == ("cpu",):
         return f"Moving back to the GPU, and {going_on}."
+    if change.taken_back == ("mlx",):
+        return f"Moving back to TensorFlow, and {going_on}."
     if not change.remedies:
         return f"Taking back {' and '.join(dict.fromkeys(map(name_of, change.taken_back)))}, and {going_on}."
     undone = "".join(f"{name_of(remedy)} did not help and is taken back. " for remedy in change.taken_back)
@@ -69,7 +71,7 @@ def outcome_sentence(story: Story) -> str:
         how_far = (
             f"{fit + 1} fit calls, the last of {steps(last.last_step)}," if fit else steps(last.last_step)
         )
-    sentence = f"{capitalised(story.status)} {how_far} on the {last.device.upper()}, after {seconds}"
+    sentence = f"{capitalised(story.status)} {how_far} on the {last.plan.place}, after {seconds}"
     if count == 1:
         return f"{sentence}."
     lost = story.summary("").seconds_lost
@@ -82,7 +84,7 @@ def verified_sentence(story: Story) -> str:
     stretch = f"at most {steps(trust.longest_stretch)} apart" if trust.longest_stretch else ""
     if trust.verified:
         return (
-            f"Yes. The GPU agreed with the CPU in checks {stretch}."
+            f"Yes. {_checked(story)} agreed with the CPU in checks {stretch}."
             if stretch
             else "Yes. " + _how_verified(story)
         )
@@ -91,7 +93,14 @@ def verified_sentence(story: Story) -> str:
 
 
 def _how_verified(story: Story) -> str:
-    return "The GPU agreed with the CPU." if story.trust.on_gpu else "Every step ran on the CPU."
+    return f"{_checked(story)} agreed with the CPU." if story.trust.on_gpu else "Every step ran on the CPU."
+
+
+def _checked(story: Story) -> str:
+    plans = [attempt.plan for attempt in story.attempts if attempt.steps_kept]
+    if not any(plan.engine == "mlx" for plan in plans):
+        return "The GPU"
+    return "The GPU and MLX" if any(plan.tensorflow_has_the_gpu for plan in plans) else "MLX"
 
 
 def start_with_line(story: Story) -> str | None:

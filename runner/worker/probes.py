@@ -41,7 +41,7 @@ class Probe:
     """It meets a known fault of Metal's, which a run avoids with this."""
 
 
-class _Workload:
+class Workload:
     """Random numbers will do: what is judged is the device against the CPU, and never the model."""
 
     def __init__(
@@ -68,18 +68,18 @@ class _Workload:
         if padded:
             self.x[:, shape[0] // 2 :] = 0
         self.y = np.random.randint(_CLASSES, size=3 * rows)
-        self._pulse, self._batch = pulse, (tf.constant(self.x[:rows]), tf.constant(self.y[:rows]))
-        self._step = tf.function(self.model.train_step, jit_compile=xla)
+        self._pulse, self.batch = pulse, (tf.constant(self.x[:rows]), tf.constant(self.y[:rows]))
+        self.function = tf.function(self.model.train_step, jit_compile=xla)
 
     def step(self) -> float:
         self._pulse.beat(Activity.STEP)
         began = time.perf_counter()
-        float(self._step(self._batch)["loss"])
+        float(self.function(self.batch)["loss"])
         return time.perf_counter() - began
 
 
 def _against_the_cpu(middle: Layers, pulse: Pulse, **options: Any) -> Fault | str:
-    work = _Workload(pulse, middle, **options)
+    work = Workload(pulse, middle, **options)
     for _ in range(5):
         work.step()
     pulse.beat(Activity.STEP)
@@ -92,7 +92,7 @@ def _against_the_cpu(middle: Layers, pulse: Pulse, **options: Any) -> Fault | st
 
 
 def _runs(middle: Layers, pulse: Pulse, **options: Any) -> str:
-    _Workload(pulse, middle, **options).step()
+    Workload(pulse, middle, **options).step()
     return "runs"
 
 
@@ -104,7 +104,7 @@ def _integer_sum(pulse: Pulse) -> str:
 
 def _speed(width: int, rows: int, pulse: Pulse) -> Fault | str:
     def pace() -> float:
-        work = _Workload(pulse, partial(_dense, width), (width,), rows)
+        work = Workload(pulse, partial(_dense, width), (width,), rows)
         times = [work.step(), work.step()]
         while len(times) < 40 and sum(times[1:]) < 1.0:
             times.append(work.step())
@@ -119,7 +119,7 @@ def _speed(width: int, rows: int, pulse: Pulse) -> Fault | str:
 
 def _memory(pulse: Pulse) -> Fault | str:
     """A cache fills and levels off, so only growth in the last stretches counts."""
-    work, sizes = _Workload(pulse, _dense), list[float]()
+    work, sizes = Workload(pulse, _dense), list[float]()
     deadline, stretch = time.monotonic() + 10, 1
     while len(sizes) < 4 or (len(sizes) < 12 and time.monotonic() < deadline and sizes[-1] - sizes[0] < 500):
         for _ in range(stretch):

@@ -15,7 +15,7 @@ BOTH = {
     "rmsprop": "_average_gradients",
     "adagrad": "_accumulators",
     "adadelta": "_accumulated_grads _accumulated_delta_vars",
-    "variable": "_unique_id",
+    "variable": "_unique_id _handle",
     "handle": "_id _shape_tuple",
     "function": "_function_cache _jit_compile",
     "graph": "_call_flat",
@@ -25,7 +25,9 @@ BOTH = {
     "spec": "_unbatch _batch",
 }
 KERAS_3 = {
-    "model": "_compile_metrics _compile_loss _loss_tracker _distribute_strategy _get_metrics_result_or_logs",
+    "model": "_compile_metrics _compile_loss _loss_tracker _distribute_strategy _get_metrics_result_or_logs "
+    "_symbolic_build",
+    "metrics": "_user_metrics _user_weighted_metrics",
     "adam": "_get_variable_index",
     "stopping": "_set_monitor_op",
 }
@@ -89,6 +91,7 @@ def test_each_is_there():
         "slices": slices,
         "shuffled": slices.shuffle(2),
         "batched": slices.batch(2),
+        "metrics": getattr(model, "_compile_metrics", None),
         "spec": tf.TensorSpec([1]),
         "stopping": keras.callbacks.EarlyStopping(),
     }

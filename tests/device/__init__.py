@@ -36,6 +36,7 @@ FAULTS = (
     "load_error",
     "load_abort",
 )
+MLX_FAULTS = ("abort", "oom", "hang", "leak", "slow", "wrong_relu")
 KEYS = ("step", "relu", "until", "times", "amount")
 HERE = Path(__file__).parent
 METAL_TABLE = HERE / "metal-kernels.tsv"
@@ -44,10 +45,13 @@ Setting = bool | dict[str, float]
 """`True` for always and everywhere, or some of `KEYS`."""
 
 
-def environment(state_dir: Path, metal: bool = False, **faults: Setting) -> dict[str, str]:
+def environment(
+    state_dir: Path, metal: bool = False, mlx: dict[str, int] | None = None, **faults: Setting
+) -> dict[str, str]:
     """The variables that give a subprocess the device, as in `abort={"step": 70, "times": 1}`.
 
     With `metal` it has tensorflow-metal's kernels, and Keras and macml believe that they are on an ARM Mac.
+    With `mlx`, MLX says that it has a GPU, and has each of `MLX_FAULTS` from the given evaluation on.
     """
     state_dir.mkdir(parents=True, exist_ok=True)
     plugin = built() / ("mismatched" if faults.get("load_error") else "working") / "site-packages"
@@ -63,6 +67,7 @@ def environment(state_dir: Path, metal: bool = False, **faults: Setting) -> dict
         # A Mac has no oneDNN, whose rewrites take the borrowed kernels for the CPU's.
         **({"TEST_DEVICE_METAL": str(METAL_TABLE), "TF_ENABLE_ONEDNN_OPTS": "0"} if metal else {}),
         **_variables(faults),
+        **({} if mlx is None else _mlx_variables(mlx)),
     }
 
 
@@ -87,6 +92,12 @@ def kernel_calls(state_dir: Path) -> dict[str, int]:
         for name, count in struct.iter_unpack("56sq", path.read_bytes()):
             calls[name.rstrip(b"\0").decode()] += count
     return +calls
+
+
+def _mlx_variables(faults: dict[str, int]) -> dict[str, str]:
+    assert set(faults) <= set(MLX_FAULTS), faults
+    settings = {f"TEST_MLX_{name.upper()}": str(first) for name, first in faults.items()}
+    return {"LD_PRELOAD": str(built() / "mlx_gpu.so"), **settings}
 
 
 def _variables(faults: dict[str, Setting]) -> dict[str, str]:

@@ -28,6 +28,7 @@ LIBRARIES = {
     ],
     f"mismatched/{PLUGIN}": ["mismatched.cc"],
     "crunch.so": ["crunch.cc"],
+    "mlx_gpu.so": ["mlx_gpu.cc"],
 }
 
 
@@ -57,5 +58,6 @@ def _compile(sources: list[str], library: Path, tensorflow: Path) -> None:
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-Wall", "-isystem", tensorflow / "include"]
     flags += ["-DNDEBUG", "-DEIGEN_MAX_ALIGN_BYTES=64"]  # As TensorFlow itself was built.
     linked = [f"-L{tensorflow}", "-l:libtensorflow_framework.so.2"]
+    linked = [] if sources == ["mlx_gpu.cc"] else linked  # Every process loads that one.
     compiler = os.environ.get("CXX", "g++")
     subprocess.run([compiler, *flags, *sources, *linked, "-o", library], cwd=SOURCES, check=True)

@@ -146,7 +146,7 @@ def test_every_rung_offers_a_remedy_of_the_table_and_every_remedy_has_a_rung():
     facts = {"layers": ("a",), "recurrent": True, "made_by_arithmetic_pass": True, "patch": "tuning.bursts"}
     facts |= {"op": "BroadcastTo"}
     offered = {remedy for kind in Kind for remedy in remedies_for(Fault(kind, **facts))}
-    assert offered == set(REMEDIES)
+    assert offered | {"mlx"} == set(REMEDIES)  # That one is for those who have it: see test_mlx_rung.py.
 
 
 def test_a_remedy_whose_own_code_fails_is_taken_back_and_not_offered_again():

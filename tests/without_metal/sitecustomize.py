@@ -1,4 +1,4 @@
-"""Hides an installed tensorflow-metal, so that the tests meet the same machine on a Mac as anywhere else."""
+"""Hides tensorflow-metal and MLX's GPU, so that the tests meet the same machine on a Mac as anywhere else."""
 
 import importlib.metadata
 import os
@@ -20,5 +20,6 @@ if "TEST_DEVICE_STATE" not in os.environ:
     from macml.runner.worker.remedies.plugin_block import block_plugins
 
     block_plugins()
+    machine.mlx_has_a_gpu = lambda: False
     _plugins = machine.plugins
     machine.plugins = lambda: [path for path in _plugins() if not path.is_relative_to(sys.prefix)]

@@ -42,6 +42,7 @@ def changing_tags(story: Story, folder: Path, hide: Callable[[str], str]) -> dic
     return tags | {
         "status": story.status,
         "device": story.attempts[-1].device,
+        "engine": story.attempts[-1].plan.engine,
         "faults": ",".join(kinds) or "none",
         "remedies": ",".join(remedies) or "none",
         "verified": str(summary.verified).lower(),

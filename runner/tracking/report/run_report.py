@@ -74,7 +74,7 @@ def _faults(story: Story, hide: Callable[[str], str]) -> list[dict[str, Any]]:
     return [
         {
             "attempt": index + 1,
-            "device": attempt.device.upper(),
+            "device": attempt.plan.place,
             "step": attempt.last_step,
             "fault": attempt.fault,
             "evidence": hide(attempt.fault.evidence),
@@ -89,7 +89,7 @@ def _faults(story: Story, hide: Callable[[str], str]) -> list[dict[str, Any]]:
 def _placement(story: Story) -> list[tuple[str, str]]:
     """Each layer, and where it ran at the end."""
     last, found = story.attempts[-1] if story.attempts else None, story.placement
-    if last is None or last.device == "cpu" or found is None:
+    if last is None or not last.plan.tensorflow_has_the_gpu or found is None:
         return []
     pinned = last.plan.pinned_layers
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from macml.callbacks.events import FaultKind
 from macml.runner.policy.faults import FAULTS
+from macml.runner.policy.pace import duration
 from macml.runner.tracking.sentences import count
 
 _LONGEST_DETAIL = 130
@@ -23,6 +24,8 @@ def check_up(record: dict[str, Any]) -> str:
             for one in record["probes"]
         )
         parts.append(_table(("probe", "result", "detail"), rows))
+    if record.get("race"):
+        parts.append(_race(record["race"]))
     if record["remembered"]:
         parts.append(remembered(record))
     faults = dict.fromkeys(one["kind"] for one in record["probes"] if one["result"] == "fault")
@@ -31,6 +34,17 @@ def check_up(record: dict[str, Any]) -> str:
     if record["healthy"]:
         parts.append(_clean_bill([one["result"] for one in record["probes"]]))
     return "\n\n".join(parts)
+
+
+def _race(rows: list[dict[str, Any]]) -> str:
+    def cell(row: dict[str, Any], name: str) -> str:
+        seconds = row[name]
+        return "-" if seconds is None else f"{duration(seconds)} ({row['cpu'] / seconds:.2g}x)"
+
+    cells = (
+        (row["model"], duration(row["cpu"]), cell(row, "gpu"), cell(row, "mlx"), row["note"]) for row in rows
+    )
+    return _table(("a step of", "CPU", "TensorFlow's GPU (speed-up)", "MLX (speed-up)", ""), cells)
 
 
 def _clean_bill(results: list[str]) -> str:

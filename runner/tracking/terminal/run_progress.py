@@ -64,7 +64,7 @@ class Terminal:
             case e.AttemptStarted():
                 self._set_bar("starting", "importing TensorFlow")
             case e.PlanApplied():
-                self._set_bar(event.device.upper(), "loading")
+                self._set_bar(self._story.attempts[-1].plan.place, "loading")
             case e.FitStarted() if self._shows_progress:
                 self._announce_fit(event)
             case e.StepsEnded() if self._shows_progress:
@@ -74,12 +74,12 @@ class Terminal:
 
     def _announce_fit(self, fit: e.FitStarted) -> None:
         attempt = self._story.attempts[-1]
-        self._set_bar(attempt.device.upper(), "first step")
+        self._set_bar(attempt.plan.place, "first step")
         self._last_line_at = time.monotonic()
         if attempt.fit is fit and not any(past.fit for past in self._story.attempts[:-1]):
             length = "" if fit.total_steps is None else f", {sentences.steps(fit.total_steps)}"
             name = self._story.started.name if self._story.started else ""
-            say(self._console, f"Running {name} on the {attempt.device.upper()}{length}.")
+            say(self._console, f"Running {name} on the {attempt.plan.place}{length}.")
 
     def _show_steps(self, event: e.StepsEnded) -> None:
         attempt = self._story.attempts[-1]
@@ -96,7 +96,7 @@ class Terminal:
         if self._bar is not None and self._task is not None:
             self._bar.update(self._task, total=total, completed=attempt.last_step, status=status)
         elif time.monotonic() - self._last_line_at > _PLAIN_LINE_SECONDS:
-            self._plain_line(f"{attempt.device.upper()}  {status}")
+            self._plain_line(f"{attempt.plan.place}  {status}")
 
     def _show_epoch(self, event: e.EpochEnded) -> None:
         self._epoch_metrics = event.metrics

@@ -65,7 +65,7 @@ class SweepTerminal:
         elif isinstance(event, e.StepsEnded):
             attempt = story.attempts[-1]
             self._shares[name] = self._share_done(attempt)
-            self._redraw(f"{attempt.device.upper()}  {label}  {sentences.metrics_line(event.metrics)}")
+            self._redraw(f"{attempt.plan.place}  {label}  {sentences.metrics_line(event.metrics)}")
         elif isinstance(event, e.AttemptEnded):
             attempt = story.attempts[-1]
             self._seconds_in_steps += attempt.steps_done * (attempt.pace.seconds_per_step or 0.0)

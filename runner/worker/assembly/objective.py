@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from macml.callbacks.keras_compat import operations
 from macml.configs.spelling import suggestion
 from macml.runner.data.instantiation import instantiate, locate
 from macml.runner.errors import BadInput
@@ -115,28 +116,29 @@ def _on_probabilities(inner: Any, classes: int, width: int | None, from_logits: 
     kind = type(inner).__name__
     if not type(inner).__module__.startswith("keras") or kind == "MeanMetricWrapper":
         return inner
-    update = inner.update_state
     thresholded = hasattr(inner, "thresholds") or kind.startswith("Binary")
+    squashes, ops = from_logits and not inner.get_config().get("from_logits"), operations()
 
-    def update_state(y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        if from_logits and not inner.get_config().get("from_logits"):
-            y_pred = tf.sigmoid(y_pred) if width == 1 else tf.nn.softmax(y_pred)
-        if width != 1:
-            if y_true.shape.rank == y_pred.shape.rank and y_true.shape[-1] == classes:
-                y_true = tf.argmax(y_true, -1)
-            y_true = tf.reshape(tf.cast(y_true, tf.int32), tf.shape(y_pred)[:-1])
-            if classes == 2 and thresholded:
-                y_true, y_pred = _as_column(y_true), y_pred[..., 1:]
-            elif kind.endswith("IoU") and not kind.startswith("OneHot"):
-                y_pred = tf.argmax(y_pred, -1)
-            elif not kind.startswith("Sparse"):
-                y_true = tf.one_hot(y_true, classes)
-                if sample_weight is not None and thresholded:
-                    sample_weight = tf.reshape(sample_weight, [-1, 1])
-        return update(y_true, y_pred, sample_weight=sample_weight)
+    # A class, so that it holds wherever Keras builds the metric again from its config, as under MLX.
+    class OnProbabilities(type(inner)):  # type: ignore[misc]
+        def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+            if squashes:
+                y_pred = ops.sigmoid(y_pred) if width == 1 else ops.nn.softmax(y_pred)
+            if width != 1:
+                if len(y_true.shape) == len(y_pred.shape) and y_true.shape[-1] == classes:
+                    y_true = ops.argmax(y_true, -1)
+                y_true = ops.reshape(ops.cast(y_true, "int32"), ops.shape(y_pred)[:-1])
+                if classes == 2 and thresholded:
+                    y_true, y_pred = ops.cast(y_true, "float32")[..., None], y_pred[..., 1:]
+                elif kind.endswith("IoU") and not kind.startswith("OneHot"):
+                    y_pred = ops.argmax(y_pred, -1)
+                elif not kind.startswith("Sparse"):
+                    y_true = ops.one_hot(y_true, classes)
+                    if sample_weight is not None and thresholded:
+                        sample_weight = ops.reshape(sample_weight, [-1, 1])
+            return super().update_state(y_true, y_pred, sample_weight=sample_weight)
 
-    inner.update_state = update_state
-    return inner
+    return OnProbabilities.from_config(inner.get_config())
 
 
 def class_weights(setting: Any, classes: list[str] | None, labels: np.ndarray | None) -> np.ndarray:

@@ -31,6 +31,7 @@ from macml.runner.worker.guarding.steps import NO_GRAPH, Passes
 from macml.runner.worker.link import Stop
 
 Stock = Callable[..., Any]
+_OWN_LOOP = "the script trains it with a GradientTape of its own"
 
 
 class Calls:
@@ -83,7 +84,7 @@ class Calls:
 
     def _note_elsewhere(self) -> None:
         if os.getpid() == self._process and not is_main_thread():
-            self._guard.left_unchecked("the script makes steps on another thread")
+            self._guard.ran_unseen("the script makes steps on another thread")
 
     @contextlib.contextmanager
     def _guarding(self, function: Any = None) -> Iterator[None]:
@@ -100,8 +101,8 @@ class Calls:
             if function is not None:
                 guard.model = max(models_in(function), key=lambda model: len(model.weights), default=None)
             raised = describe(error, importing=False, model=guard.model)
-            fault = diagnose(Evidence(device=guard.plan.device, error=raised))
-            if guard.may_move_to_cpu and fault.kind is not FaultKind.USER_ERROR:
+            fault = diagnose(Evidence(device="gpu" if guard.is_checked else "cpu", error=raised))
+            if guard.may_move and fault.kind is not FaultKind.USER_ERROR:
                 guard.link.leave(raised)
             raise
 
@@ -257,6 +258,7 @@ class Calls:
             return run()
         with self._guarding(function):
             if self._fit is None and self._loops.updates_weights(function, inputs):
+                self._guard.cannot_move(_OWN_LOOP)
                 return self._loops.step(function, run)
             return self._aside(run)
 
@@ -265,11 +267,12 @@ class Calls:
         if not self._is_ours() or self._fit is not None:
             return run()
         with self._guarding():
+            self._guard.cannot_move(_OWN_LOOP)
             return self._loops.step(type(optimizer), run, eager=True)
 
     def _gradient(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly() and os.getpid() == self._process:
             self.has_stepped = True
             self._guard.notice_hidden_gpu()
-            self._guard.left_unchecked(NO_GRAPH)
+            self._guard.ran_unseen(NO_GRAPH)
         return stock(*args, **kwargs)

@@ -201,7 +201,7 @@ class FitCall:
         if not step.is_eager:
             with contextlib.suppress(_Traced):
                 Passes(self._guard).compute(
-                    lambda: step.on_batches(batches, source), Activity.USER_CODE, listener=leave
+                    lambda: step.on_tensorflow(batches, source), Activity.USER_CODE, listener=leave
                 )
             self._state.add_graph(step.name, graphs[0])
         self._traced.add(step.name)
@@ -355,7 +355,7 @@ class FitCall:
                 started,
                 save=self._save,
                 model=model,
-                nan_is_fatal=guard.may_move_to_cpu,
+                nan_is_fatal=guard.may_move,
                 rate=lambda: rate.now(0),
             )
             self._steps.begin_epoch(self._epoch, self._batch)

@@ -45,7 +45,8 @@ def identity(call: Any, first: Arrays, python_state: str, plan: Plan) -> Identit
     state = [array for name, array in first.items() if not name.startswith("metrics/")]
     # A new model's biases are constants on any device, and those of a loaded or trained one tell it apart.
     seeds = digest([python_state, _bytes_of([array for array in state if array.ndim < 2])])
-    return Identity(digest(call), _bytes_of(state), seeds, digest([plan.device, sorted(plan.pinned_layers)]))
+    device = "gpu" if plan.tensorflow_has_the_gpu else "cpu"
+    return Identity(digest(call), _bytes_of(state), seeds, digest([device, sorted(plan.pinned_layers)]))
 
 
 def fit_call(model: Any, given: Mapping[str, Any]) -> list[Any]:

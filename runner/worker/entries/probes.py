@@ -1,6 +1,7 @@
 """The doctor's job. Each probe is noted before it begins, so that one which kills its worker is known.
 
 With `bare`, the worker has no remedy in force, and runs only the probes that meet a known fault of Metal's.
+With `race`, it times a few models instead.
 """
 
 from __future__ import annotations
@@ -13,15 +14,25 @@ import tensorflow as tf
 from macml.callbacks.events import Fault
 from macml.runner.policy.diagnosis import Evidence, diagnose
 from macml.runner.records import file_names
+from macml.runner.worker import races
 from macml.runner.worker.failure import describe
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.probes import PROBES, Probe
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
-    def note(name: str, result: str, kind: str | None = None, detail: str = "") -> None:
+    def write(record: dict[str, Any]) -> None:
         with (guard.folder / file_names.PROBES).open("a") as notes:
-            print(json.dumps({"probe": name, "result": result, "kind": kind, "detail": detail}), file=notes)
+            print(json.dumps(record), file=notes)
+
+    def note(name: str, result: str, kind: str | None = None, detail: str = "") -> None:
+        write({"probe": name, "result": result, "kind": kind, "detail": detail})
+
+    if arguments.get("race"):
+        for model in races.MODELS:
+            if model not in arguments["done"]:
+                write(races.race(model, guard))
+        return
 
     note(
         "import tensorflow",

@@ -9,7 +9,6 @@ from typing import Any
 
 from macml.callbacks.events import LeftUnchecked, Notice
 from macml.runner import machine
-from macml.runner.policy.plan import Plan
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.link import Stop
 from macml.runner.worker.scripts import children, programs, stdin
@@ -37,9 +36,9 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     if libraries.calls is not None:
         libraries.calls.finish()
         _export(guard, libraries.calls.trained)
-    elif "tensorflow" not in sys.modules or not machine.plugins():
-        guard.plan = Plan("cpu", guard.plan.remedies)
-        guard.report_plan()
+    has_no_gpu = libraries.calls is None and ("tensorflow" not in sys.modules or not machine.plugins())
+    if has_no_gpu or (guard.plan.engine == "mlx" and not guard.has_moved_a_model):
+        guard.go_on_with_the_cpu()
     if not (libraries.has_other_backend or (libraries.calls and libraries.calls.has_stepped)):
         guard.report(
             LeftUnchecked(

@@ -23,7 +23,7 @@ from macml.runner.worker.tuning import fused_batch_norm
 
 def run(config: dict[str, Any], guard: Guard) -> None:
     is_tuned = not guard.plan.has("tuning_off")
-    if is_tuned and not guard.on_gpu:
+    if is_tuned and guard.plan.is_reference:
         fused_batch_norm.install()
     parts = assemble(with_former_encoding(config, guard.folder))
     model, settings = parts.model, config["train"]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
 
 from macml.callbacks.blame import alike, recurrent_layers
 from macml.callbacks.comparing.gradient_marks import gradients_marked
@@ -38,7 +40,8 @@ class _Step:
 @dataclass
 class _Graph:
     step: _Step
-    comparison: StepComparison | None = None
+    comparison: Any = None
+    """A StepComparison once one is needed, or an engine's."""
 
 
 @dataclass
@@ -77,13 +80,27 @@ class Checks:
     def saw(self, function: Any, inputs: Sequence[Any], *, races: bool = False) -> None:
         """A graph is about to run as part of a step. The first of each step function is checked before that."""
         graph = self._graphs.get(function) or self._meet(function)
-        step, call = graph.step, Call(function, inputs, graph, function.variables)
-        self.latest = call
+        given = inputs[: len(inputs) - len(function.captured_inputs)]
+        shapes = tuple(tensor._shape_tuple() for tensor in given)
+        self._saw(Call(function, inputs, graph, function.variables), shapes, races)
+
+    def follow(self, comparison: Any) -> Callable[[Any], None]:
+        """For a step that has no graph, since an engine computes it. Returns what is to hear of each batch."""
+        graph = _Graph(_Step(), comparison)
+
+        def saw(batch: Any) -> None:
+            shapes = tuple(tuple(getattr(part, "shape", ())) for part in tf.nest.flatten(batch))
+            self._saw(Call(None, batch, graph, ()), shapes, races=False)
+
+        return saw
+
+    def _saw(self, call: Call, shapes: tuple[Any, ...], races: bool) -> None:
+        graph, step, self.latest = call.graph, call.graph.step, call
         if not self._guard.settings.fallback.parity:
             self._guard.left_unchecked("fallback.parity is false", by_choice=True)
             return
         is_first = not step.shapes
-        if self._has_new_shape(step, call) and step.is_checkable:
+        if _is_new(step, (id(graph), shapes)) and step.is_checkable:
             if is_first:
                 self._check_first(call, races)
             else:
@@ -99,23 +116,13 @@ class Checks:
         self._steps[key], self._graphs[function] = step, _Graph(step)
         return self._graphs[function]
 
-    def _has_new_shape(self, step: _Step, call: Call) -> bool:
-        given = call.inputs[: len(call.inputs) - len(call.function.captured_inputs)]
-        shape = id(call.graph), *(tensor._shape_tuple() for tensor in given)
-        is_new = shape not in step.shapes and len(step.shapes) < _MOST_SHAPES
-        if is_new:
-            step.shapes.add(shape)
-        return is_new
-
     @contextlib.contextmanager
     def vouching_for(self, call: Call | None) -> Iterator[None]:
         """Meanwhile a graph runs that only repeats the step of `call`, so a check of that stands for it."""
-        graphs = self._guard.graphs
-        listeners, graphs.in_step = graphs.in_step, ()
         try:
-            yield
+            with self._guard.graphs.unseen():
+                yield
         finally:
-            graphs.in_step = listeners
             if call is not None and call.graph.step.is_checkable and self._guard.settings.fallback.parity:
                 self._awaiting.setdefault(call.graph.step, call)
 
@@ -130,7 +137,7 @@ class Checks:
 
     def verify(self) -> bool:
         """Check every graph that has run since the last time. Returns whether no step awaits a check."""
-        if not self._guard.on_gpu or not self._guard.settings.fallback.parity:
+        if not self._guard.is_checked or not self._guard.settings.fallback.parity:
             return True
         self._guard.flush()
         began, calls = time.monotonic(), list(self._awaiting.values())
@@ -157,7 +164,7 @@ class Checks:
 
     def comparison_for(self, call: Call) -> StepComparison:
         if call.graph.comparison is None:
-            call.graph.comparison = StepComparison(call.function, self._take_turn)
+            call.graph.comparison = StepComparison(call.function, self.take_turn)
         return call.graph.comparison
 
     def time_the_cpu(self) -> None:
@@ -197,9 +204,9 @@ class Checks:
         except Exception as error:  # What cannot be checked is never a fault.
             return gist_of(error)
         if fault is not None:
-            self._guard.report(
-                FaultSeen(_with_its_like(fault, call.function, self.comparison_for(call).graph.ops))
-            )
+            if fault.layers:
+                fault = _with_its_like(fault, call.function, self.comparison_for(call).graph.ops)
+            self._guard.report(FaultSeen(fault))
             call.graph.step.is_checkable = False  # The run goes on all the same, and is not verified.
         return None
 
@@ -222,7 +229,7 @@ class Checks:
     def _has_spare_time(self) -> bool:
         return self._spare_spent < _SPARE_SECONDS + _SPARE_SHARE * (time.monotonic() - self._guard.began)
 
-    def _take_turn(self, device: str) -> None:
+    def take_turn(self, device: str) -> None:
         # The CPU's half of a check is no silence of the GPU's.
         self._pulse.beat(Activity.CHECKING if device == "gpu" else Activity.USER_CODE)
 
@@ -231,12 +238,20 @@ class Checks:
         began, activity = time.monotonic(), self._pulse.read().activity
         self._pulse.beat(Activity.USER_CODE)
         try:
-            yield
+            with self._guard.graphs.unseen():
+                yield
         finally:
             # The step that follows its first check still has its own graph to prepare.
             self._pulse.beat(Activity.FIRST_STEP if activity is Activity.STEP else activity)
             self.seconds += time.monotonic() - began
             self._spare_spent += spare * (time.monotonic() - began)
+
+
+def _is_new(step: _Step, shape: Any) -> bool:
+    is_new = shape not in step.shapes and len(step.shapes) < _MOST_SHAPES
+    if is_new:
+        step.shapes.add(shape)
+    return is_new
 
 
 def _cold_seconds(calls: Sequence[Call]) -> float:
@@ -245,7 +260,7 @@ def _cold_seconds(calls: Sequence[Call]) -> float:
 
 def _with_its_like(fault: Fault, function: Any, ops: set[str]) -> Fault:
     """What fails in one layer fails in its like, and finding that out costs an attempt for each."""
-    models = models_in(function) if fault.layers else []
+    models = models_in(function)
     layers = dict.fromkeys(
         (*fault.layers, *(name for model in models for name in alike(model, fault.layers)))
     )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from macml.callbacks.patching import wrap
@@ -20,6 +21,15 @@ class GraphCalls:
         """While a step is under way, those who are told of its graphs."""
         self.outside_steps: Handler | None = None
         """Gets every other call, as that of a script's own `tf.function`."""
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[Sequence[Listener]]:
+        """Meanwhile, graphs are neither a step's nor a script's own. Yields those who would have been told."""
+        listeners, self.in_step = self.in_step, ()
+        try:
+            yield listeners or ()
+        finally:
+            self.in_step = listeners
 
     def install(self) -> None:
         import tensorflow as tf

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.callbacks.patching import shadow
+from macml.runner.worker.engines.moved_step import MovedStep
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.guarding.checks import Call
 
@@ -28,6 +29,7 @@ class KerasStep:
         self._guard, self._model, self.name, self.stock = guard, model, name, stock
         self._functions: dict[str, Any] = {}
         self._latest: Call | None = None
+        self._moved = MovedStep(guard, model, name)
         # Keras 3's predict_function is given its batches already.
         self._reads_an_iterator = not (name == "predict" and keras_compat.KERAS_3)
 
@@ -36,6 +38,8 @@ class KerasStep:
         return bool(self._model.run_eagerly or tf.config.functions_run_eagerly())
 
     def __call__(self, source: Any) -> Any:
+        if self._guard.engine is not None:
+            return self.on_batches(self.draw(source), source)
         if not (self._guard.on_gpu and self._reads_an_iterator) or self.is_eager:
             return self.stock(source)
         # Several steps in one call are the user's choice, and stay so between two checks.
@@ -62,6 +66,13 @@ class KerasStep:
 
     def on_batches(self, batches: list[Any], source: Any) -> Any:
         """The same call, on batches that have been drawn from `source`."""
+        if self._guard.on_gpu and self.name == "train":
+            self._guard.batch_in_hand = batches[-1]
+        return self._moved.run(batches, lambda: self.on_tensorflow(batches, source))
+
+    def on_tensorflow(self, batches: list[Any], source: Any) -> Any:
+        if not self._reads_an_iterator:
+            return self.stock(batches)
         spec, is_as_under_python = (
             getattr(source, "element_spec", None),
             not self._guard.on_gpu or self.is_eager,

@@ -48,7 +48,7 @@ class Passes:
         guard, checks = self.guard, self.guard.checks
         listeners: list[Listener] = [listener] if listener else []
         if eager:
-            guard.left_unchecked(NO_GRAPH)
+            guard.ran_unseen(NO_GRAPH)
         elif guard.on_gpu:
             listeners.append(self._tell_the_checks)
         self._pulse.beat(activity)
@@ -110,8 +110,8 @@ class Steps(Passes):
             StepTimeMonitor(report=guard.report, varying_shapes=started.varying_shapes) if trains else None
         )
         self._race = (
-            Race(guard, self.steps_left, started.fit)
-            if trains and guard.on_gpu and guard.assignment.race
+            Race(guard, self.steps_left, started.fit, model)
+            if trains and guard.is_checked and guard.assignment.race
             else None
         )
         self._batch = 0
@@ -234,6 +234,8 @@ class Steps(Passes):
     def close(self) -> None:
         self._reports.flush()
         self.guard.steps_left = lambda: None
+        if self._race is not None:
+            self._race.close()
         self.guard.memory.on_train_end()
         if self._pace is not None:
             self._pace.on_train_end()

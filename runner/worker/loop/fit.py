@@ -110,7 +110,9 @@ class _Fit:
         )
         self._step = keras_step(guard, model, "train")
         self._first_batch = self._whole_epochs = 0
-        self._in_bursts = call.allows_bursts and not guard.on_gpu and bursts.suits(model, call.callbacks)
+        self._in_bursts = (
+            call.allows_bursts and guard.plan.is_reference and bursts.suits(model, call.callbacks)
+        )
         self._validation = (
             Evaluation(self._steps, model, call.validation, self._in_bursts) if call.validation else None
         )

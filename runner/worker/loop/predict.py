@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from macml.callbacks.events import FitStarted
 from macml.runner.records.protocol import Activity
+from macml.runner.worker.engines.moved_step import MovedStep
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.guarding.steps import Passes, Steps
 
@@ -47,6 +48,7 @@ class Predictions:
 
     def __init__(self, passes: Passes, model: keras.Model) -> None:
         self._passes, self._function = passes, compiled_predict(model)
+        self._moved = MovedStep(passes.guard, model, "predict")
         self._shapes: set[Any] = set()
 
     def __call__(self, x: Any) -> Any:
@@ -58,10 +60,13 @@ class Predictions:
 
     def _outputs(self, x: Any) -> Any:
         parts = in_parts(x, self._passes.guard.plan.micro_batches)
-        outputs = [tf.nest.map_structure(np.asarray, self._function(part)) for part in parts]
+        outputs = [tf.nest.map_structure(np.asarray, self._on_part(part)) for part in parts]
         return (
             outputs[0] if len(outputs) == 1 else tf.nest.map_structure(lambda *a: np.concatenate(a), *outputs)
         )
+
+    def _on_part(self, x: Any) -> Any:
+        return self._moved.run([(x,)], lambda: self._function(x))
 
 
 def compiled_predict(model: keras.Model) -> Callable[[Any], Any]:

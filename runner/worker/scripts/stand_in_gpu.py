@@ -23,7 +23,7 @@ _ABOUT_A_DEVICE = {
 
 
 def install(tf: Any, plan: Plan) -> None:
-    if plan.device != "cpu" or not (plan.has("cpu") or machine.plugins()):
+    if plan.tensorflow_has_the_gpu or not (plan.has("cpu") or plan.has("mlx") or machine.plugins()):
         return
     physical = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
     # Soft placement runs on the CPU whatever asks for this device.

@@ -31,7 +31,7 @@ class Origin:
         self.record: dict[str, Any] = {
             "layers": layers,
             "sources": _digest(_sources(guard)),
-            "cpu_alone": not guard.on_gpu,
+            "cpu_alone": guard.plan.is_reference,
         }
 
     def continue_from(self, stored: dict[str, Any]) -> None:

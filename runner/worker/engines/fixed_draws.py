@@ -1,0 +1,69 @@
+"""Each back end draws other random numbers. While a step is traced for a check, all draw from one table."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from keras.src import backend
+
+from macml.callbacks.patching import patched
+
+# Its length is a prime, so that no axis of a tensor repeats it in step.
+_TABLE = np.random.default_rng(0).uniform(0.001, 0.999, 4093).astype("float32")
+WITHOUT_A_STAND_IN = ("beta", "binomial", "categorical", "gamma", "shuffle")
+
+
+def _uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None) -> Any:
+    shape = [int(size) for size in shape]
+    places = ops.mod(ops.arange(math.prod(shape), dtype="int32"), len(_TABLE))
+    low, high = ops.cast(minval, "float32"), ops.cast(maxval, "float32")
+    drawn = low + (high - low) * ops.reshape(ops.take(_TABLE, places), shape)
+    return ops.cast(drawn, dtype or keras.config.floatx())
+
+
+def _normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None) -> Any:
+    return mean + stddev * _uniform(shape, -math.sqrt(3), math.sqrt(3), dtype)
+
+
+def _randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: Any = None) -> Any:
+    return ops.cast(ops.floor(_uniform(shape, minval, maxval, "float32")), dtype)
+
+
+def _dropout(inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -> Any:
+    given = inputs.shape if noise_shape is None else noise_shape
+    shape = [inputs.shape[axis - len(given)] if size is None else size for axis, size in enumerate(given)]
+    is_kept = _uniform(shape, dtype="float32") >= rate
+    return ops.where(is_kept, inputs / ops.cast(1 - rate, inputs.dtype), ops.zeros_like(inputs))
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "uniform": _uniform,
+    "normal": _normal,
+    "truncated_normal": _normal,
+    "randint": _randint,
+    "dropout": _dropout,
+}
+
+
+@contextlib.contextmanager
+def fixed_draws() -> Iterator[set[str]]:
+    """Yields the names of the draws that have been asked for."""
+    asked: set[str] = set()
+
+    def noting(name: str) -> Callable[..., Any]:
+        draw = _STAND_INS.get(name) or getattr(backend.random, name)
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            asked.add(name)
+            return draw(*args, **kwargs)
+
+        return noted
+
+    with patched(backend.random, **{name: noting(name) for name in (*_STAND_INS, *WITHOUT_A_STAND_IN)}):
+        yield asked
