@@ -1,33 +1,34 @@
 """A step through the child, against the same step under Keras on MLX directly."""
 
-import json
-import os
+import contextlib
 import statistics
 import subprocess
 import sys
 
-from workbench import harness
-
 from speed.measuring import PLAIN, Result, alternately
 
-SCRIPT = PLAIN / "mlx_steps.py"
-SETTINGS = ["fallback.start_with=[mlx]", "fallback.race=false", "mlflow.enabled=false"]
+TURNS = 20
+"""In a round. The two sides take short turns, since this machine's pace wanders by more than the difference."""
+
+
+@contextlib.contextmanager
+def stepper(model, way):
+    line, pipe = [sys.executable, PLAIN / "mlx_steps.py", model, way], subprocess.PIPE
+    with subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True) as process:
+
+        def milliseconds():
+            print(file=process.stdin, flush=True)
+            return 1000 * float(process.stdout.readline())
+
+        milliseconds()  # It compiles.
+        yield milliseconds
 
 
 def through_the_child(bench):
     for model in ("MLP", "CNN", "LSTM"):
-
-        def ours(model=model):
-            run, printed = harness.macml_run(bench.folder(), SCRIPT, model, settings=SETTINGS)
-            assert [attempt["engine"] for attempt in run.attempts] == ["mlx"], run.screen
-            return json.loads(printed)["seconds"]
-
-        def direct(model=model):
-            env = os.environ | {"KERAS_BACKEND": "mlx"}
-            return json.loads(subprocess.check_output([sys.executable, SCRIPT, model], env=env))["seconds"]
-
-        sides = alternately(bench.rounds, ours, direct)
-        shown = [f"{1000 * statistics.median(side):.3g} ms" for side in sides]
-        allowed = max(1.0, 100 * statistics.median(sides[1]))  # 1 ms, or a tenth of the step.
-        more = [1000 * (a - b) for a, b in zip(*sides, strict=True)]
-        yield Result(f"MLX through the child: {model}", more, allowed, False, "{:+.2f} ms", *shown)
+        with stepper(model, "child") as child, stepper(model, "direct") as direct:
+            rounds = [alternately(TURNS, child, direct) for _ in range(bench.rounds)]
+        more = [statistics.median(a - b for a, b in zip(*sides, strict=True)) for sides in rounds]
+        ours, theirs = (statistics.median(t for sides in rounds for t in sides[side]) for side in (0, 1))
+        shown = "{:+.2f} ms", f"{ours:.3g} ms", f"{theirs:.3g} ms"
+        yield Result(f"a step through MLX's child: {model}", more, max(1.0, theirs / 10), False, *shown)

@@ -1,25 +1,63 @@
-"""A script of `fit` alone, for Keras on any back end. Prints the median seconds from one step's end to the next."""
+"""Makes a few training steps for each line that it reads, and prints their median seconds.
 
-import itertools
-import json
+    mlx_steps.py MODEL direct|child
+
+`direct` is the body of the loop of Keras's `fit` on MLX. `child` is the same step from TensorFlow, through our child.
+"""
+
+import os
 import statistics
 import sys
 import time
 
-import keras
-import numpy as np
-from keras import layers
+name, way = sys.argv[1:]
+os.environ["KERAS_BACKEND"] = "mlx" if way == "direct" else "tensorflow"
+
+import keras  # noqa: E402
+import numpy as np  # noqa: E402
+from keras import layers  # noqa: E402
 
 MODELS = {
-    "MLP": (lambda: [layers.Dense(64, activation="relu")], (64,), 32, 600),
-    "CNN": (lambda: [layers.Conv2D(16, 3), layers.BatchNormalization(), layers.ReLU()], (32, 32, 3), 128, 20),
-    "LSTM": (lambda: [layers.LSTM(32)], (16, 8), 32, 200),
+    "MLP": (lambda: [layers.Dense(64, activation="relu")], (64,), 32),
+    "CNN": (lambda: [layers.Conv2D(16, 3), layers.BatchNormalization(), layers.ReLU()], (32, 32, 3), 128),
+    "LSTM": (lambda: [layers.LSTM(32)], (16, 8), 32),
 }
-middle, shape, rows, steps = MODELS[sys.argv[1]]
+middle, shape, rows = MODELS[name]
 model = keras.Sequential([keras.Input(shape), *middle(), layers.Flatten(), layers.Dense(10)])
 model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
-x, y = np.random.rand(rows * steps, *shape).astype("float32"), np.arange(rows * steps, dtype="int32") % 10
-ends = []
-clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(time.monotonic()))
-model.fit(x, y, rows, verbose=0, callbacks=[clock], shuffle=False)
-print(json.dumps({"seconds": statistics.median(b - a for a, b in itertools.pairwise(ends))}))
+batch = np.random.rand(rows, *shape).astype("float32"), np.arange(rows, dtype="int32") % 10
+
+
+def direct():
+    import mlx.core as mx
+
+    model.train_on_batch(*batch)
+    state = model._get_mlx_state(True, True, True, True)
+    while True:
+        logs, state = model.train_function(state, iter([tuple(map(keras.ops.convert_to_tensor, batch))]))
+        mx.eval(logs, state)
+        yield {name: float(log) for name, log in logs.items()}
+
+
+def child():
+    import tensorflow as tf
+
+    from macml.runner.worker.engines.engine import Engine
+
+    engine, tensors = Engine(False, sys.exit), tuple(map(tf.constant, batch))
+    engine.state.install()
+    loaded = engine.load(
+        model, "train", tensors, tf.function(model.train_step).get_concrete_function(tensors)
+    )
+    while True:
+        yield engine.step(loaded, tensors)
+
+
+steps = direct() if way == "direct" else child()
+for _ in sys.stdin:
+    times = []
+    while len(times) < 3 or sum(times) < 0.1:
+        began = time.monotonic()
+        next(steps)
+        times.append(time.monotonic() - began)
+    print(statistics.median(times), flush=True)

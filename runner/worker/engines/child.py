@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import math
 import os
 import pickle
-import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any, BinaryIO, NoReturn
@@ -53,8 +50,10 @@ class Child:
         self._reaper, self._line = Reaper(self.pid), self._socket.makefile("rwb")
         self._owes_an_answer = False
         self.lock = threading.RLock()
-        self.deadline = math.inf
-        """By `time.monotonic`. Past it, a question raises TimeoutError."""
+
+    def hurry(self, seconds: float) -> None:
+        """From now on, a question that the child takes so long to hear or to answer raises TimeoutError."""
+        self._socket.settimeout(seconds)
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of `Server`."""
@@ -62,7 +61,6 @@ class Child:
             try:
                 if self._owes_an_answer:  # Ctrl-C cut the wait short, and the script went on.
                     self._answer()
-                self._wait([], [self._socket])
                 _send(self._line, (method, arguments))
                 self._owes_an_answer = True
                 is_error, value = self._answer()
@@ -73,14 +71,9 @@ class Child:
         return value
 
     def _answer(self) -> Any:
-        self._wait([self._socket], [])
+        self._line.peek(1)  # The wait, which alone may be cut short without harm.
         self._owes_an_answer = False
         return pickle.load(self._line)
-
-    def _wait(self, to_read: list[Any], to_write: list[Any]) -> None:
-        left = None if math.isinf(self.deadline) else max(0.0, self.deadline - time.monotonic())
-        if not any(select.select(to_read, to_write, [], left)):
-            raise TimeoutError
 
     def close(self) -> None:
         self._process.kill()

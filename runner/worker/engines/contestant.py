@@ -17,20 +17,20 @@ _TIMING_SECONDS = 0.03
 
 class Contestant:
     def __init__(self, model: keras.Model, batch: Any, function: Any, seconds: float) -> None:
-        """`function` is the train step as TensorFlow has traced it. Each timing has `seconds` to end in."""
+        """`function` is the train step as TensorFlow has traced it. `seconds` is the deadline for each step."""
         self._model, self._batch, self._function, self._seconds = model, batch, function, seconds
         self._engine = Engine(True, _crashed, quiet=True)
+        self._engine.child.hurry(seconds)
         self._loaded: Loaded | None = None
         self.failure: str | None = None
         """Why it has dropped out."""
 
     def seconds_per_step(self) -> float:
         """Infinite if it drops out."""
-        self._engine.child.deadline = time.monotonic() + self._seconds
         try:
             return self._best_time()
         except TimeoutError:
-            self.failure = f"it has not finished in {self._seconds:.0f} s"
+            self.failure = f"it has not answered in {self._seconds:.0f} s"
         except Exception as error:
             self.failure = str(error).strip().partition("\n")[0][:300]
         return math.inf

@@ -50,14 +50,16 @@ class MovedStep:
                 self._loaded = self._load(engine, batch)
         self._tell_the_checks(batch)
         is_first = not self._loaded.has_run
-        outputs = tf.nest.flatten(engine.step(self._loaded, batch))
+        outputs = engine.step(self._loaded, batch)
         if is_first:
             self._guard.has_moved_a_model = True
             for sentence in self._differences:
                 self._guard.say_once(sentence)
+        if self._name != "predict":
+            return keras.tree.map_structure(lambda log: log[()], outputs)  # Tensors would only be read again.
         tensors = [
             None if dtype is None else tf.convert_to_tensor(np.asarray(output, dtype))
-            for output, dtype in zip(outputs, self._types, strict=True)
+            for output, dtype in zip(tf.nest.flatten(outputs), self._types, strict=True)
         ]
         return tf.nest.pack_sequence_as(self._outputs, tensors)
 

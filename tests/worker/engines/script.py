@@ -60,7 +60,7 @@ history = model.fit(x, y, 32, 3, 0, [callback], validation_data=(x, y), shuffle=
 seen |= {name: history[name] for name in ("loss", "val_loss")}
 model.frozen.trainable = True
 model.compile(keras.optimizers.SGD(0.1), "mae")
-seen["by hand"] = [float(model.train_on_batch(x[:32], y[:32])) for _ in range(2)]
+seen["by hand"] = [float(model.train_on_batch(x[:32], y[:32])[0]) for _ in range(2)]
 seen["predictions"] = model.predict(x, verbose=0).ravel().tolist()
 seen["weights"] = np.concatenate([weight.ravel() for weight in model.get_weights()]).tolist()
 json.dump(seen, sys.stdout)
