@@ -68,6 +68,8 @@ class Fault:
     """`internal` only: the module that raised it, if that is a remedy's or a tuning's, as "tuning.bursts"."""
     fit: int = 0
     """The fit call that `step` counts in."""
+    in_batch_norm: bool = False
+    """`wrong_result` only: it begins in a BatchNormalization."""
 
 
 @dataclass(frozen=True)

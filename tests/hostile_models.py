@@ -173,3 +173,18 @@ def batch_norm_of_another_keras(input_shape, num_outputs):
     layers = [keras.layers.Reshape((8, 8, 1)), keras.layers.BatchNormalization(), keras.layers.Flatten()]
     vars(layers[1])["epsilon"] = Epsilon(1e-3)
     return keras.Sequential([keras.Input(input_shape), *layers, keras.layers.Dense(num_outputs)])
+
+
+class NanAt(layers.Layer):
+    def __init__(self, step, **kwargs):
+        super().__init__(**kwargs)
+        self.step, self.count = step, self.add_weight(shape=(), initializer="zeros", trainable=False)
+
+    def call(self, x, training=False):
+        if training:
+            self.count.assign_add(1.0)
+        return x * tf.where(self.count >= self.step, float("nan"), 1.0)
+
+
+def nan_at(input_shape, num_outputs, step):
+    return _stack(input_shape, num_outputs, layers.Flatten(), _relu(), NanAt(step))

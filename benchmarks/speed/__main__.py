@@ -3,13 +3,25 @@ from pathlib import Path
 
 from workbench import scratch, verdict
 
-from speed import engines, learning, predicting, recovering, scripting, starting, stepping, supervising
+from speed import (
+    counting,
+    engines,
+    learning,
+    predicting,
+    recovering,
+    scripting,
+    starting,
+    stepping,
+    supervising,
+)
 from speed.measuring import Bench
 
 ROWS = {
     "overhead": stepping.overhead,
     "resnet": stepping.resnet,
     "small": stepping.small_models,
+    "counts": counting.main_rows,
+    "shipped_counts": counting.shipped,
     "mlx": engines.through_the_child,
     "cifar_fast": learning.cifar_fast,
     "startup": starting.bare_run,

@@ -99,10 +99,12 @@ class Bench:
         assert run.exit_status == 0, run.screen
         return run
 
-    def plain(self, script, *arguments):
+    def plain(self, script, *arguments, faults=None):
         """What the script prints last, as JSON."""
         cwd = self.folder()
-        done = harness.finish(harness.start(cwd, PLAIN / script, *arguments, program="python"), cwd)
+        done = harness.finish(
+            harness.start(cwd, PLAIN / script, *arguments, faults=faults, program="python"), cwd
+        )
         assert done.exit_status == 0, done.screen
         return json.loads([line for line in done.screen.splitlines() if line.startswith("{")][-1])
 

@@ -73,9 +73,13 @@ def overhead(bench):
         "ResNet-20": (_resnet_job(bench, 60), 0.005),
         "an MLP in bursts": ([*mlp, "model.units=256"], 0.03),
         "an MLP in Keras's loop": ([*mlp, "model.units=64", "train.steps_per_execution=1"], 0.03),
+        "an MLP on the GPU": ([*mlp, "model.units=256", "fallback.race=false"], 0.02),
     }
     for name, (job, goal) in jobs.items():
-        runs = [bench.train(*job, *TRAINING_ONLY, "train.epochs=1") for _ in range(bench.rounds)]
+        faults = {"metal": True} if "GPU" in name else None
+        runs = [
+            bench.train(*job, *TRAINING_ONLY, "train.epochs=1", faults=faults) for _ in range(bench.rounds)
+        ]
         shares, steps = zip(*map(_share_between_steps, runs), strict=True)
         step = f"{1000 * sorted(steps)[len(steps) // 2]:.3g} ms a step"
         yield Result(f"time between steps: {name}", shares, goal, shown="{:.2%}", baseline=step)

@@ -8,6 +8,9 @@ defaults:
 
 data:
   crop_padding: 2
+model:
+  filters: [40, 128, 256]
+  activation: gelu
 optimizer:
   learning_rate: 0.2
   momentum: 0.85

@@ -12,6 +12,8 @@ from macml.runner.policy.rungs import (
     CUDNN_OFF_IF_RECURRENT,
     LEGACY_IF_IN_UPDATE,
     PLACEMENT,
+    UNFUSE,
+    UNFUSE_IF_BLAMED,
     Rung,
     cpu_if_faster,
     micro_batch,
@@ -88,7 +90,7 @@ FAULTS = {
         Recurs.SURELY,
     ),
     Kind.OPTIMIZER: Row(
-        (offer("legacy_optimizer"), mlx, CPU),
+        (UNFUSE, offer("legacy_optimizer"), mlx, CPU),
         "The optimizer's update is at fault. On Keras 2 use keras.optimizers.legacy; Keras 3 has none.",
         "the optimizer's update failed on the GPU",
         may_be_the_users=True,
@@ -110,21 +112,28 @@ FAULTS = {
         names_an_op=True,
     ),
     Kind.SPURIOUS_SHAPE: Row(
-        (unless(lambda fault: fault.in_update, pin_layers), LEGACY_IF_IN_UPDATE, mlx, CPU),
+        (
+            UNFUSE_IF_BLAMED,
+            unless(lambda fault: fault.in_update, pin_layers),
+            LEGACY_IF_IN_UPDATE,
+            UNFUSE,
+            mlx,
+            CPU,
+        ),
         f"Metal is known to raise this for sound shapes. If the CPU does not, {_PIN}.",
         "the GPU raised a shape error",
         Shows.GPU_ERROR,
         may_be_the_users=True,
     ),
     Kind.NATIVE_CRASH: Row(
-        (retry, LEGACY_IF_IN_UPDATE, mlx, CPU),
+        (retry, UNFUSE, LEGACY_IF_IN_UPDATE, mlx, CPU),
         f"Native code has crashed, often in the plugin. {_ON_CPU}",
         "the worker crashed",
         Shows.LAST_WORDS,
         Recurs.BY_CHANCE,
     ),
     Kind.COMMAND_BUFFER: Row(
-        (retry, micro_batch, mlx, CPU),
+        (retry, micro_batch, UNFUSE, mlx, CPU),
         "Metal dropped work and went on, so the weights since this line may be ruined. Resume from before it, "
         "with a smaller batch.",
         "Metal reported a failed command buffer, so the latest weights cannot be trusted",
@@ -132,7 +141,7 @@ FAULTS = {
         Recurs.BY_CHANCE,
     ),
     Kind.HANG: Row(
-        (pin_layers, retry, mlx, CPU),
+        (pin_layers, retry, UNFUSE, mlx, CPU),
         f"The process is stuck. Random augmentation layers often hang Metal: {_PIN}.",
         recurs=Recurs.BY_CHANCE,
         is_an_estimate=True,
@@ -156,7 +165,7 @@ FAULTS = {
         cpu_traits=WHOLE_JOB,
     ),
     Kind.SLOW: Row(
-        (recycle, LEGACY_IF_IN_UPDATE, mlx, cpu_if_faster),
+        (recycle, UNFUSE_IF_BLAMED, LEGACY_IF_IN_UPDATE, mlx, cpu_if_faster),
         f"Small and recurrent models are often faster on the CPU. {_ON_CPU}",
         recurs=Recurs.WITH_THE_LOAD,
         weights_are_sound=True,
@@ -166,8 +175,10 @@ FAULTS = {
     Kind.WRONG_RESULT: Row(
         (
             unless(lambda fault: fault.diverged, offer("fusion_off")),
+            UNFUSE_IF_BLAMED,
             CUDNN_OFF_IF_RECURRENT,
             pin_layers,
+            unless(lambda fault: fault.diverged, UNFUSE),
             mlx,
             CPU,
         ),
@@ -215,7 +226,7 @@ FAULTS = {
         shows=Shows.LIVE_LOG,
     ),
     Kind.UNKNOWN: Row(
-        (mlx, CPU),
+        (UNFUSE, mlx, CPU),
         "No known message is in this log. Hangs, leaks, slowness and wrong numbers print none: "
         "run the script with macml-run, which watches for them.",
         "an op failed on the GPU",

@@ -14,6 +14,8 @@ MOVES = ("mlx", "cpu")
 # The other remedies are the GPU's. The memory that micro-batches save is shared.
 _OF_BOTH_DEVICES = ("micro_batch", "tuning_off")
 
+_UNTUNING = ("tuning_off", "gpu_tuning_off")
+
 LAYER_SEPARATOR = "/"  # The one character that Keras forbids in a layer's name.
 
 
@@ -48,6 +50,10 @@ class Plan:
         return self.device == "gpu" and self.engine == "tensorflow"
 
     @property
+    def allows_bursts(self) -> bool:
+        return self.engine == "tensorflow" and not any(map(self.has, _UNTUNING))
+
+    @property
     def place(self) -> str:
         """Where its steps run, as users read it."""
         return self.device.upper() + " (MLX)" * (self.engine == "mlx")
@@ -71,6 +77,7 @@ class Plan:
             shared = (r for r in self.remedies if name_of(r) in _OF_BOTH_DEVICES)
             return Plan("cpu" if remedy == "cpu" else self.device, (*shared, remedy))
         kept = self.without("micro_batch") if name_of(remedy) == "micro_batch" else self
+        kept = kept.without("gpu_tuning") if remedy in _UNTUNING else kept
         return Plan(self.device, (*kept.remedies, remedy))
 
     def without(self, remedy: str) -> Plan:

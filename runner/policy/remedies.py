@@ -35,6 +35,10 @@ REMEDIES = {
         "Splitting each batch into {} parts", WHOLE_JOB, helps_on_cpu=True, patch="remedies.micro_batch"
     ),
     "tuning_off": Remedy("Going on with Keras's own loop and layers", helps_on_cpu=True),
+    "gpu_tuning": Remedy("Tuning the step for the GPU", patch="remedies.fused_updates"),
+    "gpu_tuning_off": Remedy(
+        "Going on with Keras's own updates, BatchNorm and single steps", ("family", "optimizer")
+    ),
     "mlx": Remedy("Moving to MLX", ("family", "optimizer")),
     "cpu": Remedy("Moving to the CPU", ("family", "optimizer"), helps_under_mlx=True),
     "retry": Remedy("Trying again in a fresh process", helps_on_cpu=True, helps_under_mlx=True),

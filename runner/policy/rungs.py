@@ -82,15 +82,31 @@ def unless(condition: Callable[[Fault], bool], rung: Rung) -> Rung:
 # Constant folding puts these in the place of other ops, after devices are chosen and under the same names.
 _MADE_BY_FOLDING = ("BroadcastTo", "Snapshot", "Neg", "Reciprocal")
 
+_FUSED_OPS = ("FusedBatchNorm", "_FusedBatchNorm", "ResourceApply")
+
+
+def _points_at_a_fused_kernel(last: Attempt) -> bool:
+    fault = last.fault
+    is_named = fault.in_update or fault.in_batch_norm or (fault.op or "").startswith(_FUSED_OPS)
+    return is_named and last.plan.has("gpu_tuning")
+
+
 CPU = offer("cpu")
+UNFUSE_IF_BLAMED = offer("gpu_tuning_off", _points_at_a_fused_kernel)
+# What we chose for speed must never be what costs a run its GPU.
+UNFUSE = offer("gpu_tuning_off", lambda last: last.plan.has("gpu_tuning"))
 CUDNN_OFF_IF_RECURRENT = offer("cudnn_off", lambda last: last.fault.recurrent)
-LEGACY_IF_IN_UPDATE = offer("legacy_optimizer", lambda last: last.fault.in_update)
+LEGACY_IF_IN_UPDATE = offer(
+    "legacy_optimizer", lambda last: last.fault.in_update and not last.plan.has("gpu_tuning")
+)
 PLACEMENT = (
+    UNFUSE_IF_BLAMED,
     offer("arithmetic_off", lambda last: last.fault.made_by_arithmetic_pass),
     offer("folding_off", lambda last: last.fault.op in _MADE_BY_FOLDING),
     CUDNN_OFF_IF_RECURRENT,
     pin_layers,
     LEGACY_IF_IN_UPDATE,
+    UNFUSE,
     mlx,
     CPU,
 )

@@ -20,11 +20,11 @@ def opening_plan(job: Job, report: Report) -> Plan:
     if not plan.tensorflow_has_the_gpu or not fallback.enabled:
         return plan
     if fallback.start_with is None and machine.installed("tensorflow-metal"):
-        plan = plan.adding("fusion_off")
+        plan = plan.adding("fusion_off").adding("gpu_tuning")
         report(
             Notice(
-                "Starting with fusion_off: tensorflow-metal's fused Dense kernel drops its activation. "
-                "'fallback.start_with=[]' overrides this."
+                "Starting with fusion_off, since tensorflow-metal's fused Dense kernel drops its activation, and "
+                "with gpu_tuning for speed. 'fallback.start_with=[]' overrides this."
             )
         )
     for known in remembered.recall(job) if fallback.remember else ():

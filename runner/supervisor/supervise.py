@@ -163,7 +163,10 @@ class Supervisor:
     def _has_raced(self, plan: Plan) -> bool:
         """A measured move settles the race, unless the remedy being tried was itself meant to win it."""
         timed = "mlx" if plan.engine == "mlx" else "cpu"
-        return self._remedy != "legacy_optimizer" and (timed, "step") in self._story.timings
+        return (
+            self._remedy not in ("legacy_optimizer", "gpu_tuning_off")
+            and (timed, "step") in self._story.timings
+        )
 
     def _set_uncounted_checkpoints_aside(self) -> None:
         """Those that were never verified, or that a dying worker wrote and never reported."""

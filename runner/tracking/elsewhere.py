@@ -42,6 +42,8 @@ BY_HAND = {
     "pin_to_cpu": ByHand(before_loading=_NO_GPU),
     "micro_batch": ByHand(after_loading="# A batch of the run's size had to be split into {} parts."),
     "tuning_off": ByHand(),
+    "gpu_tuning": ByHand(),
+    "gpu_tuning_off": ByHand(),
     "mlx": ByHand('import os; os.environ["KERAS_BACKEND"] = "mlx"'),
     "cpu": ByHand(before_loading=_NO_GPU),
 }

@@ -221,7 +221,7 @@ class Guard:
         if self.settings.device == "gpu":
             raise BadInput(f"device=gpu, but {cause}. Use device=auto or device=cpu.")
         self.report(Notice(f"Running on the CPU. {cause}."))
-        self.plan = Plan("cpu", self.plan.remedies)
+        self.plan = Plan("cpu", self.plan.without("gpu_tuning").remedies)
 
     def report_plan(self) -> None:
         # Ours may be bound to tf_keras.

@@ -1,6 +1,7 @@
 """Every private name of Keras and TensorFlow that we lean on, touched once. A release that drops one fails here."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,8 @@ KERAS_3 = {
     "model": "_compile_metrics _compile_loss _loss_tracker _distribute_strategy _get_metrics_result_or_logs "
     "_symbolic_build",
     "metrics": "_user_metrics _user_weighted_metrics",
-    "adam": "_get_variable_index",
+    "adam": "_get_variable_index _get_current_learning_rate",
+    "draws": "_cast_seed",
     "stopping": "_set_monitor_op",
 }
 KERAS_2 = {
@@ -92,6 +94,8 @@ def test_each_is_there():
         "shuffled": slices.shuffle(2),
         "batched": slices.batch(2),
         "metrics": getattr(model, "_compile_metrics", None),
+        "draws": keras_compat.KERAS_3
+        and sys.modules[sys.modules["keras.src.backend"].random.dropout.__module__],
         "spec": tf.TensorSpec([1]),
         "stopping": keras.callbacks.EarlyStopping(),
     }

@@ -21,6 +21,7 @@ FAULTS = (
     "command_buffer",
     "leak",
     "delay",
+    "launch_cost",
     "oom",
     "spurious_shape",
     "unknown_error",
@@ -29,6 +30,9 @@ FAULTS = (
     "wrong_relu",
     "wrong_gradient",
     "wrong_update",
+    "wrong_fused_update",
+    "wrong_batch_norm",
+    "fused_crash",
     "noise",
     "bad_fusion",
     "stuck_random",
@@ -86,7 +90,7 @@ def switched(**faults: Setting) -> Iterator[None]:
 
 
 def kernel_calls(state_dir: Path) -> dict[str, int]:
-    """Calls by op over all processes so far, and the counts of `steps` and `fusions`. Absent is 0."""
+    """Calls by op over all processes so far, and `steps`, `fusions`, `launches`, `copies` and `waits`."""
     calls: collections.Counter[str] = collections.Counter()
     for path in state_dir.glob("calls-*"):
         for name, count in struct.iter_unpack("56sq", path.read_bytes()):

@@ -9,6 +9,8 @@ import sys
 
 import psutil
 import pytest
+from speed.counting import counts
+from speed.measuring import Bench
 
 from device import kernel_table
 from harness import Run, environment, finish, resume, start, train, wait_for, workers_of
@@ -80,8 +82,24 @@ def test_the_doctor_finds_only_known_faults(tmp_path, record_property):
 )
 def test_parity_with_the_cpu(tmp_path, job, ends_well, plan, allowed):
     ends_well(run := train(tmp_path, *job, f"fallback.start_with={plan}"), allowed)
-    assert set(run.final_plan[1]) <= {"fusion_off"}
+    assert set(run.final_plan[1]) <= {"fusion_off", "gpu_tuning"}
     assert any(not check["not_checked"] for check in run.events("ParityChecked"))
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "batches"),
+    [("mlp", (64,), 500), ("lstm", (24, 4), 100), ("resnet", (32, 32, 3), 20)],
+    ids=["an MLP", "an LSTM", "ResNet-20"],
+)
+def test_a_step_under_macml_and_under_plain_keras(tmp_path, job, model, shape, batches, record_property):
+    """It reports the times, and judges only that both trained."""
+    bench = Bench(tmp_path, 1, 1, None)
+    data = ["data=arrays", f"data.path={bench.arrays(32 * batches, shape)}", "data.validation=0"]
+    ours, plain = (side["seconds"] for side in counts(bench, [*data, f"model={model}"], faults=None))
+    record_property(
+        "step", f"{1000 * ours:.3g} ms against {1000 * plain:.3g} ms, or {plain / ours:.2f}x as fast"
+    )
+    assert ours > 0 and plain > 0
 
 
 def test_the_race_has_a_winner(tmp_path, job, record_property):

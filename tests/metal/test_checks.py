@@ -19,7 +19,7 @@ def checks(folder, faults, *choice):
 
 def test_they_pass_on_a_gpu_with_the_known_faults_and_report_them(tmp_path):
     done, report = checks(tmp_path, {"metal": True, "bad_fusion": True, "ignore_masks": True})
-    assert (done.returncode, report.count("| passed |")) == (0, 8), done.stdout
+    assert (done.returncode, report.count("| passed |")) == (0, 11), done.stdout
     assert "off the CPU's" in report and "| Dense with ReLU" in report
 
 

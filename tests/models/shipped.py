@@ -58,7 +58,7 @@ def main():
     from macml.runner.policy.plan import Plan
     from macml.runner.worker.remedies import effects, precautions
 
-    effects.apply(Plan(remedies=("fusion_off",)))
+    effects.apply(Plan(remedies=("fusion_off", "gpu_tuning")))
     precautions.install(lambda remedy: None)
     for name in sys.argv[1:] or JOBS:
         tf.config.optimizer.set_experimental_options({"constant_folding": True})

@@ -146,7 +146,28 @@ def test_every_rung_offers_a_remedy_of_the_table_and_every_remedy_has_a_rung():
     facts = {"layers": ("a",), "recurrent": True, "made_by_arithmetic_pass": True, "patch": "tuning.bursts"}
     facts |= {"op": "BroadcastTo"}
     offered = {remedy for kind in Kind for remedy in remedies_for(Fault(kind, **facts))}
-    assert offered | {"mlx"} == set(REMEDIES)  # That one is for those who have it: see test_mlx_rung.py.
+    # MLX is for those who have it, and the tuning is a first plan's.
+    assert offered | {"mlx", "gpu_tuning", "gpu_tuning_off"} == set(REMEDIES)
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (Fault(Kind.OPTIMIZER, in_update=True), ["gpu_tuning_off", "legacy_optimizer"]),
+        (Fault(Kind.NATIVE_CRASH), ["retry", "gpu_tuning_off"]),
+        (
+            Fault(Kind.MISSING_KERNEL, op="FusedBatchNormV3", layers=("a",)),
+            ["gpu_tuning_off", "pin_to_cpu:a"],
+        ),
+        (Fault(Kind.MISSING_KERNEL, op="Cos", layers=("a",)), ["pin_to_cpu:a", "gpu_tuning_off"]),
+        (Fault(Kind.WRONG_RESULT, layers=("a",), in_batch_norm=True), ["gpu_tuning_off", "pin_to_cpu:a"]),
+        (Fault(Kind.HANG), ["retry", "gpu_tuning_off"]),
+    ],
+)
+def test_our_tuning_is_taken_back_before_the_gpu_is_given_up(fault, expected):
+    tuned = Plan("gpu", ("fusion_off", "gpu_tuning"))
+    assert until_cpu(fault, plan=tuned) == [*expected, "cpu"]
+    assert climb([fault] * (len(expected) + 1), plan=tuned)[-1].plan == Plan("cpu", ("cpu",))
 
 
 def test_a_remedy_whose_own_code_fails_is_taken_back_and_not_offered_again():

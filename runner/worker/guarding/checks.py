@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import keras
 import tensorflow as tf
 
 from macml.callbacks.blame import alike, recurrent_layers
@@ -18,6 +19,7 @@ from macml.callbacks.comparing.step_comparison import StepComparison, gist_of
 from macml.callbacks.comparing.step_graph import CannotCompare
 from macml.callbacks.detectors.parity import Schedule
 from macml.callbacks.events import DeviceTimed, Fault, FaultKind, FaultSeen, ParityChecked
+from macml.callbacks.keras_compat import all_layers
 from macml.runner.records.protocol import Activity
 
 if TYPE_CHECKING:
@@ -265,4 +267,10 @@ def _with_its_like(fault: Fault, function: Any, ops: set[str]) -> Fault:
         (*fault.layers, *(name for model in models for name in alike(model, fault.layers)))
     )
     recurrent = any(one.name in fault.layers for model in models for one in recurrent_layers(model))
-    return replace(fault, layers=tuple(layers), recurrent=recurrent and any("CudnnRNN" in op for op in ops))
+    blamed = (one for model in models for one in all_layers(model) if one.name in fault.layers)
+    return replace(
+        fault,
+        layers=tuple(layers),
+        recurrent=recurrent and any("CudnnRNN" in op for op in ops),
+        in_batch_norm=any(isinstance(one, keras.layers.BatchNormalization) for one in blamed),
+    )

@@ -37,16 +37,16 @@ class Race:
         self._since_the_heat: list[float] = []
         self._mlx: Contestant | None = None
 
-    def saw_step(self, seconds: float) -> bool:
-        """Take one step's time, and return whether the race is over."""
+    def saw_step(self, seconds: float, steps: int = 1) -> bool:
+        """Take the time of a step or a burst, and return whether the race is over."""
         if not self._guard.is_checked:
             return True
         if self._heats is not None:
-            self._since_the_heat.append(seconds)
+            self._since_the_heat.append(seconds / steps)
             is_due = len(self._since_the_heat) == _STEPS_IN_A_HEAT
             return is_due and self._run_a_heat(statistics.median(self._since_the_heat))
         if self._warm:
-            self._pace.add(seconds)
+            self._pace.add(seconds, steps)
         self._warm = True
         left, own = self._steps_left(), self._pace.seconds_per_step or 0.0
         if not race.can_be_judged(self._pace, left, self._guard.checks.first_timings):

@@ -192,7 +192,7 @@ class Steps(Passes):
         guard.memory.on_train_batch_end(self.step - 1)
         if self._is_unplaced:
             self._report_placement()
-        if self._race is not None and self._race.saw_step(self.seconds / steps):
+        if self._race is not None and self._race.saw_step(self.seconds, steps):
             self._race = None
 
     def between(self, loss: float | None = None) -> None:

@@ -13,6 +13,7 @@ from macml.runner.data.batching.batches import Batches, own_errors
 from macml.runner.worker.guarding.keras_step import Logs, keras_step, plain
 from macml.runner.worker.guarding.steps import Passes, activity_of
 from macml.runner.worker.tuning import bursts
+from macml.runner.worker.tuning.gpu_bursts import bursts_under
 
 
 class Evaluation:
@@ -24,7 +25,8 @@ class Evaluation:
 
     @functools.cached_property
     def _bursts(self) -> bursts.Bursts | None:
-        return bursts.bursts_of(self._model, self._batches, training=False) if self._in_bursts else None
+        batches = self._batches if self._in_bursts else None
+        return bursts_under(self._passes.guard, self._model, batches, training=False)
 
     def run(self, callbacks: keras.callbacks.CallbackList | None = None) -> Logs:
         model, batches = self._model, self._batches

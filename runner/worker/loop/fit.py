@@ -1,7 +1,7 @@
 """`guarded_fit`: the training loop of a config job.
 
-It hands the model's own step one batch after another, so that an epoch can start at any batch. On the CPU, bursts
-take the place of single steps where they suit.
+It hands the model's own step one batch after another, so that an epoch can start at any batch. Bursts take
+the place of single steps where they suit.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from macml.runner.worker.state.callback_state import CallbackState, continue_csv
 from macml.runner.worker.state.origin import Origin
 from macml.runner.worker.tuning import bursts
 from macml.runner.worker.tuning.bursts import acts_on_batches
+from macml.runner.worker.tuning.gpu_bursts import bursts_under
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class _Fit:
         self._step = keras_step(guard, model, "train")
         self._first_batch = self._whole_epochs = 0
         self._in_bursts = (
-            call.allows_bursts and guard.plan.is_reference and bursts.suits(model, call.callbacks)
+            call.allows_bursts and guard.plan.allows_bursts and bursts.suits(model, call.callbacks)
         )
         self._validation = (
             Evaluation(self._steps, model, call.validation, self._in_bursts) if call.validation else None
@@ -119,7 +120,8 @@ class _Fit:
 
     @functools.cached_property
     def _bursts(self) -> bursts.Bursts | None:
-        return bursts.bursts_of(self._model, self._call.train, training=True) if self._in_bursts else None
+        batches = self._call.train if self._in_bursts else None
+        return bursts_under(self._guard, self._model, batches, training=True)
 
     def _take_up(self, stored: checkpoint.Checkpoint) -> None:
         train = self._call.train

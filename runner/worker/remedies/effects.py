@@ -39,10 +39,17 @@ def on_keras(plan: Plan, by_kind: bool = False) -> None:
     """micro_batch needs the model, so `Guard.adopt` applies it."""
     # Only now, since a script chooses its Keras after it has imported TensorFlow.
     from macml.runner.worker.remedies import fused_updates, pinning
+    from macml.runner.worker.tuning import fewer_crossings, fused_batch_norm
+
+    def tune() -> None:
+        fused_updates.install()
+        fused_batch_norm.install()
+        fewer_crossings.install()
 
     effects: dict[str, Callable[[], None]] = {
         "cudnn_off": pinning.without_cudnn,
         "legacy_optimizer": fused_updates.install,
+        "gpu_tuning": tune,
         "pin_to_cpu": lambda: pinning.pin(plan.pinned_layers, by_kind),
     }
     for name in filter(plan.has, effects):

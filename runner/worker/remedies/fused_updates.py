@@ -6,6 +6,7 @@ moments, so checkpoints load with and without this remedy.
 
 from __future__ import annotations
 
+import contextvars
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +14,36 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from macml.callbacks.keras_compat import is_legacy, moment, replace_update_step, stock_update, tf_variable
-from macml.callbacks.patching import shadow
+from macml.callbacks.keras_compat import (
+    is_legacy,
+    moment,
+    optimizer_updates,
+    replace_update_step,
+    stock_update,
+    tf_variable,
+)
+from macml.callbacks.patching import shadow, wrap
 
 SCRATCH = "macml_scratch"
 _STOCK_ADADELTA = keras.optimizers.Adadelta.update_step
 _scratch: weakref.WeakKeyDictionary[Any, dict[Any, tf.Variable]] = weakref.WeakKeyDictionary()
+_this_step: contextvars.ContextVar[dict[Any, Any]] = contextvars.ContextVar("this_step")
+
+
+def _once(key: Any, compute: Callable[[], Any]) -> Any:
+    """What all the weights of one update share. TensorFlow cannot merge two reads of a variable by itself."""
+    shared, key = _this_step.get({}), (key, tf.compat.v1.get_default_graph())
+    if key not in shared:
+        shared[key] = compute()
+    return shared[key]
+
+
+def _sharing(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _this_step.set({})
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        _this_step.reset(token)
 
 
 class _Update:
@@ -28,7 +53,11 @@ class _Update:
         self.optimizer, self.weight, self.variable = optimizer, variable, tf_variable(variable)
         self.sparse = gradient if isinstance(gradient, tf.IndexedSlices) else None
         # An Embedding's gradient is sparse, and Metal has no sparse update.
-        self.operands = {"var": self.variable.handle, "grad": self.cast(gradient), "lr": self.cast(rate)}
+        rate = self.once("rate", lambda: self.cast(rate))
+        self.operands = {"var": self.variable.handle, "grad": self.cast(gradient), "lr": rate}
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        return _once((name, id(self.optimizer), self.variable.dtype), compute)
 
     def cast(self, value: Any) -> tf.Tensor:
         dtype = self.variable.dtype.base_dtype
@@ -56,11 +85,15 @@ class _Update:
 
 def _adam(u: _Update) -> None:
     betas = u.settings(beta1="beta_1", beta2="beta_2")
-    step = u.cast(u.optimizer.iterations) + 1
+
+    def powers() -> dict[str, tf.Tensor]:
+        step = u.cast(u.optimizer.iterations) + 1
+        return {f"{name}_power": beta**step for name, beta in betas.items()}
+
     operands = {
         **u.operands,
         **betas,
-        **{f"{name}_power": beta**step for name, beta in betas.items()},
+        **u.once("powers", powers),
         **u.settings(epsilon="epsilon"),
         "m": u.moment("_momentums").handle,
         "v": u.squares("_velocities", u.optimizer.beta_2),
@@ -132,12 +165,12 @@ def _adadelta(u: _Update) -> None:
 def _decay_weights(optimizer: Any, variables: Any) -> None:
     """Decoupled weight decay is a step of plain gradient descent on the weight itself."""
     if optimizer.weight_decay is not None:
+        rate = optimizer.learning_rate
         for variable in filter(optimizer._use_weight_decay, map(tf_variable, variables)):
-            u = _Update(optimizer, variable, variable, optimizer.learning_rate)
+            u = _Update(optimizer, variable, variable, rate)
             var, weight, lr = u.operands.values()
-            tf.raw_ops.ResourceApplyGradientDescent(
-                var=var, alpha=lr * u.cast(optimizer.weight_decay), delta=weight
-            )
+            share = u.once("decay", lambda u=u, lr=lr: lr * u.cast(optimizer.weight_decay))  # type: ignore[misc]
+            tf.raw_ops.ResourceApplyGradientDescent(var=var, alpha=share, delta=weight)
 
 
 _UPDATES: dict[type, Callable[[_Update], None]] = {
@@ -154,6 +187,8 @@ def install() -> None:
     for cls, update in _UPDATES.items():
         replace_update_step(cls, lambda *operands, update=update: update(_Update(*operands)))
         shadow(cls, _apply_weight_decay=_decay_weights)
+    for cls, name in optimizer_updates():
+        wrap(cls, name, _sharing)
 
 
 def why_unfit(optimizer: Any) -> str | None:

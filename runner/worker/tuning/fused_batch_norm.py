@@ -1,4 +1,4 @@
-"""Keras 3 normalises a batch with a dozen ops, each a pass over it. On the CPU one fused op is much faster."""
+"""Keras 3 normalises a batch with a dozen ops, each a pass over it. One fused op does the same."""
 
 from __future__ import annotations
 

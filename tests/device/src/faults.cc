@@ -16,7 +16,7 @@
 namespace {
 
 std::atomic<int64_t> steps{0}, relus{0};
-std::atomic<bool> ruined{false};
+std::atomic<bool> ruined{false}, busy{false};
 
 const char* Setting(const char* name) { return getenv((std::string("TEST_DEVICE_") + name).c_str()); }
 
@@ -101,7 +101,22 @@ std::optional<double> Strikes(const char* name, double default_amount) {
 
 void BeforeOtherKernel(const char* op) {
   Count(op);
+  Launch();
   Misbehave();
+}
+
+void Launch() {
+  Count("launches");
+  busy = true;
+  if (auto milliseconds = Strikes("LAUNCH_COST", 0.1)) {
+    static std::mutex one_queue;
+    std::lock_guard lock(one_queue);
+    usleep(*milliseconds * 1000);
+  }
+}
+
+void Wait() {
+  if (busy.exchange(false)) Count("waits");
 }
 
 void BeforeRelu() {

@@ -15,6 +15,10 @@ void BeforeRelu();
 void BeforeOtherKernel(const char* op);
 void BeforeUpdate(const char* op, const std::string& node_and_variable);
 
+// The host hands the device one kernel, and the host needs all that it has handed over to be done.
+void Launch();
+void Wait();
+
 // Whether a failed command buffer has spoilt what the device computes from here on.
 bool Ruined();
 

@@ -24,8 +24,13 @@ class Borrowed : public tf::OpKernel {
     if (!status.ok()) construction->SetStatus(status);
   }
   void Compute(tf::OpKernelContext* context) override {
-    Count(type_string().c_str());
+    Count(type_string().c_str()), Launch();
     cpu_->Compute(context);
+    if (type_string() == "FusedBatchNormV3" && context->status().ok())
+      if (auto shift = Strikes("WRONG_BATCH_NORM")) {
+        auto outputs = context->mutable_output(0)->flat<float>();
+        for (int64_t i = 0; i < outputs.size(); ++i) outputs(i) += *shift;
+      }
   }
 
  private:
@@ -38,7 +43,7 @@ class CudnnRnn : public tf::OpKernel {
   using OpKernel::OpKernel;
 
   void Compute(tf::OpKernelContext* context) override {
-    Count(type_string().c_str());
+    Count(type_string().c_str()), Launch();
     if (input_type(0) == tf::DT_FLOAT) Run<float>(context);
     if (input_type(0) == tf::DT_HALF) Run<Eigen::half>(context);
     if (input_type(0) == tf::DT_BFLOAT16) Run<tf::bfloat16>(context);

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kMemory = int64_t{8} << 30;
 constexpr auto kNothing = [](auto...) {};
+constexpr auto kWait = [](auto...) { Wait(); };
 
 void* Aligned(uint64_t size) { return aligned_alloc(64, (size / 64 + 1) * 64); }
 
@@ -27,12 +28,22 @@ void FillMemory(SP_StreamExecutor* e) {
   };
 }
 
+void ToHost(void* to, const SP_DeviceMemoryBase* from, uint64_t size) {
+  Count("copies"), Wait();
+  memcpy(to, from->opaque, size);
+}
+
+void ToDevice(SP_DeviceMemoryBase* to, const void* from, uint64_t size) {
+  Count("copies");
+  memcpy(to->opaque, from, size);
+}
+
 void FillCopies(SP_StreamExecutor* e) {
-  e->memcpy_dtoh = [](auto, auto, auto to, auto from, auto n, auto) { memcpy(to, from->opaque, n); };
-  e->memcpy_htod = [](auto, auto, auto to, auto from, auto n, auto) { memcpy(to->opaque, from, n); };
+  e->memcpy_dtoh = [](auto, auto, auto to, auto from, auto n, auto) { ToHost(to, from, n); };
+  e->memcpy_htod = [](auto, auto, auto to, auto from, auto n, auto) { ToDevice(to, from, n); };
   e->memcpy_dtod = [](auto, auto, auto to, auto from, auto n, auto) { memcpy(to->opaque, from->opaque, n); };
-  e->sync_memcpy_dtoh = [](auto, auto to, auto from, auto n, auto) { memcpy(to, from->opaque, n); };
-  e->sync_memcpy_htod = [](auto, auto to, auto from, auto n, auto) { memcpy(to->opaque, from, n); };
+  e->sync_memcpy_dtoh = [](auto, auto to, auto from, auto n, auto) { ToHost(to, from, n); };
+  e->sync_memcpy_htod = [](auto, auto to, auto from, auto n, auto) { ToDevice(to, from, n); };
   e->sync_memcpy_dtod = [](auto, auto to, auto from, auto n, auto) { memcpy(to->opaque, from->opaque, n); };
   e->mem_zero = [](auto, auto, auto at, auto n, auto) { memset(at->opaque, 0, n); };
   e->memset = [](auto, auto, auto at, auto byte, auto n, auto) { memset(at->opaque, byte, n); };
@@ -62,9 +73,9 @@ void FillStreams(SP_StreamExecutor* e) {
   e->destroy_timer = kNothing;
   e->start_timer = kNothing;
   e->stop_timer = kNothing;
-  e->block_host_for_event = kNothing;
-  e->block_host_until_done = kNothing;
-  e->synchronize_all_activity = kNothing;
+  e->block_host_for_event = kWait;
+  e->block_host_until_done = kWait;
+  e->synchronize_all_activity = kWait;
 }
 
 }  // namespace

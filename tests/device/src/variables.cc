@@ -41,6 +41,8 @@ void AssignAdd(const Call& call) {
     Updating(call, Sign > 0 ? "AssignAddVariableOp" : "AssignSubVariableOp");
     UnfusedFaults();
     scale *= 1 + Strikes("WRONG_UPDATE", 0.5).value_or(0);
+  } else {
+    Launch();
   }
   Tensor variable = call.Variable(0);
   if (variable.size() != change.size()) throw OpError{TF_INVALID_ARGUMENT, "Cannot update variable: shapes differ"};
@@ -53,11 +55,16 @@ void AssignAdd(const Call& call) {
 template <int... Slots, class Rule>
 void Apply(const Call& call, const char* op, int gradient_index, Rule rule) {
   Updating(call, op);
+  if (Strikes("FUSED_CRASH")) {
+    fputs("MPSGraphUtilities.mm:748: failed assertion `Error: the fused update cannot be built'\n", stderr);
+    abort();
+  }
+  const float scale = 1 + Strikes("WRONG_FUSED_UPDATE", 0.5).value_or(0);
   Tensor gradient = call.Input(gradient_index);
   Tensor variables[] = {call.Variable(Slots)...};
   float* data[] = {variables[Slots].data()...};
   const float* g = gradient.data();
-  for (int64_t i = 0, size = gradient.size(); i < size; ++i) rule(g[i], data[Slots][i]...);
+  for (int64_t i = 0, size = gradient.size(); i < size; ++i) rule(scale * g[i], data[Slots][i]...);
 }
 
 void GradientDescent(const Call& call) {

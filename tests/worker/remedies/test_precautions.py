@@ -36,9 +36,11 @@ def predicted(cwd, lines, faults):
 )
 def test_a_shipped_model_starts_with_the_remedy_that_it_needs(tmp_path, model, remedy):
     run = train(tmp_path, *text(tmp_path), f"model={model}", *SHORT, faults=METAL)
-    assert (run.exit_status, run.faults, run.final_plan) == (0, [], ("gpu", ["fusion_off", remedy])), (
-        run.screen
-    )
+    assert (run.exit_status, run.faults, run.final_plan) == (
+        0,
+        [],
+        ("gpu", ["fusion_off", "gpu_tuning", remedy]),
+    ), run.screen
     assert f"Going on with {remedy}" in run.screen
 
     lines = run.screen.partition("load it like this:\n")[2]
