@@ -103,6 +103,8 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
     ),
     (Kind.XLA_UNSUPPORTED, r"Could not find compiler for platform|No JIT device registered for"),
     (Kind.XLA_UNSUPPORTED, r"unsupported operations when trying to compile graph.{0,200} on XLA_GPU"),
+    # XLA cannot reach a variable on the CPU, such as a counter that `gpu_tuning` keeps there.
+    (Kind.XLA_UNSUPPORTED, r"Trying to access resource .{0,500}\n Cf\. \S+/xla/known_issues"),
     (Kind.OUT_OF_MEMORY, r"OOM when allocating|ResourceExhaustedError|RESOURCE_EXHAUSTED|std::bad_alloc"),
     (Kind.OUT_OF_MEMORY, r"Insufficient Memory|CallbackErrorOutOfMemory|out of (application )?memory"),
     (Kind.OUT_OF_MEMORY, r"\bMemoryError\b|failed to allocate memory"),

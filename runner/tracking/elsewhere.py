@@ -51,12 +51,15 @@ BY_HAND = {
 
 def loading_lines(remedies: Iterable[str], path: str) -> str | None:
     """None if plain Keras will do."""
+    remedies = list(remedies)
+    is_mlx = "mlx" in remedies  # Then TensorFlow's remedies have nothing to act on.
+    remedies = ["mlx"] if is_mlx else remedies
     steps = [(BY_HAND.get(name_of(remedy), ByHand()), argument_of(remedy)) for remedy in remedies]
     if all(step == ByHand() for step, _ in steps):
         return None
     lines = [
         *(step.before_import for step, _ in steps),
-        "import keras" if BY_HAND["mlx"] in dict(steps) else "import keras, tensorflow as tf",
+        "import keras" if is_mlx else "import keras, tensorflow as tf",
         *(step.before_loading for step, _ in steps),
         f"model = keras.models.load_model({path!r})",
         *(step.after_loading.format(argument) for step, argument in steps),

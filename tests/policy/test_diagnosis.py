@@ -14,6 +14,8 @@ LOGS = {
     "xla_unsupported": [
         "OP_REQUIRES failed at xla_ops.cc:574 : NOT_FOUND: could not find registered platform with id: 0x13a0c1",
         "UnimplementedError: Could not find compiler for platform METAL",
+        "Trying to access resource Variable/0 located in device /device:CPU:0 from device /device:GPU:0\n"
+        " Cf. https://www.tensorflow.org/xla/known_issues#tfvariable_on_a_different_device",
     ],
     "optimizer": [
         "AttributeError: 'str' object has no attribute 'minimize'",

@@ -27,6 +27,11 @@ UNBROKEN_LOSS = {"run": 2.03658, "sweep/1": 1.36355}
 INPUTS = {"table": "houses.csv", "series": "levels.csv", "text": "reviews.csv"}
 
 
+def with_engine(attempts):
+    """Format 1 had only the one."""
+    return [{**attempt, "engine": "tensorflow"} for attempt in attempts]
+
+
 @pytest.fixture
 def project(tmp_path):
     return shutil.copytree(STORED, tmp_path / "project")
@@ -40,7 +45,7 @@ def test_every_event_is_read_and_gives_the_stored_summary(name):
     )
     assert len(events) == len((STORED / name / "events.jsonl").read_text().splitlines())
     summary = Story(events).summary(name).to_json()
-    assert {key: summary[key] for key in stored} == stored
+    assert {key: summary[key] for key in stored} == stored | {"attempts": with_engine(stored["attempts"])}
 
 
 def test_the_remembered_remedy_is_recalled_on_its_own_stack(project, monkeypatch):
@@ -63,7 +68,9 @@ def test_the_run_resumes_to_the_end_of_an_unbroken_one(project):
 def test_the_sweep_resumes_only_its_unfinished_trial(project):
     sweep = resume(project, folder="sweep")
     assert (sweep.exit_status, [row["status"] for row in results(sweep.folder)]) == (0, ["finished"] * 2)
-    assert Run(project, sweep.folder / "0").attempts == Run(STORED, STORED / "sweep" / "0").attempts
+    assert Run(project, sweep.folder / "0").attempts == with_engine(
+        Run(STORED, STORED / "sweep" / "0").attempts
+    )
     trial = Run(project, sweep.folder / "1")
     assert trial.attempts[-1]["first_step"] > 0
     assert trial.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS["sweep/1"], rel=1e-3)

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import platform
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from harness import TESTS, Run, wait_for
+from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.records.run_folder import locked, stored_job
 from macml.runner.supervisor import watch
@@ -88,6 +90,18 @@ def test_a_move_to_the_cpu_states_its_eta_or_stops_at_the_users_limit(supervise)
     run = supervise(crash, crash, "steps(5, 1.0); obey()", folder="limit", fallback={"max_slowdown": 3})
     assert (run.exit_status, checkpoints(run)) == (1, [5])
     assert "10.0x slower" in run.screen
+
+
+@pytest.mark.parametrize(
+    ("macos", "has_it", "hints"), [("14.5", False, 1), ("13.6", False, 0), ("", False, 0), ("14.5", True, 0)]
+)
+def test_a_long_run_on_the_cpu_of_a_mac_is_told_of_mlx(supervise, monkeypatch, macos, has_it, hints):
+    monkeypatch.setattr(platform, "mac_ver", lambda: (macos, ("", "", ""), "arm64"))
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(machine, "has_mlx", lambda: has_it)
+    monkeypatch.setattr(machine, "stack", dict)
+    run = supervise("steps(5, 0.1); see('unchecked')", "steps(5, 1.0)")
+    assert (run.final_plan[0], run.screen.count("pip install '.[mlx]'")) == ("cpu", hints)
 
 
 def test_spam_does_not_block_the_worker_and_prints_get_through(supervise):

@@ -183,7 +183,15 @@ _UPDATES: dict[type, Callable[[_Update], None]] = {
 }
 
 
+def _beside_its_weight(stock: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fused op needs both on one device. Inside a `tf.function`, Keras puts a moment on the default one."""
+    weight = args[0] if args else kwargs.get("reference_variable", kwargs.get("model_variable"))
+    with tf.device(tf_variable(weight).device if hasattr(weight, "assign") else None):
+        return stock(optimizer, *args, **kwargs)
+
+
 def install() -> None:
+    wrap(keras.optimizers.Optimizer, "add_variable_from_reference", _beside_its_weight)
     for cls, update in _UPDATES.items():
         replace_update_step(cls, lambda *operands, update=update: update(_Update(*operands)))
         shadow(cls, _apply_weight_decay=_decay_weights)

@@ -13,6 +13,7 @@ import pytest
 
 from harness import Run, environment, finish, macml_run, start, train, wait_for, workers_of
 from macml.callbacks.measuring.footprint import footprint_mb
+from macml.runner.tracking.terminal import doctor_page
 
 pytestmark = pytest.mark.tensorflow
 full = pytest.mark.full
@@ -20,6 +21,7 @@ full = pytest.mark.full
 HERE = Path(__file__).parent
 UNDER_MLX = "fallback.start_with=[mlx]"
 QUIET = ["mlflow.enabled=false", "fallback.race=false"]
+EMPTY_CHECK_UP = {"stack": {}, "probes": [], "remembered": [], "problems": [], "healthy": True}
 
 
 def job(model, epochs=3):
@@ -207,4 +209,5 @@ def test_the_doctor_races_all_three(tmp_path):
     program = "import json; from macml.runner.api.probing import run_races; print(json.dumps(run_races()))"
     env = environment(tmp_path, {"metal": True, "mlx": {}})
     rows = json.loads(subprocess.check_output([sys.executable, "-c", program], env=env))
+    assert "| a small MLP " in doctor_page.check_up({**EMPTY_CHECK_UP, "race": rows})
     assert len(rows) == 4 and all(rows[0][name] > 0 for name in ("cpu", "gpu", "mlx")), rows

@@ -60,7 +60,7 @@ def test_every_remedy_that_stays_in_a_plan_has_its_lines():
 @pytest.mark.full
 def test_the_lines_of_all_the_gpus_remedies_work_together(tmp_path):
     train(tmp_path, *text(tmp_path), "model=transformer", *SHORT)
-    remedies = [name for name in BY_HAND if "cpu" not in name]
+    remedies = [name for name in BY_HAND if "cpu" not in name and name != "mlx"]
     with_xla = "\ntf.function(tf.nn.relu, jit_compile=True)(tf.ones(2))"
     on_gpu = predicted(tmp_path, loading_lines(remedies, "run/model.keras") + with_xla, METAL)
     on_cpu = predicted(tmp_path, loading_lines(["pin_to_cpu:a"], "run/model.keras"), METAL)

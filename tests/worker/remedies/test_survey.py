@@ -29,7 +29,7 @@ def test_nearly_all_take_a_step_under_the_remedies_that_a_run_starts_with(tmp_pa
     expected = {"Conv2D grouped": "xla_off"} | dict.fromkeys(
         [] if KERAS_3 else SPARSE, "pin_to_cpu:embedding"
     )
-    assert survey(tmp_path, "fusion_off,precautions") == expected
+    assert survey(tmp_path, "fusion_off,gpu_tuning,precautions") == expected
 
 
 def test_the_first_remedy_that_a_run_would_try_cures_most_of_the_rest(tmp_path):

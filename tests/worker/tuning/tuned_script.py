@@ -21,6 +21,17 @@ optimizer = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.02, 
 model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
 seen = model.fit(x, y, 16, 3, 0, validation_data=(x, y), shuffle=False).history
 
+# These update inside a branch, which reads the counter that is kept on the host.
+for name, other in {
+    "accumulating": keras.optimizers.Adam(0.05, gradient_accumulation_steps=2, use_ema=True, clipnorm=1.0),
+    "scaling": keras.optimizers.LossScaleOptimizer(keras.optimizers.RMSprop(0.01)),
+}.items():
+    linear = keras.Sequential(
+        [keras.Input((6, 4, 1)), layers.Flatten(), layers.Dense(1, kernel_initializer="ones")]
+    )
+    linear.compile(other, "mse")
+    seen[name] = linear.fit(x, y, 8, 2, 0, shuffle=False).history["loss"]
+
 small = keras.Sequential([keras.Input((2, 2, 1)), layers.BatchNormalization()])
 with tf.GradientTape() as tape:
     tape.watch(given := tf.constant(x[:2, :2, :2]))
