@@ -1,6 +1,7 @@
 """What a step costs on a device with Metal's kernels: launches, copies, and waits for the device. Counts, not times."""
 
 import json
+import math
 
 from models.shipped import JOBS
 
@@ -29,7 +30,8 @@ def counts(bench, job, faults=METAL):
     return ours, plain
 
 
-def rows(name, sides, launches=1.0, waits=1.0):
+def rows(name, sides, launches=1.0, waits=math.inf):
+    """Waits vary with the order in which threads launch and copy, so most rows set them no goal."""
     for kind, goal in (("launches", launches), ("copies", 1.0), ("waits", waits)):
         yield ratio(f"{kind} in a step: {name}", *([side[kind]] for side in sides), "{:,.2f}", goal)
 

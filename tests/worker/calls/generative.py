@@ -46,7 +46,9 @@ class Gan(keras.Model):
     def __init__(self):
         super().__init__()
         self.maker, self.judge = net(4, 8), net(8, 1)
-        self.for_maker, self.for_judge = keras.optimizers.Adam(0.005), keras.optimizers.SGD(0.05)
+        # Betas that float32 holds exactly. The fused update rounds others, and a GAN magnifies that.
+        self.for_maker = keras.optimizers.Adam(0.005, beta_1=1 - 2**-3, beta_2=1 - 2**-10)
+        self.for_judge = keras.optimizers.SGD(0.05)
 
     @tf.function
     def train_step(self, real):
