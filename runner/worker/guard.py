@@ -54,7 +54,7 @@ class Guard:
         """Under the plan `mlx`, what computes the steps of Keras's models."""
         self.has_moved_a_model = False
         self.batch_in_hand: Any = None
-        """Of the latest training step on the GPU, for the race."""
+        """Of the latest training step, for the race."""
         self.graphs = GraphCalls()
         self.began = time.monotonic()
         self.steps_left: Callable[[], int | None] = lambda: None

@@ -66,7 +66,7 @@ class KerasStep:
 
     def on_batches(self, batches: list[Any], source: Any) -> Any:
         """The same call, on batches that have been drawn from `source`."""
-        if self._guard.on_gpu and self.name == "train":
+        if self._guard.is_checked and self.name == "train":
             self._guard.batch_in_hand = batches[-1]
         return self._moved.run(batches, lambda: self.on_tensorflow(batches, source))
 

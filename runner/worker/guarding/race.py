@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 import keras
+import tensorflow as tf
 
 from macml.callbacks.comparing.step_comparison import gist_of
 from macml.callbacks.events import DeviceTimed, Notice
@@ -33,6 +34,7 @@ class Race:
         self._runner = "gpu" if guard.on_gpu else "mlx"
         """Whose timings are the run's own steps."""
         self._pace, self._warm = Pace(), False
+        self._rows = 0
         self._heats: race.Heats | None = None
         self._since_the_heat: list[float] = []
         self._mlx: Contestant | None = None
@@ -41,6 +43,8 @@ class Race:
         """Take the time of a step or a burst, and return whether the race is over."""
         if not self._guard.is_checked:
             return True
+        if self._batch_is_short():  # The others would be timed on it, and the runner on whole ones.
+            return False
         if self._heats is not None:
             self._since_the_heat.append(seconds / steps)
             is_due = len(self._since_the_heat) == _STEPS_IN_A_HEAT
@@ -52,6 +56,11 @@ class Race:
         if not race.can_be_judged(self._pace, left, self._guard.checks.first_timings):
             return False
         return not (race.is_long(left, own) or self._in_a_long_loop) or self._run_a_heat(own)
+
+    def _batch_is_short(self) -> bool:
+        shapes = (getattr(part, "shape", None) for part in tf.nest.flatten(self._guard.batch_in_hand))
+        before, self._rows = self._rows, next((shape[0] or 0 for shape in shapes if shape and len(shape)), 0)
+        return self._rows < before
 
     def close(self) -> None:
         if self._mlx is not None:
