@@ -181,12 +181,19 @@ class Story:
                 if attempt.kept_place and (event.fit, event.from_step) < attempt.kept_place:
                     attempt.kept_at = None
 
+    @property
+    def cpu_failed_the_same_way(self) -> bool:
+        return any(attempt.was_the_users_fault for attempt in self._those_before()[:1])
+
+    def _those_before(self) -> list[AttemptStory]:
+        """The latest first. One that could not move to MLX says nothing of the fault that sent it there."""
+        earlier = reversed(self.attempts[:-1])
+        return [one for one in earlier if not (one.fault and one.fault.kind is FaultKind.UNPORTABLE)]
+
     def _acquit_the_gpu(self, on_cpu: Fault) -> None:
         """The CPU failed the same way, so the same failures just before were the user's all along."""
-        for attempt in reversed(self.attempts[:-1]):
+        for attempt in self._those_before():
             fault = attempt.fault
-            if fault is not None and fault.kind is FaultKind.UNPORTABLE:
-                continue
             if fault is None or not was_the_users(fault, on_cpu):
                 return
             attempt.fault = replace(fault, kind=FaultKind.USER_ERROR)

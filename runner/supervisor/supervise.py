@@ -262,7 +262,7 @@ class Supervisor:
             )
         elif fault.kind is e.FaultKind.INTERNAL:
             cause = f"This is an error in macml-train's own code, and not in yours. {cause}"
-        elif self._remedy == "cpu" and any(past.was_the_users_fault for past in self._story.attempts[:-1]):
+        elif self._remedy == "cpu" and self._story.cpu_failed_the_same_way:
             where = f", at layer {fault.layers[0]}" if fault.layers else ""
             cause = f"The CPU fails the same way, so the cause is in the model or its data{where}. {cause}"
         if isinstance(decision, GiveUp) and decision.reason:

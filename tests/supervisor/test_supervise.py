@@ -188,6 +188,18 @@ def test_a_torn_last_event_does_not_stop_a_resume(supervise):
     assert len(run.events("RunStarted")) == 2
 
 
+def test_an_error_mended_before_a_resume_is_not_taken_for_the_gpus_later_fault(supervise):
+    script = (
+        "attempt == 1 and fail('a typo'); plan.device == 'gpu' and see('wrong_result');"
+        " steps(10); fail('another typo')"
+    )
+    assert supervise(script).faults == ["user_error"]
+    run = supervise(script, resume=True)
+    assert (run.faults[-2:], run.final_plan[0]) == (["wrong_result", "user_error"], "cpu")
+    assert "another typo" in run.screen.lower()
+    assert "fails the same way" not in run.screen
+
+
 def test_a_folder_from_a_later_release_says_so(tmp_path):
     (tmp_path / "job.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(BadInput, match="Upgrade"):
