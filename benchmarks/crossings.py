@@ -8,8 +8,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 from workbench import harness, scratch
 
@@ -19,12 +17,8 @@ if "TEST_DEVICE_STATE" not in os.environ:
         sys.exit(subprocess.call(line, env=harness.environment(root, {"metal": True})))
 
 import tensorflow as tf
-from data import samples
-from models.shipped import JOBS
+from models.shipped import assembled_as_on_a_mac
 from tensorflow.python.eager import context
-
-from macml.runner.policy.plan import Plan
-from macml.runner.worker.remedies import effects, precautions
 
 
 def crossings(graphs):
@@ -44,16 +38,11 @@ def describe(node):
     return re.sub(r"edge_\d+_|StatefulPartitionedCall/|_\d+", "", name)[-130:]
 
 
-effects.apply(Plan(remedies=("fusion_off", "gpu_tuning")))
-precautions.install(lambda remedy: None)
-for name in sys.argv[1:] or JOBS:
-    tf.config.optimizer.set_experimental_options({"constant_folding": True})
-    with tempfile.TemporaryDirectory() as folder:
-        parts = samples.assembled(*JOBS[name](Path(folder)), "train.batch_size=4")
-        batch = next(iter(parts.train.dataset(0)))
-        context.enable_run_metadata()
-        tf.function(parts.model.train_step)(batch)
-        metadata = context.context().export_run_metadata()
+for name, parts in assembled_as_on_a_mac(sys.argv[1:]):
+    batch = next(iter(parts.train.dataset(0)))
+    context.enable_run_metadata()
+    tf.function(parts.model.train_step)(batch)
+    metadata = context.context().export_run_metadata()
     found = crossings(metadata.function_graphs[-1].partition_graphs)
     print(name)
     for (way, what), count in sorted(

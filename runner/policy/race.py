@@ -10,6 +10,7 @@ from macml.callbacks.events import Fault, FaultKind, FaultSeen, Notice
 from macml.runner.policy.history import History
 from macml.runner.policy.pace import BEYOND_DOUBT, LONG_RUN_SECONDS, NOISE, WORTH_MOVING, Pace, duration
 
+HEATS = 3
 SETTLED_SECONDS = 1.0
 SETTLED_AFTER_A_MOVE_SECONDS = 2.0
 
@@ -59,7 +60,7 @@ def _verdict(
 class Heats:
     """Timings taken in turn, since a chip's heat alone can move a ratio fourfold. A clear loser drops out."""
 
-    def __init__(self, names: Iterable[str], most: int) -> None:
+    def __init__(self, names: Iterable[str], most: int = HEATS) -> None:
         self._most, self._taken = most, {name: list[float]() for name in names}
 
     def add(self, name: str, seconds: float) -> None:

@@ -16,7 +16,6 @@ from macml.runner.worker.engines.contestant import Contestant
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.probes import Layers, Workload
 
-_HEATS = 3
 _MLX_SECONDS = 60.0
 
 
@@ -56,7 +55,7 @@ def race(name: str, guard: Guard) -> dict[str, Any]:
     timers: dict[str, Callable[[], float]] = {"cpu": _timer(cpu, "/CPU:0"), "mlx": time_mlx}
     if guard.on_gpu:
         timers["gpu"] = _timer(Workload(pulse, *MODELS[name], optimizer="Adam"), None)
-    heats = Heats(timers, _HEATS)
+    heats = Heats(timers)
     with contextlib.closing(mlx):
         while names := heats.next:
             for contestant in names:

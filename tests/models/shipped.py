@@ -52,7 +52,8 @@ JOBS = {
 }
 
 
-def main():
+def assembled_as_on_a_mac(names):
+    """Each of those jobs, or all, under the remedies that a run there starts with."""
     import tensorflow as tf
 
     from macml.runner.policy.plan import Plan
@@ -60,11 +61,15 @@ def main():
 
     effects.apply(Plan(remedies=("fusion_off", "gpu_tuning")))
     precautions.install(lambda remedy: None)
-    for name in sys.argv[1:] or JOBS:
+    for name in names or JOBS:
         tf.config.optimizer.set_experimental_options({"constant_folding": True})
         with tempfile.TemporaryDirectory() as folder:
-            assembly = samples.assembled(*JOBS[name](Path(folder)), "train.batch_size=4")
-            assert samples.step(assembly)["loss"] > 0
+            yield name, samples.assembled(*JOBS[name](Path(folder)), "train.batch_size=4")
+
+
+def main():
+    for name, assembly in assembled_as_on_a_mac(sys.argv[1:]):
+        assert samples.step(assembly)["loss"] > 0
         print(f"stepped: {name}")
 
 

@@ -16,6 +16,7 @@ import tensorflow as tf
 from macml.callbacks.keras_compat import tf_variable
 from macml.runner.policy import signatures
 from macml.runner.policy.faults import Shows, shown_in
+from macml.runner.policy.pasted_log import COLOUR
 from macml.runner.worker.engines import obstacles
 from macml.runner.worker.engines.child import Child, Refused
 from macml.runner.worker.engines.obstacles import CannotMove
@@ -23,7 +24,6 @@ from macml.runner.worker.engines.shared_state import SharedState
 
 # What MLX says when TensorFlow or NumPy asks for the value of a tensor that is being traced.
 _FOREIGN_OP = re.compile(r"eval an array (during function transformations|without a primitive)")
-_COLOUR = re.compile(r"\x1b\[\d+m")
 
 
 class MlxError(tf.errors.InvalidArgumentError):
@@ -107,5 +107,5 @@ def _drained(items: list[int]) -> list[int]:
 
 
 def _gist(message: str) -> str:
-    lines = [line.strip() for line in _COLOUR.sub("", message).splitlines() if line.strip()]
+    lines = [line.strip() for line in COLOUR.sub("", message).splitlines() if line.strip()]
     return next((line for line in lines if "Exception encountered" not in line), "")[:200]

@@ -23,6 +23,13 @@ _OTHER_SQUARES = (
 )
 
 
+def as_one_call(name: str, results: list[Any]) -> Any:
+    """What Keras returns for several steps in one call: the last logs, or all the predictions."""
+    if name != "predict" or len(results) == 1:
+        return results[-1]
+    return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+
+
 class MovedStep:
     def __init__(self, guard: Guard, model: keras.Model, name: str) -> None:
         self._guard, self._model, self._name = guard, model, name
@@ -39,9 +46,7 @@ class MovedStep:
                 self._stays = True
                 self._guard.cannot_move(str(error))
             else:
-                if self._name != "predict" or len(results) == 1:
-                    return results[-1]
-                return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+                return as_one_call(self._name, results)
         return on_tensorflow()
 
     def _on_batch(self, engine: Engine, batch: Any) -> Any:

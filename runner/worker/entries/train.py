@@ -22,8 +22,7 @@ from macml.runner.worker.tuning import fused_batch_norm
 
 
 def run(config: dict[str, Any], guard: Guard) -> None:
-    is_tuned = not guard.plan.has("tuning_off")
-    if is_tuned and guard.plan.is_reference:
+    if guard.plan.is_reference and not guard.plan.has("tuning_off"):
         fused_batch_norm.install()
     parts = assemble(with_former_encoding(config, guard.folder))
     model, settings = parts.model, config["train"]
@@ -34,7 +33,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     if settings["keep"] == "best":
         monitor = settings["monitor"] or ("loss" if parts.validation is None else "val_loss")
         callbacks.append(KeepBest(monitor, settings.get("direction", "auto")))
-    scored, adaptive = ScoredWeights(), is_tuned and settings["steps_per_execution"] is None
+    scored, adaptive = ScoredWeights(), settings["steps_per_execution"] is None
     call = FitCall(
         parts.train,
         settings["epochs"],

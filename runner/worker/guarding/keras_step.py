@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.callbacks.patching import shadow
-from macml.runner.worker.engines.moved_step import MovedStep
+from macml.runner.worker.engines.moved_step import MovedStep, as_one_call
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.guarding.checks import Call
 
@@ -89,10 +89,7 @@ class KerasStep:
         return self._singly(batches, spec)
 
     def _singly(self, batches: list[Any], spec: Any) -> Any:
-        results = list(map(self._on_one_batch(spec), batches))
-        if self.name != "predict" or len(results) == 1:
-            return results[-1]
-        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+        return as_one_call(self.name, list(map(self._on_one_batch(spec), batches)))
 
     def _on_one_batch(self, spec: Any) -> Any:
         model, name = self._model, self.name

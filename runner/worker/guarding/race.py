@@ -19,7 +19,7 @@ from macml.runner.worker.engines.contestant import Contestant
 from macml.runner.worker.guard import Guard
 from macml.runner.worker.guarding.checks import Call
 
-_HEATS = _STEPS_IN_A_HEAT = 3
+_STEPS_IN_A_HEAT = 3
 # For MLX to start and compile, and then for a few steps.
 _DEADLINE_SECONDS, _DEADLINE_STEPS = 30.0, 10
 
@@ -107,13 +107,13 @@ class Race:
 
     def _line_up(self, call: Call, own: float) -> race.Heats:
         if self._runner == "mlx":
-            return race.Heats(["mlx", "cpu"], _HEATS)
+            return race.Heats(["mlx", "cpu"])
         if not machine.mlx_has_a_gpu():
             return race.Heats(["gpu", "cpu"], 1)
         if self._model is not None:
             seconds = _DEADLINE_SECONDS + _DEADLINE_STEPS * own
             self._mlx = Contestant(self._model, self._guard.batch_in_hand, call.function, seconds)
-        return race.Heats(["gpu", "cpu", "mlx"], _HEATS)
+        return race.Heats(["gpu", "cpu", "mlx"])
 
     def _results(self, call: Call) -> tuple[dict[str, float], bool]:
         assert self._heats is not None
