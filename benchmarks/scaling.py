@@ -34,7 +34,7 @@ def images(cwd, rows):
     return ["data=images", "data.root=images", "data.cache_limit_gb=0", "model=mlp"], "images"
 
 
-# The maker, the smaller size, and whether training streams it. Prediction always streams.
+# The maker, the smaller size, and whether training streams it. Every prediction is held to the goal.
 SOURCES = {
     "CSV": (table, 50_000, False),
     ".npy": (arrays, 20_000, True),
