@@ -107,7 +107,7 @@ def measure_generative(name: str, seeds: range) -> int:
     """The same for a step that is no stock one, through the comparison that a run uses."""
     import keras
     import tensorflow as tf
-    from worker.calls import generative
+    from worker.script.calls import generative
 
     from macml.callbacks.comparing.gradient_marks import gradients_marked
     from macml.callbacks.comparing.step_comparison import StepComparison

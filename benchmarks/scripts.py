@@ -9,7 +9,7 @@ import time
 import psutil
 from workbench import harness, in_parallel, scratch, verdict
 
-SCRIPT = harness.TESTS / "worker" / "scripts" / "samples" / "workloads.py"
+SCRIPT = harness.TESTS / "worker" / "script" / "running" / "samples" / "workloads.py"
 LIMIT_MB, HANG_SECONDS = 2000, 10
 FAULTS = {
     "check_script": {},

@@ -5,8 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from macml.callbacks import former_paths  # noqa: F401
-
 if TYPE_CHECKING:
     from macml.callbacks.memory import MemoryMonitor
     from macml.callbacks.parity import ParityCheck

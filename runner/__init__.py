@@ -5,8 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-import macml.callbacks  # noqa: F401  It keeps our former import paths working too.
-
 _MODULES = {
     "train": "api.runs",
     "predict": "api.runs",

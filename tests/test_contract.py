@@ -3,14 +3,12 @@
 import inspect
 import pkgutil
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from data.samples import config_of
 
 import macml.callbacks
 import macml.runner
-from macml.callbacks import former_paths
 from macml.callbacks.events import FaultKind
 from macml.runner.policy.remedies import REMEDIES
 from macml.runner.records.secrets import flatten
@@ -93,30 +91,3 @@ def test_a_released_path_still_leads_to_its_object(path):
 @pytest.mark.tensorflow
 def test_so_does_each_that_needs_tensorflow():
     assert [path for path in PATHS_WITH_TENSORFLOW if not callable(pkgutil.resolve_name(path))] == []
-
-
-@pytest.mark.full
-def test_a_stored_config_still_finds_the_dask_launcher():
-    from hydra.utils import get_class
-
-    assert get_class("macml.runner.cli.sweep.dask_launcher.DaskLauncher").__name__ == "DaskLauncher"
-
-
-def test_a_program_may_import_from_where_a_module_was():
-    from macml.runner.cli import launch
-    from macml.runner.cli.api import train
-    from macml.runner.story import Summary
-    from macml.runner.supervisor.remembered import lessons
-    from macml.runner.tracking.terminal import say
-
-    assert (train, Summary) == (macml.runner.train, macml.runner.Summary)
-    assert (launch.run.__module__, say.__name__) == ("macml.runner.launch", "say")
-    assert lessons() == []
-
-
-def test_every_former_path_leads_to_a_file():
-    root = Path(__file__).parent.parent
-    present = [
-        root.joinpath(*home.split(".")[1:]) for one in former_paths.homes().values() for home in one.modules
-    ]
-    assert [path for path in present if not (path.is_dir() or path.with_suffix(".py").is_file())] == []

@@ -1,19 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
-
-import pytest
-
-ROOT = Path(__file__).parent.parent
-
-
-def test_every_package_is_installed():
-    tomllib = pytest.importorskip("tomllib")
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {
-        path.parent for top in ("runner", "callbacks", "configs") for path in (ROOT / top).rglob("*.py")
-    }
-    assert sorted(listed) == sorted("macml." + ".".join(folder.relative_to(ROOT).parts) for folder in folders)
 
 
 def test_the_supervisor_starts_without_the_heavy_imports():

@@ -19,7 +19,7 @@ def steps(batches: Iterable[Batch], *state: Any) -> Iterator[tuple[int, Batch]]:
         batches: The batches of one epoch, or of the whole training.
         state: All that the loop's body changes: models, optimizers, metrics and variables.
     """
-    libraries = getattr(sys.modules.get("macml.runner.worker.scripts.libraries"), "present", None)
+    libraries = getattr(sys.modules.get("macml.runner.worker.script.running.libraries"), "present", None)
     if libraries is None or libraries.has_other_backend:
         return enumerate(batches)
     return libraries.guarded_calls().steps(batches, state)

@@ -15,10 +15,10 @@ from macml.callbacks.events import JobEnded
 from macml.runner.records.notices import send_notices_to
 from macml.runner.records.protocol import Activity, Assignment, Early
 from macml.runner.worker.failure import describe
-from macml.runner.worker.guard import Guard
+from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.link import Link, Pause, PipeLink, Stop
 from macml.runner.worker.remedies.plugin_block import block_plugins
-from macml.runner.worker.tuning.quick_import import import_ahead, import_keras
+from macml.runner.worker.remedies.tuning.quick_import import import_ahead, import_keras
 
 
 def main() -> None:

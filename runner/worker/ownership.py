@@ -15,7 +15,7 @@ OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (macm
 _OUR_TOOLS = re.compile(
     rf"{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages|importlib|inspect|runpy)|.*/(numpy|pandas|pyarrow)/"
 )
-_PATCH = re.compile(r"/worker/(remedies|tuning)/(\w+)\.py$")
+_PATCH = re.compile(r"/(remedies|tuning)/(\w+)\.py$")
 
 
 def our_files(error: BaseException) -> list[str]:

@@ -24,7 +24,7 @@ def config_of(*overrides):
 
 
 def assembled(*overrides):
-    from macml.runner.worker.assembly.assembling import assemble
+    from macml.runner.worker.training.assembly.assembling import assemble
 
     return assemble(config_of(*overrides))
 

@@ -130,8 +130,8 @@ def test_a_second_ctrl_c_does_not_wait(supervise):
 def test_no_worker_outlives_a_killed_supervisor_even_with_the_gil_held(tmp_path):
     program = (
         "import pathlib, scripted_worker\n"
-        "from macml.runner.cli import launch\n"
-        "from macml.runner.job import Job, Settings\n"
+        "from macml.runner import launch\n"
+        "from macml.runner.records.job import Job, Settings\n"
         "from macml.runner.supervisor import process\n"
         "process._START = scripted_worker.START\n"
         "settings = Settings.from_config({'mlflow': {'enabled': False}})\n"

@@ -42,7 +42,7 @@ def direct():
 def child():
     import tensorflow as tf
 
-    from macml.runner.worker.engines.engine import Engine
+    from macml.runner.worker.engines.mlx.engine import Engine
 
     engine, tensors = Engine(False, sys.exit), tuple(map(tf.constant, batch))
     engine.state.install()

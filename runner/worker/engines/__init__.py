@@ -1,1 +1,1 @@
-"""Steps under another back end of Keras, in a child process. Only `mlx_adapter.py` is particular to MLX."""
+"""What computes a step: one folder for each engine, over the contract in `macml.callbacks`."""

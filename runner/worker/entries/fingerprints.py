@@ -7,8 +7,8 @@ from typing import Any
 from macml.callbacks.events import DataLoaded
 from macml.callbacks.keras_compat import start_afresh
 from macml.runner.data.source import Request
-from macml.runner.worker.assembly.assembling import load_data
-from macml.runner.worker.guard import Guard
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.training.assembly.assembling import load_data
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:

@@ -14,8 +14,8 @@ from macml.callbacks import keras_compat
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
-from macml.runner.worker.calls.calls import Calls
-from macml.runner.worker.guard import Guard
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.script.calls.calls import Calls
 from macml.runner.worker.state.export import export
 
 

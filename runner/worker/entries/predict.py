@@ -9,11 +9,11 @@ from typing import Any
 from macml.callbacks.events import FitEnded
 from macml.runner.data.predicting.prediction_input import open_input
 from macml.runner.records import file_names
-from macml.runner.worker.assembly.trained_model import load_trained
-from macml.runner.worker.guard import Guard
-from macml.runner.worker.loop.predict import GuardedPredict
+from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.state import checkpoint
 from macml.runner.worker.state.prediction_file import PredictionFile
+from macml.runner.worker.training.assembly.trained_model import load_trained
+from macml.runner.worker.training.loop.predict import GuardedPredict
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:

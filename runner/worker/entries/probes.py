@@ -14,10 +14,10 @@ import tensorflow as tf
 from macml.callbacks.events import Fault
 from macml.runner.policy.diagnosis import Evidence, diagnose
 from macml.runner.records import file_names
-from macml.runner.worker import races
+from macml.runner.worker.doctor import races
+from macml.runner.worker.doctor.probes import PROBES, Probe
 from macml.runner.worker.failure import describe
-from macml.runner.worker.guard import Guard
-from macml.runner.worker.probes import PROBES, Probe
+from macml.runner.worker.guard.attempt import Guard
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:

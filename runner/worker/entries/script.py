@@ -9,11 +9,11 @@ from typing import Any
 
 from macml.callbacks.events import LeftUnchecked, Notice
 from macml.runner import machine
-from macml.runner.worker.guard import Guard
+from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.link import Stop
-from macml.runner.worker.scripts import children, programs, stdin
-from macml.runner.worker.scripts.ctrl_c import CtrlC
-from macml.runner.worker.scripts.libraries import Libraries
+from macml.runner.worker.script.running import children, programs, stdin
+from macml.runner.worker.script.running.ctrl_c import CtrlC
+from macml.runner.worker.script.running.libraries import Libraries
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:

@@ -18,9 +18,9 @@ from macml.runner.errors import BadInput
 from macml.runner.policy import signatures
 from macml.runner.records import file_names
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.assembly.trained_model import load_trained
-from macml.runner.worker.guard import Guard
-from macml.runner.worker.loop.predict import GuardedPredict
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.training.assembly.trained_model import load_trained
+from macml.runner.worker.training.loop.predict import GuardedPredict
 
 _REJECTIONS = (tf.errors.InvalidArgumentError, ValueError, TypeError)
 

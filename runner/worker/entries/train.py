@@ -8,17 +8,17 @@ from typing import Any
 from macml.callbacks.events import DataLoaded, FitEnded, Notice
 from macml.runner.records import file_names
 from macml.runner.records.files import write_json
-from macml.runner.worker.assembly.assembling import Assembly, assemble
-from macml.runner.worker.assembly.former_encoding import with_former_encoding
-from macml.runner.worker.guard import Guard
-from macml.runner.worker.loop.fit import FitCall, guarded_fit
-from macml.runner.worker.scoring.against_baselines import report_baselines
-from macml.runner.worker.scoring.confusion import confusion
-from macml.runner.worker.scoring.final_scores import ScoredWeights, final_scores, scores_on
-from macml.runner.worker.scoring.keep_best import KeepBest
-from macml.runner.worker.scoring.out_of_fold import write_out_of_fold
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.remedies.tuning import fused_batch_norm
 from macml.runner.worker.state.export import export
-from macml.runner.worker.tuning import fused_batch_norm
+from macml.runner.worker.training.assembly.assembling import Assembly, assemble
+from macml.runner.worker.training.assembly.former_encoding import with_former_encoding
+from macml.runner.worker.training.loop.fit import FitCall, guarded_fit
+from macml.runner.worker.training.scoring.against_baselines import report_baselines
+from macml.runner.worker.training.scoring.confusion import confusion
+from macml.runner.worker.training.scoring.final_scores import ScoredWeights, final_scores, scores_on
+from macml.runner.worker.training.scoring.keep_best import KeepBest
+from macml.runner.worker.training.scoring.out_of_fold import write_out_of_fold
 
 
 def run(config: dict[str, Any], guard: Guard) -> None:

@@ -39,7 +39,7 @@ def on_keras(plan: Plan, by_kind: bool = False) -> None:
     """micro_batch needs the model, so `Guard.adopt` applies it."""
     # Only now, since a script chooses its Keras after it has imported TensorFlow.
     from macml.runner.worker.remedies import fused_updates, pinning
-    from macml.runner.worker.tuning import fewer_crossings, fused_batch_norm
+    from macml.runner.worker.remedies.tuning import fewer_crossings, fused_batch_norm
 
     def tune() -> None:
         fused_updates.install()

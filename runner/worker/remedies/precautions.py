@@ -18,7 +18,7 @@ from macml.runner.policy.plan import Plan
 from macml.runner.worker.remedies import effects
 
 if TYPE_CHECKING:
-    from macml.runner.worker.guard import Guard
+    from macml.runner.worker.guard.attempt import Guard
 
 _REASONS = {
     "cudnn_off": "tensorflow-metal's LSTM and GRU kernels ignore masks",

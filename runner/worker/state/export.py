@@ -12,7 +12,7 @@ from macml.callbacks.events import ModelExported, Notice
 from macml.callbacks.keras_compat import uncompiled
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
-from macml.runner.worker.guard import Guard
+from macml.runner.worker.guard.attempt import Guard
 
 
 def export(guard: Guard, model: keras.Model, details: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import keras
 
 from macml.callbacks.events import Notice
-from macml.runner.worker.guard import Guard
+from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.ownership import OURS
 from macml.runner.worker.state.training_state import Mismatch
 

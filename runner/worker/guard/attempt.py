@@ -1,0 +1,233 @@
+"""One attempt as the job sees it: the plan in force, the run folder and the way to the supervisor.
+
+Importing this does not import TensorFlow, since a script may set variables that TensorFlow reads as it loads.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from macml.callbacks.events import (
+    ErrorRaised,
+    Event,
+    Fault,
+    FaultKind,
+    FaultSeen,
+    LeftUnchecked,
+    Notice,
+    PlanApplied,
+)
+from macml.runner import machine
+from macml.runner.errors import BadInput
+from macml.runner.policy.plan import Plan
+from macml.runner.records.protocol import Assignment
+from macml.runner.worker.guard.graph_calls import GraphCalls
+from macml.runner.worker.link import Link
+
+if TYPE_CHECKING:
+    import keras
+
+    from macml.callbacks import MemoryMonitor
+    from macml.runner.worker.engines.mlx.engine import Engine
+    from macml.runner.worker.guard.checks import Checks
+
+
+class Guard:
+    memory: MemoryMonitor
+    """One for the whole attempt, since a leak may show only across a script's many calls."""
+    checks: Checks
+
+    def __init__(self, link: Link, assignment: Assignment) -> None:
+        self.link, self.assignment = link, assignment
+        self.plan, self.settings = assignment.plan, assignment.job.settings
+        self.folder = Path(assignment.folder)
+        self.model: keras.Model | None = None
+        """The one at work, in which an error is looked for."""
+        self.unfit_remedies: dict[str, str] = {}
+        """Those that do not fit the model that was last adopted for training, with reasons."""
+        self.engine: Engine | None = None
+        """Under the plan `mlx`, what computes the steps of Keras's models."""
+        self.has_moved_a_model = False
+        self.batch_in_hand: Any = None
+        """Of the latest training step, for the race."""
+        self.graphs = GraphCalls()
+        self.began = time.monotonic()
+        self.steps_left: Callable[[], int | None] = lambda: None
+        self.flush: Callable[[], None] = lambda: None
+        """Reports the steps that the supervisor has not heard of yet."""
+        self._said: set[str] = set()
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether TensorFlow computes there. Under MLX it does not."""
+        return self.plan.tensorflow_has_the_gpu
+
+    @property
+    def is_checked(self) -> bool:
+        return not self.plan.is_reference
+
+    @property
+    def may_move_to_cpu(self) -> bool:
+        return self.is_checked and self._takes_remedies and self.settings.device != "gpu"
+
+    @property
+    def may_move(self) -> bool:
+        return self.may_move_to_cpu or (self.on_gpu and self._takes_remedies and machine.mlx_has_a_gpu())
+
+    @property
+    def _takes_remedies(self) -> bool:
+        return self.settings.fallback.enabled and not self.settings.debug
+
+    def report(self, event: Event) -> None:
+        if not isinstance(event, FaultSeen):
+            self.link.send(event)
+            return
+        self.flush()
+        if event.fault.kind is FaultKind.LEAK and self.is_checked and self.assignment.race:
+            self.checks.time_the_cpu()  # So that the ladder can tell whether fresh processes still beat it.
+        self.link.ask(FaultSeen(replace(event.fault, step=self.link.pulse.read().step)))
+
+    def say_once(self, text: str) -> None:
+        if self._is_news(text):
+            self.report(Notice(text))
+
+    def left_unchecked(self, reason: str, *, by_choice: bool = False) -> None:
+        """Say that some work on the GPU cannot be compared with the CPU, or move there if the user is strict."""
+        if self.is_checked and self._is_news(reason):
+            is_strict = self.settings.fallback.strict
+            self.report(
+                FaultSeen(Fault(FaultKind.UNCHECKED, reason))
+                if is_strict
+                else LeftUnchecked(reason, by_choice)
+            )
+
+    def ran_unseen(self, reason: str) -> None:
+        """TensorFlow has computed something where no check can reach it. On the CPU that needs none."""
+        if self.on_gpu:
+            self.left_unchecked(reason)
+
+    def cannot_move(self, reason: str) -> None:
+        """Under MLX, a step must stay with TensorFlow. If this returns, it is to run on the CPU in this worker."""
+        if self.engine is None:
+            return
+        if self.has_moved_a_model:  # That one is worth the plan.
+            self.say_once(f"Some steps run on the CPU, since their model cannot run under MLX: {reason}.")
+            return
+        self.report(FaultSeen(Fault(FaultKind.UNPORTABLE, f"this model cannot run under MLX: {reason}")))
+        self.go_on_with_the_cpu()
+
+    def go_on_with_the_cpu(self) -> None:
+        self.plan, self.engine = Plan("cpu", self.plan.without("mlx").remedies), None
+        self.report_plan()
+
+    def _is_news(self, text: str) -> bool:
+        is_news = text not in self._said
+        self._said.add(text)
+        return is_news
+
+    def configure_tensorflow(self) -> None:
+        """The part of the plan that must come before TensorFlow's first op. It opens no device."""
+        import tensorflow as tf
+
+        from macml.runner.worker.remedies import effects
+
+        tf.config.threading.set_intra_op_parallelism_threads(self.assignment.threads)
+        if not self.on_gpu:
+            tf.config.set_visible_devices([], "GPU")
+        effects.on_tensorflow(self.plan)
+        self.graphs.install()
+
+    def configure_keras(self) -> None:
+        """The part that must come before the first layer is built."""
+        import tensorflow as tf
+
+        from macml.callbacks import MemoryMonitor
+        from macml.runner.worker.guard.checks import Checks
+        from macml.runner.worker.remedies import effects
+        from macml.runner.worker.remedies.precautions import take_precautions
+
+        if self.on_gpu and not tf.config.list_physical_devices("GPU"):
+            why = (
+                "the device plugin offers none" if machine.plugins() else "tensorflow-metal is not installed"
+            )
+            self._do_without_gpu(f"TensorFlow sees no GPU: {why}")
+        effects.on_keras(self.plan, by_kind=self.assignment.job.kind.owns_its_process)
+        self.memory = MemoryMonitor(
+            self.settings.monitor.memory_limit_mb, lambda: self.steps_left(), report=self.report
+        )
+        if self.plan.engine == "mlx":
+            self._start_mlx()
+        self.checks = Checks(self)
+        self.report_plan()
+        take_precautions(self)
+
+    def notice_hidden_gpu(self) -> None:
+        """The job's own code may have hidden it."""
+        if self.on_gpu and not sys.modules["tensorflow"].config.get_visible_devices("GPU"):
+            self.go_on_with_the_cpu()
+
+    def adopt(self, model: keras.Model, step: str) -> dict[str, str]:
+        """The part of the plan that needs the model, for its "train", "test" or "predict" step.
+
+        Returns the remedies that do not fit it, with reasons.
+        """
+        from macml.runner.worker.remedies import fused_updates, micro_batch
+
+        self.model, unfit = model, {"legacy_optimizer": "Nothing is trained."}
+        if self.engine is not None and self.plan.micro_batches > 1 and step != "predict":
+            self.report(Notice("micro_batch is not applied. MLX takes each batch whole."))
+            self.plan = self.plan.without("micro_batch")
+            self.report_plan()
+        if step == "train":
+            inexact, allowed = (
+                micro_batch.why_inexact(model),
+                self.settings.fallback.allow_inexact_micro_batch,
+            )
+            reasons = {
+                "legacy_optimizer": fused_updates.why_unfit(model.optimizer),
+                "micro_batch": None if allowed else inexact,
+            }
+            unfit = {name: reason for name, reason in reasons.items() if reason}
+            self.unfit_remedies = unfit
+            for name in filter(self.plan.has, unfit):
+                self.report(Notice(f"{name} is not applied. {unfit[name]}"))
+                self.plan = self.plan.without(name)
+                self.report_plan()
+            if self.plan.micro_batches > 1 and inexact:
+                self.say_once("As allowed, micro_batch changes the maths of this model.")
+        if self.plan.micro_batches > 1 and step != "predict":
+            micro_batch.install(model, self.plan.micro_batches, step)
+        return unfit
+
+    def _start_mlx(self) -> None:
+        from macml.runner.worker.engines.mlx.engine import Engine
+
+        def on_death(return_code: int) -> NoReturn:
+            self.flush()
+            self.link.leave(ErrorRaised("child", "MLX's process has ended", return_code=return_code))
+
+        if self.plan.device == "gpu" and not machine.mlx_has_a_gpu():
+            self._do_without_gpu("MLX sees no GPU")
+        self.engine = Engine(self.plan.device == "gpu", on_death)
+        self.engine.state.install()
+        self.memory.helpers.append(self.engine.child.pid)
+
+    def _do_without_gpu(self, cause: str) -> None:
+        if self.settings.device == "gpu":
+            raise BadInput(f"device=gpu, but {cause}. Use device=auto or device=cpu.")
+        self.report(Notice(f"Running on the CPU. {cause}."))
+        self.plan = Plan("cpu", self.plan.without("gpu_tuning").remedies)
+
+    def report_plan(self) -> None:
+        # Ours may be bound to tf_keras.
+        keras = getattr(sys.modules.get("macml.callbacks.keras_compat"), "keras", sys.modules.get("keras"))
+        loaded: dict[str, Any] = {"tensorflow": sys.modules.get("tensorflow"), "keras": keras}
+        versions = {
+            name: module.__version__ for name, module in loaded.items() if hasattr(module, "__version__")
+        }
+        self.report(PlanApplied(self.plan.device, self.plan.remedies, versions, self.assignment.threads))

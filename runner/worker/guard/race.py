@@ -1,0 +1,128 @@
+"""The race: once the run is warm, time a copy of its step on the CPU, and under MLX where there is that."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from macml.callbacks.comparing.step_comparison import gist_of
+from macml.callbacks.events import DeviceTimed, Notice
+from macml.runner import machine
+from macml.runner.policy import race
+from macml.runner.policy.pace import LONG_RUN_SECONDS, WORTH_MOVING, Pace
+from macml.runner.worker.engines.mlx.contestant import Contestant
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.guard.checks import Call
+
+_STEPS_IN_A_HEAT = 3
+# For MLX to start and compile, and then for a few steps.
+_DEADLINE_SECONDS, _DEADLINE_STEPS = 30.0, 10
+
+
+class Race:
+    def __init__(
+        self, guard: Guard, steps_left: Callable[[], int | None], fit: int, model: keras.Model | None = None
+    ) -> None:
+        self._guard, self._steps_left, self._model = guard, steps_left, model
+        # A loop of short fit calls is a long run too. Its first, second, fourth and so on are raced.
+        self._in_a_long_loop = fit.bit_count() == 1 and time.monotonic() - guard.began > LONG_RUN_SECONDS / 3
+        self._runner = "gpu" if guard.on_gpu else "mlx"
+        """Whose timings are the run's own steps."""
+        self._pace, self._warm = Pace(), False
+        self._rows = 0
+        self._heats: race.Heats | None = None
+        self._since_the_heat: list[float] = []
+        self._mlx: Contestant | None = None
+
+    def saw_step(self, seconds: float, steps: int = 1) -> bool:
+        """Take the time of a step or a burst, and return whether the race is over."""
+        if not self._guard.is_checked:
+            return True
+        if self._batch_is_short():  # The others would be timed on it, and the runner on whole ones.
+            return False
+        if self._heats is not None:
+            self._since_the_heat.append(seconds / steps)
+            is_due = len(self._since_the_heat) == _STEPS_IN_A_HEAT
+            return is_due and self._run_a_heat(statistics.median(self._since_the_heat))
+        if self._warm:
+            self._pace.add(seconds, steps)
+        self._warm = True
+        left, own = self._steps_left(), self._pace.seconds_per_step or 0.0
+        if not race.can_be_judged(self._pace, left, self._guard.checks.first_timings):
+            return False
+        return not (race.is_long(left, own) or self._in_a_long_loop) or self._run_a_heat(own)
+
+    def _batch_is_short(self) -> bool:
+        shapes = (getattr(part, "shape", None) for part in tf.nest.flatten(self._guard.batch_in_hand))
+        before, self._rows = self._rows, next((shape[0] or 0 for shape in shapes if shape and len(shape)), 0)
+        return self._rows < before
+
+    def close(self) -> None:
+        if self._mlx is not None:
+            self._mlx.close()
+            self._mlx = None
+
+    def _run_a_heat(self, own: float) -> bool:
+        checks, report = self._guard.checks, self._guard.report
+        try:
+            if (call := checks.latest) is None:
+                raise ValueError("the step has no graph")
+            with checks.at_work():
+                if not self._time_in_turn(call, own):
+                    return False
+                results, in_update = self._results(call)
+        except Exception as error:  # The race is ours, so its failure must not end the run.
+            self.close()
+            report(Notice(f"The devices were not raced: {gist_of(error)}"))
+            return True
+        for name, seconds in results.items():
+            report(DeviceTimed(name, "step", seconds))
+        report(
+            race.judge(results["gpu"], results["cpu"], in_update, results.get("mlx", math.inf))
+            if self._runner == "gpu"
+            else race.judge_under_mlx(results["mlx"], results["cpu"])
+        )
+        return True
+
+    def _time_in_turn(self, call: Call, own: float) -> bool:
+        """Returns whether that has decided the race."""
+        heats = self._heats = self._heats or self._line_up(call, own)
+        timers: dict[str, Callable[[], float]] = {
+            "cpu": lambda: self._guard.checks.comparison_for(call).seconds_on_cpu(call.inputs),
+            "mlx": self._mlx.seconds_per_step if self._mlx else lambda: math.inf,
+            self._runner: lambda: own,
+        }
+        while names := heats.next:
+            for name in names:
+                heats.add(name, timers[name]())
+            if self._runner in heats.next:  # Its next timing is of steps that are still to come.
+                self._since_the_heat = []
+                return False
+        return True
+
+    def _line_up(self, call: Call, own: float) -> race.Heats:
+        if self._runner == "mlx":
+            return race.Heats(["mlx", "cpu"])
+        if not machine.mlx_has_a_gpu():
+            return race.Heats(["gpu", "cpu"], 1)
+        if self._model is not None:
+            seconds = _DEADLINE_SECONDS + _DEADLINE_STEPS * own
+            self._mlx = Contestant(self._model, self._guard.batch_in_hand, call.function, seconds)
+        return race.Heats(["gpu", "cpu", "mlx"])
+
+    def _results(self, call: Call) -> tuple[dict[str, float], bool]:
+        assert self._heats is not None
+        if self._mlx is not None and self._mlx.failure:
+            self._guard.report(Notice(f"MLX is out of the race: {self._mlx.failure}."))
+        self.close()
+        results = self._heats.results
+        best = min(results.values())
+        # Only if the update is what loses the race can another optimizer win it.
+        loses = results.get("gpu", 0.0) >= WORTH_MOVING * best
+        comparison = self._guard.checks.comparison_for(call)
+        return results, loses and comparison.seconds_on_gpu(call.inputs, with_update=False) < best

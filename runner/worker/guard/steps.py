@@ -1,0 +1,274 @@
+"""`Steps`: the one guard at the step. Every loop hands it each step, whoever drives that loop."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import keras
+
+from macml.callbacks import StepTimeMonitor
+from macml.callbacks.events import CheckpointSaved, FitStarted, Notice
+from macml.callbacks.placement import placement_of
+from macml.runner.records.protocol import Activity
+from macml.runner.worker.failure import Diverged
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.guard.graph_calls import Listener
+from macml.runner.worker.guard.race import Race
+from macml.runner.worker.guard.step_reports import StepReports
+from macml.runner.worker.link import Stop
+from macml.runner.worker.state.checkpoint import Interval
+from macml.runner.worker.state.training_state import weights_are_finite
+
+Result = TypeVar("Result")
+NO_GRAPH = "a step runs eagerly, and only a graph can be run on both devices"
+
+
+class Passes:
+    """Steps that are neither counted nor saved, such as those of an evaluation."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard, self._pulse = guard, guard.link.pulse
+        self._races = self._checked_aside = False
+        self.seconds = 0.0
+        """Of the last step, without its checks."""
+
+    def compute(
+        self,
+        step: Callable[[], Result],
+        activity: Activity,
+        *,
+        listener: Listener | None = None,
+        eager: bool = False,
+    ) -> Result:
+        """Run one step, or one burst, under the pulse. `listener` too is told of its graphs before they run."""
+        guard, checks = self.guard, self.guard.checks
+        listeners: list[Listener] = [listener] if listener else []
+        if eager:
+            guard.ran_unseen(NO_GRAPH)
+        elif guard.on_gpu:
+            listeners.append(self._tell_the_checks)
+        self._pulse.beat(activity)
+        guard.graphs.in_step, began = listeners, time.monotonic() - checks.seconds
+        try:
+            return step()
+        finally:
+            guard.graphs.in_step, self.seconds = None, time.monotonic() - checks.seconds - began
+            self._pulse.beat(Activity.USER_CODE)
+
+    def _tell_the_checks(self, function: Any, inputs: Sequence[Any]) -> None:
+        self.guard.checks.saw(function, inputs, races=self._races)
+
+    def activity_aside(self, batch: int) -> Activity:
+        """The pace of training says nothing of other batches, so each gets a first step's patience."""
+        return (
+            Activity.STEP
+            if batch and self.guard.settings.monitor.hang_seconds is not None
+            else Activity.FIRST_STEP
+        )
+
+    def after_aside(self) -> None:
+        """What follows a step that is not counted."""
+        guard = self.guard
+        guard.memory.on_test_batch_end(0)
+        guard.checks.after_step()
+        if guard.link.told_to_stop:
+            self.stop()
+        if guard.checks.are_awaited and guard.checks.are_due(None):
+            guard.checks.verify()
+            self._checked_aside = True
+
+    def stop(self) -> None:
+        raise Stop
+
+
+class Steps(Passes):
+    """The counted steps of one fit call, prediction or hand-written loop."""
+
+    def __init__(
+        self,
+        guard: Guard,
+        started: FitStarted,
+        *,
+        save: Callable[[], bool] = lambda: False,
+        model: keras.Model | None = None,
+        trains: bool = True,
+        nan_is_fatal: bool = False,
+        rate: Callable[[], float] | None = None,
+    ) -> None:
+        """`save` writes a checkpoint of the state as it is, and returns whether it could."""
+        super().__init__(guard)
+        self.started, self.step = started, started.first_step
+        self._save, self._model, self._nan_is_fatal, self._rate = save, model, nan_is_fatal, rate
+        self._reports = StepReports(
+            guard.report, started.fit, self.step, started.total_steps, self._point_values
+        )
+        self._pace = (
+            StepTimeMonitor(report=guard.report, varying_shapes=started.varying_shapes) if trains else None
+        )
+        self._race = (
+            Race(guard, self.steps_left, started.fit, model)
+            if trains and guard.is_checked and guard.assignment.race
+            else None
+        )
+        self._batch = 0
+        self._said_not_finite = False
+        self._is_unplaced = trains and guard.on_gpu and model is not None
+        weights = model.trainable_weights if trains and model is not None and model.built else ()
+        size = 12 * sum(math.prod(weight.shape) for weight in weights)
+        self._every_seconds = guard.settings.checkpoint.every_seconds
+        # A script's restart costs its whole start and a replay already, so it should lose few steps as well.
+        often = guard.assignment.job.kind.owns_its_process
+        self._interval = Interval(
+            self._every_seconds, guard.assignment.after_fault, size, time.monotonic(), often
+        )
+        self._announce()
+
+    def _announce(self) -> None:
+        guard, started = self.guard, self.started
+        guard.flush()
+        # A second fit call is a sign of more to come, so its own end is not the run's.
+        guard.flush, guard.steps_left = (
+            self._reports.flush,
+            (lambda: None) if started.fit else self.steps_left,
+        )
+        guard.memory.set_params({"steps": 1 << 62})
+        guard.memory.on_train_begin()
+        if self._pace is not None:
+            self._pace.set_params({"epochs": started.epochs, "steps": started.steps_per_epoch})
+            self._pace.on_train_begin()
+        self._pulse.beat(Activity.USER_CODE, self.step)
+        guard.report(started)
+
+    @property
+    def steps_to_next_point(self) -> int:
+        return self._reports.steps_to_next_point
+
+    def steps_left(self) -> int | None:
+        total = self.started.total_steps
+        return None if total is None else max(0, total - self.step)
+
+    def begin_epoch(self, epoch: int, batch: int = 0) -> None:
+        self._batch = batch
+        if self._pace is not None:
+            self._pace.on_epoch_begin(epoch)
+
+    def end_epoch(self) -> None:
+        """Before any validation, which has its own pace."""
+        self._reports.flush()
+        if self._pace is not None:
+            self._pace.on_epoch_end(0)
+
+    def take(
+        self,
+        step: Callable[[], Result],
+        activity: Activity,
+        *,
+        listener: Listener | None = None,
+        eager: bool = False,
+    ) -> Result:
+        """`compute` for a step that counts. Call `count` next, and then `between`."""
+        if self._pace is not None:
+            self._pace.on_train_batch_begin(self._batch)
+        self._races = self._race is not None
+        try:
+            return self.compute(step, activity, listener=listener, eager=eager)
+        finally:
+            self._races = False
+
+    def count(self, logs: Mapping[str, Any], steps: int = 1) -> None:
+        guard = self.guard
+        self.step, self._batch = self.step + steps, self._batch + steps
+        self._pulse.beat(Activity.USER_CODE, self.step)
+        self._reports.add(steps, self.seconds, logs)
+        if self._pace is not None:
+            self._pace.on_train_batch_end(self._batch - 1)
+        if self._nan_is_fatal and isinstance(loss := logs.get("loss"), float) and not math.isfinite(loss):
+            self._judge_loss(loss)
+        guard.memory.on_train_batch_begin(self.step - steps)
+        guard.memory.on_train_batch_end(self.step - 1)
+        if self._is_unplaced:
+            self._report_placement()
+        if self._race is not None and self._race.saw_step(self.seconds, steps):
+            self._race = None
+
+    def between(self, loss: float | None = None) -> None:
+        """Where the state can be saved: check and save if it is time, and leave if told to."""
+        checks = self.guard.checks
+        checks.after_step()
+        if self.guard.link.told_to_stop:
+            self.stop()
+        save_is_due = time.monotonic() >= self._interval.due_at
+        # A checkpoint is of no use until a check has passed, so on the GPU the checks set the pace of both.
+        if self._checked_aside and self._every_seconds is None:
+            self.settle()  # Nothing can be saved in mid-validation, and the next check is a whole rest away.
+        elif not checks.are_awaited or (save_is_due and self._every_seconds is not None):
+            if save_is_due:
+                self.settle()
+        elif checks.are_due(loss):
+            (self.settle if self._every_seconds is None else checks.verify)()
+
+    def settle(self) -> None:
+        """Check what awaits a check, and save."""
+        self._reports.flush()
+        self._checked_aside = False
+        trusted, began = self.guard.checks.verify(), time.monotonic()
+        is_saved = self._save()
+        self._interval.saved(time.monotonic(), time.monotonic() - began)
+        if is_saved:
+            self.guard.report(CheckpointSaved(self.step, time.monotonic() - began, trusted, self.started.fit))
+
+    def stop(self) -> None:
+        self.settle()
+        raise Stop
+
+    def finish(self) -> None:
+        if self._nan_is_fatal and self._model is not None and not weights_are_finite(self._model):
+            raise Diverged(f"the weights are NaN or infinite after step {self.step:,}")
+        self.settle()
+        self.close()
+
+    def close(self) -> None:
+        self._reports.flush()
+        self.guard.steps_left = lambda: None
+        if self._race is not None:
+            self._race.close()
+        self.guard.memory.on_train_end()
+        if self._pace is not None:
+            self._pace.on_train_end()
+
+    def _judge_loss(self, loss: float) -> None:
+        assert self._model is not None
+        is_sound = weights_are_finite(self._model)
+        # Loss scaling skips the update after an overflow, and an infinite loss may leave finite gradients.
+        if is_sound and (math.isinf(loss) or hasattr(self._model.optimizer, "inner_optimizer")):
+            if not self._said_not_finite:
+                self._said_not_finite = True
+                self.guard.report(
+                    Notice(f"The loss is {loss} at step {self.step:,}, but the weights are sound.")
+                )
+            return
+        if is_sound:
+            self.guard.checks.verify()
+        raise Diverged(f"the loss is {'NaN' if math.isnan(loss) else 'infinite'} at step {self.step:,}")
+
+    def _report_placement(self) -> None:
+        self._is_unplaced = False
+        with contextlib.suppress(Exception):  # This leans on TensorFlow's internals, and is not worth a run.
+            if (call := self.guard.checks.latest) is not None:
+                self.guard.report(placement_of(self._model, call.function.graph))
+
+    def _point_values(self, seconds_per_step: float) -> dict[str, float]:
+        values = {"step_seconds": seconds_per_step} | ({"learning_rate": self._rate()} if self._rate else {})
+        if self.started.batch_size and seconds_per_step:
+            values["examples_per_second"] = self.started.batch_size / seconds_per_step
+        return values if self._pace is not None else {}
+
+
+def activity_of(index: int, first: int, steps: int | None, shapes_seen: bool) -> Activity:
+    """A pass may fill a buffer at its first batch and meet a new shape at its last, unless it has been made."""
+    at_an_edge = index == first or (steps is not None and index >= steps - 1)
+    return Activity.FIRST_STEP if at_an_edge and not shapes_seen else Activity.STEP

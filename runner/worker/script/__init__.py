@@ -1,0 +1,1 @@
+"""The user's own code: running it, guarding and replaying its calls, and its files."""

@@ -1,0 +1,94 @@
+"""Takes up a script's checkpoint of format 1, which has the callbacks' state in place of a record of the steps."""
+
+from __future__ import annotations
+
+import math
+import random
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from macml.callbacks import keras_compat
+from macml.runner.data.batching.foreign import as_batches, is_stream
+from macml.runner.data.source import fingerprint
+from macml.runner.worker.script.calls import identity
+from macml.runner.worker.script.calls.recordings import Entry, Recording
+from macml.runner.worker.state import training_state
+from macml.runner.worker.state.callback_state import CallbackState, continue_csv_logs
+from macml.runner.worker.state.checkpoint import Checkpoint
+
+_RANDOM = "callbacks/keras_random"
+
+
+def restores(model: keras.Model, given: dict[str, Any], stored: Checkpoint) -> bool:
+    """Whether the checkpoint is this very call's. If so, the model has its state."""
+    try:
+        batches, arrays = _data_as_it_was_known(given)
+        data = f"{batches.steps} {fingerprint(*arrays)}"
+        known = [*identity.structure(model), [given[name] for name in identity.SHAPING], data]
+        if identity.digest(known) != stored.record["fingerprint"]:
+            return False
+        training_state.create_variables(model, batches.dataset(0).element_spec)
+        training_state.restore(model, stored.arrays)
+    except Exception:  # When in doubt, train again.
+        return False
+    return True
+
+
+def _data_as_it_was_known(given: dict[str, Any]) -> tuple[Any, list[Any]]:
+    x, steps = given["x"], given["steps_per_epoch"]
+    if isinstance(x, tf.data.Dataset) and (tensors := list(identity.tensors_of(x))) and steps is None:
+        return as_batches(x), tensors
+    if is_stream(x):
+        raise ValueError("a look at a stream would use it up")
+    share = given["validation_split"] if given["validation_data"] is None else 0.0
+
+    def training_rows(part: Any) -> Any:
+        array = part.to_numpy()[:, None] if type(part).__name__ == "Series" else part
+        return None if part is None else array[: math.floor(len(array) * (1.0 - (share or 0.0)))]
+
+    parts = tf.nest.map_structure(training_rows, [x, given["y"], given["sample_weight"]])
+    batches: Any = as_batches(*parts, batch_size=given["batch_size"], steps=steps)
+    return batches, tf.nest.flatten(batches.columns)
+
+
+def finished_history(
+    model: keras.Model, callbacks: list[Any], given: dict[str, Any], stored: Checkpoint
+) -> Any:
+    history = keras.callbacks.History()
+    for callback in (*callbacks, history):
+        callback.set_model(model)
+        callback.set_params({"verbose": given["verbose"], "epochs": given["epochs"], "steps": None})
+    CallbackState([*callbacks, history]).restore(stored.record["callbacks"], stored.arrays)
+    model.history = history
+    if _RANDOM in stored.arrays and (state := keras_compat.global_random_state(create=True)) is not None:
+        state.assign(stored.arrays[_RANDOM])
+    version, words, gauss = stored.record["finished"]["python"]
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(tuple(stored.record["finished"]["numpy"]))
+    return history
+
+
+class Continuation(keras.callbacks.Callback):
+    """Keras's `fit` begins at the checkpoint's epoch, and the steps that were made in that one are skipped."""
+
+    def __init__(self, callbacks: list[Any], stored: Checkpoint) -> None:
+        super().__init__()
+        self._callbacks, self._stored, self._at = callbacks, stored, stored.record["position"]
+        self.first_epoch = self._at["epoch"]
+        continue_csv_logs(callbacks, self.first_epoch)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if epoch == self.first_epoch:
+            # The first was a callback of ours.
+            records = self._stored.record["callbacks"][1:]
+            CallbackState([*self._callbacks, self.model.history]).restore(records, self._stored.arrays)
+
+    def fill(self, recording: Recording) -> int:
+        state = {
+            name: array for name, array in self._stored.arrays.items() if not name.startswith("callbacks/")
+        }
+        recording.begin_with([Entry("train", 1, self._at["logs"])] * self._at["batch"], state)
+        return self._at["step"] - self._at["batch"]

@@ -1,0 +1,60 @@
+"""Keras on JAX or PyTorch: its steps get the pulse and are counted, and nothing else is touched."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from macml.callbacks.events import FitEnded, FitStarted, LeftUnchecked
+from macml.callbacks.patching import wrap
+from macml.runner.records.protocol import Activity
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.guard.graph_calls import is_main_thread
+from macml.runner.worker.guard.step_reports import StepReports, scalars
+
+
+def install(keras: Any, guard: Guard) -> None:
+    guard.report(
+        LeftUnchecked(f"Keras runs on {keras.backend.backend()}, and only TensorFlow's steps can be checked")
+    )
+    pulse, fits = guard.link.pulse, itertools.count()
+
+    class Pulse(keras.callbacks.Callback):
+        def on_train_begin(self, logs: Any = None) -> None:
+            self._fit, self._step = next(fits), 0
+            epochs, steps = self.params.get("epochs") or 1, self.params.get("steps")
+            total = steps and steps * epochs
+            self._reports = StepReports(
+                guard.report, self._fit, 0, total, lambda seconds: {"step_seconds": seconds}
+            )
+            guard.report(FitStarted(self._fit, 0, total, epochs, steps, None, resumable=False))
+
+        def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+            at_an_edge = not batch or batch + 1 >= (self.params.get("steps") or 0)
+            pulse.beat(Activity.FIRST_STEP if at_an_edge else Activity.STEP)
+            self._first, self._began = batch, time.monotonic()
+
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            count = max(1, batch - self._first + 1)
+            self._step += count
+            pulse.beat(Activity.USER_CODE, self._step)
+            self._reports.add(count, time.monotonic() - self._began, logs or {})
+
+        def on_train_end(self, logs: Any = None) -> None:
+            self._reports.flush()
+            guard.report(FitEnded(self._step, scalars(logs), self._fit))
+
+    def fit(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            bound = inspect.signature(stock).bind(*args, **kwargs)
+        except TypeError:  # Keras has the words for it.
+            return stock(*args, **kwargs)
+        theirs = bound.arguments.get("callbacks")
+        if is_main_thread() and not isinstance(theirs, keras.callbacks.CallbackList):
+            bound.arguments["callbacks"] = [*keras.tree.flatten(theirs or []), Pulse()]
+        return stock(*bound.args, **bound.kwargs)
+
+    wrap(keras.Model, "fit", fit)

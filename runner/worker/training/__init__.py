@@ -1,0 +1,1 @@
+"""A config job: assembling its model, our own loops, and scoring."""

@@ -1,0 +1,129 @@
+"""From a resolved config to a compiled model and its data."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from macml.callbacks.keras_compat import is_graph, start_afresh
+from macml.runner.data.baselines import Baselines
+from macml.runner.data.batching.batches import Batches
+from macml.runner.data.instantiation import instantiate, locate, parameters
+from macml.runner.data.source import Data, Request
+from macml.runner.errors import BadInput
+from macml.runner.worker.training.assembly.compiling import compile_model
+
+
+@dataclass(frozen=True)
+class Assembly:
+    model: keras.Model
+    train: Batches
+    validation: Batches | None
+    test: Batches | None
+    callbacks: list[keras.callbacks.Callback]
+    data_name: str
+    fingerprint: str
+    description: dict[str, Any]
+    baselines: Baselines | None = None
+    ids: Any = None
+
+
+def assemble(config: dict[str, Any]) -> Assembly:
+    """The same config gives the same layers, weights and batches in every process."""
+    start_afresh(config["seed"])
+    keras.mixed_precision.set_global_policy(config["train"]["precision"])
+    data = load_data(config["data"], Request(config["train"]["batch_size"], config["seed"]))
+    inputs = data.train.dataset(0).element_spec[0]
+
+    # Seeded again, so that the weights do not depend on what loading drew.
+    keras.utils.set_random_seed(config["seed"])
+    model = _build_model(config["model"], inputs, data)
+    model, data, outputs = compile_model(model, data, config)
+
+    described = _each(inputs, lambda spec: {"shape": list(spec.shape[1:]), "dtype": spec.dtype.name})
+    return Assembly(
+        model=model,
+        train=data.train,
+        validation=data.validation,
+        test=data.test,
+        callbacks=_callbacks(config, data),
+        data_name=data.name,
+        fingerprint=data.fingerprint,
+        description={"format": 1, **data.description, "inputs": described, "outputs": outputs},
+        baselines=data.baselines,
+        ids=data.ids,
+    )
+
+
+def load_data(node: dict[str, Any], request: Request) -> Data:
+    if not node["_target_"].startswith("macml."):
+        from macml.runner.data import custom
+
+        return custom.load(node, request)
+    load = locate(node["_target_"], "data._target_")
+    keys = typing.get_type_hints(load)["config"]
+    return load(keys(**({"format": 1} if hasattr(keys, "format") else {}) | node), request)
+
+
+def _each(specs: Any, describe: Any) -> Any:
+    if isinstance(specs, dict):
+        return {name: _each(spec, describe) for name, spec in specs.items()}
+    return [_each(spec, describe) for spec in specs] if isinstance(specs, tuple | list) else describe(specs)
+
+
+def _build_model(node: dict[str, Any], inputs: Any, data: Data) -> keras.Model:
+    sizes = {
+        "input_shape": _each(inputs, lambda spec: tuple(spec.shape[1:])),
+        "num_outputs": data.num_outputs,
+    }
+    facts = data.facts | {"sample_inputs": functools.partial(_sample_inputs, data.train)}
+    function = locate(node["_target_"], "model._target_")
+    if inspect.isclass(function) or (callable(function) and sizes.keys() <= parameters(function)):
+        model = instantiate(node, "model", offers=sizes | facts)
+    else:
+        model = instantiate(node, "model", *sizes.values(), offers=facts)
+    if not isinstance(model, keras.Model):
+        raise BadInput(f"{node['_target_']} must return a Keras model, but returned {type(model).__name__}.")
+    if is_graph(model) and len(model.inputs) == 1 and isinstance(inputs, tf.TensorSpec):
+        taken = tuple(model.inputs[0].shape)
+        if not inputs.shape.is_compatible_with([None, *taken[1:]]):
+            raise BadInput(
+                f"The model takes examples of shape {taken[1:]}, but the data's are {sizes['input_shape']}."
+            )
+    return model
+
+
+def _sample_inputs(train: Batches, count: int) -> Any:
+    inputs = [batch[0] for batch in train.sample(-(-count // (train.batch_size or 32)))]
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts)[:count], *inputs)
+
+
+def _callbacks(config: dict[str, Any], data: Data) -> list[keras.callbacks.Callback]:
+    callbacks = []
+    for name, node in config["callbacks"].items():
+        if node is None:
+            continue
+        callback = instantiate(node, f"callbacks.{name}")
+        if not isinstance(callback, keras.callbacks.Callback):
+            raise BadInput(f"callbacks.{name} needs a _target_ that makes a Keras callback.")
+        if str(getattr(callback, "monitor", "")).startswith("val_") and data.validation is None:
+            raise BadInput(
+                f"callbacks.{name} watches {callback.monitor}, but there is no validation data. "
+                f"Set data.validation, or callbacks.{name}.monitor=loss."
+            )
+        sets_rate = isinstance(
+            callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler
+        )
+        if sets_rate and config["schedule"].get("_target_"):
+            raise BadInput(
+                f"callbacks.{name} and the schedule both set the learning rate. Use schedule=constant."
+            )
+        callbacks.append(callback)
+    return callbacks

@@ -1,0 +1,241 @@
+"""`guarded_fit`: the training loop of a config job.
+
+It hands the model's own step one batch after another, so that an epoch can start at any batch. Bursts take
+the place of single steps where they suit.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from macml.callbacks import keras_compat
+from macml.callbacks.blame import random_augmentation
+from macml.callbacks.events import EpochEnded, FitStarted, Notice
+from macml.runner.data.batching.batches import Batches, own_errors
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.guard.keras_step import Logs, keras_step, plain
+from macml.runner.worker.guard.step_reports import scalars
+from macml.runner.worker.guard.steps import Steps, activity_of
+from macml.runner.worker.link import Pause
+from macml.runner.worker.remedies.tuning import bursts
+from macml.runner.worker.remedies.tuning.bursts import acts_on_batches
+from macml.runner.worker.remedies.tuning.gpu_bursts import bursts_under
+from macml.runner.worker.state import checkpoint, training_state
+from macml.runner.worker.state.callback_state import CallbackState, continue_csv_logs
+from macml.runner.worker.state.origin import Origin
+from macml.runner.worker.training.loop.evaluation import Evaluation
+from macml.runner.worker.training.loop.learning_rate import LearningRate
+
+
+@dataclass(frozen=True)
+class FitCall:
+    train: Batches
+    epochs: int
+    fingerprint: str
+    """Of the data. A checkpoint with another is refused."""
+    validation: Batches | None = None
+    callbacks: Sequence[keras.callbacks.Callback] = ()
+    allows_bursts: bool = False
+
+
+@dataclass
+class Position:
+    epoch: int = 0
+    batch: int = 0
+    step: int = 0
+    logs: dict[str, float] = field(default_factory=dict)
+    """The latest: this epoch's running metrics or, between epochs, the last one's."""
+    trained: bool = False
+    """This epoch lacks only its validation."""
+    stopped: bool = False
+    """A callback has ended the training."""
+
+
+def guarded_fit(
+    guard: Guard, model: keras.Model, call: FitCall, also: Sequence[keras.callbacks.Callback] = ()
+) -> Position:
+    """`also` are callbacks of our own, which come before the user's."""
+    return _Fit(guard, model, call, also).run()
+
+
+class _Fit:
+    def __init__(
+        self, guard: Guard, model: keras.Model, call: FitCall, also: Sequence[keras.callbacks.Callback]
+    ) -> None:
+        self._guard, self._model, self._call, self._also = guard, model, call, also
+        self._origin = Origin(guard, model)
+        unfit = guard.adopt(model, "train")
+        self._stored = checkpoint.load_latest(guard.folder, 0, guard.report)
+        self._at = Position()
+        if self._stored is not None:
+            self._take_up(self._stored)
+        train, at = call.train, self._at
+        self._callbacks = keras.callbacks.CallbackList(
+            [*also, *call.callbacks],
+            add_history=True,
+            model=model,
+            verbose=0,
+            epochs=call.epochs,
+            steps=train.steps,
+        )
+        # The list converts the logs again at every call, which takes longer than all our monitors.
+        self._hears_batches = any(map(acts_on_batches, call.callbacks))
+        rate = LearningRate(model, changed_by_callbacks=self._hears_batches)
+        started = FitStarted(
+            0,
+            at.step,
+            None
+            if train.steps is None
+            else at.step + max(0, (call.epochs - at.epoch) * train.steps - at.batch),
+            call.epochs,
+            train.steps,
+            train.batch_size,
+            varying_shapes=train.varying_shapes,
+            random_layers=random_augmentation(model),
+            unfit_remedies=unfit,
+            steps_per_execution=keras_compat.steps_per_execution(model),
+        )
+        self._steps = Steps(
+            guard,
+            started,
+            save=self._save,
+            model=model,
+            nan_is_fatal=True,
+            rate=lambda: rate.now(self._at.epoch),
+        )
+        self._step = keras_step(guard, model, "train")
+        self._first_batch = self._whole_epochs = 0
+        self._in_bursts = (
+            call.allows_bursts and guard.plan.allows_bursts and bursts.suits(model, call.callbacks)
+        )
+        self._validation = (
+            Evaluation(self._steps, model, call.validation, self._in_bursts) if call.validation else None
+        )
+
+    @functools.cached_property
+    def _bursts(self) -> bursts.Bursts | None:
+        batches = self._call.train if self._in_bursts else None
+        return bursts_under(self._guard, self._model, batches, training=True)
+
+    def _take_up(self, stored: checkpoint.Checkpoint) -> None:
+        train = self._call.train
+        if stored.record["fingerprint"] != self._call.fingerprint:
+            raise training_state.Mismatch(
+                "The data has changed since the checkpoint, so the run cannot go on from it. "
+                "Put the data back as it was, or start a new run."
+            )
+        self._origin.continue_from(stored.record)
+        training_state.create_variables(self._model, train.dataset(0).element_spec)
+        training_state.restore(self._model, stored.arrays)
+        self._at = Position(**stored.record["position"])
+        if not train.exact and self._at.epoch < self._call.epochs:
+            self._guard.report(
+                Notice("This data source goes on by skipping the batches done, which may not be exact.")
+            )
+        continue_csv_logs(self._call.callbacks, self._at.epoch)
+
+    def run(self) -> Position:
+        call, at, model = self._call, self._at, self._model
+        model.stop_training = False
+        self._callbacks.on_train_begin()
+        self._callback_state = CallbackState([*self._also, *call.callbacks, model.history])
+        self._restore()
+        while at.epoch < call.epochs and not at.stopped:
+            if at.epoch >= (self._guard.assignment.pause_at or call.epochs):
+                self._steps.settle()
+                raise Pause
+            self._begin_epoch()
+            if not at.trained:
+                self._train_epoch()
+            self._end_epoch()
+            self._steps.between()
+        self._steps.finish()
+        keras_compat.finalize_weights(model)
+        self._callbacks.on_train_end(at.logs)
+        return at
+
+    def _restore(self) -> None:
+        if self._stored is not None:
+            training_state.restore(self._model, self._stored.arrays)
+            self._callback_state.restore(self._stored.record["callbacks"], self._stored.arrays)
+
+    def _begin_epoch(self) -> None:
+        at = self._at
+        self._model.reset_metrics()
+        self._steps.begin_epoch(at.epoch, at.batch)
+        self._callbacks.on_epoch_begin(at.epoch)
+        if at.batch:
+            # The metrics have just been reset, and a scheduler has acted a second time on this epoch.
+            self._restore()
+        self._stored, self._first_batch = None, at.batch
+
+    def _train_epoch(self) -> None:
+        at, model, train = self._at, self._model, self._call.train
+        batches = None if self._bursts else iter(train.dataset(at.epoch, at.batch))
+        with own_errors(train):
+            while not (at.trained or model.stop_training):
+                if self._hears_batches:
+                    self._callbacks.on_train_batch_begin(at.batch)
+                activity = activity_of(
+                    at.batch, self._first_batch, train.steps, train.exact and self._whole_epochs > 0
+                )
+                try:
+                    count, logs = self._steps.take(
+                        lambda: self._next(batches), activity, eager=self._step.is_eager
+                    )
+                except (StopIteration, tf.errors.OutOfRangeError):
+                    break
+                self._end_step(count, logs)
+        at.trained, at.stopped = True, model.stop_training
+
+    def _next(self, batches: Any) -> tuple[int, Logs]:
+        at, steps = self._at, self._call.train.steps
+        if self._bursts is not None:
+            count = min(self._bursts.next_count(self._guard.settings), self._steps.steps_to_next_point)
+            return self._bursts.run(at.epoch, at.batch, count)
+        stride = self._steps.started.steps_per_execution
+        count = stride if steps is None else min(stride, steps - at.batch)
+        return count, dict(sorted(plain(self._step.up_to(count, batches)).items()))
+
+    def _end_step(self, count: int, logs: Logs) -> None:
+        at = self._at
+        at.batch += count
+        at.step += count
+        at.logs, at.trained = logs, at.batch == self._call.train.steps
+        self._steps.count(logs, count)
+        if self._hears_batches:
+            self._callbacks.on_train_batch_end(at.batch - 1, logs)
+        if not self._model.stop_training:
+            self._steps.between(logs.get("loss"))
+
+    def _end_epoch(self) -> None:
+        at = self._at
+        self._steps.end_epoch()
+        logs, stopped = dict(at.logs), at.stopped
+        if self._validation is not None:
+            logs |= {f"val_{name}": value for name, value in self._validation.run(self._callbacks).items()}
+        self._callbacks.on_epoch_end(at.epoch, logs)
+        self._guard.report(EpochEnded(at.epoch, at.step, scalars(logs)))
+        self._whole_epochs += self._first_batch == 0
+        at.epoch, at.batch, at.logs, at.trained = at.epoch + 1, 0, logs, False
+        at.stopped = stopped or self._model.stop_training
+
+    def _save(self) -> bool:
+        at = self._at
+        arrays = training_state.capture(self._model) if at.step else {}
+        if not (at.step and training_state.weights_are_finite(self._model, arrays)):
+            return False
+        record: dict[str, Any] = {
+            "position": {**vars(at), "logs": scalars(at.logs)},
+            "fingerprint": self._call.fingerprint,
+            "callbacks": self._callback_state.capture(arrays),
+            **self._origin.record,
+        }
+        checkpoint.save(checkpoint.Checkpoint(record, arrays), self._guard.folder, 0, at.step)
+        return True

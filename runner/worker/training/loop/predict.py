@@ -1,0 +1,87 @@
+"""`GuardedPredict`: the loop of a prediction, to which its caller brings one batch after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from macml.callbacks.events import FitStarted
+from macml.runner.records.protocol import Activity
+from macml.runner.worker.engines.mlx.moved_step import MovedStep
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.guard.steps import Passes, Steps
+
+_MOST_SHAPES = 1000
+
+
+class GuardedPredict:
+    """A step is one batch. Once its outputs are in safe keeping, call `steps.between`."""
+
+    def __init__(
+        self,
+        guard: Guard,
+        model: keras.Model,
+        *,
+        step: int = 0,
+        total: int | None = None,
+        batch_size: int | None = None,
+        save: Callable[[], bool] = lambda: False,
+    ) -> None:
+        unfit = guard.adopt(model, "predict")
+        # A batch of any size can be cut, so one whose size is unknown counts as large.
+        started = FitStarted(0, step, total, 1, total, batch_size or 1024, unfit_remedies=unfit)
+        self.steps = Steps(guard, started, save=save, trains=False)
+        self._predict = Predictions(self.steps, model)
+
+    def __call__(self, x: Any) -> Any:
+        outputs = self._predict(x)
+        self.steps.count({})
+        return outputs
+
+
+class Predictions:
+    """A model's outputs for one batch after another, as NumPy arrays."""
+
+    def __init__(self, passes: Passes, model: keras.Model) -> None:
+        self._passes, self._function = passes, compiled_predict(model)
+        self._moved = MovedStep(passes.guard, model, "predict")
+        self._shapes: set[Any] = set()
+
+    def __call__(self, x: Any) -> Any:
+        shape = tuple(np.shape(array) for array in tf.nest.flatten(x))
+        activity = Activity.STEP if shape in self._shapes else Activity.FIRST_STEP
+        if len(self._shapes) < _MOST_SHAPES:
+            self._shapes.add(shape)
+        return self._passes.compute(lambda: self._outputs(x), activity)
+
+    def _outputs(self, x: Any) -> Any:
+        parts = in_parts(x, self._passes.guard.plan.micro_batches)
+        outputs = [tf.nest.map_structure(np.asarray, self._on_part(part)) for part in parts]
+        return (
+            outputs[0] if len(outputs) == 1 else tf.nest.map_structure(lambda *a: np.concatenate(a), *outputs)
+        )
+
+    def _on_part(self, x: Any) -> Any:
+        return self._moved.run([(x,)], lambda: self._function(x))
+
+
+def compiled_predict(model: keras.Model) -> Callable[[Any], Any]:
+    """`model.predict` builds a data pipeline on every call, which costs a hundred times a small batch."""
+
+    def on_batch(x: Any) -> Any:
+        return model.predict_step((x,))
+
+    return tf.function(on_batch, reduce_retracing=True)
+
+
+def in_parts(batch: Any, parts: int) -> list[Any]:
+    """A nest of NumPy arrays, cut along its rows."""
+    if parts == 1:
+        return [batch]
+    rows = len(tf.nest.flatten(batch)[0])
+    size = -(-rows // parts)
+    return [tf.nest.map_structure(lambda a, at=at: a[at : at + size], batch) for at in range(0, rows, size)]
