@@ -17,17 +17,22 @@ from macml.runner.errors import BadInput
 from macml.runner.records import checkpoint_files, file_names
 from macml.runner.records.files import replacing
 from macml.runner.records.job import Job
-from macml.runner.records.new_folders import founding, take_back
+from macml.runner.records.new_folders import create_folder, remove_unused
 from macml.runner.records.run_folder import holds_a_run, locked, read_events, store_job, stored_job, story_of
 from macml.runner.records.secrets import Secrets
 from macml.runner.records.story import Summary
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.journal_damage import JournalDamage
-from macml.runner.supervisor.opening_plan import opening_plan, resumed_plan
-from macml.runner.supervisor.resuming import announcement, check_epochs, epochs_of
+from macml.runner.supervisor.process import Workers
+from macml.runner.supervisor.starting import (
+    check_epochs,
+    epochs_of,
+    opening_plan,
+    resume_notice,
+    resumed_plan,
+)
 from macml.runner.supervisor.supervise import Supervisor
-from macml.runner.supervisor.workers import Workers
 from macml.runner.tracking.mlflow.locations import absolute_uri
 from macml.runner.tracking.mlflow.owners import for_own_runs
 from macml.runner.tracking.mlflow.thread import MlflowThread
@@ -73,13 +78,13 @@ def run(
     view = view or (View(open_console(stderr=True), progress=False) if is_script else View())
     files = files or {}
     if not (resume or holds_a_run(folder)):
-        with founding(folder, "folder") as place:
+        with create_folder(folder, "folder") as place:
             _store(place, job, files)
         files = {}
     with contextlib.ExitStack() as held:
         held.enter_context(locked(folder))
         before = stored_job(folder)
-        if not (resume or _awaits(folder, job, before)):
+        if not (resume or _is_unstarted(folder, job, before)):
             raise BadInput(f"{folder} holds another run. Choose a new folder, or go on with resume={folder}.")
         job = _with_its_store(job, before)
         try:
@@ -90,7 +95,7 @@ def run(
                 _store(folder, job, files)
         except OSError as error:
             if not resume:
-                take_back(folder, file_names.EVENTS, file_names.HYDRA, file_names.CALL, file_names.JOB)
+                remove_unused(folder, file_names.EVENTS, file_names.HYDRA, file_names.CALL, file_names.JOB)
             raise BadInput(
                 f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder."
             ) from None
@@ -117,7 +122,7 @@ def _store(folder: Path, job: Job, files: Mapping[str, bytes]) -> None:
     store_job(folder, job)
 
 
-def _awaits(folder: Path, job: Job, stored: Job) -> bool:
+def _is_unstarted(folder: Path, job: Job, stored: Job) -> bool:
     """Whether the folder was made for this very job, and nothing has run in it."""
     is_same = json.dumps(stored.arguments) == json.dumps(job.arguments)
     return is_same and not any((folder / name).exists() for name in (file_names.EVENTS, file_names.SUMMARY))
@@ -195,7 +200,7 @@ def _supervise(
         if before is not None and job.kind.from_config:
             store_job(folder, job)
         if before is not None and step is not None and not (was_paused and step):
-            journal.publish(announcement(job, before, step))
+            journal.publish(resume_notice(job, before, step))
 
     if before is not None and story.status == "finished" and epochs_of(job) == epochs_of(before):
         more = " To train on, add a larger train.epochs." * job.kind.from_config

@@ -15,7 +15,7 @@ from macml.callbacks.measuring import footprint
 from macml.runner import machine
 from macml.runner.records import files
 from macml.runner.records.job import Job, Settings
-from macml.runner.supervisor.opening_plan import opening_plan
+from macml.runner.supervisor.starting import opening_plan
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,8 @@ from macml.runner.errors import BadInput
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.prediction_job import prediction_job
 from macml.runner.records import file_names
-from macml.runner.records.entries import ENTRIES
 from macml.runner.records.files import cache_home
-from macml.runner.records.job import Job
+from macml.runner.records.job import ENTRIES, Job
 from macml.runner.records.run_folder import (
     holds_a_run,
     holds_unfinished,

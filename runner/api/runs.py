@@ -11,8 +11,8 @@ from macml.runner import launch
 from macml.runner.api.prediction import BATCH_SIZE, predict_to_file
 from macml.runner.errors import BadInput, RunFailed
 from macml.runner.jobs.config_checks import existing_path
+from macml.runner.jobs.config_job import job_from_overrides
 from macml.runner.jobs.overrides import with_overrides
-from macml.runner.jobs.single_run import job_from_overrides
 from macml.runner.records.run_folder import story_of
 from macml.runner.records.story import Summary
 
@@ -37,7 +37,7 @@ def train(overrides: Overrides = (), *, config_dir: str | None = None) -> Summar
 
 def resume(folder: Path, overrides: list[str]) -> Summary:
     """Go on with a stored run, however it ended."""
-    # Leave to change the model holds for one resume, and not for every later edit.
+    # allow_changed_model holds for one resume, and not for every later edit.
     job = with_overrides(launch.stored_job(folder), ["checkpoint.allow_changed_model=false", *overrides])
     return launch.run(job, folder, resume=True)
 

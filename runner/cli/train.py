@@ -14,7 +14,7 @@ from macml.runner.cli.exits import exit_with
 from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_checks import existing_path
-from macml.runner.jobs.single_run import claimed_job, is_a_sweep
+from macml.runner.jobs.config_job import claimed_job, is_a_sweep
 
 _ON_A_FOLDER = ("resume=", "log=")
 

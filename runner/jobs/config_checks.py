@@ -17,7 +17,7 @@ from macml.configs.spelling import suggestion
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import wrong_type
-from macml.runner.policy.remedy_text import HOW_TO_GET_MLX, parse_remedies
+from macml.runner.policy.remedies import HOW_TO_GET_MLX, parse_remedies
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:

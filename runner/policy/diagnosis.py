@@ -11,8 +11,7 @@ from macml.callbacks.events import ErrorRaised, Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import signatures
 from macml.runner.policy.faults import FAULTS, Shows, shown_in
-from macml.runner.policy.loss_curve import explosion
-from macml.runner.policy.pasted_log import COLOUR, readings
+from macml.runner.policy.pasted_log import COLOUR, explosion, readings
 
 _SHAPE_ERROR = re.compile(
     r"Incompatible shapes|must be \d+-dimensional|must have the same shape", re.IGNORECASE

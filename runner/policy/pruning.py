@@ -11,7 +11,27 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from macml.runner.policy.forecast import Work
+
+@dataclass(frozen=True)
+class Work:
+    starts: float = 0.0
+    """Each costs an import, the data and a trace, however few steps follow."""
+    runs: float = 0.0
+    """The steps, counted in full runs."""
+
+    def __add__(self, other: Work) -> Work:
+        return Work(self.starts + other.starts, self.runs + other.runs)
+
+    def __mul__(self, factor: float) -> Work:
+        return Work(self.starts * factor, self.runs * factor)
+
+
+def seconds_for(left: Work, done: Work, seconds: float, in_steps: float) -> float:
+    """`done` took `seconds`, of which the share `in_steps` went into steps."""
+    by_starts = left.starts / done.starts
+    by_steps = left.runs / done.runs if done.runs else by_starts
+    return seconds * (in_steps * by_steps + (1 - in_steps) * by_starts)
+
 
 ONE_IN = 3
 """So many candidates share each place in the next round."""

@@ -35,5 +35,5 @@ def set_aside(folder: Path, unwanted: Callable[[tuple[int, int]], bool]) -> dict
     return {path: path.replace(path.with_name(path.name + _ASIDE)) for path in paths}
 
 
-def discard_those_aside(folder: Path, unwanted: Callable[[tuple[int, int]], bool]) -> None:
+def discard_uncounted(folder: Path, unwanted: Callable[[tuple[int, int]], bool]) -> None:
     discard(folder, unwanted, _ASIDE)

@@ -51,7 +51,7 @@ def check_unused(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> Non
 
 
 @contextlib.contextmanager
-def founding(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> Iterator[Path]:
+def create_folder(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> Iterator[Path]:
     """Yield the place for a folder's first files. Of two commands that name one folder, only one gets it."""
     scratch = folder.parent / f".partial-{uuid.uuid4().hex}"
     try:
@@ -73,7 +73,7 @@ def founding(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> Iterato
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def take_back(folder: Path, *names: str) -> None:
+def remove_unused(folder: Path, *names: str) -> None:
     """Remove the first files of a folder in which nothing has run, and the folder if that empties it."""
     with contextlib.suppress(OSError):
         for name in (*names, file_names.LOCK):

@@ -14,7 +14,7 @@ from macml.runner import machine
 from macml.runner.policy.history import History
 from macml.runner.policy.plan import Plan
 from macml.runner.policy.proven import proven_remedies
-from macml.runner.policy.remedy_text import parse_remedies
+from macml.runner.policy.remedies import parse_remedies
 from macml.runner.records.files import cache_home, write_json
 from macml.runner.records.job import Job
 

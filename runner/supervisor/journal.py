@@ -85,7 +85,7 @@ class Journal:
     def _prune(self) -> None:
         wanted = self.story.trust.places
         checkpoint_files.discard(self.folder, lambda place: place < max(wanted) and place not in wanted)
-        checkpoint_files.discard_those_aside(self.folder, lambda place: place <= self.story.resume_point)
+        checkpoint_files.discard_uncounted(self.folder, lambda place: place <= self.story.resume_point)
 
     def close(self) -> None:
         with self._lock:

@@ -16,7 +16,7 @@ from macml.runner.records.story import Story
 
 
 class JournalDamage:
-    """As found when it is made, which must be before anything is added to the journal."""
+    """Create it before anything is added to the journal, since it reads the folder only then."""
 
     def __init__(self, folder: Path, story: Story) -> None:
         on_disk, events = checkpoint_files.on_disk(folder), list(read_events(folder))
@@ -30,7 +30,7 @@ class JournalDamage:
         if was_overtaken or _summary_knows_more(folder, story, events):
             self.finding = f"{file_names.EVENTS} has been cut short."
 
-    def mending(self) -> Iterator[e.Event]:
+    def recovered_events(self) -> Iterator[e.Event]:
         """The events that make those checkpoints count. They belong at the start of an attempt."""
         found, self._unnamed = self._unnamed if self.finding else {}, {}
         proofs: dict[Place, bool | None] = {at: _ran_on_the_cpu_alone(path) for at, path in found.items()}
@@ -44,7 +44,7 @@ class JournalDamage:
 
 
 def _unreadable_line(path: Path) -> str | None:
-    """Since the last resume, which has named those before it."""
+    """The first damaged line since the last resume. That resume has reported the earlier ones."""
     finding = None
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
         try:
@@ -56,7 +56,7 @@ def _unreadable_line(path: Path) -> str | None:
 
 
 def _summary_knows_more(folder: Path, story: Story, events: list[e.Event]) -> bool:
-    """It is written from the journal, and so is never ahead of a whole one."""
+    """summary.json is written from the journal, so if it is ahead, the journal has lost lines."""
     try:
         summary = json.loads((folder / file_names.SUMMARY).read_bytes())
         extra_attempts = len(summary["attempts"]) - len(story.attempts)
@@ -73,7 +73,7 @@ def _summary_knows_more(folder: Path, story: Story, events: list[e.Event]) -> bo
 
 
 def _ran_on_the_cpu_alone(path: Path) -> bool | None:
-    """All that a checkpoint can prove, since only the supervisor knows of every doubt. None if it is damaged."""
+    """Whether the checkpoint says so. Without the journal, no GPU step counts as checked. None if damaged."""
     import numpy as np
 
     try:

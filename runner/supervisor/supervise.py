@@ -18,7 +18,7 @@ from macml.runner.policy.faults import FAULTS
 from macml.runner.policy.history import Attempt, History, Rules
 from macml.runner.policy.ladder import Continue, Decision, GiveUp, next_plan
 from macml.runner.policy.plan import MOVES, RESTARTS, Plan
-from macml.runner.policy.remedy_text import HOW_TO_GET_MLX
+from macml.runner.policy.remedies import HOW_TO_GET_MLX
 from macml.runner.records import checkpoint_files, file_names, remembered
 from macml.runner.records.files import discard_partial
 from macml.runner.records.job import Job
@@ -29,8 +29,8 @@ from macml.runner.supervisor.in_process import run_in_process
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.journal_damage import JournalDamage
+from macml.runner.supervisor.process import Workers
 from macml.runner.supervisor.watch import AttemptResult, RunHooks, Watch
-from macml.runner.supervisor.workers import Workers
 
 
 class Supervisor:
@@ -68,13 +68,13 @@ class Supervisor:
 
     def run(self, plan: Plan) -> None:
         """Raises BadInput if a worker refuses the job while the journal is held."""
-        ended = self._climb(plan)
+        ended = self._run_attempts(plan)
         if self._journal.is_held and ended.exit_status == 2:
             self._leave_no_trace()
             raise BadInput(self._journal.secrets.hide(ended.cause))
         if ended.status == "finished":
             checkpoint_files.discard(self._journal.folder, lambda place: place < self._story.resume_point)
-            checkpoint_files.discard_those_aside(self._journal.folder, lambda place: True)
+            checkpoint_files.discard_uncounted(self._journal.folder, lambda place: True)
             shutil.rmtree(self._journal.folder / file_names.STEPS, ignore_errors=True)
         self._journal.publish(ended)
 
@@ -84,7 +84,7 @@ class Supervisor:
         for path, aside in self._set_aside.items():
             aside.replace(path)
 
-    def _climb(self, plan: Plan) -> e.RunEnded:
+    def _run_attempts(self, plan: Plan) -> e.RunEnded:
         while True:
             result = self._attempt(plan)
             if not holds_a_run(folder := self._journal.folder):
@@ -131,7 +131,7 @@ class Supervisor:
         )
         restart = self._remedy if self._remedy in RESTARTS else None
         self._journal.publish(e.AttemptStarted(number, plan.device, plan.remedies, restart))
-        for event in self.damage.mending():
+        for event in self.damage.recovered_events():
             self._journal.publish(event)
         self._set_uncounted_checkpoints_aside()
         self._move_is_unreviewed, self._too_slow = self._remedy in MOVES, None
@@ -161,7 +161,7 @@ class Supervisor:
         return result
 
     def _has_raced(self, plan: Plan) -> bool:
-        """A measured move settles the race, unless the remedy being tried was itself meant to win it."""
+        """Devices are timed once, and again only after a remedy that was meant to speed up the GPU."""
         timed = "mlx" if plan.engine == "mlx" else "cpu"
         return (
             self._remedy not in ("legacy_optimizer", "gpu_tuning_off")

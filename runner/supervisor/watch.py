@@ -85,7 +85,7 @@ class Watch:
             self._take(self._worker.read(0 if exited else _TICK_SECONDS))
             if exited:
                 break
-            self._heed_interrupts()
+            self._handle_interrupts()
             self._check_usage()
         self._log.add_native(self._worker.read(0).native)
         return self._conclude()
@@ -161,7 +161,7 @@ class Watch:
         else:
             self._kill()
 
-    def _heed_interrupts(self) -> None:
+    def _handle_interrupts(self) -> None:
         if self._interrupts.insisted or self._journal.disk_error is not None:
             self._kill()
         elif self._interrupts.signal is not None and not self._stop_sent and self._job_ended is None:

@@ -20,7 +20,7 @@ from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.records import file_names
 from macml.runner.records.job import rebased
-from macml.runner.records.new_folders import OF_A_SWEEP, founding
+from macml.runner.records.new_folders import OF_A_SWEEP, create_folder
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.run_folder import locked
 from macml.runner.records.secrets import Secrets
@@ -47,7 +47,7 @@ def start(hydra: Hydra, flags: dict[str, str | None], overrides: list[str], conf
     kept = [item for item in overrides if key_of(item) not in named]
     sweep = Sweep(uuid.uuid4().hex, "", time.time(), str(Path.cwd()), flags, kept)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
-    with founding(folder, "hydra.sweep.dir", OF_A_SWEEP) as place:
+    with create_folder(folder, "hydra.sweep.dir", OF_A_SWEEP) as place:
         store_sweep(place, sweep)
     try:
         with locked(folder):

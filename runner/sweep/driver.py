@@ -31,7 +31,7 @@ from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.sweep.curves import curves_of
 from macml.runner.sweep.follower import Follower
 from macml.runner.sweep.grid import Grid, check_size, group_of, key_of
-from macml.runner.sweep.launching import engine_for
+from macml.runner.sweep.launching import launcher_for
 from macml.runner.sweep.same_data import check_unchanged
 from macml.runner.tracking.mlflow.sweep import SweepTracker
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
@@ -109,8 +109,8 @@ class Driver:
                 self._sweep, self._folder, self._terminal, self.interrupts, self._config.sweep.max_hours
             )
             self._held.callback(self._follower.close)
-            self._engine = self._held.enter_context(
-                engine_for(self._config, self._context, self._folder, self._follower, self.interrupts)
+            self._launcher = self._held.enter_context(
+                launcher_for(self._config, self._context, self._folder, self._follower, self.interrupts)
             )
             self._begun, self._tried, self._proposed = False, set[str](), 0
             is_searching = (self._search or 0) > len({trial.digest for trial in self._sweep.trials})
@@ -269,9 +269,9 @@ class Driver:
             store_job(self._folder / name, with_overrides(stored_job(self._folder / name), self._settings))
         self._tried.update(names)
         self._follower.follow(names)
-        self._engine.more_to_come = more_to_come
+        self._launcher.more_to_come = more_to_come
         if names:
-            self._engine.run(names, pause_at)
+            self._launcher.run(names, pause_at)
         self._follower.look(most=None)
         self.hopeless, self.out_of_time = self._follower.hopeless, self._follower.out_of_time
         if self.hopeless or self.interrupts.signal is not None:

@@ -41,7 +41,7 @@ class Follower:
         """The trials that have finished, paused or failed since this command began."""
         self.hopeless = self.out_of_time = False
         seconds = math.inf if max_hours is None else 3600 * max_hours
-        # By the clock on the wall: the morning comes whether or not the lid was closed.
+        # Wall-clock time, so that the limit also counts the hours in which the machine sleeps.
         self._stop_at = time.time() + seconds - min(_SPARE_SHARE * seconds, _MOST_SPARE_SECONDS)
         self._tails: dict[str, Tail] = {}
         self._labels: dict[str, str] = {}

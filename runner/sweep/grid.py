@@ -67,7 +67,7 @@ class Grid:
             counts[trial.digest] += not trial.refit
         digests, planned = [], list[_Planned]()
         for overrides in candidates:
-            digest = known.get(_identity(self._telling(overrides)))
+            digest = known.get(_identity(self._own_overrides(overrides)))
             if digest is None or counts[digest] < repeats * (folds or 1):
                 digest = self._plan(list(overrides), digest, planned)
             digests.append(digest)
@@ -87,7 +87,7 @@ class Grid:
         trial = Trial(f"refit-{winner.digest[:6]}", winner.overrides, winner.digest, refit=True)
         self._store([_Planned(trial, replace(job, arguments=config), [])])
 
-    def _telling(self, overrides: Sequence[str]) -> dict[str, str]:
+    def _own_overrides(self, overrides: Sequence[str]) -> dict[str, str]:
         return {key_of(item): item.partition("=")[2] for item in overrides if not self.is_setting(item)}
 
     def is_setting(self, override: str) -> bool:
@@ -110,11 +110,11 @@ class Grid:
         present = {
             (trial.fold, job.arguments["seed"] if trial.seed is None else trial.seed) for trial in siblings
         }
-        telling = siblings[0].overrides if siblings else self._telling(overrides)
+        varied = siblings[0].overrides if siblings else self._own_overrides(overrides)
         number = len(trials)
         for fold, seed, arguments in _repeats(job.arguments):
             if (fold, arguments["seed"]) not in present:
-                trial = Trial(_subfolder(config, number), telling, digest, fold, seed)
+                trial = Trial(_subfolder(config, number), varied, digest, fold, seed)
                 planned.append(_Planned(trial, replace(job, arguments=arguments), overrides))
                 number += 1
         check_size(number)
@@ -206,5 +206,5 @@ def _identity(overrides: dict[str, str]) -> str:
 
 
 def _digest(config: dict[str, Any]) -> str:
-    telling = {key: value for key, value in config.items() if key not in ("sweep", "mlflow")}
-    return hashlib.sha256(json.dumps(telling, sort_keys=True).encode()).hexdigest()[:16]
+    relevant = {key: value for key, value in config.items() if key not in ("sweep", "mlflow")}
+    return hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()[:16]

@@ -20,12 +20,12 @@ from macml.runner.policy.plan import Plan
 from macml.runner.records.ranking import FAILURES_TO_GIVE_UP, shared_error
 from macml.runner.records.sweep_folder import stop_marker
 from macml.runner.supervisor.interrupts import Interrupts
-from macml.runner.supervisor.workers import Workers
+from macml.runner.supervisor.process import Workers
 from macml.runner.sweep.follower import Follower
 from macml.runner.sweep.trial import Task, run_trial
 
 
-class InTurn:
+class SerialLauncher:
     """Hydra's basic launcher, with the next trial's worker importing TensorFlow while this one trains."""
 
     def __init__(self, folder: Path, follower: Follower, interrupts: Interrupts) -> None:
@@ -38,7 +38,7 @@ class InTurn:
         self._left = list(names)
         while self._left and self._interrupts.signal is None and not stop_marker(self._folder).exists():
             ended = self._follower.ended.values()
-            # The far corner of the grid differs in every key, so it shows whether the error is in all trials.
+            # Before giving up, try the last trial: it differs in every key, so it shows if all would fail.
             doubtful = len(ended) == FAILURES_TO_GIVE_UP - 1 and shared_error(ended) is not None
             name = self._left.pop(-1 if doubtful else 0)
             self._follower.follow_first(name)
@@ -61,7 +61,7 @@ class InTurn:
         self._workers.close()
 
 
-class Launched:
+class PluginLauncher:
     def __init__(self, folder: Path, config: DictConfig, context: HydraContext) -> None:
         node = config.hydra.launcher
         self._config, self._at_once = config, node.get("n_jobs")
@@ -98,13 +98,13 @@ class Launched:
         pass
 
 
-def engine_for(
+def launcher_for(
     config: DictConfig, context: HydraContext, folder: Path, follower: Follower, interrupts: Interrupts
-) -> contextlib.closing[InTurn | Launched]:
+) -> contextlib.closing[SerialLauncher | PluginLauncher]:
     node = config.hydra.launcher
     in_turn = node._target_.endswith(".BasicLauncher") or node.get("n_jobs") == 1
     return contextlib.closing(
-        InTurn(folder, follower, interrupts) if in_turn else Launched(folder, config, context)
+        SerialLauncher(folder, follower, interrupts) if in_turn else PluginLauncher(folder, config, context)
     )
 
 

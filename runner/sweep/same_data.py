@@ -18,7 +18,7 @@ from macml.runner.records.run_folder import read_events, stored_job
 
 
 @dataclass(frozen=True)
-class _Witness:
+class _Load:
     trial: str
     job: Job
     data: DataLoaded
@@ -29,21 +29,21 @@ def check_unchanged(sweep: Sweep, folder: Path) -> None:
     # Where the trials disagree already, the source may draw at random, and no load can settle it.
     agreed = [alike[0] for alike in _alike(sweep, folder) if _agree(alike)]
     sources = {json.dumps(one.job.arguments["data"] | {"fold": None}, sort_keys=True): one for one in agreed}
-    if not (witnesses := list(sources.values())):
+    if not (loads := list(sources.values())):
         return
     settings = Settings(device="cpu", mlflow=Mlflow(enabled=False))
-    configs = [one.job.arguments for one in witnesses]
-    job = Job("fingerprints", {"configs": configs}, "the sweep's data", settings, witnesses[0].job.directory)
+    configs = [one.job.arguments for one in loads]
+    job = Job("fingerprints", {"configs": configs}, "the sweep's data", settings, loads[0].job.directory)
     with tempfile.TemporaryDirectory(prefix="macml-data-") as scratch:
         summary = launch.run(job, Path(scratch), view=launch.View(sentences=False, summary=False))
         loaded = [event for event in read_events(Path(scratch)) if isinstance(event, DataLoaded)]
     if summary.status == "interrupted":
         raise KeyboardInterrupt
     # Data that does not load here is for the trials to report, since they may run on other machines.
-    for witness, now in zip(witnesses, loaded, strict=False):
-        if now.fingerprint != witness.data.fingerprint:
+    for before, now in zip(loads, loaded, strict=False):
+        if now.fingerprint != before.data.fingerprint:
             raise BadInput(
-                f"The data ({now.name}) has changed since trial {witness.trial} ran, so new trials cannot be "
+                f"The data ({now.name}) has changed since trial {before.trial} ran, so new trials cannot be "
                 "ranked with the old. Put the data back as it was, or start a new sweep."
             )
 
@@ -60,11 +60,11 @@ def disagreement(sweep: Sweep, folder: Path) -> str | None:
     return None
 
 
-def _agree(witnesses: list[_Witness]) -> bool:
-    return len({one.data.fingerprint for one in witnesses}) == 1
+def _agree(loads: list[_Load]) -> bool:
+    return len({one.data.fingerprint for one in loads}) == 1
 
 
-def _alike(sweep: Sweep, folder: Path) -> list[list[_Witness]]:
+def _alike(sweep: Sweep, folder: Path) -> list[list[_Load]]:
     """The trials that have loaded data, grouped by all that the loading depends on."""
     groups = defaultdict(list)
     for trial in sweep.trials:
@@ -76,5 +76,5 @@ def _alike(sweep: Sweep, folder: Path) -> list[list[_Witness]]:
         if job is not None:
             config = job.arguments
             key = json.dumps([config["data"], config["seed"], config["train"]["batch_size"]], sort_keys=True)
-            groups[key].append(_Witness(trial.folder, job, loads[-1]))
+            groups[key].append(_Load(trial.folder, job, loads[-1]))
     return list(groups.values())

@@ -19,7 +19,7 @@ from macml.runner import launch
 from macml.runner.errors import BadInput
 from macml.runner.records.sweep_folder import stop_marker
 from macml.runner.supervisor.interrupts import Interrupts
-from macml.runner.supervisor.workers import Workers
+from macml.runner.supervisor.process import Workers
 
 _LOOK_SECONDS = 0.2
 _POOL_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")

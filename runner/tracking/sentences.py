@@ -11,7 +11,7 @@ from macml.callbacks.events import Fault, FaultKind, PlanChanged
 from macml.runner.policy.faults import FAULTS, HOW_TO_REPORT
 from macml.runner.policy.pace import duration
 from macml.runner.policy.plan import name_of
-from macml.runner.policy.remedy_text import announce
+from macml.runner.policy.remedies import announce
 from macml.runner.records.ranking import Candidate, Ranking, Sweep
 from macml.runner.records.story import Story
 

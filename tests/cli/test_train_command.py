@@ -7,8 +7,8 @@ import yaml
 
 from macml.runner.cli.train import run
 from macml.runner.errors import BadInput
+from macml.runner.jobs.config_job import job_from_overrides
 from macml.runner.jobs.overrides import with_overrides
-from macml.runner.jobs.single_run import job_from_overrides
 
 
 @pytest.fixture(autouse=True)

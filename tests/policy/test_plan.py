@@ -2,7 +2,7 @@ import pytest
 
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan, first_plan
-from macml.runner.policy.remedy_text import announce, parse_remedies
+from macml.runner.policy.remedies import announce, parse_remedies
 
 
 def test_a_plan_reads_its_arguments():

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from macml.runner.policy.forecast import Work, seconds_for
-from macml.runner.policy.pruning import Curve, next_round, work_from
+from macml.runner.policy.pruning import Curve, Work, next_round, seconds_for, work_from
 
 
 def play(truth, keeps_best=False, stop_after=None):

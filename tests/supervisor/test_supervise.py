@@ -16,7 +16,7 @@ from macml.runner.errors import BadInput
 from macml.runner.records.run_folder import locked, stored_job
 from macml.runner.supervisor import watch
 from macml.runner.supervisor.journal import Journal
-from macml.runner.supervisor.workers import Workers
+from macml.runner.supervisor.process import Workers
 
 COMMAND_BUFFER = "os.write(2, b'Error: command buffer exited with error status.\\n')"
 

@@ -4,7 +4,7 @@ import pytest
 
 from harness import results, shown
 from macml.runner import BadInput
-from macml.runner.jobs.single_run import job_from_overrides
+from macml.runner.jobs.config_job import job_from_overrides
 
 RATES = "optimizer.learning_rate=0.1,0.2,0.4"
 

@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from rich.console import Console
 
 from macml.callbacks import events as e
-from macml.runner.policy.forecast import Work, seconds_for
 from macml.runner.policy.pace import duration
-from macml.runner.policy.pruning import Round
+from macml.runner.policy.pruning import Round, Work, seconds_for
 from macml.runner.records.ranking import Ranking, Sweep, status_of
 from macml.runner.records.story import AttemptStory, Story, Summary
 from macml.runner.tracking import sentences
