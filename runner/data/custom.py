@@ -15,7 +15,6 @@ from macml.runner.data import tasks
 from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.batching.batches import Batch, Batches
 from macml.runner.data.batching.foreign import as_batches, as_columns, is_stream
-from macml.runner.data.batching.mapped_batches import mapped
 from macml.runner.data.instantiation import instantiate
 from macml.runner.data.source import Data, Request, fingerprint, statistics
 from macml.runner.data.splits import Population, split
@@ -150,7 +149,7 @@ def _from_streams(parts: dict[str, Any], config: CustomData, request: Request) -
             values = {head: _encoded(value, targets[head]) for head, value in _named(batch[1]).items()}
             return (batch[0], _like(y, values), *batch[2:])
 
-        batches = {name: mapped(each, encode) for name, each in batches.items()}
+        batches = {name: each.mapped(encode) for name, each in batches.items()}
     description, num_outputs = _describe(y, targets)
     # A stream may shuffle or augment itself, so only its outline is the same in every process.
     outline = hashlib.sha256(f"{spec}{batches['train'].steps}".encode()).hexdigest()[:16]

@@ -71,7 +71,9 @@ def load(config: Series, request: Request) -> Data:
     return Data(
         Path(config.path).name,
         *cut((windows, y[answers]), parts, request),
-        fingerprint=fingerprint(*([values[:]] if config.format == 1 else values.essentials()), starts, y),
+        fingerprint=fingerprint(
+            *([values[:]] if config.format == 1 else values.fingerprint_arrays()), starts, y
+        ),
         description=table.description(
             "series", features=recipe, window=config.window, horizon=config.horizon, order_by=order_by
         ),

@@ -24,7 +24,7 @@ def load(config: Table, request: Request) -> Data:
     return Data(
         Path(config.path).name,
         *cut((x, y), parts, request),
-        fingerprint=fingerprint(x[:], y) if config.format == 1 else fingerprint(*x.essentials(), y),
+        fingerprint=fingerprint(x[:], y) if config.format == 1 else fingerprint(*x.fingerprint_arrays(), y),
         description=table.description("table", features=recipe),
         num_outputs=table.target.size,
         train_targets=y[parts.train],

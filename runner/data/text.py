@@ -15,7 +15,7 @@ from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import Population, split
 from macml.runner.data.tabular import labelled_table, tokens
 from macml.runner.data.tabular.layout import find_column
-from macml.runner.data.tabular.reading import Dialect, Reading, Voice
+from macml.runner.data.tabular.reading import Dialect, Notes, Reading
 from macml.runner.data.tabular.table_file import read_text
 from macml.runner.data.tabular.text_cells import as_text
 from macml.runner.errors import BadInput
@@ -30,8 +30,8 @@ def load(config: Text, request: Request) -> Data:
     description: dict[str, Any]
     if path.is_dir() or is_archive(path):
         listing = list_classes(path, (".txt",), ".txt files")
-        voice = Voice()
-        texts = [read_text(Path(file), config.encoding, voice) for file in listing.paths]
+        notes = Notes()
+        texts = [read_text(Path(file), config.encoding, notes) for file in listing.paths]
         y, size, held_out = listing.labels, len(listing.classes), dict(listing.rows)
         ids = listing.paths
         pool = held_out.pop("train")
@@ -95,7 +95,7 @@ def _text_column(table: labelled_table.LabelledTable, config: Text) -> str:
 
 
 def _read_vocabulary(path: Path) -> list[str]:
-    vocabulary = read_text(path, None, Voice(())).replace("\r\n", "\n").removesuffix("\n").split("\n")
+    vocabulary = read_text(path, None, Notes(())).replace("\r\n", "\n").removesuffix("\n").split("\n")
     if vocabulary[0] != "[PAD]" or not set(tokens.SPECIAL) <= set(vocabulary):
         raise BadInput(
             f"{path} must be a BERT vocab.txt: one token a line, [PAD] first, with [UNK], [CLS] and [SEP]."

@@ -46,8 +46,8 @@ class ArrayBatches(Batches):
         self.batch_size, self.examples = batch_size, min(len(rows), batch_size * (steps or len(rows)))
         self.steps = -(-self.examples // batch_size)
 
-    def then(self, transform: Transform) -> ArrayBatches:
-        transforms = (*self.transforms, transform)
+    def mapped(self, change: Callable[[Batch], Batch]) -> ArrayBatches:
+        transforms = (*self.transforms, lambda batch, seed: change(batch))
         return ArrayBatches(
             self.columns,
             self.rows,

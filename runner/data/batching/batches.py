@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from macml.runner.errors import BadInput
@@ -40,6 +40,35 @@ class Batches(abc.ABC):
     @abc.abstractmethod
     def sample(self, count: int) -> list[Batch]:
         """Up to `count` different batches as NumPy arrays, without disturbing what `dataset` yields."""
+
+    def mapped(self, change: Callable[[Batch], Batch]) -> Batches:
+        """The same batches, with TensorFlow ops applied to each."""
+        return _Mapped(self, change)
+
+
+class _Mapped(Batches):
+    def __init__(self, inner: Batches, change: Callable[[Batch], Batch]) -> None:
+        self._inner, self._change = inner, change
+        self.steps, self.examples, self.batch_size = inner.steps, inner.examples, inner.batch_size
+        self.exact, self.varying_shapes = inner.exact, inner.varying_shapes
+
+    @property
+    def failure(self) -> Exception | None:  # type: ignore[override]
+        return self._inner.failure
+
+    def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
+        import tensorflow as tf
+
+        change = tf.autograph.experimental.do_not_convert(lambda *batch: self._change(batch))
+        return self._inner.dataset(epoch, start).map(change)
+
+    def sample(self, count: int) -> list[Batch]:
+        import numpy as np
+        import tensorflow as tf
+
+        with tf.device("/CPU:0"):
+            tensors = tf.nest.map_structure(tf.constant, self._inner.sample(count))
+            return tf.nest.map_structure(np.asarray, [self._change(batch) for batch in tensors])
 
 
 class RanOut(BadInput):

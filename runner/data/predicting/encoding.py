@@ -13,18 +13,17 @@ from PIL import Image
 from macml.runner.data.arrays import check_numbers
 from macml.runner.data.disk import image_files
 from macml.runner.data.predicting import new_rows
-from macml.runner.data.tabular import features, format_1_cells
-from macml.runner.data.tabular.cells import Cells
-from macml.runner.data.tabular.labelled_table import AnyCells
+from macml.runner.data.tabular import features
+from macml.runner.data.tabular.labelled_table import AnyCells, cells_of
 from macml.runner.data.tabular.layout import find_column
-from macml.runner.data.tabular.reading import Reading, Voice
+from macml.runner.data.tabular.reading import Notes, Reading
 from macml.runner.data.tabular.text_cells import as_text
 from macml.runner.data.tabular.tokens import Tokenizer
 from macml.runner.errors import BadInput
 
 Description = dict[str, Any]
 Block = tuple[list[str], Any]
-_VOICE = Voice(keys=())
+_NOTES = Notes(keys=())
 """A `Predictor` takes no key about its input, and repeats no line."""
 
 
@@ -148,12 +147,12 @@ def _encode_rows(raw: Any, description: Description) -> np.ndarray:
     if frame.empty:
         raise BadInput("The input has no rows.")
     read = new_rows.of_table if description["kind"] == "table" else new_rows.of_series
-    rows = read(frame, _cells(frame, encoding), encoding, _VOICE)
+    rows = read(frame, _cells(frame, encoding), encoding, _NOTES)
     return rows.x[rows.places[rows.places >= 0]]
 
 
 def _cells(frame: pd.DataFrame, encoding: dict[str, Any]) -> AnyCells:
     reading = Reading.of_run(encoding)
-    if reading.format == 1:
-        return format_1_cells.Cells.of(frame, "the input", reading.said)
-    return Cells("the input", reading.said, reading.decimal, "", _VOICE, strict=True)
+    return cells_of(
+        frame, "the input", reading.said, "", _NOTES, reading.format, decimal=reading.decimal, strict=True
+    )

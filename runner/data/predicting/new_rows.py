@@ -12,8 +12,8 @@ import pandas as pd
 from macml.runner.data.tabular import features, sequence
 from macml.runner.data.tabular.labelled_table import AnyCells, read_times
 from macml.runner.data.tabular.layout import column_named, find_column
-from macml.runner.data.tabular.reading import Column, Reading, Voice
-from macml.runner.data.tabular.text_cells import as_spoken, labels
+from macml.runner.data.tabular.reading import Column, Notes, Reading
+from macml.runner.data.tabular.text_cells import folded, labels
 from macml.runner.errors import BadInput
 
 
@@ -36,14 +36,14 @@ def read_inputs(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any]) 
     return columns
 
 
-def of_table(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], voice: Voice) -> NewRows:
+def of_table(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], notes: Notes) -> NewRows:
     columns = read_inputs(frame, cells, encoding)
     x, rows = features.encode(columns, encoding["features"]), np.arange(len(frame))
-    _tell_of_the_unseen(columns, x, encoding["features"], voice)
+    _warn_of_unseen_values(columns, x, encoding["features"], notes)
     return NewRows(x, rows, rows)
 
 
-def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], voice: Voice) -> NewRows:
+def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], notes: Notes) -> NewRows:
     """Each row gets the window that ends at it."""
     reading, group, time = Reading.of_run(encoding), encoding["group"], encoding["time"]
     groups = np.zeros(len(frame), np.int64)
@@ -63,7 +63,7 @@ def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], vo
 
     columns = {name: column.iloc[order] for name, column in read_inputs(frame, cells, encoding).items()}
     values = features.encode(columns, encoding["features"], groups if reading.format > 1 else None)
-    _tell_of_the_unseen(columns, values, encoding["features"], voice)
+    _warn_of_unseen_values(columns, values, encoding["features"], notes)
     (position, sizes), window, horizon = sequence.positions(groups), encoding["window"], encoding["horizon"]
     ends = np.flatnonzero(position >= window - 1)
     if not len(ends):
@@ -75,24 +75,24 @@ def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], vo
     return NewRows(sequence.Windows(values, ends - window + 1, window), places, answer_rows)
 
 
-def _tell_of_the_unseen(
-    columns: dict[str, pd.Series], x: features.Encoded, recipe: features.Recipe, voice: Voice
+def _warn_of_unseen_values(
+    columns: dict[str, pd.Series], x: features.Encoded, recipe: features.Recipe, notes: Notes
 ) -> None:
     for step, part in zip(recipe, x.parts, strict=True):
         name = step["name"]
         if step["kind"] == "label" and (unseen := part < 0).any():
-            voice.tell(
+            notes.warn(
                 f"In {name}, {unseen.sum():,} of {len(part):,} rows have a label that the model did not learn, such as "
                 f"{columns[name].iloc[unseen.argmax()][:40]!r}. They count as none of its labels."
             )
         elif step["kind"] != "label" and not step["flag_missing"] and (gaps := columns[name].isna().sum()):
-            voice.tell(
+            notes.warn(
                 f"{name} is missing in {gaps:,} of {len(part):,} rows, which it never was in training."
             )
 
 
 def truth(
-    frame: pd.DataFrame, cells: AnyCells, description: dict[str, Any], voice: Voice
+    frame: pd.DataFrame, cells: AnyCells, description: dict[str, Any], notes: Notes
 ) -> np.ndarray | None:
     """The targets, if the rows hold them: values, or class numbers with -1 for a new class. NaN is a gap."""
     known = Reading.of_run(description["encoding"]).targets
@@ -103,7 +103,7 @@ def truth(
     try:
         columns = [cells.read(frame[name], how)[1] for name, how in zip(found, known.values(), strict=True)]
     except BadInput as error:  # The predictions do not need the target.
-        voice.tell(f"The predictions are not scored. {error}")
+        notes.warn(f"The predictions are not scored. {error}")
         return None
     if "classes" not in description:
         return np.stack(columns, axis=1)
@@ -113,6 +113,6 @@ def truth(
             return np.where(
                 np.isnan(columns[0]), np.nan, pd.Index(map(float, classes)).get_indexer(columns[0])
             )
-    numbers = {as_spoken(name): number for number, name in enumerate(classes)} | {"": np.nan}
-    places, names = labels(pd.Series(columns[0]), spoken=True)
+    numbers = {folded(name): number for number, name in enumerate(classes)} | {"": np.nan}
+    places, names = labels(pd.Series(columns[0]), fold=True)
     return np.array([numbers.get(name, -1) for name in names], np.float64)[places]

@@ -25,10 +25,9 @@ from macml.runner.data.predicting.encoding import (
     is_single,
     tokenizer_of,
 )
-from macml.runner.data.tabular.cells import Cells
 from macml.runner.data.tabular.labelled_table import cells_of
 from macml.runner.data.tabular.layout import find_column, id_column
-from macml.runner.data.tabular.reading import Dialect, Reading, Voice
+from macml.runner.data.tabular.reading import Dialect, Notes, Reading
 from macml.runner.data.tabular.table_file import TableFile, read_text
 from macml.runner.data.tabular.text_cells import text_of
 from macml.runner.errors import BadInput
@@ -104,7 +103,7 @@ def _open_arrays(path: Path, description: Description, batch_size: int, key: str
 
 
 def _open_files(path: Path, description: Description, batch_size: int, encoding: str | None = None) -> Input:
-    is_text, voice = description["kind"] == "text", Voice()
+    is_text, notes = description["kind"] == "text", Notes()
     folder = unpack(path) if is_archive(path) else path
     if folder.is_dir():
         paths = list(image_files.find_files(str(folder), (".txt",) if is_text else image_files.SUFFIXES))
@@ -118,7 +117,7 @@ def _open_files(path: Path, description: Description, batch_size: int, encoding:
         for first in range(start, len(paths), batch_size):
             chosen = [Path(file) for file in paths[first : first + batch_size]]
             x = (
-                tokenizer.encode([read_text(file, encoding, voice) for file in chosen])
+                tokenizer.encode([read_text(file, encoding, notes) for file in chosen])
                 if tokenizer
                 else decode_images(chosen, description)
             )
@@ -139,14 +138,14 @@ def _open_lines(path: Path, description: Description, said: Dialect, batch_size:
 
 
 def _open_table(path: Path, description: Description, said: Dialect, batch_size: int, key: str) -> Input:
-    encoding, kind, voice = description["encoding"], description["kind"], Voice()
+    encoding, kind, notes = description["encoding"], description["kind"], Notes()
     reading = Reading.of_run(encoding)
     names = (
         [encoding.get("text") or "text"]
         if kind == "text"
         else [step["name"] for step in encoding["features"]]
     )
-    file = TableFile(path, said, names, voice, reading, reading.format)
+    file = TableFile(path, said, names, notes, reading, reading.format)
     whole = file.read()
     # pandas saves the places of such columns as a header.
     if (
@@ -166,18 +165,16 @@ def _open_table(path: Path, description: Description, said: Dialect, batch_size:
     frame, filled = whole[~file.empty] if file.empty.any() else whole, np.flatnonzero(~file.empty)
     if frame.empty:
         raise BadInput(f"{path} has no rows.")
-    cells = cells_of(frame, file, said, voice, reading.format)
-    if isinstance(cells, Cells):
-        cells = dataclasses.replace(cells, trained=reading)
+    cells = cells_of(frame, str(path), said, file.delimiter, notes, reading.format, trained=reading)
     if kind == "text":
         texts = text_of(frame[find_column(names[0], frame.columns, "The text column", str(path))])
         rows = new_rows.NewRows(_Texts(texts, description), np.arange(len(frame)), np.arange(len(frame)))
     else:
-        rows = (new_rows.of_table if kind == "table" else new_rows.of_series)(frame, cells, encoding, voice)
+        rows = (new_rows.of_table if kind == "table" else new_rows.of_series)(frame, cells, encoding, notes)
 
     places, truth = np.full(len(whole), -1), None
     places[filled] = rows.places
-    if (targets := new_rows.truth(frame, cells, description, voice)) is not None:
+    if (targets := new_rows.truth(frame, cells, description, notes)) is not None:
         truth = np.full((len(whole), *targets.shape[1:]), np.nan)
         truth[filled[rows.answer_rows >= 0]] = targets[rows.answer_rows[rows.answer_rows >= 0]]
     own = id_column(encoding.get("id"), whole.columns)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from macml.runner.data.tabular import dates, numbers
-from macml.runner.data.tabular.reading import Column, Dialect, Kind, Reading, Voice
+from macml.runner.data.tabular.reading import Column, Dialect, Kind, Notes, Reading
 from macml.runner.data.tabular.text_cells import (
     MISSING_NUMBER,
     TEXT,
@@ -48,10 +48,10 @@ class Cells:
     dialect: Dialect
     decimal: str | None
     delimiter: str
-    voice: Voice
+    notes: Notes
     trained: Reading | None = None
     strict: bool = False
-    """A few rows cannot show that they are written otherwise than the training file was."""
+    """Always use the decimal mark of the training file, since a few rows are too little to detect another."""
 
     @classmethod
     def of(
@@ -60,7 +60,7 @@ class Cells:
         where: str,
         dialect: Dialect,
         delimiter: str = "",
-        voice: Voice | None = None,
+        notes: Notes | None = None,
     ) -> Cells:
         proven = set()
         for _, column in frame.items():
@@ -70,7 +70,7 @@ class Cells:
                 if numbers.fits(text).sum() >= (1 - _TYPOS) * len(text):
                     proven.add(numbers.Marks.of(text).proven)
         proven.discard(None)
-        return cls(where, dialect, proven.pop() if len(proven) == 1 else None, delimiter, voice or Voice())
+        return cls(where, dialect, proven.pop() if len(proven) == 1 else None, delimiter, notes or Notes())
 
     def read(self, column: pd.Series, known: Column | None = None) -> tuple[Column, Any]:
         """How the column is read, and its values: text for labels, or else float64 with NaN for a gap."""
@@ -102,7 +102,7 @@ class Cells:
         if how.kind == "label":
             if (figures := matches(few := sample(text), r"[-+$€£¥]?\d.*")).mean() > 0.5:
                 cell = few[int(figures.argmax())].as_py()
-                self.voice.tell(
+                self.notes.warn(
                     f"Reading {column.name} as text, since {cell[:40]!r} is not plainly a number or a date."
                 )
             return how, pd.array(whole, TEXT)
@@ -113,10 +113,10 @@ class Cells:
         try:
             how, values = readers.get(how.kind, self._numbers)(column, text, how, known is None)
         except _NotPlain as reason:
-            advice = self.voice.advise(
+            advice = self.notes.advise(
                 "numeric", f" If it holds numbers, set 'data.numeric=[{column.name}]'."
             )
-            self.voice.tell(
+            self.notes.warn(
                 f"Reading {column.name} as text, since {reason}.{advice * (how.kind == 'number')}"
             )
             return Column("label"), pd.array(whole, TEXT)
@@ -137,7 +137,7 @@ class Cells:
         )
 
     def _kind(self, text: pa.Array) -> Kind:
-        """By the majority, or else by a large minority, so that the line about text is said."""
+        """A quarter of the cells is enough: if the rest do not fit, the user is told why the column is text."""
         layout = self.dialect.date_format
         is_number = numbers.fits(text)
         if is_number.all():
@@ -168,7 +168,7 @@ class Cells:
             self.refuse(column, cell, "is too large to train on. Correct or empty the cell.")
         return values
 
-    def _no_strays(
+    def _refuse_odd_cells(
         self, column: pd.Series, text: pa.Array, odd: np.ndarray, kind: str, guessed: bool, more: str = ""
     ) -> None:
         if not odd.any():
@@ -176,7 +176,7 @@ class Cells:
         cell = text[int(odd.argmax())].as_py()
         if guessed and (odd.sum() > max(1, _TYPOS * len(text)) or odd.mean() >= 0.5):
             raise _NotPlain(f"{cell[:40]!r} in row {self._row(column, cell)} is not {_NOUNS[kind]}")
-        advice = self.voice.advise("categorical", f", or set 'data.categorical=[{column.name}]'") * guessed
+        advice = self.notes.advise("categorical", f", or set 'data.categorical=[{column.name}]'") * guessed
         self.refuse(column, cell, f"is not {_NOUNS[kind]}{more}. Correct or empty the cell{advice}.")
 
     def _numbers(
@@ -185,15 +185,15 @@ class Cells:
         if guessed and not numbers.fits(few := sample(text)).all():
             # Before the decimal mark is asked for, which a column of codes does not have.
             odd = ~numbers.fits(text) & ~matches(text, "[-+]?inf(?:inity)?")
-            self._no_strays(column, text, odd, "number", guessed)
+            self._refuse_odd_cells(column, text, odd, "number", guessed)
         if guessed and (padded := matches(few, _PADDED)).any():
             raise _NotPlain(f"{few.filter(padded)[0].as_py()!r} begins with a zero, as a code does")
         mark = self.dialect.decimal or self._decimal_mark(column, text, how.decimal)
         values, units = numbers.parse(text, mark or ".")
         more = f" with the decimal mark {mark!r}" if mark else ""
-        self._no_strays(column, text, np.isnan(values), "number", guessed, more)
+        self._refuse_odd_cells(column, text, np.isnan(values), "number", guessed, more)
         if how.unit == "%" and not units:
-            self.voice.tell(
+            self.notes.warn(
                 f"{column.name} had percent signs in training and has none here, so 0.12 stands for 12%."
             )
         units = sorted({*units, *filter(None, [how.unit])})
@@ -215,7 +215,7 @@ class Cells:
             other = self.decimal if self.decimal != self.trained.decimal else None
             shown = None if marks.points and marks.commas else marks.proven or other
             if shown and shown != trained and (marks.proven or marks.doubtful):
-                self.voice.tell(
+                self.notes.warn(
                     f"{self.where} has the decimal mark {shown!r}, where training had {trained!r}."
                 )
             return shown or trained
@@ -223,12 +223,12 @@ class Cells:
             return marks.proven or self.decimal or trained
         # Semicolons hint at a country where a point may mark thousands.
         if "," in marks.doubtful or self.delimiter == ";" or trained == ",":
-            advice = self.voice.advise("decimal", "Set data.decimal=. or data.decimal=, to say which.")
+            advice = self.notes.advise("decimal", "Set data.decimal=. or data.decimal=, to say which.")
             self.refuse(
                 column, marks.doubtful, f"may have decimals or thousands. {advice or 'Pass a number.'}"
             )
         if self.delimiter not in (",", ""):
-            self.voice.tell(
+            self.notes.warn(
                 f"In {column.name}, reading the point of {marks.doubtful} as a decimal mark. "
                 "If it marks thousands, set data.decimal=, instead."
             )
@@ -239,7 +239,7 @@ class Cells:
     ) -> tuple[Column, np.ndarray]:
         cells, places = distinct(text)
         values = dates.clock_times(cells)[places]
-        self._no_strays(column, text, np.isnan(values), "clock", guessed)
+        self._refuse_odd_cells(column, text, np.isnan(values), "clock", guessed)
         return how, values
 
     def _dates(
@@ -261,12 +261,12 @@ class Cells:
             values = found[places]
             undated = (~np.isnan(dates.clock_times(cells)) | matches(cells, "0000-00-00.*"))[places]
             more = f" with the {_ORDERS[how.date_order][0]} first, as in training" if how.date_order else ""
-            more += self.voice.advise("date_format", " (data.date_format names another layout)")
-            self._no_strays(column, text, np.isnan(values) & ~undated, "date", guessed, more)
+            more += self.notes.advise("date_format", " (data.date_format names another layout)")
+            self._refuse_odd_cells(column, text, np.isnan(values) & ~undated, "date", guessed, more)
             if not layout:
                 self._one_order(column, cells, cut, orders)
                 if last_year and not how.last_year:
-                    self.voice.tell(
+                    self.notes.warn(
                         f"In {column.name}, reading years of two digits as {last_year - 99} to {last_year}. "
                         "Write them in full if that is wrong."
                     )
@@ -275,7 +275,7 @@ class Cells:
                 how = replace(how, last_year=last_year)
         if (undated := undated | dates.is_placeholder(values)).any():
             cell = text[int(undated.argmax())].as_py()
-            self.voice.tell(
+            self.notes.warn(
                 f"In {column.name}, {cell[:40]!r} in row {self._row(column, cell)} names no real day, "
                 f"so it counts as missing. Cells like it: {undated.sum():,}."
             )
@@ -288,7 +288,7 @@ class Cells:
                 mark = min(cut.marks)
                 layout = _ORDERS[orders[0]][1].replace("/", mark)
                 layout = layout.replace("Y", "y") if cut.is_short.any() else layout
-                advice = self.voice.advise("date_format", f"Set data.date_format={layout}, say.")
+                advice = self.notes.advise("date_format", f"Set data.date_format={layout}, say.")
                 self.refuse(
                     column,
                     cell,

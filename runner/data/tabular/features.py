@@ -67,7 +67,7 @@ def _useless(name: str, kind: str, column: pd.Series, format: int) -> str | None
 
 
 def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> dict[str, Any]:
-    places, names = labels(column, spoken=True)
+    places, names = labels(column, fold=True)
     counts = np.bincount(places[rows], minlength=len(names)).tolist()
     ranked = sorted((-count, name) for count, name in zip(counts, names, strict=True) if count)
     if len(ranked) > max_categories:
@@ -115,8 +115,8 @@ class Encoded:
         ]
         return np.concatenate(blocks, axis=-1, dtype=np.float32)
 
-    def essentials(self) -> list[np.ndarray]:
-        """Enough to tell it from other data. A date's waves follow from its value."""
+    def fingerprint_arrays(self) -> list[np.ndarray]:
+        """Enough to tell it from other data. A date's sines and cosines follow from its value."""
         return [part if part.ndim == 1 else part[:, 0] if part.shape[1] > 2 else part for part in self.parts]
 
     def in_graph(self) -> Callable[[tf.Tensor], tf.Tensor]:
@@ -146,7 +146,7 @@ def encode(columns: Mapping[str, pd.Series], recipe: Recipe, groups: np.ndarray 
     parts = []
     for step in recipe:
         if step["kind"] == "label":
-            places, names = labels(columns[step["name"]], spoken=True)
+            places, names = labels(columns[step["name"]], fold=True)
             parts.append(
                 pd.Index(step["categories"], dtype=object).get_indexer(names).astype(np.int32)[places]
             )

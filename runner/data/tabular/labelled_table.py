@@ -13,16 +13,16 @@ import pandas as pd
 from macml.configs.data_types import Table, Tabular
 from macml.runner.data import tasks
 from macml.runner.data.splits import Population
-from macml.runner.data.tabular import format_1_cells, parsed_cache
+from macml.runner.data.tabular import format_1, parsed_cache
 from macml.runner.data.tabular.cells import Cells
 from macml.runner.data.tabular.layout import find_column, id_column
-from macml.runner.data.tabular.reading import DIALECT_KEYS, Column, Dialect, Reading, Voice
+from macml.runner.data.tabular.reading import DIALECT_KEYS, Column, Dialect, Notes, Reading
 from macml.runner.data.tabular.table_file import TableFile
-from macml.runner.data.tabular.text_cells import TEXT, as_spoken, labels, matches, text_of
+from macml.runner.data.tabular.text_cells import TEXT, folded, labels, matches, text_of
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 
-AnyCells = Cells | format_1_cells.Cells
+AnyCells = Cells | format_1.Cells
 _ROLES = ("id", "group", "time")
 _COLUMN_LISTS = ("features", "drop", "categorical", "numeric")
 _PARSING_KEYS = (
@@ -76,13 +76,13 @@ class LabelledTable:
 def read(config: Tabular, keep_unanswered: bool = False) -> LabelledTable:
     if config.target is None or config.target == []:
         raise BadInput("This config needs data.target=COLUMN as well.")
-    voice = Voice([each.name for each in dataclasses.fields(config)])
+    notes = Notes([each.name for each in dataclasses.fields(config)])
     settings = [getattr(config, key, None) for key in _PARSING_KEYS]
     frame, facts = parsed_cache.cached(
-        Path(config.path), settings, lambda: _parse(config, keep_unanswered, voice)
+        Path(config.path), settings, lambda: _parse(config, keep_unanswered, notes)
     )
     for line in facts["told"]:
-        voice.tell(line)
+        notes.warn(line)
 
     def part(prefix: str) -> pd.DataFrame:
         names = [name for name in frame.columns if name.startswith(prefix)]
@@ -106,13 +106,13 @@ def read(config: Tabular, keep_unanswered: bool = False) -> LabelledTable:
     )
 
 
-def _parse(config: Tabular, keep_unanswered: bool, voice: Voice) -> parsed_cache.Parsed:
+def _parse(config: Tabular, keep_unanswered: bool, notes: Notes) -> parsed_cache.Parsed:
     where = config.path
     wanted = [str(name) for name in (config.target if isinstance(config.target, list) else [config.target])]
     dialect = Dialect(**{key: getattr(config, key) for key in DIALECT_KEYS})
-    file = TableFile(Path(where), dialect, wanted, voice, format=config.format)
+    file = TableFile(Path(where), dialect, wanted, notes, format=config.format)
     frame = file.read()
-    cells = cells_of(frame, file, dialect, voice, config.format)
+    cells = cells_of(frame, str(file.path), dialect, file.delimiter, notes, config.format)
 
     def named(name: str, key: str) -> str:
         return find_column(name, frame.columns, f"data.{key}", where)
@@ -129,7 +129,7 @@ def _parse(config: Tabular, keep_unanswered: bool, voice: Voice) -> parsed_cache
     targets, columns, values = {}, {}, {}
     for name in names:
         targets[name], values[f"target:{name}"] = _read_target(
-            frame[name], cells, task, known.get(name), voice
+            frame[name], cells, task, known.get(name), notes
         )
     gaps = [_gaps(pd.Series(each)) for each in values.values()]
     own = id_column(roles["id"], frame.columns)
@@ -141,7 +141,7 @@ def _parse(config: Tabular, keep_unanswered: bool, voice: Voice) -> parsed_cache
     if not kept.any():
         raise BadInput(f"{where} has no row with a value for {', '.join(names)}.")
     if not (kept.all() or keep_unanswered):
-        voice.tell(f"Leaving out the rows that have no target: {(~kept).sum():,}.")
+        notes.warn(f"Leaving out the rows that have no target: {(~kept).sum():,}.")
         frame, values = frame[kept], {key: each[kept] for key, each in values.items()}
 
     if group := roles["group"]:
@@ -164,14 +164,23 @@ def _parse(config: Tabular, keep_unanswered: bool, voice: Voice) -> parsed_cache
             columns[name], values[f"input:{name}"] = cells.read(frame[name])
     unnamed = 0 if file.has_header else len(frame.columns)
     reading = Reading(dialect, file.delimiter, cells.decimal, unnamed, columns, targets, config.format)
-    facts = {"reading": reading.to_json(), "roles": roles, "listed": listed, "told": list(voice.told)}
+    facts = {"reading": reading.to_json(), "roles": roles, "listed": listed, "told": list(notes.lines)}
     return pd.DataFrame(values, index=frame.index, copy=False), facts
 
 
-def cells_of(frame: pd.DataFrame, file: TableFile, dialect: Dialect, voice: Voice, format: int) -> AnyCells:
+def cells_of(
+    frame: pd.DataFrame,
+    where: str,
+    dialect: Dialect,
+    delimiter: str,
+    notes: Notes,
+    format: int,
+    **changes: Any,
+) -> AnyCells:
+    """The reader for a table's cells. `changes` are fields of `Cells`, which format 1 does without."""
     if format == 1:
-        return format_1_cells.Cells.of(frame, str(file.path), dialect, file.delimiter)
-    return Cells.of(frame, str(file.path), dialect, file.delimiter, voice)
+        return format_1.Cells.of(frame, where, dialect, delimiter)
+    return dataclasses.replace(Cells.of(frame, where, dialect, delimiter, notes), **changes)
 
 
 def read_times(column: pd.Series, cells: AnyCells, known: Column | None = None) -> tuple[Column, np.ndarray]:
@@ -197,7 +206,7 @@ def _gaps(column: pd.Series) -> np.ndarray:
 
 
 def _read_target(
-    column: pd.Series, cells: AnyCells, task: str, known: Column | None, voice: Voice
+    column: pd.Series, cells: AnyCells, task: str, known: Column | None, notes: Notes
 ) -> tuple[Column, Any]:
     label = Column("label")
     if known or task == "regression":
@@ -215,7 +224,7 @@ def _read_target(
             twins = spelt[spelt.duplicated("value", keep=False)].sort_values("value")["place"]
             if len(twins):
                 first, second = names[twins.to_numpy()[:2]]
-                voice.tell(
+                notes.warn(
                     f"Reading {column.name} as text, since it has both {first} and {second}. "
                     "Set data.task=regression if they are one number."
                 )
@@ -228,7 +237,7 @@ def _classes(column: pd.Series) -> np.ndarray:
     places, names = labels(column)
     usual: dict[str, str] = {}
     ranked = names[np.argsort(-np.bincount(places), kind="stable")]
-    spellings = {label: usual.setdefault(as_spoken(label), label) for label in ranked}
+    spellings = {label: usual.setdefault(folded(label), label) for label in ranked}
     if merged := [f"{odd} as {label}" for odd, label in spellings.items() if odd != label]:
         tell(f"In {column.name}, reading {', '.join(merged[:5])}{' and so on' * (len(merged) > 5)}.")
     return np.array([spellings[label] for label in names], dtype=object)[places]

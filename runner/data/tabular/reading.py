@@ -84,16 +84,16 @@ class Reading:
         return cls(said, columns=kinds, format=1)
 
 
-class Voice:
-    """Says each line once, and advises only the `data.` keys that the running command takes."""
+class Notes:
+    """Warnings about a table. Each is given once, and advises only `data.` keys that the command takes."""
 
     def __init__(self, keys: Collection[str] = DIALECT_KEYS) -> None:
         self.keys = keys
-        self.told: list[str] = []
+        self.lines: list[str] = []
 
-    def tell(self, line: str) -> None:
-        if line not in self.told and len(self.told) < _MOST_LINES:
-            self.told.append(line)
+    def warn(self, line: str) -> None:
+        if line not in self.lines and len(self.lines) < _MOST_LINES:
+            self.lines.append(line)
             tell(line)
 
     def advise(self, key: str, advice: str) -> str:

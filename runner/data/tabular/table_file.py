@@ -23,7 +23,7 @@ from macml.configs.spelling import suggestion
 from macml.runner.data.tabular import delimited, footnotes, layout
 from macml.runner.data.tabular.cells import typed_numbers
 from macml.runner.data.tabular.layout import HEAD_ROWS, Layout
-from macml.runner.data.tabular.reading import FORMAT, Dialect, Reading, Voice
+from macml.runner.data.tabular.reading import FORMAT, Dialect, Notes, Reading
 from macml.runner.data.tabular.text_cells import TEXT, clean, flags, text_of
 from macml.runner.errors import BadInput
 from macml.runner.records.decoding import WESTERN, decode
@@ -32,8 +32,8 @@ LARGEST_UNPACKED = 4 << 30
 _HEAD_LETTERS = 1 << 20
 
 
-def read_text(path: Path, encoding: str | None = None, voice: Voice | None = None) -> str:
-    voice = voice or Voice()
+def read_text(path: Path, encoding: str | None = None, notes: Notes | None = None) -> str:
+    notes = notes or Notes()
     try:
         content = path.read_bytes()
         if content.startswith(b"\x1f\x8b"):
@@ -43,11 +43,11 @@ def read_text(path: Path, encoding: str | None = None, voice: Voice | None = Non
             _check_size(path, len(content))
     except (OSError, EOFError, zlib.error) as error:
         raise BadInput(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    fix = voice.advise("encoding", "Save it as UTF-8, or name its encoding with data.encoding.")
+    fix = notes.advise("encoding", "Save it as UTF-8, or name its encoding with data.encoding.")
     text, found = decode(content, path, encoding, fix)
     if found == WESTERN and not encoding:
-        advice = voice.advise("encoding", " If accents look wrong, set data.encoding, say to mac_roman.")
-        voice.tell(f"Reading text that is not UTF-8 as {found}, which Excel on Windows writes.{advice}")
+        advice = notes.advise("encoding", " If accents look wrong, set data.encoding, say to mac_roman.")
+        notes.warn(f"Reading text that is not UTF-8 as {found}, which Excel on Windows writes.{advice}")
     return text
 
 
@@ -64,14 +64,14 @@ class TableFile:
         path: Path,
         dialect: Dialect,
         expected: Sequence[str] = (),
-        voice: Voice | None = None,
+        notes: Notes | None = None,
         trained: Reading | None = None,
         format: int = FORMAT,
     ) -> None:
         self.path, self.delimiter, self.has_header = path, "", True
         self.empty = np.zeros(0, bool)
         """Which of the rows hold nothing. Only a prediction's input keeps such rows."""
-        self._dialect, self._expected, self._voice = dialect, expected, voice or Voice()
+        self._dialect, self._expected, self._notes = dialect, expected, notes or Notes()
         self._trained, self._format = trained, format
 
     def read(self) -> pd.DataFrame:
@@ -91,7 +91,7 @@ class TableFile:
         return frame
 
     def _text(self) -> pd.DataFrame:
-        text = read_text(self.path, self._dialect.encoding, self._voice)
+        text = read_text(self.path, self._dialect.encoding, self._notes)
         if self.path.suffix.lower() in (".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
             return self._json(text)
         if text.count("\0", 0, 4096) > min(len(text), 4096) / 20:
@@ -120,7 +120,7 @@ class TableFile:
             raise BadInput(f"{self.path} has two columns named {repeated[0]}. Rename one.")
         self.has_header = shape.has_header
         if not shape.has_header and self._dialect.header_row is None:
-            self._voice.tell(
+            self._notes.warn(
                 f"{name} has no header, so its columns are named 0 to {len(header) - 1}. "
                 "Set data.header_row=1 if its first row does hold the names."
             )
@@ -132,7 +132,7 @@ class TableFile:
             is_short,
             self._trained is not None,
             self._format,
-            lambda row, cell: self._voice.tell(
+            lambda row, cell: self._notes.warn(
                 f"Leaving out row {row} of {name}, a total or a note: {cell[:40]}"
             ),
         )
@@ -146,7 +146,7 @@ class TableFile:
         frame, self.empty = frame if kept.all() else frame[kept], empty[kept]
         unnamed = [frame.iloc[:, place] for place, each in enumerate(header) if not each]
         if any(flags(pc.not_equal(text_of(column), "")).any() for column in unnamed):
-            self._voice.tell(f"Leaving out the columns of {name} that have no name.")
+            self._notes.warn(f"Leaving out the columns of {name} that have no name.")
         return frame.loc[:, [bool(each) for each in header]] if unnamed else frame
 
     def _json(self, text: str) -> pd.DataFrame:
@@ -198,7 +198,7 @@ class TableFile:
             raise BadInput(f"{self.path} is empty.")
         name = max(shapes, key=lambda name: shapes[name].is_expected)
         if len(shapes) > 1:
-            self._voice.tell(f"Reading the sheet {name} of {self.path.name}. data.sheet names another.")
+            self._notes.warn(f"Reading the sheet {name} of {self.path.name}. data.sheet names another.")
         frame = sheets[name].set_axis(sheets[name].index + 1)
         return self._body(frame.iloc[shapes[name].skip :], shapes[name], {})
 

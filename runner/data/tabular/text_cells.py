@@ -89,11 +89,11 @@ def distinct(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return found.dictionary, found.indices.to_numpy()
 
 
-def labels(column: pd.Series, spoken: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def labels(column: pd.Series, fold: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Each row's place among the distinct labels, and those labels. A missing one is empty."""
     cells, rows = distinct(text_of(column))
     names = [_label(cell) for cell in cells.to_pylist()]
-    places, kept = pd.factorize(np.array([*map(as_spoken, names)] if spoken else names, dtype=object))
+    places, kept = pd.factorize(np.array([*map(folded, names)] if fold else names, dtype=object))
     return places.astype(np.int32)[rows], kept
 
 
@@ -108,7 +108,7 @@ def _label(cell: str) -> str:
     return whole[1] if whole else cell.replace("\r\n", "\n")
 
 
-def as_spoken(label: str) -> str:
+def folded(label: str) -> str:
     """The same for `Cat`, `cat` and `cat.`. In a code as short as `A` or `Co`, case tells labels apart."""
     word = unicodedata.normalize("NFKC", label).removesuffix(".")
     return word.casefold() if len(word) > 2 else label

@@ -18,7 +18,7 @@ SCRIPT_TAG = "macml.script_of"
 
 @functools.cache
 def this_process() -> str:
-    """Kept, since a Mac's host name changes with its network, and its start times with its clock."""
+    """Cached, since a Mac's host name changes with its network, and a start time when its clock is set."""
     created = reading(lambda: psutil.Process().create_time()) or time.time()
     return f"{socket.gethostname()} {os.getpid()} {created:.0f}"
 
@@ -30,7 +30,7 @@ def for_own_runs() -> dict[str, str]:
 
 
 def is_gone(owner: str | None) -> bool:
-    """Only a process of this machine can be known to be."""
+    """False for a process on another machine, of which nothing can be known."""
     host, _, rest = (owner or "").partition(" ")
     if host != socket.gethostname():
         return False

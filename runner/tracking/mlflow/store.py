@@ -6,7 +6,9 @@ import contextlib
 import logging
 import os
 import re
+import shutil
 import sqlite3
+import tempfile
 import threading
 import warnings
 from pathlib import Path
@@ -15,10 +17,10 @@ from urllib.parse import unquote, urlparse
 
 import filelock
 
+from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 from macml.runner.tracking.mlflow.locations import sqlite_file
 from macml.runner.tracking.mlflow.owners import SCRIPT_TAG, SUPERVISOR_TAG, is_gone, this_process
-from macml.runner.tracking.mlflow.sqlite_store import open_whole
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # We try again ourselves, without blocking.
@@ -57,7 +59,7 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
     if database is not None:
         database.parent.mkdir(parents=True, exist_ok=True)
     with _opening, filelock.FileLock(f"{database}.lock") if database else contextlib.nullcontext():
-        client = open_whole(database, mlflow.MlflowClient) if database else mlflow.MlflowClient(uri)
+        client = _open_sqlite(database) if database else mlflow.MlflowClient(uri)
         experiment = client.get_experiment_by_name(name)
         # Beside the database, so that the two can be found together from any folder.
         artifacts = database and database.parent / "mlruns" / re.sub(r"\W", "_", name)
@@ -68,6 +70,53 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
         if database and artifacts:
             _follow_a_move(database, experiment.artifact_location, artifacts)
         return client, experiment.experiment_id
+
+
+def _open_sqlite(database: Path) -> Any:
+    """MLflow's client for it. The caller holds the store's lock. Raises BadInput if the store is of no use."""
+    if not (database.exists() and database.stat().st_size):
+        _create(database.resolve())
+    was_finished = _was_finished(database)
+    try:
+        return mlflow.MlflowClient(f"sqlite:///{database}")
+    except Exception:
+        if was_finished:
+            raise
+        raise BadInput(
+            f"{database} was left half made by a run that was stopped, and holds no runs. "
+            "Move it away, and a new one is made"
+        ) from None
+
+
+def _create(database: Path) -> None:
+    """Under another name first: MLflow makes a store in many steps, and cannot go on after a kill."""
+    prefix = f".partial-{database.name}-"
+    for leftover in database.parent.iterdir():
+        if leftover.name.startswith(prefix):
+            shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=database.parent) as scratch:
+            made = Path(scratch, "store.db")
+            mlflow.MlflowClient(f"sqlite:///{made}").search_experiments(max_results=1)
+            if not (database.exists() and database.stat().st_size):  # MLflow's own UI takes no lock.
+                made.replace(database)
+    except Exception as error:
+        cause = str(getattr(error, "orig", error)).partition("\n")[0]
+        raise BadInput(
+            f"{database} could not be made: {cause}. See that its disk has room and can be written to"
+        ) from None
+
+
+def _was_finished(database: Path) -> bool:
+    """MLflow's last step in making a store is to add its default experiment."""
+    try:
+        with contextlib.closing(sqlite3.connect(database, timeout=30)) as store:
+            has_table = store.execute("SELECT 1 FROM sqlite_master WHERE name = 'experiments'").fetchone()
+            return bool(has_table and store.execute("SELECT 1 FROM experiments").fetchone())
+    except sqlite3.OperationalError:  # It is busy, or out of reach, which says nothing of what it holds.
+        raise
+    except sqlite3.DatabaseError as error:
+        raise BadInput(f"{database} is damaged: {error}. Move it away, and a new one is made") from None
 
 
 def _follow_a_move(database: Path, recorded: str, artifacts: Path) -> None:

@@ -34,7 +34,7 @@ class SweepTracker:
             background.start(lambda: background.tries(self._open))
 
     def behind(self, ranking: Ranking) -> list[str]:
-        """The trials of which the store lacks the run, or its end."""
+        """The trials whose MLflow run is missing, or has a status that is out of date."""
         found: list[str] = []
 
         def compare() -> None:
@@ -51,18 +51,18 @@ class SweepTracker:
                 != (STATUSES[summary.status], summary.status == "pruned")
             )
 
-        self._patiently(compare)
+        self._run_in_background(compare)
         return found
 
     def finish(self, ranking: Ranking, status: str) -> str | None:
         """Returns what is wrong with the store, if anything."""
-        self._patiently(lambda: self._close(ranking, status))
+        self._run_in_background(lambda: self._close(ranking, status))
         return self._problem
 
     def abandon(self) -> None:
-        self._patiently(lambda: self._client.set_terminated(self._id, "FAILED"))
+        self._run_in_background(lambda: self._client.set_terminated(self._id, "FAILED"))
 
-    def _patiently(self, work: Callable[[], None]) -> None:
+    def _run_in_background(self, work: Callable[[], None]) -> None:
         def once_open() -> None:
             if self.tracked is None:
                 self._open()

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from macml.runner.records.story import AttemptStory
-from macml.runner.tracking.report.figures import BLUE, GREY, ORANGE, RED, svg
+from macml.runner.tracking.report.rendering import BLUE, GREY, ORANGE, RED, svg
 
 Series = Mapping[str, Sequence[tuple[int, float]]]
 

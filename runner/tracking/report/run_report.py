@@ -16,7 +16,7 @@ from macml.runner.records.secrets import Secrets, flatten
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
 from macml.runner.tracking.curves import Curves
-from macml.runner.tracking.report.pages import write_page
+from macml.runner.tracking.report.rendering import write_page
 from macml.runner.tracking.report.run_figure import run_figure
 
 _MOST_NOTICES = 20

@@ -18,7 +18,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from macml.runner.records.ranking import Candidate, Ranking
 from macml.runner.records.secrets import Secrets
 from macml.runner.records.sweep_folder import learning_curve
-from macml.runner.tracking.report.figures import BLUE, GREY, ORANGE, svg
+from macml.runner.tracking.report.rendering import BLUE, GREY, ORANGE, svg
 
 Curves = list[tuple[Candidate, np.ndarray]]
 
@@ -104,7 +104,7 @@ def learning_curves(ranking: Ranking, curves: Curves) -> Markup | None:
 
 def effects(ranking: Ranking, curves: Curves) -> tuple[str, Markup] | None:
     """A caption, and the objective against each varied key."""
-    # Survivors alone would hide the very values that lost, so all are then compared where the first were pruned.
+    # In a pruned sweep, compare at the first pruning epoch: final scores exist only for the values that won.
     epoch = min((so_far[0] for one in ranking.candidates if (so_far := one.so_far)), default=None)
     points = [(one, one.mean) for one in ranking.candidates if one.is_scored]
     if epoch is not None:

@@ -10,7 +10,7 @@ from macml.runner.records.ranking import Ranking, faults_of, label
 from macml.runner.records.secrets import Secrets
 from macml.runner.tracking import sentences
 from macml.runner.tracking.report import sweep_figures
-from macml.runner.tracking.report.pages import write_page
+from macml.runner.tracking.report.rendering import write_page
 
 _MOST_TROUBLES = 50
 

@@ -12,7 +12,7 @@ from macml.callbacks.events import Tracked
 from macml.runner.records import baseline_scores, file_names
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
-from macml.runner.tracking.elsewhere import loading_lines
+from macml.runner.tracking.loading_code import loading_lines
 from macml.runner.tracking.mlflow.locations import run_link, ui_command
 from macml.runner.tracking.terminal.console import open_console, say
 

@@ -5,13 +5,13 @@ import pandas as pd
 import pytest
 
 from macml.runner.data.tabular.cells import Cells
-from macml.runner.data.tabular.reading import Dialect, Voice
+from macml.runner.data.tabular.reading import Dialect, Notes
 from macml.runner.errors import BadInput
 
 
 def read(cells, delimiter=",", **said):
     column = pd.Series(cells, name="c")
-    return Cells.of(column.to_frame(), "file", Dialect(**said), delimiter, Voice()).read(column)
+    return Cells.of(column.to_frame(), "file", Dialect(**said), delimiter, Notes()).read(column)
 
 
 def moment(*parts):

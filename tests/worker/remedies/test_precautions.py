@@ -10,7 +10,7 @@ from models.shipped import text
 from harness import environment, train
 from macml.runner.policy.plan import RESTARTS
 from macml.runner.policy.remedies import REMEDIES
-from macml.runner.tracking.elsewhere import BY_HAND, loading_lines
+from macml.runner.tracking.loading_code import SNIPPETS, loading_lines
 
 METAL = {"metal": True, "bad_fusion": True, "ignore_masks": True}
 SHORT = ["train.epochs=1", "mlflow.enabled=false"]
@@ -53,14 +53,14 @@ def test_a_shipped_model_starts_with_the_remedy_that_it_needs(tmp_path, model, r
 
 
 def test_every_remedy_that_stays_in_a_plan_has_its_lines():
-    assert set(BY_HAND) == set(REMEDIES) - set(RESTARTS)
+    assert set(SNIPPETS) == set(REMEDIES) - set(RESTARTS)
 
 
 @pytest.mark.tensorflow
 @pytest.mark.full
 def test_the_lines_of_all_the_gpus_remedies_work_together(tmp_path):
     train(tmp_path, *text(tmp_path), "model=transformer", *SHORT)
-    remedies = [name for name in BY_HAND if "cpu" not in name and name != "mlx"]
+    remedies = [name for name in SNIPPETS if "cpu" not in name and name != "mlx"]
     with_xla = "\ntf.function(tf.nn.relu, jit_compile=True)(tf.ones(2))"
     on_gpu = predicted(tmp_path, loading_lines(remedies, "run/model.keras") + with_xla, METAL)
     on_cpu = predicted(tmp_path, loading_lines(["pin_to_cpu:a"], "run/model.keras"), METAL)

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from macml.callbacks.keras_compat import has_own
 from macml.runner.data.batching.batches import Batch
-from macml.runner.data.batching.mapped_batches import mapped
 from macml.runner.data.instantiation import instantiate, locate, parameters
 from macml.runner.data.source import Data
 from macml.runner.errors import BadInput
@@ -143,8 +142,8 @@ def _with_targets(data: Data, encode: Any) -> Data:
     def change(batch: Batch) -> Batch:
         return (batch[0], encode(batch[1]), *batch[2:])
 
-    validation, test = (part and mapped(part, change) for part in (data.validation, data.test))
-    return dataclasses.replace(data, train=mapped(data.train, change), validation=validation, test=test)
+    validation, test = (part and part.mapped(change) for part in (data.validation, data.test))
+    return dataclasses.replace(data, train=data.train.mapped(change), validation=validation, test=test)
 
 
 def _weighted(data: Data, setting: Any) -> Data:
@@ -155,7 +154,7 @@ def _weighted(data: Data, setting: Any) -> Data:
         weight = tf.gather(table, batch[1])
         return batch[0], batch[1], weight * tf.cast(batch[2], tf.float32) if len(batch) > 2 else weight
 
-    return dataclasses.replace(data, train=mapped(data.train, weigh))
+    return dataclasses.replace(data, train=data.train.mapped(weigh))
 
 
 def _optimizer(config: dict[str, Any], steps: int | None) -> Any:

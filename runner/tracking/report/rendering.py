@@ -1,4 +1,4 @@
-"""Matplotlib figures as inline SVG whose colours follow the page, light or dark."""
+"""Self-contained HTML pages, with Matplotlib figures as inline SVG whose colours follow the page's theme."""
 
 from __future__ import annotations
 
@@ -6,12 +6,18 @@ import io
 import re
 import threading
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
+import jinja2
 import matplotlib
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-# Stand-ins, which become the style sheet's variables.
+from macml.runner.policy.pace import duration
+from macml.runner.records.files import replacing
+
+# Placeholder colours, which `svg` replaces with the style sheet's variables.
 INK, GRID, BLUE, ORANGE, RED, GREY = "#010101", "#020202", "#030303", "#040404", "#050505", "#060606"
 _VARIABLES = {
     INK: "--muted",
@@ -36,6 +42,21 @@ _STYLE = {
     "lines.linewidth": 1.4,
 }
 _drawing = threading.Lock()  # The style is global.
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"duration": duration, "thousands": "{:,}".format, "number": "{:.4g}".format}
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(
+            _TEMPLATES.get_template(template).render(values), encoding="utf-8", errors="replace"
+        )
 
 
 def svg(draw: Callable[[Figure], None], height_inches: float) -> Markup:

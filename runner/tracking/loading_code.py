@@ -9,7 +9,7 @@ from macml.runner.policy.plan import argument_of, name_of
 
 
 @dataclass(frozen=True)
-class ByHand:
+class Snippet:
     before_import: str = ""
     before_loading: str = ""
     after_loading: str = ""
@@ -22,30 +22,30 @@ def _passes_off(*names: str) -> str:
 
 _NO_GPU = 'tf.config.set_visible_devices([], "GPU")'
 
-BY_HAND = {
-    "xla_off": ByHand(
+SNIPPETS = {
+    "xla_off": Snippet(
         before_loading="type(tf.function(lambda: 0))._jit_compile = property(lambda f: None, lambda f, on: None)"
     ),
-    "fusion_off": ByHand(
+    "fusion_off": Snippet(
         'import os; os.environ["TURN_OFF_REMAPPER"] = "1"',
         _passes_off("use_plugin_optimizers", "remapping", "layout_optimizer"),
     ),
-    "arithmetic_off": ByHand(before_loading=_passes_off("arithmetic_optimization")),
-    "folding_off": ByHand(before_loading=_passes_off("constant_folding")),
-    "cudnn_off": ByHand(
+    "arithmetic_off": Snippet(before_loading=_passes_off("arithmetic_optimization")),
+    "folding_off": Snippet(before_loading=_passes_off("constant_folding")),
+    "cudnn_off": Snippet(
         after_loading="for layer in model._flatten_layers(): layer.use_cudnn = layer._could_use_gpu_kernel = False"
     ),
-    "legacy_optimizer": ByHand(
+    "legacy_optimizer": Snippet(
         after_loading="# Keras's own optimizers failed on this GPU. Train it further with macml-run, or on the CPU."
     ),
     # Keras has no way to load some layers on one device and the rest on another.
-    "pin_to_cpu": ByHand(before_loading=_NO_GPU),
-    "micro_batch": ByHand(after_loading="# A batch of the run's size had to be split into {} parts."),
-    "tuning_off": ByHand(),
-    "gpu_tuning": ByHand(),
-    "gpu_tuning_off": ByHand(),
-    "mlx": ByHand('import os; os.environ["KERAS_BACKEND"] = "mlx"'),
-    "cpu": ByHand(before_loading=_NO_GPU),
+    "pin_to_cpu": Snippet(before_loading=_NO_GPU),
+    "micro_batch": Snippet(after_loading="# A batch of the run's size had to be split into {} parts."),
+    "tuning_off": Snippet(),
+    "gpu_tuning": Snippet(),
+    "gpu_tuning_off": Snippet(),
+    "mlx": Snippet('import os; os.environ["KERAS_BACKEND"] = "mlx"'),
+    "cpu": Snippet(before_loading=_NO_GPU),
 }
 
 
@@ -54,8 +54,8 @@ def loading_lines(remedies: Iterable[str], path: str) -> str | None:
     remedies = list(remedies)
     is_mlx = "mlx" in remedies  # Then TensorFlow's remedies have nothing to act on.
     remedies = ["mlx"] if is_mlx else remedies
-    steps = [(BY_HAND.get(name_of(remedy), ByHand()), argument_of(remedy)) for remedy in remedies]
-    if all(step == ByHand() for step, _ in steps):
+    steps = [(SNIPPETS.get(name_of(remedy), Snippet()), argument_of(remedy)) for remedy in remedies]
+    if all(step == Snippet() for step, _ in steps):
         return None
     lines = [
         *(step.before_import for step, _ in steps),
