@@ -1,13 +1,17 @@
-"""What format 1 stored must open and resume in every later release. Never write `format-1/` again.
+"""What a released format stored must open and resume in every later release. Never write `format-N/` again.
 
-It was made in a folder that no longer exists. On the test device: `run` met a fault and was then interrupted,
-`sweep` was interrupted in its second trial, and `home` has the remedy that the first trial found. On the CPU:
-`table`, `series` and `text` finished and wrote `*-predicted.csv`, `script` was interrupted in the second fit
-call of `two_fits.py`, which prints `two_fits.out` under `python`, and `prediction` was interrupted at row 3.
+Each was made in a folder that no longer exists. `table`, `series` and `text` finished and wrote `*-predicted.csv`,
+`script` was interrupted in the second fit call of `two_fits.py`, which prints `two_fits.out` under `python`, and
+`run` and `prediction` were interrupted too.
+
+In format 1, `run` had met a fault, `sweep` was interrupted in its second trial, and `home` has the remedy that the
+first trial found. In format 2, `sweep` has pruned its first trial, and `function` was interrupted in the call that
+`fit_function.py` makes.
 """
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -21,8 +25,8 @@ from macml.runner.records import remembered
 from macml.runner.records.run_folder import read_events, stored_job
 from macml.runner.records.story import Story
 
-STORED = Path(__file__).with_name("format-1")
-UNBROKEN_LOSS = {"run": 2.03658, "sweep/1": 1.36355}
+ONE, TWO = (Path(__file__).with_name(f"format-{number}") for number in (1, 2))
+UNBROKEN_LOSS = {ONE: {"run": 2.03658, "sweep/1": 1.36355}, TWO: {"run": 2.17192, "sweep/0": 2.29912}}
 """Of the same jobs, run to their end on the CPU when the folders were made."""
 INPUTS = {"table": "houses.csv", "series": "levels.csv", "text": "reviews.csv"}
 
@@ -32,22 +36,29 @@ def with_engine(attempts):
     return [{**attempt, "engine": "tensorflow"} for attempt in attempts]
 
 
+def only(folder):
+    return pytest.mark.parametrize("stored", [folder], ids=[folder.name])
+
+
+@pytest.fixture(params=[ONE, TWO], ids=lambda folder: folder.name)
+def stored(request):
+    return request.param
+
+
 @pytest.fixture
-def project(tmp_path):
-    return shutil.copytree(STORED, tmp_path / "project")
+def project(stored, tmp_path):
+    return shutil.copytree(stored, tmp_path / "project")
 
 
 @pytest.mark.parametrize("name", ["run", "sweep/0", "sweep/1", *INPUTS, "script", "prediction"])
-def test_every_event_is_read_and_gives_the_stored_summary(name):
-    events, stored = (
-        list(read_events(STORED / name)),
-        json.loads((STORED / name / "summary.json").read_text()),
-    )
-    assert len(events) == len((STORED / name / "events.jsonl").read_text().splitlines())
+def test_every_event_is_read_and_gives_the_stored_summary(stored, name):
+    events, then = list(read_events(stored / name)), json.loads((stored / name / "summary.json").read_text())
+    assert len(events) == len((stored / name / "events.jsonl").read_text().splitlines())
     summary = Story(events).summary(name).to_json()
-    assert {key: summary[key] for key in stored} == stored | {"attempts": with_engine(stored["attempts"])}
+    assert {key: summary[key] for key in then} == then | {"attempts": with_engine(then["attempts"])}
 
 
+@only(ONE)
 def test_the_remembered_remedy_is_recalled_on_its_own_stack(project, monkeypatch):
     monkeypatch.setenv("MACML_HOME", str(project / "home"))
     monkeypatch.setattr(machine, "stack", lambda: Story(read_events(project / "run")).started.stack)
@@ -56,29 +67,49 @@ def test_the_remembered_remedy_is_recalled_on_its_own_stack(project, monkeypatch
 
 
 @pytest.mark.tensorflow
-def test_the_run_resumes_to_the_end_of_an_unbroken_one(project):
+def test_the_run_resumes_to_the_end_of_an_unbroken_one(stored, project):
     stopped_at = Run(project, project / "run").summary["steps"]
-    run = resume(project)
+    run = resume(project, "mlflow.enabled=true")
     assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, stopped_at), run.screen
-    assert run.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS["run"], rel=1e-3)
+    assert run.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS[stored]["run"], rel=1e-3)
     assert [step for step, _ in run.curve("val_loss")] == [45, 90, 135]
 
 
 @pytest.mark.tensorflow
+@only(ONE)
 def test_the_sweep_resumes_only_its_unfinished_trial(project):
     sweep = resume(project, folder="sweep")
     assert (sweep.exit_status, [row["status"] for row in results(sweep.folder)]) == (0, ["finished"] * 2)
-    assert Run(project, sweep.folder / "0").attempts == with_engine(
-        Run(STORED, STORED / "sweep" / "0").attempts
-    )
+    assert Run(project, sweep.folder / "0").attempts == with_engine(Run(ONE, ONE / "sweep" / "0").attempts)
     trial = Run(project, sweep.folder / "1")
     assert trial.attempts[-1]["first_step"] > 0
-    assert trial.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS["sweep/1"], rel=1e-3)
+    assert trial.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS[ONE]["sweep/1"], rel=1e-3)
     assert [logged.info.status for logged in sweep.mlflow_runs()] == ["FINISHED"] * 3
 
 
 @pytest.mark.tensorflow
 @pytest.mark.full
+@only(TWO)
+def test_the_pruned_trial_goes_on_to_the_end_of_an_unpruned_one(project):
+    sweep = resume(project, "sweep.prune=false", folder="sweep")
+    assert (sweep.exit_status, [row["status"] for row in results(sweep.folder)]) == (0, ["finished"] * 2)
+    trial = Run(project, sweep.folder / "0")
+    assert trial.attempts[-1]["first_step"] == 45
+    assert trial.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS[TWO]["sweep/0"], rel=1e-3)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.full
+@only(TWO)
+def test_the_function_goes_on_to_what_an_unbroken_call_returns(project):
+    run = finish(start(project, "fit_function.py", "function", program="python"), project, "function")
+    assert (run.exit_status, run.attempts[-1]["first_step"] > 0) == (0, True), run.screen
+    assert printed_numbers(run)[-1] == pytest.approx(np.loadtxt(TWO / "fit_function.out"), rel=1e-3)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.full
+@only(ONE)
 def test_the_finished_trial_predicts(project):
     from sklearn.datasets import load_digits
 
@@ -89,6 +120,10 @@ def test_the_finished_trial_predicts(project):
     )
     assert done.exit_status == 0, done.screen
     assert (np.load(project / "y.npy").argmax(axis=1) == y).mean() > 0.7
+
+
+def printed_numbers(run):
+    return np.array(re.findall(r"^(\d+) ([\d.]+)$", run.screen, re.MULTILINE), float)
 
 
 def assert_same_rows(found, stored):
@@ -103,7 +138,7 @@ def test_a_finished_run_predicts_what_it_did(project, name):
     arguments = f"run={name}", f"input={INPUTS[name]}", "output=now.csv"
     done = finish(start(project, *arguments, program="macml-predict"), project)
     assert done.exit_status == 0, done.screen
-    assert_same_rows(project / "now.csv", STORED / f"{name}-predicted.csv")
+    assert_same_rows(project / "now.csv", project / f"{name}-predicted.csv")
 
 
 @pytest.mark.tensorflow
@@ -120,8 +155,7 @@ def test_a_finished_run_trains_on(project, name):
 def test_the_script_goes_on_to_what_python_prints(project):
     run = resume(project, folder="script")
     assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, 17), run.screen
-    printed = [line.split() for line in run.screen.splitlines() if line[:1].isdigit()]
-    assert np.array(printed, float) == pytest.approx(np.loadtxt(STORED / "two_fits.out"), rel=1e-3)
+    assert printed_numbers(run) == pytest.approx(np.loadtxt(project / "two_fits.out"), rel=1e-3)
 
 
 @pytest.mark.tensorflow
@@ -135,5 +169,5 @@ def test_the_prediction_goes_on_at_its_row(project):
     np.savez(latest, record=np.frombuffer(json.dumps(record).encode(), np.uint8))
 
     run = resume(project, folder="prediction")
-    assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, 3), run.screen
-    assert_same_rows(project / "resumed.csv", STORED / "table-predicted.csv")
+    assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, record["step"]), run.screen
+    assert_same_rows(project / "resumed.csv", project / "table-predicted.csv")

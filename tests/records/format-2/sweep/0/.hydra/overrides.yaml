@@ -1,0 +1,5 @@
+- optimizer.learning_rate=0.0001
+- train.epochs=3
+- sweep.prune=True
+- model.units=8
+- mlflow.enabled=False
