@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from macml.runner.codec.messages import BadInput
+
 if TYPE_CHECKING:
     from macml.runner.records.story import Summary
 
-
-class BadInput(ValueError):
-    """A config, file or argument that cannot be used. The message names the cause and the fix."""
+__all__ = ["BadInput", "RunFailed"]
 
 
 class RunFailed(RuntimeError):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from macml.configs.data_types import Arrays
+from macml.runner.codec.inputs import check_numbers
 from macml.runner.data import tasks
 from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.batching.batches import Batch
@@ -103,20 +104,3 @@ def _check_once(x: Any, path: Path, part: str) -> None:
         check_numbers(x, str(path))
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
-
-
-def check_numbers(x: Any, where: str, first: int = 0) -> None:
-    if x.dtype.kind not in "biuf":
-        raise BadInput(
-            f"{where} holds {x.dtype} values, and a model needs numbers. Try data=text or data=table."
-        )
-    if x.dtype.kind != "f":
-        return
-    step = max(1, (1 << 20) // max(1, int(np.prod(x.shape[1:]))))
-    for start in range(0, len(x), step):
-        block = x[start : start + step]
-        if not (finite := np.isfinite(block).reshape(len(block), -1).all(axis=1)).all():
-            index = first + start + finite.argmin()
-            raise BadInput(
-                f"{where} has NaN or infinity in the example at index {index}. Fill it in or remove it."
-            )

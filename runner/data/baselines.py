@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from macml.runner.codec import features
 from macml.runner.data.source import spread
 from macml.runner.data.splits import Split
-from macml.runner.data.tabular import features
 from macml.runner.data.tasks import Target
 
 _MOST_ROWS = 30_000

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from macml.configs.data_types import Images, Published
+from macml.runner.codec.pictures import BROKEN
 from macml.runner.data.batching.array_batches import Transform, cut
 from macml.runner.data.batching.batches import Batch
 from macml.runner.data.disk import image_files
@@ -72,7 +73,7 @@ def _native_size(paths: list[str]) -> tuple[int, int]:
             with Image.open(paths[row]) as image:
                 turned = image.getexif().get(0x0112, 1) > 4
                 sizes.add(image.size if turned else image.size[::-1])
-        except image_files.BROKEN:
+        except BROKEN:
             continue  # Decoding names it.
     if len(sizes) == 1 and max(size := sizes.pop()) <= LARGEST_NATIVE_SIDE:
         return size[0], size[1]

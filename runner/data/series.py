@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from macml.configs.data_types import Series
+from macml.runner.codec import features, sequence
+from macml.runner.codec.sequence import Windows
 from macml.runner.data.baselines import Baselines, Past
 from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import Population, Split, split
-from macml.runner.data.tabular import features, labelled_table, sequence
+from macml.runner.data.tabular import labelled_table, recipes
 from macml.runner.data.tabular.labelled_table import LabelledTable
-from macml.runner.data.tabular.sequence import Windows
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 
@@ -60,7 +61,7 @@ def load(config: Series, request: Request) -> Data:
             "With data.horizon=0 the target cannot be in data.features: the window would hold the answer."
         )
     reserved = [name for name in table.reserved if not (config.horizon and name in table.target_names)]
-    recipe = features.fit(table, config, seen, reserved)
+    recipe = recipes.fit(table, config, seen, reserved)
     values = features.encode(table.frame, recipe, groups if config.format > 1 else None)
     windows = Windows(values, starts, config.window)
 

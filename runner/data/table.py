@@ -5,11 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from macml.configs.data_types import Table
+from macml.runner.codec import features
 from macml.runner.data.baselines import Baselines
 from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import split
-from macml.runner.data.tabular import features, labelled_table
+from macml.runner.data.tabular import labelled_table, recipes
 from macml.runner.errors import BadInput
 
 
@@ -19,7 +20,7 @@ def load(config: Table, request: Request) -> Data:
         if name in table.target_names:
             raise BadInput(f"{name} is the target, so it cannot be in data.features too.")
     parts = split(table.population, config)
-    recipe = features.fit(table, config, parts.train, table.reserved)
+    recipe = recipes.fit(table, config, parts.train, table.reserved)
     x, y = features.encode(table.frame, recipe), table.target.values
     return Data(
         Path(config.path).name,

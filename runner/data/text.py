@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from macml.configs.data_types import Text
+from macml.runner.codec import tokens
+from macml.runner.codec.reading import Dialect, Notes, Reading, find_column
+from macml.runner.codec.text_cells import as_text
 from macml.runner.data.batching.array_batches import cut
 from macml.runner.data.disk.archives import is_archive
 from macml.runner.data.disk.class_folders import list_classes
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import Population, split
-from macml.runner.data.tabular import labelled_table, tokens
-from macml.runner.data.tabular.layout import find_column
-from macml.runner.data.tabular.reading import Dialect, Notes, Reading
+from macml.runner.data.tabular import labelled_table
 from macml.runner.data.tabular.table_file import read_text
-from macml.runner.data.tabular.text_cells import as_text
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 

@@ -5,18 +5,13 @@ from __future__ import annotations
 import logging
 
 from macml.callbacks.events import Notice, Report
+from macml.runner.codec.messages import NOTICES, tell
 
-# With no handler, as when a source is called outside a run, Python prints it to stderr.
-_notices = logging.Logger("macml.notices")
-
-
-def tell(text: str) -> None:
-    """In a run it becomes a `Notice`, and so reaches the terminal, `events.jsonl` and the report."""
-    _notices.warning(text)
+__all__ = ["send_notices_to", "tell"]
 
 
 def send_notices_to(report: Report) -> None:
-    _notices.handlers[:] = [_Reporting(report)]
+    NOTICES.handlers[:] = [_Reporting(report)]
 
 
 class _Reporting(logging.Handler):

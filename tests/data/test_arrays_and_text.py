@@ -3,9 +3,9 @@ import pytest
 from data.samples import CASES, REQUEST, noise, write_reviews
 
 from macml.configs.data_types import Arrays, Text
+from macml.runner.codec.tokens import SPECIAL, Tokenizer, fit_vocabulary
 from macml.runner.data import arrays, text
 from macml.runner.data.disk import array_files
-from macml.runner.data.tabular.tokens import SPECIAL, Tokenizer, fit_vocabulary
 from macml.runner.errors import BadInput
 
 

@@ -13,7 +13,7 @@ import pytest
 from data.samples import write_reviews
 
 from harness import shown
-from macml.runner.data.tabular.tokens import SPECIAL
+from macml.runner.codec.tokens import SPECIAL
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.full]
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from PIL import Image, ImageOps
 
+from macml.runner.codec.pictures import Shape, decode
 from macml.runner.data.disk.archives import is_stray
 from macml.runner.data.disk.array_files import column
 from macml.runner.data.disk.progress import Progress
@@ -22,8 +22,6 @@ from macml.runner.records.files import cache_home, replacing, write_json
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jfif")
 UNSUPPORTED = (".heic", ".heif")
-BROKEN = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
-Shape = tuple[int, int, int]
 
 
 def find_files(
@@ -48,30 +46,6 @@ def find_files(
             raise BadInput(
                 f"{entry.path} is a HEIC image. Convert such files first: sips -s format jpeg FILE --out NEW.jpg"
             )
-
-
-def pixels(image: Image.Image, shape: Shape) -> np.ndarray:
-    """The image upright, on white where it is transparent, and stretched to `shape`."""
-    height, width, channels = shape
-    image.draft(None, (2 * max(height, width),) * 2)  # A JPEG decodes much faster at a fraction of its size.
-    if image.getexif():
-        image = ImageOps.exif_transpose(image) or image
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) // 257).astype(np.uint8))
-    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(shape)
-
-
-def decode(path: str, shape: Shape) -> np.ndarray:
-    try:
-        with Image.open(path) as image:
-            return pixels(image, shape)
-    except BROKEN as error:
-        raise BadInput(
-            f"{path} cannot be read as an image ({str(error).split(' ' + repr(path))[0]})."
-        ) from None
 
 
 class ImageFiles:

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
+from macml.runner.codec.text_cells import TEXT, clean
 from macml.runner.data.tabular.layout import SPACES, Layout, tabbed
-from macml.runner.data.tabular.text_cells import TEXT, clean
 from macml.runner.errors import BadInput
 
 _BLOCK = 1 << 20

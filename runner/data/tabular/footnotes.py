@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
+from macml.runner.codec.text_cells import flags, text_of
 from macml.runner.data.tabular.layout import is_figure
-from macml.runner.data.tabular.text_cells import flags, text_of
 
 TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?|average:?", re.IGNORECASE)
 _WORDS = re.compile(r"[^\W\d].* ")

@@ -11,18 +11,17 @@ import numpy as np
 import pandas as pd
 
 from macml.configs.data_types import Table, Tabular
+from macml.runner.codec.cells import Cells
+from macml.runner.codec.new_rows import AnyCells, cells_of, read_times, require
+from macml.runner.codec.reading import DIALECT_KEYS, Column, Dialect, Notes, Reading, find_column, id_column
+from macml.runner.codec.text_cells import TEXT, folded, labels, matches, text_of
 from macml.runner.data import tasks
 from macml.runner.data.splits import Population
-from macml.runner.data.tabular import format_1, parsed_cache
-from macml.runner.data.tabular.cells import Cells
-from macml.runner.data.tabular.layout import find_column, id_column
-from macml.runner.data.tabular.reading import DIALECT_KEYS, Column, Dialect, Notes, Reading
+from macml.runner.data.tabular import parsed_cache
 from macml.runner.data.tabular.table_file import TableFile
-from macml.runner.data.tabular.text_cells import TEXT, folded, labels, matches, text_of
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 
-AnyCells = Cells | format_1.Cells
 _ROLES = ("id", "group", "time")
 _COLUMN_LISTS = ("features", "drop", "categorical", "numeric")
 _PARSING_KEYS = (
@@ -166,36 +165,6 @@ def _parse(config: Tabular, keep_unanswered: bool, notes: Notes) -> parsed_cache
     reading = Reading(dialect, file.delimiter, cells.decimal, unnamed, columns, targets, config.format)
     facts = {"reading": reading.to_json(), "roles": roles, "listed": listed, "told": list(notes.lines)}
     return pd.DataFrame(values, index=frame.index, copy=False), facts
-
-
-def cells_of(
-    frame: pd.DataFrame,
-    where: str,
-    dialect: Dialect,
-    delimiter: str,
-    notes: Notes,
-    format: int,
-    **changes: Any,
-) -> AnyCells:
-    """The reader for a table's cells. `changes` are fields of `Cells`, which format 1 does without."""
-    if format == 1:
-        return format_1.Cells.of(frame, where, dialect, delimiter)
-    return dataclasses.replace(Cells.of(frame, where, dialect, delimiter, notes), **changes)
-
-
-def read_times(column: pd.Series, cells: AnyCells, known: Column | None = None) -> tuple[Column, np.ndarray]:
-    kind, known = cells.kind(column), None if known and known.kind == "label" else known
-    how, times = cells.read(column, known or Column(kind if kind in ("number", "clock") else "date"))
-    require(column, np.isnan(times), cells.where, "Every row needs its time.")
-    return how, times
-
-
-def require(column: pd.Series, missing: np.ndarray, where: str, fix: str) -> None:
-    if missing.any():
-        more = f", and in {missing.sum() - 1:,} more rows" if missing.sum() > 1 else ""
-        raise BadInput(
-            f"{where}, row {column.index[missing.argmax()]}: {column.name} is missing{more}. {fix}"
-        )
 
 
 def _gaps(column: pd.Series) -> np.ndarray:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from macml.configs.spelling import suggestion
-from macml.runner.data.tabular.text_cells import MISSING_NUMBER, clean
+from macml.runner.codec.reading import loose
+from macml.runner.codec.text_cells import MISSING_NUMBER, clean
 from macml.runner.errors import BadInput
 
 HEAD_ROWS = 200
@@ -34,26 +33,6 @@ class Layout:
     agreeing: int
 
 
-def _loose(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", clean(name)).casefold()
-
-
-def column_named(name: Any, columns: Iterable[str]) -> str | None:
-    """The column of that name, whatever its case and spacing."""
-    names = list(columns)
-    if str(name) in names:
-        return str(name)
-    matches = [column for column in names if _loose(column) == _loose(str(name))]
-    return matches[0] if len(matches) == 1 else None
-
-
-def find_column(name: Any, columns: Iterable[str], key: str, where: str) -> str:
-    names = list(columns)
-    if (found := column_named(name, names)) is None:
-        raise BadInput(f"{key} is {name}, but {where} has no such column.{suggestion(str(name), names, 40)}")
-    return found
-
-
 def is_figure(cell: str) -> bool:
     """Roughly a number, a date or a time: enough to tell data from a name."""
     return _FIGURE.fullmatch(cell) is not None
@@ -73,8 +52,8 @@ def of_rows(head: Sequence[list[str]], header_row: int | None, expected: Sequenc
     filled = sorted(sum(map(bool, cells)) for _, cells in rows)[len(rows) // 2]
     full = [row for row in rows if sum(map(bool, row[1])) >= max(min(2, filled), filled - 1)]
     # A small number may be a column's place, and would be found in the data too.
-    wanted = {_loose(name) for name in expected if not (name.isdecimal() and int(name) < width)}
-    named = next((row for row in full if header_row != 0 and wanted & set(map(_loose, row[1]))), None)
+    wanted = {loose(name) for name in expected if not (name.isdecimal() and int(name) < width)}
+    named = next((row for row in full if header_row != 0 and wanted & set(map(loose, row[1]))), None)
     line, header = rows[0] if header_row else named or full[0]
     below = [cells for at, cells in rows if at > line and cells != header]
     numbered = [cell for cell in header if cell][:3] == ["0", "1", "2"]
@@ -133,7 +112,3 @@ def of_lines(
             )
             candidates.append((score, each, found))
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else None
-
-
-def id_column(named: str | None, columns: Collection[str]) -> str | None:
-    return next((name for name in (named, "id", "ID", "Id") if name in columns), None)

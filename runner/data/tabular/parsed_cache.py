@@ -12,7 +12,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from macml.runner.data.tabular.text_cells import TEXT
+from macml.runner import codec
+from macml.runner.codec.text_cells import TEXT
 from macml.runner.records import file_names
 from macml.runner.records.files import cache_home, replacing
 
@@ -27,7 +28,8 @@ def cached(path: Path, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
     if not path.is_file() or path.stat().st_size < SMALLEST_BYTES:
         return parse()
     # Unlike the time of writing, the time of change cannot be set back by a copy.
-    files = [(file, file.stat()) for file in (path.absolute(), *sorted(Path(__file__).parent.glob("*.py")))]
+    code = sorted(file for module in (__file__, codec.__file__) for file in Path(module).parent.glob("*.py"))
+    files = [(file, file.stat()) for file in (path.absolute(), *code)]
     stamps = [(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for file, status in files]
     key = hashlib.sha256(json.dumps([stamps, settings], default=str).encode()).hexdigest()
     stored = cache_home() / file_names.PARSED_TABLES / f"{key[:32]}.arrow"

@@ -20,11 +20,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from macml.configs.spelling import suggestion
+from macml.runner.codec.cells import typed_numbers
+from macml.runner.codec.reading import FORMAT, Dialect, Notes, Reading
+from macml.runner.codec.text_cells import TEXT, clean, flags, text_of
 from macml.runner.data.tabular import delimited, footnotes, layout
-from macml.runner.data.tabular.cells import typed_numbers
 from macml.runner.data.tabular.layout import HEAD_ROWS, Layout
-from macml.runner.data.tabular.reading import FORMAT, Dialect, Notes, Reading
-from macml.runner.data.tabular.text_cells import TEXT, clean, flags, text_of
 from macml.runner.errors import BadInput
 from macml.runner.records.decoding import WESTERN, decode
 

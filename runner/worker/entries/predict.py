@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from macml.callbacks.events import FitEnded
-from macml.runner.data.predicting.prediction_input import open_input
+from macml.runner.data.prediction_input import open_input
 from macml.runner.records import file_names
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.state import checkpoint

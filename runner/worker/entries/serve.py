@@ -12,8 +12,8 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.events import FaultKind
-from macml.runner.data.predicting.encoding import encode
-from macml.runner.data.predicting.prediction_output import as_array
+from macml.runner.codec.inputs import encode
+from macml.runner.codec.outputs import as_array
 from macml.runner.errors import BadInput
 from macml.runner.policy import signatures
 from macml.runner.records import file_names

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from macml.runner.codec import outputs as prediction_output
 from macml.runner.data.baselines import score
-from macml.runner.data.predicting import prediction_output
-from macml.runner.data.predicting.prediction_input import Input
+from macml.runner.data.prediction_input import Input
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
+from macml.runner.records.spreadsheet import as_text_cell
 
 
 class PredictionFile:
@@ -43,7 +44,7 @@ class PredictionFile:
         self._file.truncate(state.get("bytes", 0))
         self._file.seek(0, os.SEEK_END)
         if self._is_table and not state:
-            self._write_rows([prediction_output.columns(description)])
+            self._write_rows([prediction_output.columns(description, as_text_cell)])
 
     @staticmethod
     def holds(folder: Path, state: dict[str, Any]) -> bool:
@@ -54,7 +55,9 @@ class PredictionFile:
         first, self.rows = self.rows, self.rows + len(ids)
         blank = np.zeros(len(ids), bool) if self._unanswered is None else self._unanswered[first : self.rows]
         if self._is_table:
-            rows = zip(prediction_output.rows(ids, outputs, self._description), blank, strict=True)
+            rows = zip(
+                prediction_output.rows(ids, outputs, self._description, as_text_cell), blank, strict=True
+            )
             self._write_rows([[row[0], *[""] * (len(row) - 1)] if empty else row for row, empty in rows])
             return
         values = prediction_output.as_array(outputs, self._description).astype("<f4")

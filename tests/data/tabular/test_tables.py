@@ -7,8 +7,9 @@ import pytest
 from data.samples import CASES, REQUEST, house_rows, write_table
 
 from macml.configs.data_types import Table
+from macml.runner.codec import features
 from macml.runner.data import table
-from macml.runner.data.tabular import delimited, features, parsed_cache
+from macml.runner.data.tabular import delimited, parsed_cache
 from macml.runner.errors import BadInput
 
 CLEAN = "".join(",".join(row) + "\n" for row in house_rows())

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from macml.callbacks.events import BaselinesScored, Notice
+from macml.runner.codec.outputs import as_array
 from macml.runner.data.baselines import score
-from macml.runner.data.predicting.prediction_output import as_array
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.training.assembly.assembling import Assembly

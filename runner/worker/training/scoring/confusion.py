@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from macml.runner.codec.outputs import as_array
 from macml.runner.data.batching.batches import Batches
-from macml.runner.data.predicting.prediction_output import as_array
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.steps import Passes
 from macml.runner.worker.training.loop.predict import Predictions

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from macml.runner.codec import outputs as prediction_output
 from macml.runner.data.batching.array_batches import ArrayBatches
-from macml.runner.data.predicting import prediction_output
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
 from macml.runner.records.spreadsheet import as_text_cell
@@ -22,7 +22,7 @@ def write_out_of_fold(guard: Guard, parts: Assembly, fold: int, seed: int) -> No
     batches, description = parts.validation, parts.description
     assert isinstance(batches, ArrayBatches)  # No other data can be cut into folds.
     names, truth = _truth(batches, description)
-    first, *predicted = prediction_output.columns(description)
+    first, *predicted = prediction_output.columns(description, as_text_cell)
     predict, done = Predictions(Passes(guard), parts.model), 0
     with (
         replacing(guard.folder / file_names.OUT_OF_FOLD) as scratch,
@@ -33,7 +33,7 @@ def write_out_of_fold(guard: Guard, parts: Assembly, fold: int, seed: int) -> No
         for x, *_ in batches.dataset(0).as_numpy_iterator():
             rows = batches.rows[done : done + batches.batch_size]
             ids = [str(row if parts.ids is None else parts.ids[row]) for row in rows]
-            for own, *answer in prediction_output.rows(ids, predict(x), description):
+            for own, *answer in prediction_output.rows(ids, predict(x), description, as_text_cell):
                 writer.writerow([own, fold, seed, *truth[done], *answer])
                 done += 1
         guard.checks.verify()

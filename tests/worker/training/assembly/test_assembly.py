@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from data.samples import assembled, house_rows, step, write_reviews, write_table
 
-from macml.runner.data.predicting import prediction_output
+from macml.runner.codec import outputs as prediction_output
 from macml.runner.errors import BadInput
 
 pytestmark = pytest.mark.tensorflow

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+import difflib
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from macml.runner.errors import BadInput
-from macml.runner.records.notices import tell
+from .messages import BadInput, tell
+from .text_cells import clean
 
 FORMAT = 2
 _MOST_LINES = 200
@@ -98,3 +100,31 @@ class Notes:
 
     def advise(self, key: str, advice: str) -> str:
         return advice if key in self.keys else ""
+
+
+def loose(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", clean(name)).casefold()
+
+
+def column_named(name: Any, columns: Iterable[str]) -> str | None:
+    """The column of that name, whatever its case and spacing."""
+    names = list(columns)
+    if str(name) in names:
+        return str(name)
+    matches = [column for column in names if loose(column) == loose(str(name))]
+    return matches[0] if len(matches) == 1 else None
+
+
+def find_column(name: Any, columns: Iterable[str], key: str, where: str) -> str:
+    names = list(columns)
+    if (found := column_named(name, names)) is None:
+        by_loose = {loose(column): column for column in names}
+        close = difflib.get_close_matches(loose(str(name)), by_loose, n=1)
+        choices = f" The choices are {', '.join(names)}." * (0 < len(names) <= 40)
+        hint = f" Did you mean {by_loose[close[0]]}?" if close else choices
+        raise BadInput(f"{key} is {name}, but {where} has no such column.{hint}")
+    return found
+
+
+def id_column(named: str | None, columns: Collection[str]) -> str | None:
+    return next((name for name in (named, "id", "ID", "Id") if name in columns), None)

@@ -14,9 +14,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from macml.runner.data.tabular import dates, numbers
-from macml.runner.data.tabular.reading import Column, Dialect, Kind, Notes, Reading
-from macml.runner.data.tabular.text_cells import (
+from . import dates, numbers
+from .messages import BadInput
+from .reading import Column, Dialect, Kind, Notes, Reading
+from .text_cells import (
     MISSING_NUMBER,
     TEXT,
     distinct,
@@ -26,7 +27,6 @@ from macml.runner.data.tabular.text_cells import (
     sample,
     text_of,
 )
-from macml.runner.errors import BadInput
 
 _TYPOS = 0.02
 """Up to this share of odd cells are mistakes, and are refused. More make the column text."""

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from PIL import Image
 
-from macml.runner.data.arrays import check_numbers
-from macml.runner.data.disk import image_files
-from macml.runner.data.predicting import new_rows
-from macml.runner.data.tabular import features
-from macml.runner.data.tabular.labelled_table import AnyCells, cells_of
-from macml.runner.data.tabular.layout import find_column
-from macml.runner.data.tabular.reading import Notes, Reading
-from macml.runner.data.tabular.text_cells import as_text
-from macml.runner.data.tabular.tokens import Tokenizer
-from macml.runner.errors import BadInput
+from . import features, new_rows
+from .messages import BadInput
+from .new_rows import AnyCells, cells_of
+from .pictures import Picture, decode_batch
+from .reading import Notes, Reading, find_column
+from .text_cells import as_text
+from .tokens import Tokenizer
 
 Description = dict[str, Any]
-Block = tuple[list[str], Any]
 _NOTES = Notes(keys=())
 """A `Predictor` takes no key about its input, and repeats no line."""
 
@@ -39,9 +32,9 @@ def encode(raw: Any, description: Description) -> Any:
     if kind in ("table", "series"):
         return _encode_rows(raw, description)
     if kind == "images":
-        items = [raw] if isinstance(raw, str | Path | Image.Image) else raw
-        if isinstance(items, list | tuple) and items and isinstance(items[0], str | Path | Image.Image):
-            return decode_images(items, description)
+        items = [raw] if isinstance(raw, Picture) else raw
+        if isinstance(items, list | tuple) and items and isinstance(items[0], Picture):
+            return decode_batch(items, description["inputs"]["shape"])
     return conform(raw, description["inputs"], kind, "The input")
 
 
@@ -88,17 +81,6 @@ def conform(raw: Any, spec: Any, kind: str, where: str, first: int = 0) -> Any:
     return x.astype(spec["dtype"], copy=False)
 
 
-def decode_images(images: Sequence[Any], description: Description) -> np.ndarray:
-    shape = tuple(description["inputs"]["shape"])
-    decoded = [
-        image_files.pixels(image.copy(), shape)
-        if isinstance(image, Image.Image)
-        else image_files.decode(str(image), shape)
-        for image in images
-    ]
-    return np.stack(decoded).astype(np.float32) / 255
-
-
 _last_tokenizer: list[Any] = [None, None]
 
 
@@ -143,12 +125,16 @@ def _encode_rows(raw: Any, description: Description) -> np.ndarray:
             x = features.encode(columns, encoding["features"], windows)[:]
             return conform(x.reshape(*values.shape[:2], -1), description["inputs"], "series", "The input")
         encoding = {**encoding, "group": None, "time": None}
+    rows = encode_frame(frame, description["kind"], encoding)
+    return rows.x[rows.places[rows.places >= 0]]
+
+
+def encode_frame(frame: pd.DataFrame, kind: str, encoding: dict[str, Any]) -> new_rows.NewRows:
     frame = frame.rename(columns=str)
     if frame.empty:
         raise BadInput("The input has no rows.")
-    read = new_rows.of_table if description["kind"] == "table" else new_rows.of_series
-    rows = read(frame, _cells(frame, encoding), encoding, _NOTES)
-    return rows.x[rows.places[rows.places >= 0]]
+    read = new_rows.of_table if kind == "table" else new_rows.of_series
+    return read(frame, _cells(frame, encoding), encoding, _NOTES)
 
 
 def _cells(frame: pd.DataFrame, encoding: dict[str, Any]) -> AnyCells:
@@ -156,3 +142,20 @@ def _cells(frame: pd.DataFrame, encoding: dict[str, Any]) -> AnyCells:
     return cells_of(
         frame, "the input", reading.said, "", _NOTES, reading.format, decimal=reading.decimal, strict=True
     )
+
+
+def check_numbers(x: Any, where: str, first: int = 0) -> None:
+    if x.dtype.kind not in "biuf":
+        raise BadInput(
+            f"{where} holds {x.dtype} values, and a model needs numbers. Try data=text or data=table."
+        )
+    if x.dtype.kind != "f":
+        return
+    step = max(1, (1 << 20) // max(1, int(np.prod(x.shape[1:]))))
+    for start in range(0, len(x), step):
+        block = x[start : start + step]
+        if not (finite := np.isfinite(block).reshape(len(block), -1).all(axis=1)).all():
+            index = first + start + finite.argmin()
+            raise BadInput(
+                f"{where} has NaN or infinity in the example at index {index}. Fill it in or remove it."
+            )

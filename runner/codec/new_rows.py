@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from macml.runner.data.tabular import features, sequence
-from macml.runner.data.tabular.labelled_table import AnyCells, read_times
-from macml.runner.data.tabular.layout import column_named, find_column
-from macml.runner.data.tabular.reading import Column, Notes, Reading
-from macml.runner.data.tabular.text_cells import folded, labels
-from macml.runner.errors import BadInput
+from . import features, format_1, sequence
+from .cells import Cells
+from .messages import BadInput
+from .reading import Column, Dialect, Notes, Reading, column_named, find_column
+from .text_cells import folded, labels
+
+AnyCells = Cells | format_1.Cells
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,36 @@ class NewRows:
     """For each row, its place in `x`, or -1 if it can have no answer."""
     answer_rows: np.ndarray
     """For each row, the row that holds its true answer, or -1."""
+
+
+def cells_of(
+    frame: pd.DataFrame,
+    where: str,
+    dialect: Dialect,
+    delimiter: str,
+    notes: Notes,
+    format: int,
+    **changes: Any,
+) -> AnyCells:
+    """The reader for a table's cells. `changes` are fields of `Cells`, which format 1 does without."""
+    if format == 1:
+        return format_1.Cells.of(frame, where, dialect, delimiter)
+    return dataclasses.replace(Cells.of(frame, where, dialect, delimiter, notes), **changes)
+
+
+def read_times(column: pd.Series, cells: AnyCells, known: Column | None = None) -> tuple[Column, np.ndarray]:
+    kind, known = cells.kind(column), None if known and known.kind == "label" else known
+    how, times = cells.read(column, known or Column(kind if kind in ("number", "clock") else "date"))
+    require(column, np.isnan(times), cells.where, "Every row needs its time.")
+    return how, times
+
+
+def require(column: pd.Series, missing: np.ndarray, where: str, fix: str) -> None:
+    if missing.any():
+        more = f", and in {missing.sum() - 1:,} more rows" if missing.sum() > 1 else ""
+        raise BadInput(
+            f"{where}, row {column.index[missing.argmax()]}: {column.name} is missing{more}. {fix}"
+        )
 
 
 def read_inputs(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any]) -> dict[str, pd.Series]:

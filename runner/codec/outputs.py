@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from macml.runner.errors import BadInput
-from macml.runner.records.spreadsheet import as_text_cell
+from .messages import BadInput
 
 Description = dict[str, Any]
 
 
-def columns(description: Description) -> list[str]:
+def columns(description: Description, as_text_cell: Callable[[str], str] = str) -> list[str]:
+    """`as_text_cell` is applied to the user's own words."""
     names = ["id"]
     for head in _heads(description):
         prefix = f"{head['name']}_" if head["name"] else ""
@@ -30,17 +31,19 @@ def columns(description: Description) -> list[str]:
     return [as_text_cell(name) for name in names]
 
 
-def rows(ids: list[str], outputs: Any, description: Description) -> list[list[Any]]:
+def rows(
+    ids: list[str], outputs: Any, description: Description, as_text_cell: Callable[[str], str] = str
+) -> list[list[Any]]:
     table: list[list[Any]] = [[as_text_cell(own)] for own in ids]
     for head, values in zip(_heads(description), _arrays(outputs, description), strict=True):
         flat = values.reshape(len(values), -1)
         # Through text, so that 0.1 in float32 is not written as 0.10000000149011612.
         numbers = flat.astype(str).astype(np.float64).tolist()
-        classes = [as_text_cell(name) for name in head.get("classes", ())]
+        names = [as_text_cell(name) for name in head.get("classes", ())]
         for row, own, best, valid in zip(
             table, numbers, flat.argmax(axis=1), ~np.isnan(flat).any(axis=1), strict=True
         ):
-            row += [classes[best] if valid else "", *own] if classes else own
+            row += [names[best] if valid else "", *own] if names else own
     return table
 
 
@@ -48,6 +51,17 @@ def as_array(outputs: Any, description: Description) -> np.ndarray:
     """Probabilities, one column a class, or values. Several outputs lie side by side, as in `columns`."""
     arrays = _arrays(outputs, description)
     return arrays[0] if len(arrays) == 1 else np.concatenate([a.reshape(len(a), -1) for a in arrays], axis=1)
+
+
+def classes(description: Description) -> list[str | None] | None:
+    """The class of each column of `as_array`, with None for a value. None if there are no classes at all."""
+    if not any("classes" in head for head in _heads(description)):
+        return None
+    return [
+        name
+        for head in _heads(description)
+        for name in head.get("classes") or [None] * int(np.prod(head["output_shape"]))
+    ]
 
 
 def _heads(description: Description) -> list[dict[str, Any]]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from macml.runner.data.tabular.features import Encoded
-from macml.runner.errors import BadInput
+from .features import Encoded
+from .messages import BadInput
 
 if TYPE_CHECKING:
     import tensorflow as tf

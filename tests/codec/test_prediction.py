@@ -4,11 +4,12 @@ import pytest
 from data.samples import REQUEST, house_rows, noise, write_images, write_reviews, write_series, write_table
 
 from macml.configs.data_types import Images, Series, Table, Text
+from macml.runner.codec import outputs as prediction_output
+from macml.runner.codec.inputs import encode
 from macml.runner.data import images, series, table, text
-from macml.runner.data.predicting import prediction_output
-from macml.runner.data.predicting.encoding import encode
-from macml.runner.data.predicting.prediction_input import open_input
+from macml.runner.data.prediction_input import open_input
 from macml.runner.errors import BadInput
+from macml.runner.records.spreadsheet import as_text_cell
 
 PICTURES = {"kind": "images", "inputs": {"shape": [16, 16, 3], "dtype": "float32"}}
 
@@ -99,5 +100,5 @@ def test_unfit_arrays_are_refused(raw, message):
 def test_every_kind_of_classifier_gives_the_same_row(outputs, meaning):
     description = {"classes": ["-1", "=A1"], "outputs": meaning, "output_shape": [len(outputs[0])]}
     assert prediction_output.columns(description) == ["id", "class", "probability_-1", "probability_=A1"]
-    [row] = prediction_output.rows(["@x"], np.array(outputs), description)
+    [row] = prediction_output.rows(["@x"], np.array(outputs), description, as_text_cell)
     assert row == ["'@x", "'=A1", pytest.approx(0.25), pytest.approx(0.75)]

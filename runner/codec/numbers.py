@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from macml.runner.data.tabular.text_cells import distinct, flags, floats, matches, parts
+from .text_cells import distinct, flags, floats, matches, parts
 
 _SPACE = "[ \u00a0\u202f\u2009]"
 _MINUS = "[-\u2212\u2013]"

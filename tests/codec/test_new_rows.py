@@ -10,14 +10,14 @@ import pytest
 from data.samples import CASES, REQUEST, house_rows, write_table
 
 from macml.configs.data_types import Series, Table, Text
+from macml.runner.codec.inputs import encode
 from macml.runner.data import series, table, text
-from macml.runner.data.predicting.encoding import encode
-from macml.runner.data.predicting.prediction_input import open_input
+from macml.runner.data.prediction_input import open_input
 from macml.runner.errors import BadInput
 from macml.runner.jobs.prediction_job import prediction_job
 from macml.runner.worker.state.prediction_file import PredictionFile
 
-FORMAT_1 = Path(__file__).parents[2] / "records" / "format-1"
+FORMAT_1 = Path(__file__).parents[1] / "records" / "format-1"
 
 
 def trained(path, target="price"):

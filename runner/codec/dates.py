@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from macml.runner.data.tabular.text_cells import distinct, flags, floats, matches, parts
-from macml.runner.errors import BadInput
+from .messages import BadInput
+from .text_cells import distinct, flags, floats, matches, parts
 
 DAY = 86_400
 _LAST_YEAR = 2039

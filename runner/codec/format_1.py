@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
-from macml.runner.data.tabular.reading import Column, Dialect, Kind
-from macml.runner.data.tabular.text_cells import MISSING_NUMBER, TEXT, as_text, text_of
-from macml.runner.errors import BadInput
+from .messages import BadInput
+from .reading import Column, Dialect, Kind
+from .text_cells import MISSING_NUMBER, TEXT, as_text, text_of
 
 DECORATION = re.compile(r"[$€£¥₹\s'\u2019]|^=|\"|\b(?:USD|EUR|GBP|CHF)\b")
 GROUPED = {

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from macml.runner.data.tabular.cells import Cells
-from macml.runner.data.tabular.reading import Dialect, Notes
+from macml.runner.codec.cells import Cells
+from macml.runner.codec.reading import Dialect, Notes
 from macml.runner.errors import BadInput
 
 

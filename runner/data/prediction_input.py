@@ -12,27 +12,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from macml.runner.codec import new_rows
+from macml.runner.codec.inputs import (
+    Description,
+    conform,
+    is_single,
+    tokenizer_of,
+)
+from macml.runner.codec.new_rows import cells_of
+from macml.runner.codec.pictures import decode_batch
+from macml.runner.codec.reading import Dialect, Notes, Reading, find_column, id_column
+from macml.runner.codec.text_cells import text_of
 from macml.runner.data.arrays import pick
 from macml.runner.data.disk import image_files
 from macml.runner.data.disk.archives import is_archive, unpack
 from macml.runner.data.disk.array_files import read_arrays
-from macml.runner.data.predicting import new_rows
-from macml.runner.data.predicting.encoding import (
-    Block,
-    Description,
-    conform,
-    decode_images,
-    is_single,
-    tokenizer_of,
-)
-from macml.runner.data.tabular.labelled_table import cells_of
-from macml.runner.data.tabular.layout import find_column, id_column
-from macml.runner.data.tabular.reading import Dialect, Notes, Reading
 from macml.runner.data.tabular.table_file import TableFile, read_text
-from macml.runner.data.tabular.text_cells import text_of
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 
+Block = tuple[list[str], Any]
 ARRAY_SUFFIXES = (".npy", ".npz", "-ubyte", "-ubyte.gz", ".idx")
 
 
@@ -119,7 +118,7 @@ def _open_files(path: Path, description: Description, batch_size: int, encoding:
             x = (
                 tokenizer.encode([read_text(file, encoding, notes) for file in chosen])
                 if tokenizer
-                else decode_images(chosen, description)
+                else decode_batch(chosen, description["inputs"]["shape"])
             )
             yield [str(file.relative_to(folder)) for file in chosen], x
 

@@ -1,0 +1,81 @@
+"""Fits the recipe by which a table's columns become a model's inputs, on the training rows alone."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from macml.configs.data_types import Table
+from macml.runner.codec.features import Recipe
+from macml.runner.codec.text_cells import labels, text_of
+from macml.runner.data.tabular.labelled_table import LabelledTable
+from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
+
+ID_NAME = re.compile(r"(?i:(.*[_ ])?id|index|row|unnamed: \d+)|.*[a-z]I[dD]")
+_COUNTER_NAME = re.compile(
+    r"#|n°|idx|((row|line|record|case|obs|serial|s|sl|sr)[._ ]*)?(no|nr|num|number|#|id|index|names?)\.?",
+    re.I,
+)
+
+
+def fit(table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[str]) -> Recipe:
+    """One step for each column that is an input. `reserved` columns are not, unless `data.features` says so."""
+    chosen, recipe = table.listed["features"], []
+    insisted = chosen + table.listed["categorical"] + table.listed["numeric"]
+    for name in chosen or [name for name in table.frame.columns if name not in reserved]:
+        if name in table.listed["drop"]:
+            continue
+        kind, column = table.reading.columns[name].kind, table.frame[name]
+        if name not in insisted and (reason := _useless(name, kind, column, config.format)):
+            tell(f"Leaving out the column {name}, which {reason}. List it in data.features to keep it.")
+        elif kind == "label":
+            recipe.append({"name": name, **_fit_labels(column, rows, config.max_categories)})
+        else:
+            recipe.append({"name": name, **_fit_numbers(kind, column.to_numpy()[rows])})
+    if not recipe:
+        raise BadInput(
+            f"{config.path} has no column left to learn from. For a column of free text, use data=text."
+        )
+    return recipe
+
+
+def _useless(name: str, kind: str, column: pd.Series, format: int) -> str | None:
+    """A row's name teaches nothing, and in a file sorted by class it gives the answer away."""
+    if kind == "empty":
+        return "is empty"
+    if kind == "label" and len(column) > 10:
+        text = text_of(column)
+        repeats = (len(some) - len(pc.unique(some)) for some in (text[: len(text) // 8], text))
+        if all(count < 0.1 * len(text) for count in repeats):
+            return "is different text in nearly every row"
+    counts = format > 1 and _COUNTER_NAME.fullmatch(name) and kind == "number" and not (column % 1).any()
+    if kind == "number" and (counts or ID_NAME.fullmatch(name)) and column.is_unique:
+        return "numbers the rows"
+    return None
+
+
+def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> dict[str, Any]:
+    places, names = labels(column, fold=True)
+    counts = np.bincount(places[rows], minlength=len(names)).tolist()
+    ranked = sorted((-count, name) for count, name in zip(counts, names, strict=True) if count)
+    if len(ranked) > max_categories:
+        tell(
+            f"{column.name} has {len(ranked):,} values. All but the commonest {max_categories} "
+            "count as one (data.max_categories)."
+        )
+    return {"kind": "label", "categories": [name for _, name in ranked[:max_categories]]}
+
+
+def _fit_numbers(kind: str, values: np.ndarray) -> dict[str, Any]:
+    known = values[~np.isnan(values)]
+    return {
+        "kind": "number" if kind == "empty" else kind,
+        "mean": float(known.mean()) if len(known) else 0.0,
+        "scale": float(known.std()) if len(known) and np.ptp(known) else None,
+        "flag_missing": len(known) < len(values),
+    }
