@@ -16,8 +16,8 @@ from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from macml.runner.data.batching.array_batches import ArrayBatches
 from macml.runner.models import recurrent, resnet
+from macml.runner.worker.engines.tensorflow.bursts import Bursts
 from macml.runner.worker.remedies.tuning import fused_batch_norm
-from macml.runner.worker.remedies.tuning.bursts import Bursts
 
 JOBS = {
     "resnet": (resnet.build, (32, 32, 3), 128, 8, lambda: keras.optimizers.SGD(0.02, 0.9, nesterov=True)),

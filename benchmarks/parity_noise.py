@@ -109,24 +109,25 @@ def measure_generative(name: str, seeds: range) -> int:
     import tensorflow as tf
     from worker.script.calls import generative
 
-    from macml.callbacks.comparing.gradient_marks import gradients_marked
-    from macml.callbacks.comparing.step_comparison import StepComparison
+    from macml.callbacks.comparing import gradient_marks
+    from macml.callbacks.comparing.checker import Checker
+    from macml.callbacks.comparing.graph_engine import engine_of
 
     keras.mixed_precision.set_global_policy("float32")
     faults, closest = [], 0.0
     for seed in seeds:
         model, batches = generative.built(name, seed), tf.split(generative.X, 4)
-        with gradients_marked():
+        with gradient_marks.install():
             function = tf.function(model.train_step).get_concrete_function(batches[0])
-        comparison = StepComparison(function)
+        comparison = Checker()
         for step in range(STEPS + 1):
             inputs = [batches[step % 4], *function.captured_inputs]
             if step % (STEPS // 2) == 0:
-                faults.append(comparison.find_fault(function, inputs))
+                faults.append(comparison.find_fault(engine_of(function), inputs))
             function(inputs[0])
         closest = max(closest, comparison.closest)
     with device.switched(wrong_gradient=True):
-        faulty = comparison.find_fault(function, inputs)
+        faulty = comparison.find_fault(engine_of(function), inputs)
     alarms, caught = (
         [fault.evidence for fault in faults if fault],
         (faulty.layers or ("caught",))[0] if faulty else "-",

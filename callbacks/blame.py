@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import gc
 from dataclasses import replace
 from typing import Any
 
@@ -25,12 +25,18 @@ def locate(error_text: str, model: keras.Model | None) -> Fault:
         return fault
 
 
-def alike(model: keras.Model, names: Iterable[str]) -> tuple[str, ...]:
-    """The named layers, and every other of the same class and activation: they run the same kernels."""
-    named = tuple(names)
-    layers = all_layers(model)
-    kinds = [kind_of(layer) for layer in layers if layer.name in named]
-    return tuple(dict.fromkeys([*named, *(layer.name for layer in layers if kind_of(layer) in kinds)]))
+def live(kind: type) -> list[Any]:
+    """Every object of this class. It walks the heap, so it is for faults alone."""
+    # Not isinstance, which would wake every lazy proxy on the heap.
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+
+
+def with_alike(fault: Fault) -> Fault:
+    """Blames every layer, of any model, that runs the same kernels. Each would otherwise cost an attempt."""
+    layers = [layer for layer in live(keras.layers.Layer) if hasattr(layer, "name")] if fault.layers else []
+    kinds = [kind_of(layer) for layer in layers if layer.name in fault.layers]
+    alike = sorted(layer.name for layer in layers if kind_of(layer) in kinds)
+    return replace(fault, layers=tuple(dict.fromkeys([*fault.layers, *alike])))
 
 
 def layer_tree(owner: keras.layers.Layer) -> LayerTree:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from macml.callbacks.patching import patched, shadow
+from macml.callbacks.patching import patched
 
 KERAS_3 = int(keras.__version__.split(".")[0]) >= 3
 
@@ -82,23 +82,6 @@ def moment(optimizer: Any, name: str, variable: Any) -> tf.Variable:
         else optimizer._index_dict[optimizer._var_key(variable)]
     )
     return tf_variable(getattr(optimizer, name)[index])
-
-
-def replace_update_step(cls: type, update: Callable[[Any, Any, Any, Any], None]) -> None:
-    """Make `update(optimizer, gradient, variable, learning_rate)` the update of a class, without XLA."""
-    if KERAS_3:
-        shadow(cls, update_step=update)
-        return
-    shadow(
-        cls,
-        update_step=lambda self, g, v: update(self, g, v, self.learning_rate),
-        _update_step_xla=lambda self, g, v, key: self._update_step(g, v),
-    )
-
-
-def stock_update(update_step: Any, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
-    """Call an `update_step` that `replace_update_step` has replaced."""
-    update_step(optimizer, gradient, variable, *([rate] if KERAS_3 else []))
 
 
 def settle_direction(callback: keras.callbacks.Callback) -> None:

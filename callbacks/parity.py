@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from macml.callbacks.comparing.gradient_marks import gradients_marked
-from macml.callbacks.comparing.samples import sample_batches
-from macml.callbacks.comparing.step_comparison import StepComparison, gist_of
-from macml.callbacks.comparing.step_graph import CannotCompare
-from macml.callbacks.detectors.parity import Schedule
+from macml.callbacks.comparing import gradient_marks
+from macml.callbacks.comparing.checker import Checker, gist_of
+from macml.callbacks.comparing.graph_engine import GraphEngine, engine_of
+from macml.callbacks.engine import CannotCompare
 from macml.callbacks.events import DeviceTimed, Fault, FaultSeen, ParityChecked, Report, warn
 from macml.callbacks.keras_compat import seeds_kept, uses_xla
 
@@ -38,19 +39,20 @@ class ParityCheck(keras.callbacks.Callback):
 
     def __init__(self, batches: Any, *, report: Report = warn) -> None:
         super().__init__()
-        self.closest = 0.0
-        self._data = batches
+        self._data, self._report, self._checker = batches, report, Checker()
         self._batches: list[tuple[Any, ...]] = []
-        self._report = report
-        self._schedule = Schedule()
         self._step = self._checks = 0
         self._fitting = self._settled = False
-        self._setup: tuple[int, Any] | None = None
-        self._forget(None)
+        self._setup: tuple[Any, ...] = (None,)
+        self._functions: dict[str, Any] = {}
+
+    @property
+    def closest(self) -> float:
+        return self._checker.closest
 
     def due(self, loss: float | None = None) -> bool:
         """Whether it is time for a check. Cheap enough to ask after every step."""
-        return self._schedule.due(time.monotonic(), loss)
+        return self._checker.is_due(loss)
 
     def check(self, step: int, training: bool = True) -> ParityChecked | FaultSeen:
         """Compare now, and report the result. `training=False` compares only the predict function."""
@@ -71,94 +73,108 @@ class ParityCheck(keras.callbacks.Callback):
         self._watch(_TRAINING)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if not self._fitting and ("test" not in self._comparisons or self.due()):
+        if not self._fitting and ("test" not in self._functions or self.due()):
             self._watch(_EVALUATING)
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if "predict" not in self._comparisons or self.due():
+        if "predict" not in self._functions or self.due():
             self._watch(_PREDICTING)
 
     def _watch(self, steps: tuple[str, ...]) -> None:
         # Left to itself it says a thing once: nobody acts on it, so the answer would not change.
-        if not self._settled or self.model is not self._subject:
+        if not self._settled or self.model is not self._setup[0]:
             result = self._check(self._step, steps)
             self._settled = isinstance(result, FaultSeen) or result.not_checked is not None
 
     def _check(self, step: int, steps: tuple[str, ...]) -> ParityChecked | FaultSeen:
-        if self.model is not self._subject or _setup_of(self.model) != self._setup:
-            self._forget(self.model)
-        started, cold = time.monotonic(), self._cold_seconds()
+        if _setup_of(self.model) != self._setup:
+            self._functions = {}
+        started = time.monotonic()
         fault = reason = None
         try:
             fault = self._find_fault(steps)
         except Exception as error:  # If it matters, the real step will raise it too.
             reason = gist_of(error)
-        now = time.monotonic()
-        self._setup = _setup_of(self.model)
-        self._schedule.checked(now, now - started - (0.0 if reason else self._cold_seconds() - cold))
-        result = FaultSeen(replace(fault, step=step)) if fault else ParityChecked(step, now - started, reason)
+        self._setup, seconds = _setup_of(self.model), time.monotonic() - started
+        self._checker.rest()
+        result = FaultSeen(replace(fault, step=step)) if fault else ParityChecked(step, seconds, reason)
         self._report(result)
         return result
-
-    def _forget(self, model: keras.Model | None) -> None:
-        self._subject = model
-        self._comparisons: dict[str, dict[Any, tuple[Any, StepComparison]]] = {}
-        self._tracing_seconds = 0.0
-
-    def _cold_seconds(self) -> float:
-        known = (pair for by_shape in self._comparisons.values() for pair in by_shape.values())
-        return self._tracing_seconds + sum(comparison.cold_seconds for _, comparison in known)
 
     def _find_fault(self, steps: tuple[str, ...]) -> Fault | None:
         if not tf.config.get_visible_devices("GPU"):
             raise CannotCompare("there is no GPU")
         self._batches = self._batches or sample_batches(self._data, _BATCHES)
         batch, self._checks = self._batches[self._checks % len(self._batches)], self._checks + 1
-        tensors = [tf.constant(leaf) for leaf in tf.nest.flatten(batch) if leaf is not None]
+        batch = tf.nest.map_structure(lambda leaf: None if leaf is None else tf.constant(leaf), batch)
         for name in steps:
-            is_first = name not in self._comparisons
+            is_timed = name == "train" and name not in self._functions
             try:
-                function, comparison = self._comparison(name, batch, tensors)
+                engine = self._engine(name, batch)
             except Exception:
-                if (
-                    name == "test" and steps == _TRAINING
-                ):  # A model with its own train_step may have no other.
+                if name != steps[0]:  # A model with its own train_step may have no test_step.
                     continue
                 raise
-            inputs, is_timed = [*tensors, *function.captured_inputs], is_first and name == "train"
-            if is_timed:
-                self._report(DeviceTimed("cpu", "gradients", comparison.seconds_on_cpu(inputs)))
-                self._report(DeviceTimed("gpu", "gradients", comparison.seconds_on_gpu(inputs)))
-            fault = comparison.find_fault(function, inputs)
-            self.closest = max(self.closest, comparison.closest)
-            if fault is not None:
+            data = batch[:1] if name == "predict" else batch
+            for one in (engine.reference(data), engine) if is_timed else ():
+                self._report(DeviceTimed(one.name, "gradients", self._checker.seconds_per_step(one, data)))
+            if (fault := self._checker.find_fault(engine, data)) is not None:
                 return fault
         return None
 
-    def _comparison(
-        self, name: str, batch: tuple[Any, ...], tensors: list[tf.Tensor]
-    ) -> tuple[Any, StepComparison]:
-        model, specs = self.model, tuple(map(tf.TensorSpec.from_tensor, tensors))
-        if specs in self._comparisons.get(name, ()):
-            return self._comparisons[name][specs]
-
-        def parity_step(*leaves: tf.Tensor) -> Any:
-            given = iter(leaves)
-            data = tf.nest.map_structure(lambda leaf: None if leaf is None else next(given), batch)
-            # As in `fit`, inputs without targets come bare.
-            data = data[:1] if name == "predict" else data[0] if len(data) == 1 else data
-            return getattr(model, f"{name}_step")(data)
-
-        began = time.monotonic()
-        with gradients_marked(), seeds_kept(model):
-            function = tf.function(parity_step, jit_compile=uses_xla(model) or None).get_concrete_function(
-                *specs
-            )
-        self._tracing_seconds += time.monotonic() - began
-        pair = self._comparisons.setdefault(name, {})[specs] = function, StepComparison(function)
-        return pair
+    def _engine(self, name: str, batch: tuple[Any, ...]) -> GraphEngine:
+        step, xla = getattr(self.model, f"{name}_step"), uses_xla(self.model) or None
+        function = self._functions.get(name) or tf.function(lambda data: step(data), jit_compile=xla)
+        # As in `fit`, inputs without targets come bare.
+        data = batch[:1] if name == "predict" else batch[0] if len(batch) == 1 else batch
+        with gradient_marks.install(), seeds_kept(self.model):
+            engine = engine_of(function.get_concrete_function(data))
+        self._functions[name] = function
+        return engine
 
 
-def _setup_of(model: keras.Model) -> tuple[int, Any]:
+def _setup_of(model: keras.Model) -> tuple[Any, ...]:
     """Freezing a layer changes the graphs, and compiling again may change the loss and the optimizer."""
-    return len(model.trainable_weights) if model.built else 0, getattr(model, "optimizer", None)
+    return model, len(model.trainable_weights) if model.built else 0, getattr(model, "optimizer", None)
+
+
+_BATCH_SIZE = 32
+
+
+def sample_batches(data: Any, count: int) -> list[tuple[Any, ...]]:
+    """Up to `count`. A tuple, a dict or an array is a whole data set; other iterables yield batches."""
+    if callable(data):
+        data = data()
+    if isinstance(data, (tuple, dict)) or hasattr(data, "shape"):
+        batches = _cut(_as_tuple(data), count)
+    elif hasattr(data, "__getitem__") and hasattr(data, "__len__"):
+        batches = [data[index] for index in range(min(count, len(data)))]
+    else:
+        batches = list(itertools.islice(data, count))
+    if not batches:
+        raise ValueError("there is no batch to check with")
+    return [tf.nest.map_structure(_array, _as_tuple(batch)) for batch in batches]
+
+
+def _as_tuple(batch: Any) -> tuple[Any, ...]:
+    return batch if isinstance(batch, tuple) else (batch,)
+
+
+def _cut(whole: tuple[Any, ...], count: int) -> list[Any]:
+    examples = len(next(leaf for leaf in tf.nest.flatten(whole) if leaf is not None))
+    size = min(_BATCH_SIZE, examples)
+    # Whole batches only, since another shape would cost another trace.
+    parts = [slice(start, start + size) for start in range(0, examples - size + 1, size or 1)[:count] if size]
+    return [
+        tf.nest.map_structure(lambda a, part=part: None if a is None else a[part], whole) for part in parts
+    ]
+
+
+def _array(leaf: Any) -> np.ndarray | None:
+    if leaf is None:
+        return None
+    if isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor)):
+        raise TypeError("ragged and sparse inputs cannot be compared")
+    array = np.asarray(leaf)
+    # As `fit` does.
+    return array.astype(keras.backend.floatx()) if array.dtype == np.float64 else array

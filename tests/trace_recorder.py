@@ -8,7 +8,7 @@ from pathlib import Path
 import keras
 
 from macml.callbacks.measuring.footprint import footprint_mb
-from macml.callbacks.measuring.machine_load import MachineLoad
+from macml.callbacks.measuring.system import MachineLoad
 
 
 class TraceRecorder(keras.callbacks.Callback):

@@ -9,29 +9,24 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from macml.callbacks.comparing.step_graph import MARK
 from macml.callbacks.keras_compat import KERAS_3, optimizer_updates, weight_name
 from macml.callbacks.patching import wrap
 
-_MARK = "gradient_of."
 _updating = threading.local()
 
 
-@contextlib.contextmanager
-def gradients_marked() -> Iterator[None]:
-    with contextlib.ExitStack() as patches:
-        for cls, name in optimizer_updates():
-            patches.callback(wrap(cls, name, _with_marks))
-        yield
-
-
-def marked_weight(node_name: str) -> str | None:
-    leaf = node_name.rpartition("/")[2]
-    return leaf.removeprefix(_MARK).replace(".", "/") if leaf.startswith(_MARK) else None
+def install() -> contextlib.ExitStack:
+    """Until the end of the `with` block, if it is used as one."""
+    patches = contextlib.ExitStack()
+    for cls, name in optimizer_updates():
+        patches.callback(wrap(cls, name, _with_marks))
+    return patches
 
 
 def _with_marks(stock: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,4 +52,4 @@ def _mark(gradient: Any, weight: str) -> Any:
         return tf.IndexedSlices(_mark(gradient.values, weight), gradient.indices, gradient.dense_shape)
     if not isinstance(gradient, tf.Tensor):
         return gradient
-    return tf.identity(gradient, name=_MARK + re.sub(r"[^A-Za-z0-9_-]", ".", weight))
+    return tf.identity(gradient, name=MARK + re.sub(r"[^A-Za-z0-9_-]", ".", weight))

@@ -2,35 +2,31 @@
 
 from __future__ import annotations
 
-import gc
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from macml.callbacks.blame import blamable_layers
-from macml.callbacks.comparing.step_copy import Tap
-from macml.callbacks.comparing.step_graph import StepGraph
+from macml.callbacks.blame import blamable_layers, live, recurrent_layers
+from macml.callbacks.comparing.step_graph import StepGraph, Tap, is_backward
+from macml.callbacks.events import Fault
 from macml.callbacks.keras_compat import plain_variable, tf_variable
 
 _SUFFIX = re.compile(r"_\d+$")
 _FLOATS = {dtype.as_datatype_enum for dtype in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}
 
 
-def is_backward(node: str) -> bool:
-    return "gradient_tape/" in node or "gradients/" in node
-
-
 def models_in(function: Any) -> list[keras.Model]:
-    """The live models whose weights a traced function reads. This walks the heap, so it is for faults alone."""
+    """The live models whose weights a traced function reads."""
     read = _variables_read(function)
-    # Not isinstance, which would wake every lazy proxy on the heap.
-    models = [thing for thing in gc.get_objects() if issubclass(type(thing), keras.Model)]
     return [
-        model for model in models if any(_has_weights_in(layer, read) for layer in blamable_layers(model))
+        model
+        for model in live(keras.Model)
+        if any(_has_weights_in(layer, read) for layer in blamable_layers(model))
     ]
 
 
@@ -44,11 +40,10 @@ def _has_weights_in(layer: keras.layers.Layer, read: set[int]) -> bool:
 
 class LayerScopes:
     def __init__(self, function: Any) -> None:
-        self._layers = {
-            layer.name: layer for model in models_in(function) for layer in blamable_layers(model)
-        }
+        self._models, self._graph = models_in(function), StepGraph(function)
+        self._layers = {layer.name: layer for model in self._models for layer in blamable_layers(model)}
         # Some releases of Keras 3 open every scope twice, and then the scope `dense_1` is the layer `dense`.
-        scopes = {scope for node in StepGraph(function).nodes() for scope in node.name.split("/")[:-1]}
+        scopes = {scope for node in self._graph.nodes() for scope in node.name.split("/")[:-1]}
         read = _variables_read(function)
         used = {name for name, layer in self._layers.items() if _has_weights_in(layer, read)}
         self._doubled = bool((used - scopes) & {_SUFFIX.sub("", scope) for scope in scopes})
@@ -61,6 +56,18 @@ class LayerScopes:
                 if name in self._layers:
                     return name
         return None
+
+    def blaming(self, fault: Fault, nodes: list[str]) -> Fault:
+        named = tuple(dict.fromkeys(filter(None, map(self.layer_of, nodes))))
+        recurrent = any(one.name in named for model in self._models for one in recurrent_layers(model))
+        return replace(
+            fault,
+            layers=named,
+            recurrent=recurrent and any("CudnnRNN" in op for op in self._graph.ops),
+            in_batch_norm=any(
+                isinstance(self._layers[name], keras.layers.BatchNormalization) for name in named
+            ),
+        )
 
     def between_layers(self, definition: Any) -> Iterator[tuple[str, Tap]]:
         """The tensors of floats that a layer makes, and that something outside it reads."""

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from macml.callbacks.comparing.step_graph import CannotCompare
+from macml.callbacks.engine import CannotCompare
 
 OPS = ("CudnnRNN", "CudnnRNNV3", "CudnnRNNBackprop", "CudnnRNNBackpropV3")
 _GATES = {"lstm": 4, "gru": 3}

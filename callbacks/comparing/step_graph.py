@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
 
-from macml.callbacks.comparing.gradient_marks import marked_weight
-
+MARK = "gradient_of."
+"""Begins the name of each node that `gradient_marks.py` puts before an optimizer."""
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 SEEDED = {
     "RandomUniform": "StatelessRandomUniform",
@@ -32,13 +32,18 @@ _ONLY_TOUCHES_VARIABLES = re.compile(
 _EPSILON = {tf.float16.as_datatype_enum: 2.0**-10, tf.bfloat16.as_datatype_enum: 2.0**-7}
 
 
-class CannotCompare(Exception):
-    """The message says why."""
+class Tap(NamedTuple):
+    """A tensor from inside the graph, which the copy gives out as well."""
+
+    node: str
+    dtype: int
+
+
+Tapped = Callable[[Any], Iterable[tuple[str, Tap]]]
+"""From a function's definition to the tensors that it should give out, as the definition refers to them."""
 
 
 class StepGraph:
-    """It holds no reference to the function, so that it can be kept for as long as that lives."""
-
     def __init__(self, function: Any) -> None:
         self.definition = function.function_def
         self.library: dict[str, Any] = {}
@@ -99,6 +104,16 @@ class StepGraph:
         return set(marks(self.definition, True)) == {True}
 
 
+def marked_weight(node_name: str) -> str | None:
+    leaf = node_name.rpartition("/")[2]
+    return leaf.removeprefix(MARK).replace(".", "/") if leaf.startswith(MARK) else None
+
+
+def marked_gradients(definition: Any) -> Iterable[tuple[str, Tap]]:
+    nodes = (node for node in definition.node_def if marked_weight(node.name))
+    return [(node.input[0], Tap(node.name, node.attr["T"].type)) for node in nodes]
+
+
 def is_random(op: str) -> bool:
     return bool(_RANDOM.search(op))
 
@@ -109,3 +124,7 @@ def functions_of(node: Any) -> Iterator[Any]:
             yield value.func
         elif value.HasField("list"):
             yield from value.list.func
+
+
+def is_backward(node: str) -> bool:
+    return "gradient_tape/" in node or "gradients/" in node

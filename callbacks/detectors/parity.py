@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
 
 Key = tuple[str, str]
 """A part ("output", "loss", "gradient" or "update") and the name of one tensor in it."""
 Numbers = Mapping[Key, np.ndarray]
-State = TypeVar("State")
 
-CONFIRMING_RUNS = 3
-_LEAST_JITTER = 2e-5
-# Enough to bring other ReLUs near zero, so that each run meets other rounding, on the one batch that is in hand.
-_NUDGE = 1e-3
 _PARTS = ("output", "loss", "gradient", "update")
 _NOISE_FACTOR = 5.0
 _TINY = {"output": 1e-6, "loss": 1e-2, "gradient": 1e-4, "update": 1e-12}
@@ -90,34 +84,6 @@ def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 
     return found
 
 
-def compare(
-    state: State,
-    on_cpu: Callable[[State], tuple[Numbers, Mapping[Key, float], Any]],
-    on_other: Callable[[State, Any], Numbers],
-    shake: Callable[[State, float, int], State],
-    epsilon: float,
-) -> list[Excess]:
-    """Each tensor's gap beside its tolerance. Only a first sign of trouble pays for more runs.
-
-    `on_cpu` gives its numbers, their least sizes, and the gradients by which `on_other` is to update.
-    `shake` moves a state's weights by about a share of themselves, from a seed.
-    """
-    seen: list[Gaps] = []
-    noise: list[Gaps] = []
-    for index in range(CONFIRMING_RUNS):
-        start = shake(state, _NUDGE, index) if index else state
-        reference, least, gradients = on_cpu(start)
-        if not all(np.isfinite(v).all() for (part, _), v in reference.items() if part in ("output", "loss")):
-            raise FloatingPointError("the CPU's numbers are not finite with these weights")
-        seen.append(gaps(on_other(start, gradients), reference, least))
-        if not index and all(excess.ratio <= 1 for excess in excesses(seen, epsilon=epsilon)):
-            break
-        # What rounding alone does to this step: the CPU against itself, with the weights a hair off.
-        jittered = shake(start, max(_LEAST_JITTER, 2 * epsilon), CONFIRMING_RUNS + index)
-        noise.append(gaps(on_cpu(jittered)[0], reference, least))
-    return excesses(seen, noise, epsilon)
-
-
 def worst_mismatch(found: Sequence[Excess]) -> Excess | None:
     """The worst in the earliest part, since a wrong output spoils all that follows."""
     wrong = (excess for excess in found if excess.ratio > 1)
@@ -132,8 +98,8 @@ def sentence(wrong: Excess, other: str = "the GPU") -> str:
     return f"{other}'s {what} is {wrong.gap:.1%} off the CPU's, where rounding explains {wrong.tolerance:.1%}"
 
 
-def shaken(values: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
-    return (values * (1 + share * random.standard_normal(values.shape, np.float32))).astype(values.dtype)
+def is_float(values: np.ndarray) -> bool:
+    return values.dtype.kind in "fV"  # The second is bfloat16.
 
 
 def wide(values: np.ndarray) -> np.ndarray:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import TypeVar
+
+import psutil
 
 _T = TypeVar("_T")
 
@@ -14,3 +17,26 @@ def reading(read: Callable[[], _T]) -> _T | None:
     # Not only psutil.Error: on macOS 27, `psutil.virtual_memory()` raises RuntimeError.
     except Exception:
         return None
+
+
+_EVERY_SECONDS = 1.0
+
+
+class MachineLoad:
+    def __init__(self) -> None:
+        self._share = 0.0
+        self._next = 0.0
+        self._last: tuple[float, float] | None = None
+
+    def others(self, now: float) -> float:
+        """Their share of all CPU time lately. It reads the system's counters once a second at most."""
+        if now >= self._next:
+            self._next = now + _EVERY_SECONDS
+            if (times := reading(psutil.cpu_times)) is None:
+                return self._share
+            total = sum(times)
+            foreign = total - times.idle - getattr(times, "iowait", 0.0) - time.process_time()
+            if self._last is not None and total > self._last[0]:
+                self._share = min(1.0, max(0.0, (foreign - self._last[1]) / (total - self._last[0])))
+            self._last = (total, foreign)
+        return self._share

@@ -14,7 +14,7 @@ from typing import TextIO
 from macml.callbacks.events import JobEnded
 from macml.runner.records.notices import send_notices_to
 from macml.runner.records.protocol import Activity, Assignment, Early
-from macml.runner.worker.failure import describe
+from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.link import Link, Pause, PipeLink, Stop
 from macml.runner.worker.remedies.plugin_block import block_plugins

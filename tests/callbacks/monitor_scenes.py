@@ -17,10 +17,10 @@ from small_models import X, Y, compiled, mlp, values
 import device
 from device.models import Crunch, integer_sum
 from macml.callbacks import MemoryMonitor, PlacementMonitor, StepTimeMonitor
-from macml.callbacks.blame import alike, locate
+from macml.callbacks.blame import locate, with_alike
 from macml.callbacks.events import DeviceMemorySampled, FaultKind, FaultSeen, Notice
 from macml.callbacks.measuring.footprint import footprint_mb
-from macml.callbacks.measuring.machine_load import MachineLoad
+from macml.callbacks.measuring.system import MachineLoad
 
 
 def faults(events):
@@ -65,7 +65,7 @@ def scene_errors_are_located_in_their_layer():
         nested = keras.Sequential([keras.Input((8,)), mlp()])
         fault = error_of(nested)
     assert (fault.op, fault.layers, fault.in_update) == ("Relu", ("first",), False)
-    assert alike(nested, fault.layers) == ("first", "second")
+    assert with_alike(fault).layers[0] == "first" and "second" in with_alike(fault).layers
     with device.switched(unfused_error=True):
         fault = error_of(tiny())
     assert fault.in_update and not fault.layers

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from macml.callbacks.measuring.footprint import default_limit_mb
-from macml.callbacks.measuring.machine_load import MachineLoad
+from macml.callbacks.measuring.system import MachineLoad
 
 ON_MACOS_27 = RuntimeError(
     "host_statistics64(HOST_VM_INFO64) syscall failed: (ipc/mig) array not large enough"

@@ -42,15 +42,13 @@ def direct():
 def child():
     import tensorflow as tf
 
-    from macml.runner.worker.engines.mlx.engine import Engine
+    from macml.runner.worker import engines
 
-    engine, tensors = Engine(False, sys.exit), tuple(map(tf.constant, batch))
-    engine.state.install()
-    loaded = engine.load(
-        model, "train", tensors, tf.function(model.train_step).get_concrete_function(tensors)
-    )
+    runtime, tensors = engines.start("mlx", False, sys.exit), tuple(map(tf.constant, batch))
+    runtime.share_variables()
+    engine = runtime.load(model, "train", tensors)
     while True:
-        yield engine.step(loaded, tensors)
+        yield engine.step(tensors)
 
 
 steps = direct() if way == "direct" else child()

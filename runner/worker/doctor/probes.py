@@ -16,6 +16,8 @@ import tensorflow as tf
 from keras import layers
 
 from macml.callbacks import ParityCheck
+from macml.callbacks.comparing.checker import Checker
+from macml.callbacks.comparing.graph_engine import GraphEngine, engine_of
 from macml.callbacks.events import Fault, FaultSeen
 from macml.callbacks.events import FaultKind as Kind
 from macml.callbacks.keras_compat import KERAS_3
@@ -71,11 +73,12 @@ class Workload:
         self._pulse, self.batch = pulse, (tf.constant(self.x[:rows]), tf.constant(self.y[:rows]))
         self.function = tf.function(self.model.train_step, jit_compile=xla)
 
-    def step(self) -> float:
+    def engine(self) -> GraphEngine:
+        return engine_of(self.function.get_concrete_function(self.batch))
+
+    def step(self) -> None:
         self._pulse.beat(Activity.STEP)
-        began = time.perf_counter()
-        float(self.function(self.batch)["loss"])
-        return time.perf_counter() - began
+        float(self.engine().step([self.batch])["loss"])
 
 
 def _against_the_cpu(middle: Layers, pulse: Pulse, **options: Any) -> Fault | str:
@@ -103,16 +106,9 @@ def _integer_sum(pulse: Pulse) -> str:
 
 
 def _speed(width: int, rows: int, pulse: Pulse) -> Fault | str:
-    def pace() -> float:
-        work = Workload(pulse, partial(_dense, width), (width,), rows)
-        times = [work.step(), work.step()]
-        while len(times) < 40 and sum(times[1:]) < 1.0:
-            times.append(work.step())
-        return min(times[1:])
-
-    gpu = pace()
-    with tf.device("/CPU:0"):
-        cpu = pace()
+    work = Workload(pulse, partial(_dense, width), (width,), rows)
+    timer = Checker(lambda name: pulse.beat(Activity.STEP)).seconds_per_step
+    gpu, cpu = (timer(engine, work.batch) for engine in (work.engine(), work.engine().reference(work.batch)))
     told = f"{duration(gpu)} a step, against {duration(cpu)} on the CPU"
     return Fault(Kind.SLOW, told) if gpu > _SLOWER * cpu else told
 

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
 from keras import layers
 
 from macml.runner.policy.race import Heats
-from macml.runner.records.protocol import Activity
 from macml.runner.worker.doctor.probes import Layers, Workload
-from macml.runner.worker.engines.mlx.contestant import Contestant
 from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.guard.race import Rivals
 
 _MLX_SECONDS = 60.0
 
@@ -42,32 +39,13 @@ MODELS: dict[str, tuple[Layers, tuple[int, ...], int]] = {
 
 def race(name: str, guard: Guard) -> dict[str, Any]:
     """The watchdog holds TensorFlow to its deadline."""
-    pulse = guard.link.pulse
-    with tf.device("/CPU:0"):
-        cpu = Workload(pulse, *MODELS[name], optimizer="Adam")
-        function = cpu.function.get_concrete_function(cpu.batch)
-    mlx = Contestant(cpu.model, cpu.batch, function, _MLX_SECONDS)
-
-    def time_mlx() -> float:
-        pulse.beat(Activity.USER_CODE)
-        return mlx.seconds_per_step()
-
-    timers: dict[str, Callable[[], float]] = {"cpu": _timer(cpu, "/CPU:0"), "mlx": time_mlx}
-    if guard.on_gpu:
-        timers["gpu"] = _timer(Workload(pulse, *MODELS[name], optimizer="Adam"), None)
-    heats = Heats(timers)
-    with contextlib.closing(mlx):
+    work = Workload(guard.link.pulse, *MODELS[name], optimizer="Adam")
+    rivals = Rivals(guard, work.engine(), work.batch, work.model, work.batch, _MLX_SECONDS)
+    heats = Heats(["cpu", "mlx", *["gpu"] * guard.on_gpu])
+    with contextlib.closing(rivals):
         while names := heats.next:
             for contestant in names:
-                heats.add(contestant, timers[contestant]())
+                heats.add(contestant, rivals.seconds_per_step(contestant))
     seconds = {contestant: value for contestant, value in heats.results.items() if value < math.inf}
-    note = f"MLX is out: {mlx.failure}." if mlx.failure else ""
+    note = f"MLX is out: {rivals.failure}." if rivals.failure else ""
     return {"model": name, "gpu": None, "mlx": None, **seconds, "note": note}
-
-
-def _timer(work: Workload, device: str | None) -> Callable[[], float]:
-    def best_of_three() -> float:
-        with tf.device(device):
-            return min(work.step() for _ in range(3))
-
-    return best_of_three

@@ -1,1 +1,37 @@
-"""What computes a step: one folder for each engine, over the contract in `macml.callbacks`."""
+"""What computes a step: one folder for each library, over the contract in `macml.callbacks.engine`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+if TYPE_CHECKING:
+    from macml.callbacks.engine import Engine
+
+
+class CannotMove(Exception):
+    """A model's step must stay with TensorFlow. The text says why, as a clause about the model."""
+
+
+class Runtime(Protocol):
+    """A process in which another library makes the steps of Keras's models."""
+
+    pid: int
+    differences: list[str]
+    """Sentences about what comes out otherwise than under TensorFlow, for the steps loaded so far."""
+
+    def share_variables(self) -> None:
+        """From now on, whatever reads or writes a variable here meets the value that real steps have left."""
+
+    def load(self, model: Any, name: str, batch: Any) -> Engine:
+        """For the model's "train", "test" or "predict" step. This, or the first step, may raise CannotMove."""
+
+    def close(self) -> None: ...
+
+
+def start(
+    name: str, on_gpu: bool, on_death: Callable[[int], NoReturn], deadline: float | None = None
+) -> Runtime:
+    """With a `deadline` it is silent, and an answer that takes longer raises TimeoutError."""
+    return importlib.import_module(f"{__name__}.{name}.runtime").Runtime(on_gpu, on_death, deadline)

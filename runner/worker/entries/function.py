@@ -34,7 +34,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
             options[name] = options[name]()
     history = model.fit(**options)
     calls.finish()
-    export(guard, model, {})
+    export(guard.folder, guard.report, model, {})
     first = calls.first_batch
     inputs = tf.nest.map_structure(np.asarray, first[0] if isinstance(first, tuple) else first)
     result = {"weights": model.get_weights(), "inputs": inputs, "history": history.history}

@@ -30,12 +30,14 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     total = None if source.rows is None else -(-source.rows // size)
     model = load_trained(trained, arguments["config"])
 
-    def save() -> bool:
-        record = {**output.sync(), "step": steps.step, "fingerprint": source.fingerprint}
-        checkpoint.save(checkpoint.Checkpoint(record, {}), guard.folder, 0, steps.step)
-        return True
+    def capture() -> checkpoint.Checkpoint:
+        return checkpoint.Checkpoint(
+            {**output.sync(), "step": steps.step, "fingerprint": source.fingerprint}, {}
+        )
 
-    predict = GuardedPredict(guard, model, step=state.get("step", 0), total=total, batch_size=size, save=save)
+    predict = GuardedPredict(
+        guard, model, step=state.get("step", 0), total=total, batch_size=size, capture=capture
+    )
     steps = predict.steps
     for ids, x in source.batches(output.rows):
         output.add(ids, predict(x))

@@ -16,7 +16,7 @@ from macml.runner.policy.diagnosis import Evidence, diagnose
 from macml.runner.records import file_names
 from macml.runner.worker.doctor import races
 from macml.runner.worker.doctor.probes import PROBES, Probe
-from macml.runner.worker.failure import describe
+from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
 
 

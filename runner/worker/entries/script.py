@@ -53,6 +53,8 @@ def _export(guard: Guard, model: Any) -> None:
     try:
         if model is not None:
             # By name, since it needs Keras, which is the script's to import.
-            importlib.import_module("macml.runner.worker.state.export").export(guard, model, {})
+            importlib.import_module("macml.runner.worker.state.export").export(
+                guard.folder, guard.report, model, {}
+            )
     except Exception as error:  # The script has finished, and our copy of its model is an extra.
         guard.report(Notice(f"model.keras is not written: {str(error).strip()[:200]}"))

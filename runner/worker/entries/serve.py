@@ -19,6 +19,7 @@ from macml.runner.policy import signatures
 from macml.runner.records import file_names
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.state.checkpoint import Checkpoint
 from macml.runner.worker.training.assembly.trained_model import load_trained
 from macml.runner.worker.training.loop.predict import GuardedPredict
 
@@ -30,7 +31,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     description = json.loads((trained / file_names.INPUTS).read_text(encoding="utf-8"))
     # An answer that the caller holds cannot be lost, so there is nothing to write.
     model = load_trained(trained, arguments["config"])
-    predict = GuardedPredict(guard, model, save=lambda: True)
+    predict = GuardedPredict(guard, model, capture=lambda: Checkpoint({}, {}))
     with Client(arguments["socket"], "AF_UNIX") as caller:
         while True:
             guard.link.pulse.beat(Activity.USER_CODE)

@@ -52,7 +52,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     guard.report(FitEnded(end.step, metrics))
     report_baselines(guard, parts, metrics, end.step)
     write_json(guard.folder / file_names.INPUTS, {"format": 1, **parts.description})
-    export(guard, model, {"confusion": matrix})
+    export(guard.folder, guard.report, model, {"confusion": matrix})
 
 
 def _confusion(guard: Guard, parts: Assembly) -> dict[str, Any] | None:

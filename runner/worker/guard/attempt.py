@@ -6,10 +6,6 @@ Importing this does not import TensorFlow, since a script may set variables that
 from __future__ import annotations
 
 import sys
-import time
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from macml.callbacks.events import (
@@ -18,7 +14,6 @@ from macml.callbacks.events import (
     Fault,
     FaultKind,
     FaultSeen,
-    LeftUnchecked,
     Notice,
     PlanApplied,
 )
@@ -26,41 +21,34 @@ from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
 from macml.runner.records.protocol import Assignment
-from macml.runner.worker.guard.graph_calls import GraphCalls
+from macml.runner.worker import engines
+from macml.runner.worker.guard.reporter import Reporter
 from macml.runner.worker.link import Link
 
 if TYPE_CHECKING:
     import keras
 
     from macml.callbacks import MemoryMonitor
-    from macml.runner.worker.engines.mlx.engine import Engine
     from macml.runner.worker.guard.checks import Checks
 
 
-class Guard:
+class Guard(Reporter):
+    """Its fields are for others to read. Only its own methods change them."""
+
     memory: MemoryMonitor
     """One for the whole attempt, since a leak may show only across a script's many calls."""
     checks: Checks
 
     def __init__(self, link: Link, assignment: Assignment) -> None:
-        self.link, self.assignment = link, assignment
-        self.plan, self.settings = assignment.plan, assignment.job.settings
-        self.folder = Path(assignment.folder)
+        super().__init__(link, assignment)
+        self.plan = assignment.plan
         self.model: keras.Model | None = None
         """The one at work, in which an error is looked for."""
         self.unfit_remedies: dict[str, str] = {}
         """Those that do not fit the model that was last adopted for training, with reasons."""
-        self.engine: Engine | None = None
-        """Under the plan `mlx`, what computes the steps of Keras's models."""
+        self.runtime: engines.Runtime | None = None
+        """What computes the steps of Keras's models, if TensorFlow does not."""
         self.has_moved_a_model = False
-        self.batch_in_hand: Any = None
-        """Of the latest training step, for the race."""
-        self.graphs = GraphCalls()
-        self.began = time.monotonic()
-        self.steps_left: Callable[[], int | None] = lambda: None
-        self.flush: Callable[[], None] = lambda: None
-        """Reports the steps that the supervisor has not heard of yet."""
-        self._said: set[str] = set()
 
     @property
     def on_gpu(self) -> bool:
@@ -83,37 +71,28 @@ class Guard:
     def _takes_remedies(self) -> bool:
         return self.settings.fallback.enabled and not self.settings.debug
 
-    def report(self, event: Event) -> None:
-        if not isinstance(event, FaultSeen):
-            self.link.send(event)
-            return
-        self.flush()
-        if event.fault.kind is FaultKind.LEAK and self.is_checked and self.assignment.race:
+    def works_on(self, model: keras.Model | None) -> None:
+        self.model = model
+
+    def moved_a_model(self) -> None:
+        self.has_moved_a_model = True
+        for sentence in self.runtime.differences if self.runtime else ():
+            self.say_once(sentence)
+
+    def _report_memory(self, event: Event) -> None:
+        is_leak = isinstance(event, FaultSeen) and event.fault.kind is FaultKind.LEAK
+        if is_leak and self.assignment.race:
             self.checks.time_the_cpu()  # So that the ladder can tell whether fresh processes still beat it.
-        self.link.ask(FaultSeen(replace(event.fault, step=self.link.pulse.read().step)))
-
-    def say_once(self, text: str) -> None:
-        if self._is_news(text):
-            self.report(Notice(text))
-
-    def left_unchecked(self, reason: str, *, by_choice: bool = False) -> None:
-        """Say that some work on the GPU cannot be compared with the CPU, or move there if the user is strict."""
-        if self.is_checked and self._is_news(reason):
-            is_strict = self.settings.fallback.strict
-            self.report(
-                FaultSeen(Fault(FaultKind.UNCHECKED, reason))
-                if is_strict
-                else LeftUnchecked(reason, by_choice)
-            )
+        self.report(event)
 
     def ran_unseen(self, reason: str) -> None:
         """TensorFlow has computed something where no check can reach it. On the CPU that needs none."""
         if self.on_gpu:
-            self.left_unchecked(reason)
+            self.unchecked(reason)
 
     def cannot_move(self, reason: str) -> None:
         """Under MLX, a step must stay with TensorFlow. If this returns, it is to run on the CPU in this worker."""
-        if self.engine is None:
+        if self.runtime is None:
             return
         if self.has_moved_a_model:  # That one is worth the plan.
             self.say_once(f"Some steps run on the CPU, since their model cannot run under MLX: {reason}.")
@@ -122,13 +101,8 @@ class Guard:
         self.go_on_with_the_cpu()
 
     def go_on_with_the_cpu(self) -> None:
-        self.plan, self.engine = Plan("cpu", self.plan.without("mlx").remedies), None
+        self.plan, self.runtime = Plan("cpu", self.plan.without("mlx").remedies), None
         self.report_plan()
-
-    def _is_news(self, text: str) -> bool:
-        is_news = text not in self._said
-        self._said.add(text)
-        return is_news
 
     def configure_tensorflow(self) -> None:
         """The part of the plan that must come before TensorFlow's first op. It opens no device."""
@@ -147,9 +121,9 @@ class Guard:
         import tensorflow as tf
 
         from macml.callbacks import MemoryMonitor
+        from macml.callbacks.comparing import gradient_marks
         from macml.runner.worker.guard.checks import Checks
-        from macml.runner.worker.remedies import effects
-        from macml.runner.worker.remedies.precautions import take_precautions
+        from macml.runner.worker.remedies import effects, precautions
 
         if self.on_gpu and not tf.config.list_physical_devices("GPU"):
             why = (
@@ -158,13 +132,26 @@ class Guard:
             self._do_without_gpu(f"TensorFlow sees no GPU: {why}")
         effects.on_keras(self.plan, by_kind=self.assignment.job.kind.owns_its_process)
         self.memory = MemoryMonitor(
-            self.settings.monitor.memory_limit_mb, lambda: self.steps_left(), report=self.report
+            self.settings.monitor.memory_limit_mb, lambda: self.steps_left(), report=self._report_memory
         )
-        if self.plan.engine == "mlx":
-            self._start_mlx()
+        if self.plan.engine != "tensorflow":
+            self._start_runtime()
+        if self.on_gpu:
+            gradient_marks.install()
         self.checks = Checks(self)
         self.report_plan()
-        take_precautions(self)
+        chooses = self.settings.fallback.enabled and self.settings.fallback.start_with is None
+        if self.on_gpu and chooses and machine.installed("tensorflow-metal"):
+            precautions.install(self._take_precaution)
+
+    def _take_precaution(self, remedy: str, reason: str) -> None:
+        if self.on_gpu and not self.plan.has(remedy):
+            self.say_once(f"Going on with {remedy}: {reason}.")
+            self._change_plan(self.plan.adding(remedy))
+
+    def _change_plan(self, plan: Plan) -> None:
+        self.plan = plan
+        self.report_plan()
 
     def notice_hidden_gpu(self) -> None:
         """The job's own code may have hidden it."""
@@ -179,10 +166,9 @@ class Guard:
         from macml.runner.worker.remedies import fused_updates, micro_batch
 
         self.model, unfit = model, {"legacy_optimizer": "Nothing is trained."}
-        if self.engine is not None and self.plan.micro_batches > 1 and step != "predict":
+        if self.runtime is not None and self.plan.micro_batches > 1 and step != "predict":
             self.report(Notice("micro_batch is not applied. MLX takes each batch whole."))
-            self.plan = self.plan.without("micro_batch")
-            self.report_plan()
+            self._change_plan(self.plan.without("micro_batch"))
         if step == "train":
             inexact, allowed = (
                 micro_batch.why_inexact(model),
@@ -196,26 +182,23 @@ class Guard:
             self.unfit_remedies = unfit
             for name in filter(self.plan.has, unfit):
                 self.report(Notice(f"{name} is not applied. {unfit[name]}"))
-                self.plan = self.plan.without(name)
-                self.report_plan()
+                self._change_plan(self.plan.without(name))
             if self.plan.micro_batches > 1 and inexact:
                 self.say_once("As allowed, micro_batch changes the maths of this model.")
         if self.plan.micro_batches > 1 and step != "predict":
             micro_batch.install(model, self.plan.micro_batches, step)
         return unfit
 
-    def _start_mlx(self) -> None:
-        from macml.runner.worker.engines.mlx.engine import Engine
-
+    def _start_runtime(self) -> None:
         def on_death(return_code: int) -> NoReturn:
             self.flush()
             self.link.leave(ErrorRaised("child", "MLX's process has ended", return_code=return_code))
 
         if self.plan.device == "gpu" and not machine.mlx_has_a_gpu():
             self._do_without_gpu("MLX sees no GPU")
-        self.engine = Engine(self.plan.device == "gpu", on_death)
-        self.engine.state.install()
-        self.memory.helpers.append(self.engine.child.pid)
+        self.runtime = engines.start(self.plan.engine, self.plan.device == "gpu", on_death)
+        self.runtime.share_variables()
+        self.memory.helpers.append(self.runtime.pid)
 
     def _do_without_gpu(self, cause: str) -> None:
         if self.settings.device == "gpu":

@@ -11,58 +11,50 @@ from typing import Any, TypeVar
 import keras
 
 from macml.callbacks import StepTimeMonitor
+from macml.callbacks.comparing.graph_engine import GraphEngine, engine_of
 from macml.callbacks.events import CheckpointSaved, FitStarted, Notice
 from macml.callbacks.placement import placement_of
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.failure import Diverged
+from macml.runner.worker.errors import Diverged
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.graph_calls import Listener
 from macml.runner.worker.guard.race import Race
 from macml.runner.worker.guard.step_reports import StepReports
 from macml.runner.worker.link import Stop
-from macml.runner.worker.state.checkpoint import Interval
+from macml.runner.worker.state import checkpoint
+from macml.runner.worker.state.checkpoint import Checkpoint, Interval
 from macml.runner.worker.state.training_state import weights_are_finite
 
 Result = TypeVar("Result")
 NO_GRAPH = "a step runs eagerly, and only a graph can be run on both devices"
 
 
-class Passes:
+class EvalSteps:
     """Steps that are neither counted nor saved, such as those of an evaluation."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self._pulse = guard, guard.link.pulse
-        self._races = self._checked_aside = False
+        self._checked_in_eval = False
         self.seconds = 0.0
         """Of the last step, without its checks."""
 
-    def compute(
-        self,
-        step: Callable[[], Result],
-        activity: Activity,
-        *,
-        listener: Listener | None = None,
-        eager: bool = False,
-    ) -> Result:
-        """Run one step, or one burst, under the pulse. `listener` too is told of its graphs before they run."""
+    def compute(self, step: Callable[[], Result], activity: Activity, *, eager: bool = False) -> Result:
+        """Run one step, or one burst, under the pulse."""
         guard, checks = self.guard, self.guard.checks
-        listeners: list[Listener] = [listener] if listener else []
         if eager:
             guard.ran_unseen(NO_GRAPH)
-        elif guard.on_gpu:
-            listeners.append(self._tell_the_checks)
         self._pulse.beat(activity)
-        guard.graphs.in_step, began = listeners, time.monotonic() - checks.seconds
+        began = time.monotonic() - checks.seconds
         try:
-            return step()
+            with guard.graphs.step(*[self._tell_the_checks] * (guard.on_gpu and not eager)):
+                return step()
         finally:
-            guard.graphs.in_step, self.seconds = None, time.monotonic() - checks.seconds - began
+            self.seconds = time.monotonic() - checks.seconds - began
             self._pulse.beat(Activity.USER_CODE)
 
     def _tell_the_checks(self, function: Any, inputs: Sequence[Any]) -> None:
-        self.guard.checks.saw(function, inputs, races=self._races)
+        self.guard.checks.saw(engine_of(function), inputs)
 
-    def activity_aside(self, batch: int) -> Activity:
+    def eval_activity(self, batch: int) -> Activity:
         """The pace of training says nothing of other batches, so each gets a first step's patience."""
         return (
             Activity.STEP
@@ -70,7 +62,7 @@ class Passes:
             else Activity.FIRST_STEP
         )
 
-    def after_aside(self) -> None:
+    def after_eval_step(self) -> None:
         """What follows a step that is not counted."""
         guard = self.guard
         guard.memory.on_test_batch_end(0)
@@ -79,13 +71,13 @@ class Passes:
             self.stop()
         if guard.checks.are_awaited and guard.checks.are_due(None):
             guard.checks.verify()
-            self._checked_aside = True
+            self._checked_in_eval = True
 
     def stop(self) -> None:
         raise Stop
 
 
-class Steps(Passes):
+class Steps(EvalSteps):
     """The counted steps of one fit call, prediction or hand-written loop."""
 
     def __init__(
@@ -93,16 +85,16 @@ class Steps(Passes):
         guard: Guard,
         started: FitStarted,
         *,
-        save: Callable[[], bool] = lambda: False,
+        capture: Callable[[], Checkpoint | None] = lambda: None,
         model: keras.Model | None = None,
         trains: bool = True,
         nan_is_fatal: bool = False,
         rate: Callable[[], float] | None = None,
     ) -> None:
-        """`save` writes a checkpoint of the state as it is, and returns whether it could."""
+        """`capture` gives the state as it is, or None if it cannot be saved now."""
         super().__init__(guard)
         self.started, self.step = started, started.first_step
-        self._save, self._model, self._nan_is_fatal, self._rate = save, model, nan_is_fatal, rate
+        self._capture, self._model, self._nan_is_fatal, self._rate = capture, model, nan_is_fatal, rate
         self._reports = StepReports(
             guard.report, started.fit, self.step, started.total_steps, self._point_values
         )
@@ -129,12 +121,8 @@ class Steps(Passes):
 
     def _announce(self) -> None:
         guard, started = self.guard, self.started
-        guard.flush()
         # A second fit call is a sign of more to come, so its own end is not the run's.
-        guard.flush, guard.steps_left = (
-            self._reports.flush,
-            (lambda: None) if started.fit else self.steps_left,
-        )
+        guard.follow(self._reports.flush, (lambda: None) if started.fit else self.steps_left)
         guard.memory.set_params({"steps": 1 << 62})
         guard.memory.on_train_begin()
         if self._pace is not None:
@@ -162,24 +150,17 @@ class Steps(Passes):
         if self._pace is not None:
             self._pace.on_epoch_end(0)
 
-    def take(
-        self,
-        step: Callable[[], Result],
-        activity: Activity,
-        *,
-        listener: Listener | None = None,
-        eager: bool = False,
-    ) -> Result:
+    def take(self, step: Callable[[], Result], activity: Activity, *, eager: bool = False) -> Result:
         """`compute` for a step that counts. Call `count` next, and then `between`."""
         if self._pace is not None:
             self._pace.on_train_batch_begin(self._batch)
-        self._races = self._race is not None
+        self.guard.checks.expect(races=self._race is not None)
         try:
-            return self.compute(step, activity, listener=listener, eager=eager)
+            return self.compute(step, activity, eager=eager)
         finally:
-            self._races = False
+            self.guard.checks.expect(races=False)
 
-    def count(self, logs: Mapping[str, Any], steps: int = 1) -> None:
+    def count(self, logs: Mapping[str, Any], steps: int = 1, batch: Any = None) -> None:
         guard = self.guard
         self.step, self._batch = self.step + steps, self._batch + steps
         self._pulse.beat(Activity.USER_CODE, self.step)
@@ -192,7 +173,7 @@ class Steps(Passes):
         guard.memory.on_train_batch_end(self.step - 1)
         if self._is_unplaced:
             self._report_placement()
-        if self._race is not None and self._race.saw_step(self.seconds, steps):
+        if self._race is not None and self._race.saw_step(self.seconds, steps, batch):
             self._race = None
 
     def between(self, loss: float | None = None) -> None:
@@ -203,7 +184,7 @@ class Steps(Passes):
             self.stop()
         save_is_due = time.monotonic() >= self._interval.due_at
         # A checkpoint is of no use until a check has passed, so on the GPU the checks set the pace of both.
-        if self._checked_aside and self._every_seconds is None:
+        if self._checked_in_eval and self._every_seconds is None:
             self.settle()  # Nothing can be saved in mid-validation, and the next check is a whole rest away.
         elif not checks.are_awaited or (save_is_due and self._every_seconds is not None):
             if save_is_due:
@@ -214,11 +195,20 @@ class Steps(Passes):
     def settle(self) -> None:
         """Check what awaits a check, and save."""
         self._reports.flush()
-        self._checked_aside = False
+        self._checked_in_eval = False
         trusted, began = self.guard.checks.verify(), time.monotonic()
-        is_saved = self._save()
+        # A model that has made no step, or has diverged, is no place to go on from.
+        state = self._capture() if self.step or self._model is None else None
+        if (
+            state is not None
+            and self._model is not None
+            and not weights_are_finite(self._model, state.arrays)
+        ):
+            state = None
+        if state is not None and state.record:
+            checkpoint.save(state, self.guard.folder, self.started.fit, self.step)
         self._interval.saved(time.monotonic(), time.monotonic() - began)
-        if is_saved:
+        if state is not None:
             self.guard.report(CheckpointSaved(self.step, time.monotonic() - began, trusted, self.started.fit))
 
     def stop(self) -> None:
@@ -232,8 +222,7 @@ class Steps(Passes):
         self.close()
 
     def close(self) -> None:
-        self._reports.flush()
-        self.guard.steps_left = lambda: None
+        self.guard.follow(self._reports.flush)
         if self._race is not None:
             self._race.close()
         self.guard.memory.on_train_end()
@@ -258,8 +247,8 @@ class Steps(Passes):
     def _report_placement(self) -> None:
         self._is_unplaced = False
         with contextlib.suppress(Exception):  # This leans on TensorFlow's internals, and is not worth a run.
-            if (call := self.guard.checks.latest) is not None:
-                self.guard.report(placement_of(self._model, call.function.graph))
+            if (call := self.guard.checks.latest) is not None and isinstance(call.engine, GraphEngine):
+                self.guard.report(placement_of(self._model, call.engine.function.graph))
 
     def _point_values(self, seconds_per_step: float) -> dict[str, float]:
         values = {"step_seconds": seconds_per_step} | ({"learning_rate": self._rate()} if self._rate else {})

@@ -7,6 +7,8 @@ moments, so checkpoints load with and without this remedy.
 from __future__ import annotations
 
 import contextvars
+import functools
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,17 +17,15 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import (
+    KERAS_3,
     is_legacy,
     moment,
     optimizer_updates,
-    replace_update_step,
-    stock_update,
     tf_variable,
 )
 from macml.callbacks.patching import shadow, wrap
 
 SCRATCH = "macml_scratch"
-_STOCK_ADADELTA = keras.optimizers.Adadelta.update_step
 _scratch: weakref.WeakKeyDictionary[Any, dict[Any, tf.Variable]] = weakref.WeakKeyDictionary()
 _this_step: contextvars.ContextVar[dict[Any, Any]] = contextvars.ContextVar("this_step")
 
@@ -49,11 +49,11 @@ def _sharing(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 class _Update:
     """One weight's update, with every number cast to the weight's type."""
 
-    def __init__(self, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
-        self.optimizer, self.weight, self.variable = optimizer, variable, tf_variable(variable)
+    def __init__(self, optimizer: Any, gradient: Any, variable: Any, rate: Any = None) -> None:
+        self.optimizer, self.variable = optimizer, tf_variable(variable)
         self.sparse = gradient if isinstance(gradient, tf.IndexedSlices) else None
         # An Embedding's gradient is sparse, and Metal has no sparse update.
-        rate = self.once("rate", lambda: self.cast(rate))
+        rate = self.once("rate", lambda: self.cast(optimizer.learning_rate if rate is None else rate))
         self.operands = {"var": self.variable.handle, "grad": self.cast(gradient), "lr": rate}
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
@@ -150,10 +150,6 @@ def _adagrad(u: _Update) -> None:
 
 
 def _adadelta(u: _Update) -> None:
-    if u.sparse is not None:
-        # Keras works out a step for each lookup of a row, which no sum of their gradients can give.
-        stock_update(_STOCK_ADADELTA, u.optimizer, u.sparse, u.weight, u.operands["lr"])
-        return
     tf.raw_ops.ResourceApplyAdadelta(
         accum=u.moment("_accumulated_grads").handle,
         accum_update=u.moment("_accumulated_delta_vars").handle,
@@ -162,9 +158,11 @@ def _adadelta(u: _Update) -> None:
     )
 
 
-def _decay_weights(optimizer: Any, variables: Any) -> None:
+def _decay_weights(stock: Callable[..., Any], optimizer: Any, variables: Any) -> None:
     """Decoupled weight decay is a step of plain gradient descent on the weight itself."""
-    if optimizer.weight_decay is not None:
+    if not _is_stock(optimizer):
+        stock(optimizer, variables)
+    elif optimizer.weight_decay is not None:
         rate = optimizer.learning_rate
         for variable in filter(optimizer._use_weight_decay, map(tf_variable, variables)):
             u = _Update(optimizer, variable, variable, rate)
@@ -190,11 +188,34 @@ def _beside_its_weight(stock: Callable[..., Any], optimizer: Any, *args: Any, **
         return stock(optimizer, *args, **kwargs)
 
 
+def _is_stock(optimizer: Any) -> bool:
+    """A subclass may give each weight its own rate or settings, and a fused update reads those once for all."""
+    stock = next(cls for cls in type(optimizer).__mro__ if cls.__module__.startswith(("keras.", "tf_keras.")))
+    subclasses = type(optimizer).__mro__[: type(optimizer).__mro__.index(stock)]
+    own = {name for cls in subclasses for name in vars(cls) if not name.startswith("__")}
+    own |= {name for name, value in vars(optimizer).items() if isinstance(value, types.MethodType)}
+    return stock in _UPDATES and own <= {"get_config", "from_config"}
+
+
+def _update(
+    fused: Callable[[_Update], None], stock: Callable[..., Any], optimizer: Any, *given: Any, **named: Any
+) -> Any:
+    if named or not _is_stock(optimizer) or (fused is _adadelta and isinstance(given[0], tf.IndexedSlices)):
+        # Keras's Adadelta works out a step for each lookup of a row, which no sum of their gradients can give.
+        return stock(optimizer, *given, **named)
+    return fused(_Update(optimizer, *given))
+
+
 def install() -> None:
     wrap(keras.optimizers.Optimizer, "add_variable_from_reference", _beside_its_weight)
     for cls, update in _UPDATES.items():
-        replace_update_step(cls, lambda *operands, update=update: update(_Update(*operands)))
-        shadow(cls, _apply_weight_decay=_decay_weights)
+        wrap(cls, "_apply_weight_decay", _decay_weights)
+        if "update_step" in vars(cls):
+            wrap(cls, "update_step", functools.partial(_update, update))
+        if not KERAS_3:  # It would compile the update with XLA.
+            shadow(
+                cls, _update_step_xla=lambda self, gradient, weight, key: self._update_step(gradient, weight)
+            )
     for cls, name in optimizer_updates():
         wrap(cls, name, _sharing)
 
@@ -204,5 +225,4 @@ def why_unfit(optimizer: Any) -> str | None:
     name = type(optimizer).__name__
     if is_legacy(optimizer):
         return f"{name} is a legacy optimizer already."
-    owner = next((cls for cls in type(optimizer).__mro__ if "update_step" in vars(cls)), None)
-    return None if owner in _UPDATES else f"TensorFlow has no fused update for {name}."
+    return None if _is_stock(optimizer) else f"TensorFlow has no fused update for {name}."

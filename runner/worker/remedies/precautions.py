@@ -6,53 +6,27 @@ Only the worker sees the layers, so the supervisor cannot put these in the first
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import KERAS_3, avoid_cudnn
 from macml.callbacks.patching import shadow
-from macml.runner import machine
 from macml.runner.policy.plan import Plan
 from macml.runner.worker.remedies import effects
 
-if TYPE_CHECKING:
-    from macml.runner.worker.guard.attempt import Guard
 
-_REASONS = {
-    "cudnn_off": "tensorflow-metal's LSTM and GRU kernels ignore masks",
-    "folding_off": "constant folding gives masked attention an op that tensorflow-metal lacks",
-}
-
-
-def take_precautions(guard: Guard) -> None:
-    def taken(remedy: str) -> None:
-        if guard.on_gpu and not guard.plan.has(remedy):
-            guard.say_once(f"Going on with {remedy}: {_REASONS[remedy]}.")
-            guard.plan = guard.plan.adding(remedy)
-            guard.report_plan()
-
-    fallback = guard.settings.fallback
-    if (
-        guard.on_gpu
-        and fallback.enabled
-        and fallback.start_with is None
-        and machine.installed("tensorflow-metal")
-    ):
-        install(taken)
-
-
-def install(taken: Callable[[str], None]) -> None:
-    """`taken` hears the remedy at each call of a layer that needs one."""
+def install(taken: Callable[[str, str], None]) -> None:
+    """`taken` hears the remedy and its reason at each call of a layer that needs one."""
 
     def recurrent(layer: keras.layers.Layer) -> None:
         avoid_cudnn(layer)
-        taken("cudnn_off")
+        taken("cudnn_off", "tensorflow-metal's LSTM and GRU kernels ignore masks")
 
     def attention(layer: keras.layers.Layer) -> None:
         effects.on_tensorflow(Plan(remedies=("folding_off",)))
-        taken("folding_off")
+        taken("folding_off", "constant folding gives masked attention an op that tensorflow-metal lacks")
 
     _when_masked(keras.layers.LSTM, recurrent)
     _when_masked(keras.layers.GRU, recurrent)

@@ -23,6 +23,7 @@ LATEST_FORMAT = 2
 @dataclass(frozen=True)
 class Checkpoint:
     record: dict[str, Any]
+    """Empty if there is nothing to write, since the work is already out of harm's way."""
     arrays: dict[str, np.ndarray]
 
 

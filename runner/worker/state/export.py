@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from macml.callbacks.events import ModelExported, Notice
+from macml.callbacks.events import ModelExported, Notice, Report
 from macml.callbacks.keras_compat import uncompiled
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
-from macml.runner.worker.guard.attempt import Guard
 
 
-def export(guard: Guard, model: keras.Model, details: dict[str, Any]) -> None:
+def export(folder: Path, report: Report, model: keras.Model, details: dict[str, Any]) -> None:
     try:
         with (
-            replacing(guard.folder / file_names.MODEL) as scratch,
+            replacing(folder / file_names.MODEL) as scratch,
             uncompiled(model),
             warnings.catch_warnings(),
         ):
@@ -26,16 +26,12 @@ def export(guard: Guard, model: keras.Model, details: dict[str, Any]) -> None:
             model.save(scratch)
     except (NotImplementedError, TypeError, ValueError) as error:
         # The night's training is worth more than the file format.
-        with replacing(guard.folder / file_names.WEIGHTS) as scratch:
+        with replacing(folder / file_names.WEIGHTS) as scratch:
             np.savez(scratch, *model.get_weights())
         cause = " ".join(str(error).split()).partition(". ")[0]
-        guard.report(
-            Notice(f"Keras cannot save this model ({cause}). Its get_weights() list is in weights.npz.")
-        )
+        report(Notice(f"Keras cannot save this model ({cause}). Its get_weights() list is in weights.npz."))
         return
-    guard.report(
-        ModelExported({**details, "inputs": _specs(model, "inputs"), "outputs": _specs(model, "outputs")})
-    )
+    report(ModelExported({**details, "inputs": _specs(model, "inputs"), "outputs": _specs(model, "outputs")}))
 
 
 def _specs(model: keras.Model, side: str) -> list[dict[str, Any]]:

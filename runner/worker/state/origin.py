@@ -6,32 +6,30 @@ import hashlib
 import itertools
 import json
 import sys
-import sysconfig
 import types
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from macml.callbacks.events import Notice
-from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.ownership import OURS
+from macml.callbacks.events import Notice, Report
+from macml.runner.records.job import Job
+from macml.runner.worker.errors import LIBRARIES
 from macml.runner.worker.state.training_state import Mismatch
 
-_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *OURS)
 # What a remedy may change, what matters only before the first step, and what is described by other means.
 _IGNORED = ("name", "seed", "use_cudnn", "fused", "layers", "input_layers", "output_layers", "code")
 
 
 class Origin:
-    def __init__(self, guard: Guard, model: keras.Model) -> None:
-        self._guard = guard
+    def __init__(self, job: Job, model: keras.Model, on_the_cpu: bool, report: Report) -> None:
+        self._job, self._report = job, report
         parts = [*model._flatten_layers(), *getattr(model, "operations", ())]
         layers = [[type(part).__name__, _digest(_computation(part))] for part in dict.fromkeys(parts)]
         self.record: dict[str, Any] = {
             "layers": layers,
-            "sources": _digest(_sources(guard)),
-            "cpu_alone": guard.plan.is_reference,
+            "sources": _digest(_sources(job)),
+            "cpu_alone": on_the_cpu,
         }
 
     def continue_from(self, stored: dict[str, Any]) -> None:
@@ -46,12 +44,12 @@ class Origin:
         change = (
             f"The code now builds another model than the checkpoint's: they first differ in a {changed[0]}."
         )
-        if not self._guard.settings.checkpoint.allow_changed_model:
+        if not self._job.settings.checkpoint.allow_changed_model:
             raise Mismatch(
                 f"{change} Undo the edit, or start a new run. To put the old weights into the new model all the "
                 "same, resume with checkpoint.allow_changed_model=true."
             )
-        self._guard.report(Notice(f"{change} As allowed, it goes on with the old weights."))
+        self._report(Notice(f"{change} As allowed, it goes on with the old weights."))
 
 
 def _computation(layer: Any) -> list[Any]:
@@ -62,7 +60,7 @@ def _computation(layer: Any) -> list[Any]:
     functions = (type(layer).call, getattr(layer, "function", None), getattr(layer, "activation", None))
     codes = [function.__code__ for function in functions if isinstance(function, types.FunctionType)]
     is_lambda = isinstance(layer, keras.layers.Lambda)  # Its config holds line numbers.
-    own = [_instructions(code) for code in codes if not code.co_filename.startswith(_LIBRARIES)]
+    own = [_instructions(code) for code in codes if not code.co_filename.startswith(LIBRARIES)]
     if is_lambda:
         return [_settings(layer.arguments), own, "" if own else getattr(layer.function, "__name__", "")]
     return [_settings(config), own]
@@ -83,12 +81,12 @@ def _instructions(code: types.CodeType) -> list[Any]:
     return [code.co_code.hex(), code.co_names, constants]
 
 
-def _sources(guard: Guard) -> list[str]:
+def _sources(job: Job) -> list[str]:
     """A digest of each of the user's modules, and of the saved model that the job starts from, if any."""
     modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
     files = {str(vars(module).get("__file__")) for module in modules}
-    files.add(str(guard.assignment.job.arguments.get("model", {}).get("path")))
-    own = (Path(file) for file in files if not file.startswith(_LIBRARIES))
+    files.add(str(job.arguments.get("model", {}).get("path")))
+    own = (Path(file) for file in files if not file.startswith(LIBRARIES))
     return sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in own if path.is_file())
 
 

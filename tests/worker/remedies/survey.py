@@ -17,7 +17,7 @@ from macml.runner.policy.diagnosis import Evidence, diagnose
 from macml.runner.policy.history import Attempt, Rules
 from macml.runner.policy.ladder import next_plan
 from macml.runner.policy.plan import Plan
-from macml.runner.worker.failure import describe
+from macml.runner.worker.errors import describe
 from macml.runner.worker.remedies import effects, precautions
 
 VECTOR, SERIES, IMAGE, VOLUME, TOKENS = (6,), (6, 4), (8, 8, 4), (4, 4, 4, 2), "tokens"

@@ -99,3 +99,20 @@ def test_an_optimizer_with_an_update_of_its_own_is_left_alone():
 
     assert why_unfit(keras.optimizers.AdamW()) is None
     assert "Nadam" in why_unfit(keras.optimizers.Nadam())
+
+
+def test_a_subclass_with_a_rate_for_each_layer_keeps_its_maths(install):
+    import keras
+
+    from macml.callbacks.keras_compat import KERAS_3
+
+    class Layerwise(keras.optimizers.Adam):
+        def update_step(self, gradient, variable, *rate):
+            scale = 1.0 if variable.shape[-1] == 1 else 0.001
+            self.beta_1 = 0.9 * scale
+            super().update_step(gradient, variable, *(one * scale for one in rate))
+
+    options = {} if KERAS_3 else {"jit_compile": False}
+    expected, _ = trajectory(Layerwise(0.05, **options))
+    install()
+    np.testing.assert_array_equal(trajectory(Layerwise(0.05, **options))[0], expected)

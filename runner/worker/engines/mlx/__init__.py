@@ -1,1 +1,1 @@
-"""Steps under another back end of Keras, in a child process. Only `mlx_adapter.py` is particular to MLX."""
+"""Steps under Keras's MLX back end, in a child process."""

@@ -16,11 +16,12 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, NoReturn
 
 from macml.runner.reaper import Reaper
-from macml.runner.worker.engines.mlx import mlx_adapter
 from macml.runner.worker.remedies.plugin_block import block_plugins
 
 _START = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import serve; serve()"
 _SERVER = "macml.runner.worker.engines.mlx.server"
+# On an M5, MLX otherwise multiplies float32 with 10 bits, which is 8e-4 off.
+_ENVIRONMENT = {"KERAS_BACKEND": "mlx", "MLX_ENABLE_TF32": "0"}
 _BUFFER_BYTES = 2 << 20  # macOS gives a socket 8 kB.
 
 
@@ -29,8 +30,8 @@ class Refused(Exception):
 
 
 class Child:
-    def __init__(self, on_gpu: bool, on_death: Callable[[int], NoReturn], quiet: bool = False) -> None:
-        """`on_death` gets its return code. Unless it is `quiet`, what it prints is evidence of the attempt's."""
+    def __init__(self, on_gpu: bool, on_death: Callable[[int], NoReturn], deadline: float | None) -> None:
+        """`on_death` gets its return code. Without a `deadline`, what it prints is evidence of the attempt's."""
         self._socket, theirs = socket.socketpair()
         for end in (self._socket, theirs):
             for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
@@ -39,21 +40,18 @@ class Child:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), "gpu" if on_gpu else "cpu"],
-                env=os.environ | mlx_adapter.ENVIRONMENT,
+                env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 # Not to the terminal, since what the user's code prints as it is traced has been there once.
-                stdout=subprocess.DEVNULL if quiet else 2,
+                stdout=subprocess.DEVNULL if deadline else 2,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
             )
         self.pid, self._on_death = self._process.pid, on_death
         self._reaper, self._line = Reaper(self.pid), self._socket.makefile("rwb")
+        self._socket.settimeout(deadline)
         self._owes_an_answer = False
         self.lock = threading.RLock()
-
-    def hurry(self, seconds: float) -> None:
-        """From now on, a question that the child takes so long to hear or to answer raises TimeoutError."""
-        self._socket.settimeout(seconds)
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of `Server`."""

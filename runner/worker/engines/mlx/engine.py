@@ -1,94 +1,139 @@
-"""`Engine`: the child as the worker uses it. It is handed a model's step, and then one batch after another."""
+"""The engine of one model's step in the child, with the same step as TensorFlow traces it for its reference."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+import time
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from macml.callbacks.keras_compat import tf_variable
+from macml.callbacks import keras_compat
+from macml.callbacks.comparing import gradient_marks
+from macml.callbacks.comparing.graph_engine import GraphEngine, value_of
+from macml.callbacks.engine import State, Trial
+from macml.callbacks.events import Fault
+from macml.callbacks.patching import patched
 from macml.runner.policy import signatures
 from macml.runner.policy.faults import Shows, shown_in
 from macml.runner.policy.pasted_log import COLOUR
-from macml.runner.worker.engines.mlx import obstacles
-from macml.runner.worker.engines.mlx.child import Child, Refused
-from macml.runner.worker.engines.mlx.obstacles import CannotMove
-from macml.runner.worker.engines.mlx.shared_state import SharedState
+from macml.runner.worker.engines import CannotMove
+from macml.runner.worker.engines.mlx import packing
+from macml.runner.worker.engines.mlx.child import Refused
+from macml.runner.worker.engines.mlx.fixed_draws import WITHOUT_A_STAND_IN, fixed_draws
+from macml.runner.worker.engines.mlx.runtime import Runtime
+from macml.runner.worker.remedies.fused_updates import SCRATCH
 
 # What MLX says when TensorFlow or NumPy asks for the value of a tensor that is being traced.
 _FOREIGN_OP = re.compile(r"eval an array (during function transformations|without a primitive)")
+_OTHER_DRAWS = "Under MLX, dropout and other random layers draw other numbers, as another seed would."
+_OTHER_SQUARES = (
+    "Under MLX, {} squares an Embedding's gradient after it has summed the repeats of a row, and under "
+    "TensorFlow before. So the loss may differ by a few percent."
+)
 
 
-class MlxError(tf.errors.InvalidArgumentError):
-    """An error in the child, which is judged as one of a device's ops would be."""
+class MlxEngine:
+    name = "mlx"
 
-    def __init__(self, message: str) -> None:
-        super().__init__(None, None, message)
-
-
-@dataclass(eq=False)
-class Loaded:
-    """A step that the child holds for as long as this lives."""
-
-    number: int
-    variables: dict[int, tf.Variable]
-    has_run: bool = False
-
-
-class Engine:
-    def __init__(self, on_gpu: bool, on_death: Callable[[int], NoReturn], quiet: bool = False) -> None:
-        self.child = Child(on_gpu, on_death, quiet)
-        self.state = SharedState(self.child)
-        self._numbers, self._dropped = itertools.count(), list[int]()
-
-    def load(self, model: keras.Model, name: str, batch: Any, function: Any) -> Loaded:
-        """`function` is the same step as TensorFlow has traced it. Raises CannotMove."""
-        from macml.runner.worker.engines.mlx import packing  # It needs Keras 3.
-
-        groups = [list(map(tf_variable, group)) for group in packing.variable_groups(model, name)]
-        variables = list(itertools.chain.from_iterable(groups))
-        obstacles.check_the_graph(model, function, variables)
+    def __init__(self, runtime: Runtime, model: keras.Model, step: str, batch: Any) -> None:
+        _check_the_model(model, step, batch)
+        self._runtime, self._model, self._step, self._has_run = runtime, model, step, False
+        self.family: Hashable = id(self)
+        # For one shape each, since the fixed draws are laid out as the step is traced.
+        self._references = functools.lru_cache(maxsize=4)(self._trace)
+        reference = self.reference(batch)
+        self._outputs = reference.function.structured_outputs
+        groups = [
+            list(map(keras_compat.tf_variable, group)) for group in packing.variable_groups(model, step)
+        ]
+        self._order = list(itertools.chain.from_iterable(groups))
+        self._variables = {id(variable): variable for variable in self._order}
+        _check_the_graph(model, reference, self._variables)
         try:
-            packed = packing.pack(model, name)
+            packed = packing.pack(model, step)
         except Exception as error:
             raise CannotMove(f"Keras cannot describe it by get_config ({_gist(str(error))})") from None
-        keys = [self.state.keys_of(group) for group in groups]
-        loaded = Loaded(next(self._numbers), {id(variable): variable for variable in variables})
-        weakref.finalize(loaded, self._dropped.append, loaded.number)
-        with self.child.lock:
-            self.child.ask("forget", _drained(self._dropped), _drained(self.state.gone))
-            arrays = self.state.at_home(loaded.variables)
-            self._ask(loaded, "load", packed, name, keys, as_arrays(batch), arrays)
-        return loaded
+        keys = [runtime.keys_of(group) for group in groups]
+        with runtime.lock:
+            self._ask("load", packed, step, keys, _arrays(batch), runtime.at_home(self._variables))
 
-    def step(self, loaded: Loaded, batch: Any) -> Any:
-        with self.child.lock:
-            outputs = self._ask(loaded, "step", as_arrays(batch), self.state.at_home(loaded.variables), True)
-            self.state.give_away(loaded.variables)
-        loaded.has_run = True
-        return outputs
+    def step(self, batch: Any) -> Any:
+        with self._runtime.lock:
+            outputs = self._ask("step", _arrays(batch), self._runtime.at_home(self._variables), True)
+            self._runtime.give_away(self._variables)
+        self._has_run = True
+        if self._step != "predict":
+            return keras.tree.map_structure(lambda log: log[()], outputs)  # Tensors would only be read again.
+        tensors = [
+            None if like is None else tf.convert_to_tensor(np.asarray(output, like.dtype.as_numpy_dtype))
+            for output, like in zip(tf.nest.flatten(outputs), tf.nest.flatten(self._outputs), strict=True)
+        ]
+        return tf.nest.pack_sequence_as(self._outputs, tensors)
 
-    def rehearse(self, loaded: Loaded, batch: Any) -> None:
-        """A step from the state that was loaded, of which nothing is kept."""
-        self._ask(loaded, "step", as_arrays(batch), {}, False)
+    def read(self, batch: Any) -> State:
+        return {id(variable.handle): value_of(variable.handle, variable) for variable in self._order}
 
-    def probe(self, loaded: Loaded, batch: Any, state: Sequence[np.ndarray], gradients: Any) -> Any:
-        return self._ask(loaded, "probe", as_arrays(batch), state, gradients)
+    def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> Trial:
+        handles = [id(variable._handle) for variable in self._order]
+        outputs, own, after = self._ask("trial", _arrays(batch), [state[handle].array for handle in handles])
+        flat = [output for output in tf.nest.flatten(outputs) if output is not None]
+        return Trial(flat, own, dict(zip(handles, after, strict=True)))
 
-    def _ask(self, loaded: Loaded, method: str, *arguments: Any) -> Any:
+    def rehearse(self, batch: Any) -> float:
+        began = time.monotonic()
+        self._ask("step", _arrays(batch), {}, False)
+        return time.monotonic() - began
+
+    def reference(self, batch: Any) -> GraphEngine:
+        """The first trace makes the variables that the model still lacks, and raises the user's own errors."""
+        self._specs = _mapped(lambda leaf: tf.TensorSpec.from_tensor(tf.convert_to_tensor(leaf)), batch)
+        return self._references(repr(self._specs))
+
+    def diagnose(self, fault: Fault | None, differing: Any) -> Fault | None:
+        return fault
+
+    def _trace(self, signature: str) -> GraphEngine:
+        """With fixed draws and dense gradients, as the child's trials have."""
+        model, differences = self._model, self._runtime.differences
+        step, optimizer = getattr(model, f"{self._step}_step"), getattr(model, "optimizer", None)
+        if not all(layer.built for layer in model._flatten_layers()):
+            # First weights are random too, and those must not come from the table.
+            tf.function(step).get_concrete_function(self._specs)
+
+        def apply(pairs: Iterable[tuple[Any, Any]]) -> None:
+            given, weights = zip(*pairs, strict=True)
+            inner = getattr(optimizer, "inner_optimizer", optimizer)
+            if any(isinstance(g, tf.IndexedSlices) for g in given) and not isinstance(
+                inner, keras.optimizers.SGD
+            ):
+                differences.append(_OTHER_SQUARES.format(type(inner).__name__))
+            dense = [tf.zeros_like(w) if g is None else g for g, w in zip(given, weights, strict=True)]
+            model.optimizer.apply(list(map(tf.convert_to_tensor, dense)), weights)
+
+        with (
+            fixed_draws() as draws,
+            gradient_marks.install(),
+            patched(optimizer or self, apply_gradients=apply),
+        ):
+            function = tf.function(lambda batch: step(batch)).get_concrete_function(self._specs)
+        if unfixed := sorted(draws.intersection(WITHOUT_A_STAND_IN)):
+            raise CannotMove(f"its draws from keras.random.{unfixed[0]} could not be checked")
+        differences += [_OTHER_DRAWS] * bool(draws)
+        return GraphEngine(function, "cpu")
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
         try:
-            return self.child.ask(method, loaded.number, *arguments)
+            return self._runtime.ask(method, id(self), *arguments)
         except Refused as error:
             said = str(error)
-        if loaded.has_run or signatures.find(said, among=shown_in(Shows.GPU_ERROR)):
-            raise MlxError(said)
+        if self._has_run or signatures.find(said, among=shown_in(Shows.GPU_ERROR)):
+            raise tf.errors.InvalidArgumentError(None, None, said)  # To be judged as a device's error is.
         if _FOREIGN_OP.search(said):
             layer = re.search(r"when calling (\w+)\.call", said)
             raise CannotMove(
@@ -97,13 +142,34 @@ class Engine:
         raise CannotMove(f"its step fails there ({_gist(said)})")
 
 
-def as_arrays(batch: Any) -> Any:
-    return keras.tree.map_structure(np.asarray, batch, none_is_leaf=False)
+def _check_the_model(model: keras.Model, name: str, batch: Any) -> None:
+    if keras_compat.has_own(model, f"{name}_step"):
+        raise CannotMove(f"it has its own {name}_step, which is written for TensorFlow")
+    if model.run_eagerly or tf.config.functions_run_eagerly():
+        raise CannotMove("it is set to run eagerly, and only a compiled step is safe there")
+    for part in tf.nest.flatten(batch):
+        if isinstance(part, tf.RaggedTensor | tf.SparseTensor):
+            raise CannotMove("its batches are ragged or sparse")
+        if part is not None and tf.convert_to_tensor(part).dtype == tf.string:
+            raise CannotMove("its batches hold strings")
 
 
-def _drained(items: list[int]) -> list[int]:
-    """A finalizer may add to them at any moment."""
-    return [items.pop() for _ in range(len(items))]
+def _check_the_graph(model: keras.Model, reference: GraphEngine, known: dict[int, Any]) -> None:
+    """The child would take these for constants, in silence."""
+    if reference.graph.has_hidden_state:
+        raise CannotMove("its step calls tf.random, or Python through tf.py_function")
+    if others := [
+        v.name for v in reference.variables.values() if id(v) not in known and SCRATCH not in v.name
+    ]:
+        raise CannotMove(
+            f"its step uses the variable {others[0].partition(':')[0]}, which is not the model's"
+        )
+    if any(layer.compute_dtype == "float64" for layer in keras_compat.all_layers(model)):
+        raise CannotMove("it computes in float64, which would be cut to float32")
+
+
+_mapped = functools.partial(keras.tree.map_structure, none_is_leaf=False)
+_arrays = functools.partial(_mapped, np.asarray)
 
 
 def _gist(message: str) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
+import mlx.core as mx
 import numpy as np
 
 from macml.callbacks.patching import patched
-from macml.runner.worker.engines.mlx import mlx_adapter
 from macml.runner.worker.engines.mlx.fixed_draws import fixed_draws
 from macml.runner.worker.engines.mlx.packing import unpack, variable_groups
 
@@ -22,7 +22,7 @@ class _Step:
     def __init__(self, model: keras.Model, name: str, keys: Groups) -> None:
         self.model, self.name, self.keys = model, name, keys
         self.run = self._compiled(getattr(model, f"{name}_step"))
-        self.probe = self._compiled(self._probed)
+        self.trial = self._compiled(self._trial)
 
     def _compiled(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         model, name = self.model, self.name
@@ -35,19 +35,19 @@ class _Step:
             # Uncompiled, an op of TensorFlow's would run on a copy of its input, and cut the gradient in silence.
             if not model.jit_compile:
                 raise NotImplementedError("it cannot be compiled, as with a loop of unknown length")
-            mlx_adapter.compute(result)
+            mx.eval(result)  # MLX is lazy, and a fault should show at its own step.
             return result
 
         return run
 
-    def _probed(self, state: Any, data: Any) -> Any:
-        """The step with fixed draws. It gives out its own gradients, and updates by those that it is given."""
-        (batch, given), own, optimizer = data, [], self.model.optimizer
+    def _trial(self, state: Any, batch: Any) -> Any:
+        """The step with fixed draws. It gives out its gradients too."""
+        own, optimizer = [], self.model.optimizer
         stock = optimizer and optimizer.stateless_apply
 
         def apply(moments: Any, gradients: Any, weights: Any) -> Any:
             own.extend(gradients)
-            return stock(moments, given, weights)
+            return stock(moments, gradients, weights)
 
         with fixed_draws(), patched(optimizer or self, stateless_apply=apply):
             outputs, state = getattr(self.model, f"{self.name}_step")(state, batch)
@@ -57,7 +57,7 @@ class _Step:
 class Server:
     def __init__(self, on_gpu: bool) -> None:
         if not on_gpu:
-            mlx_adapter.keep_to_the_cpu()
+            mx.set_default_device(mx.Device(mx.cpu))
         self._steps: dict[int, _Step] = {}
         self._values: dict[int, Any] = {}
         """Of each variable, by the worker's key for it. Models that share a layer thus share its values."""
@@ -85,20 +85,19 @@ class Server:
             values.update(zip(_flat(step.keys), _flat(state), strict=True))
         return _arrays(outputs)
 
-    def probe(self, number: int, batch: Any, arrays: Sequence[np.ndarray], gradients: Any) -> Any:
+    def trial(self, number: int, batch: Any, arrays: Sequence[np.ndarray]) -> Any:
         """The outputs, the gradients and the state after one step from `arrays`. Nothing of it is kept."""
         step, given = self._steps[number], iter(arrays)
         state = [[self._tensor(key, next(given)) for key in group] for group in step.keys]
-        (outputs, own), state = step.probe(state, _tensors((batch, gradients)))
+        (outputs, own), state = step.trial(state, _tensors(batch))
         return _arrays((outputs, own, list(_flat(state))))
 
     def get(self, key: int) -> np.ndarray:
         return keras.ops.convert_to_numpy(self._values[key])
 
-    def forget(self, numbers: Iterable[int], keys: Iterable[int]) -> None:
-        for number in numbers:
-            self._steps.pop(number, None)
+    def forget(self, keys: Iterable[int]) -> None:
         for key in keys:
+            self._steps.pop(key, None)
             self._values.pop(key, None)
             self._types.pop(key, None)
 

@@ -18,15 +18,15 @@ from macml.callbacks.comparing.layer_scopes import models_in
 from macml.callbacks.events import FaultKind, JobEnded
 from macml.callbacks.patching import patched, shadow, wrap
 from macml.runner.policy.diagnosis import Evidence, diagnose
-from macml.runner.worker.failure import Diverged, describe
+from macml.runner.worker.engines.tensorflow.graph_calls import is_main_thread
+from macml.runner.worker.errors import Diverged, describe
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.graph_calls import is_main_thread
-from macml.runner.worker.guard.keras_step import KerasStep
-from macml.runner.worker.guard.steps import NO_GRAPH, Passes
+from macml.runner.worker.guard.model_step import ModelStep
+from macml.runner.worker.guard.steps import NO_GRAPH, EvalSteps
 from macml.runner.worker.link import Stop
 from macml.runner.worker.script.calls import format_1
 from macml.runner.worker.script.calls.fit_call import Epochs, FitCall
-from macml.runner.worker.script.calls.own_loops import OwnLoops, Unstoppable
+from macml.runner.worker.script.calls.own_loops import InnerSteps, OwnLoops
 from macml.runner.worker.script.calls.recordings import Recordings
 from macml.runner.worker.script.calls.side_files import SideFiles
 
@@ -61,7 +61,7 @@ class Calls:
         for cls, name in keras_compat.optimizer_updates():
             wrap(cls, name, self._update)
         wrap(tf.GradientTape, "gradient", self._gradient)
-        self._guard.graphs.outside_steps = self.graph_call
+        self._guard.graphs.hand_others_to(self.graph_call)
 
     def finish(self) -> None:
         """After the last number that the script can report."""
@@ -80,7 +80,7 @@ class Calls:
     def _is_ours(self) -> bool:
         """Whether a call is the script's own, and not part of a step or of a graph that is being traced."""
         here = os.getpid() == self._process and is_main_thread()
-        return here and self._guard.graphs.in_step is None and tf.executing_eagerly()
+        return here and not self._guard.graphs.in_step and tf.executing_eagerly()
 
     def _note_elsewhere(self) -> None:
         if os.getpid() == self._process and not is_main_thread():
@@ -99,7 +99,7 @@ class Calls:
             raise
         except (tf.errors.OpError, Diverged) as error:
             if function is not None:
-                guard.model = max(models_in(function), key=lambda model: len(model.weights), default=None)
+                guard.works_on(max(models_in(function), key=lambda model: len(model.weights), default=None))
             raised = describe(error, importing=False, model=guard.model)
             fault = diagnose(Evidence(device="gpu" if guard.is_checked else "cpu", error=raised))
             if guard.may_move and fault.kind is not FaultKind.USER_ERROR:
@@ -112,7 +112,8 @@ class Calls:
             return self._whole_call(stock, model, *args, **kwargs)
         self._guard.notice_hidden_gpu()
         self._loops.end()
-        given, self._guard.model, self.trained = bound.arguments, model, model
+        self._guard.works_on(model)
+        given, self.trained = bound.arguments, model
         theirs = tf.nest.flatten(getattr(given["callbacks"], "callbacks", given["callbacks"]) or [])
         self._side_files.put_back(theirs)
         call, ours = FitCall(self._guard, self._recordings, model, given), list[Any]()
@@ -203,7 +204,7 @@ class Calls:
         made = stock(model, *args, **kwargs)
         function = getattr(model, attribute)
         if not hasattr(function, "guarded"):
-            step = KerasStep(self._guard, model, name, function)
+            step = ModelStep(self._guard, model, name, function)
 
             def guarded(source: Any) -> Any:
                 return self._keras_step(model, step, source)
@@ -212,12 +213,12 @@ class Calls:
             shadow(model, **{attribute: guarded})
         return made and getattr(model, attribute)
 
-    def _keras_step(self, model: keras.Model, step: KerasStep, source: Any) -> Any:
+    def _keras_step(self, model: keras.Model, step: ModelStep, source: Any) -> Any:
         if not self._is_ours():
             self._note_elsewhere()
             return step.stock(source)
         guard, fit, self.has_stepped = self._guard, self._fit, True
-        guard.model = model
+        guard.works_on(model)
         if (
             fit is not None
             and fit.model is model
@@ -234,13 +235,13 @@ class Calls:
         with self._guarding():
             if step.name == "train" and fit is None:
                 return self._loops.step(step, run, eager=step.is_eager)
-            return self._aside(run, eager=step.is_eager)
+            return self._run_eval_step(run, eager=step.is_eager)
 
-    def _aside(self, run: Callable[[], Any], eager: bool = False) -> Any:
-        passes = (Unstoppable if self.can_save else Passes)(self._guard)
-        result = passes.compute(run, passes.activity_aside(self._batch), eager=eager)
+    def _run_eval_step(self, run: Callable[[], Any], eager: bool = False) -> Any:
+        steps = (InnerSteps if self.can_save else EvalSteps)(self._guard)
+        result = steps.compute(run, steps.eval_activity(self._batch), eager=eager)
         self._batch += 1
-        passes.after_aside()
+        steps.after_eval_step()
         return result
 
     def graph_call(self, function: Any, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
@@ -260,7 +261,7 @@ class Calls:
             if self._fit is None and self._loops.updates_weights(function, inputs):
                 self._guard.cannot_move(_OWN_LOOP)
                 return self._loops.step(function, run)
-            return self._aside(run)
+            return self._run_eval_step(run)
 
     def _update(self, stock: Stock, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(stock, optimizer, *args, **kwargs)

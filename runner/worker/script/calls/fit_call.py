@@ -23,10 +23,11 @@ from macml.callbacks.comparing.step_graph import StepGraph
 from macml.callbacks.events import DataLoaded, EpochEnded, FitEnded, FitStarted
 from macml.runner.policy.pace import LONG_RUN_SECONDS, duration
 from macml.runner.records.protocol import Activity
+from macml.runner.worker.engines.tensorflow.keras_step import LearningRate, plain
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.keras_step import KerasStep, plain
+from macml.runner.worker.guard.model_step import ModelStep
 from macml.runner.worker.guard.step_reports import scalars
-from macml.runner.worker.guard.steps import Passes, Steps, activity_of
+from macml.runner.worker.guard.steps import EvalSteps, Steps, activity_of
 from macml.runner.worker.script.calls import identity
 from macml.runner.worker.script.calls.recordings import (
     Entry,
@@ -37,8 +38,7 @@ from macml.runner.worker.script.calls.recordings import (
 )
 from macml.runner.worker.script.calls.step_state import StepState
 from macml.runner.worker.state.checkpoint import Checkpoint
-from macml.runner.worker.state.training_state import Arrays, Mismatch, weights_are_finite
-from macml.runner.worker.training.loop.learning_rate import LearningRate
+from macml.runner.worker.state.training_state import Arrays, Mismatch
 
 NO_MORE_DATA = (StopIteration, tf.errors.OutOfRangeError)
 _SLOW_REPLAY_SECONDS = 30.0
@@ -106,7 +106,7 @@ class FitCall:
         if self._steps is not None:
             self._guard.report(EpochEnded(epoch, self._step, logs, self._steps.started.fit))
 
-    def step(self, step: KerasStep, source: Any) -> Any:
+    def step(self, step: ModelStep, source: Any) -> Any:
         """In place of one call of `train_function` or `test_function`."""
         with self._between_callbacks():
             batches = None
@@ -196,7 +196,7 @@ class FitCall:
                 self._trained_at, arrays if self._epoch_end_was_read else self._state.small_part(arrays)
             )
 
-    def _trace(self, step: KerasStep, batches: list[Any], source: Any) -> None:
+    def _trace(self, step: ModelStep, batches: list[Any], source: Any) -> None:
         """Keras makes the variables while it traces. So only then can the call be known, and a state be loaded."""
         graphs: list[Any] = []
 
@@ -205,10 +205,8 @@ class FitCall:
             raise _Traced
 
         if not step.is_eager:
-            with contextlib.suppress(_Traced):
-                Passes(self._guard).compute(
-                    lambda: step.on_tensorflow(batches, source), Activity.USER_CODE, listener=leave
-                )
+            with contextlib.suppress(_Traced), self._guard.graphs.step(leave):
+                step.on_tensorflow(batches, source, self._guard.on_gpu)
             self._state.add_graph(step.name, graphs[0])
         self._traced.add(step.name)
         if step.name == "train":
@@ -247,7 +245,7 @@ class FitCall:
             return False
         return True
 
-    def _replay(self, step: KerasStep, source: Any, batches: list[Any] | None) -> Any:
+    def _replay(self, step: ModelStep, source: Any, batches: list[Any] | None) -> Any:
         self._guard.link.pulse.beat(Activity.USER_CODE)
         try:
             batches = batches or step.draw(source)
@@ -259,7 +257,7 @@ class FitCall:
             step.is_eager and f"{step.name} has run" not in self._traced
         ):  # With no graph, only that makes the variables.
             self._traced.add(f"{step.name} has run")
-            Passes(self._guard).compute(
+            EvalSteps(self._guard).compute(
                 lambda: step.on_batches(batches, source), Activity.FIRST_STEP, eager=True
             )
         if (
@@ -301,7 +299,7 @@ class FitCall:
         assert self._recording is not None
         self._recordings.start_again(self._recording.fit, cause)
 
-    def _train(self, step: KerasStep, run: Callable[[], Any]) -> Any:
+    def _train(self, step: ModelStep, run: Callable[[], Any]) -> Any:
         steps, in_epoch = self._guarded_steps(), self._params.get("steps")
         first = self._batch if self._step == steps.started.first_step else 0
         logs = steps.take(
@@ -313,16 +311,16 @@ class FitCall:
         count = max(1, min(stride, in_epoch - self._batch)) if in_epoch else stride
         self._step, self._batch = self._step + count, self._batch + count
         self._trained_at = self._record(Entry("train", count, flat))
-        steps.count(flat, count)
+        steps.count(flat, count, step.latest_batch)
         steps.between(loss if isinstance(loss := flat.get("loss"), float) else None)
         return logs
 
-    def _test(self, step: KerasStep, run: Callable[[], Any]) -> Any:
+    def _test(self, step: ModelStep, run: Callable[[], Any]) -> Any:
         steps = self._guarded_steps()
-        logs = steps.compute(run, steps.activity_aside(self._test_batch), eager=step.is_eager)
+        logs = steps.compute(run, steps.eval_activity(self._test_batch), eager=step.is_eager)
         self._test_batch += 1
         self._record(Entry("test", 0, plain(logs)))
-        steps.after_aside()
+        steps.after_eval_step()
         return logs
 
     def _record(self, entry: Entry) -> int:
@@ -359,7 +357,7 @@ class FitCall:
             self._steps = Steps(
                 guard,
                 started,
-                save=self._save,
+                capture=self._capture,
                 model=model,
                 nan_is_fatal=guard.may_move,
                 rate=lambda: rate.now(0),
@@ -368,15 +366,11 @@ class FitCall:
             self._began = time.monotonic()
         return self._steps
 
-    def _save(self) -> bool:
+    def _capture(self) -> Checkpoint | None:
         assert self._recording is not None
         arrays = self._epoch_end or self._state.capture()
-        if not (self._step and weights_are_finite(self.model, arrays)):
-            return False
         seconds = self._seconds_before + time.monotonic() - self._began
-        return self._recording.save(
-            self._step, arrays, self._trained_at, whole=self._is_whole, seconds=seconds
-        )
+        return self._recording.checkpoint(arrays, self._trained_at, whole=self._is_whole, seconds=seconds)
 
     def _final_scores(self) -> dict[str, float]:
         """Those of the epoch whose weights the model now has, as after `restore_best_weights`, or else the last."""

@@ -13,12 +13,12 @@ from tensorflow.python.framework.auto_control_deps_utils import get_read_only_re
 
 from macml.callbacks.events import FitEnded, FitStarted
 from macml.runner.records.protocol import Activity
+from macml.runner.worker.engines.tensorflow.keras_step import plain
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.keras_step import plain
-from macml.runner.worker.guard.steps import Passes, Steps
+from macml.runner.worker.guard.steps import EvalSteps, Steps
 from macml.runner.worker.script.calls import identity
 from macml.runner.worker.script.calls.identity import Identity
-from macml.runner.worker.script.calls.recordings import Recordings
+from macml.runner.worker.script.calls.recordings import Recordings, checkpoint_of
 from macml.runner.worker.script.calls.step_state import variables_in
 from macml.runner.worker.state import training_state
 from macml.runner.worker.state.checkpoint import Checkpoint
@@ -26,7 +26,9 @@ from macml.runner.worker.state.checkpoint import Checkpoint
 _UNFIT = {"micro_batch": "A hand-written loop cuts its own batches."}
 
 
-class Unstoppable(Passes):
+class InnerSteps(EvalSteps):
+    """Steps inside a loop that has checkpoints."""
+
     def stop(self) -> None:
         """The loop around these steps stops, where its state can be saved."""
 
@@ -57,7 +59,7 @@ class OwnLoops:
         activity = Activity.STEP if kind in self._has_run else Activity.FIRST_STEP
         self._has_run.add(kind)
         if self.is_resumable:
-            return Unstoppable(self._guard).compute(run, activity, eager=eager)
+            return InnerSteps(self._guard).compute(run, activity, eager=eager)
         if self._steps is None:
             fit = self._recordings.take_number()
             self._steps = Steps(
@@ -150,22 +152,21 @@ class OwnLoops:
         # On the way to a later loop's checkpoint, nothing of this one is stored again.
         is_latest, is_counted = not self._recordings.later_fits, stored is not None
 
-        def save() -> bool:
+        def capture() -> Checkpoint | None:
             nonlocal is_counted
             arrays = training_state.read(variables_in(things))
             if not (is_latest and self._recordings.has_room(fit, {} if is_counted else arrays)):
-                return False
+                return None
             is_counted, (name, keys, *rest) = True, np.random.get_state()
             facts = {
                 "turn": steps.step,
                 "python": random.getstate(),
                 "numpy": [name, np.asarray(keys).tolist(), *rest],
             }
-            self._recordings.save(fit, steps.step, me, arrays, **facts)
-            return True
+            return checkpoint_of(me, arrays, **facts)
 
         started = FitStarted(fit, turn, length, 1, length, None, unfit_remedies=_UNFIT, resumable=is_latest)
-        steps = Steps(self._guard, started, save=save, trains=False)
+        steps = Steps(self._guard, started, capture=capture, trains=False)
         return steps
 
 

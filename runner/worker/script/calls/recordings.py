@@ -120,9 +120,11 @@ class Recordings:
             )
         return self._bytes <= self._budget
 
-    def save(self, fit: int, step: int, identity: Identity, arrays: Arrays, **facts: Any) -> None:
-        record = {"format": checkpoint.LATEST_FORMAT, "identity": dataclasses.asdict(identity), **facts}
-        checkpoint.save(Checkpoint(record, arrays), self._guard.folder, fit, step)
+
+def checkpoint_of(identity: Identity, arrays: Arrays, **facts: Any) -> Checkpoint:
+    return Checkpoint(
+        {"format": checkpoint.LATEST_FORMAT, "identity": dataclasses.asdict(identity), **facts}, arrays
+    )
 
 
 class Recording:
@@ -187,15 +189,18 @@ class Recording:
             if self._unwritten_bytes > _MOST_BYTES_IN_MEMORY:
                 self._write_part()
 
-    def save(self, step: int, arrays: Arrays, state_at: int, *, whole: bool, seconds: float) -> bool:
+    def checkpoint(self, arrays: Arrays, state_at: int, *, whole: bool, seconds: float) -> Checkpoint | None:
         """Unless it is `whole`, what follows the entry `state_at` will be computed again."""
         self._is_open = self._is_open and self._recordings.has_room(self.fit, arrays if whole else {})
-        if self._is_open:
-            self._write_part()
-            entries = self.length if whole else state_at + 1
-            facts = {"parts": self._parts, "entries": entries, "state_at": state_at, "whole": whole}
-            self._recordings.save(self.fit, step, self._identity, arrays, seconds=seconds, **facts)
-        return self._is_open
+        if not self._is_open:
+            return None
+        self._write_part()
+        facts = {
+            "parts": self._parts,
+            "entries": self.length if whole else state_at + 1,
+            "state_at": state_at,
+        }
+        return checkpoint_of(self._identity, arrays, seconds=seconds, whole=whole, **facts)
 
     def _write_part(self) -> None:
         arrays = {f"{index}/{name}": a for index, state in self._states.items() for name, a in state.items()}

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from macml.callbacks.patching import wrap
 from macml.runner.errors import BadInput
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.failure import describe
+from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.script.running import other_backend, stand_in_gpu
 
@@ -79,7 +79,7 @@ class Libraries:
 
         self._guard.configure_tensorflow()
         stand_in_gpu.install(tf, self._guard.plan)
-        self._guard.graphs.outside_steps = self._first_graph
+        self._guard.graphs.hand_others_to(self._first_graph)
         self._waiting.append(wrap(tf.GradientTape, "__init__", self._first(None)))
         counts = {True: itertools.count(1), False: itertools.count(1 << 20)}
 

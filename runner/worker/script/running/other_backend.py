@@ -11,8 +11,8 @@ from typing import Any
 from macml.callbacks.events import FitEnded, FitStarted, LeftUnchecked
 from macml.callbacks.patching import wrap
 from macml.runner.records.protocol import Activity
+from macml.runner.worker.engines.tensorflow.graph_calls import is_main_thread
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.graph_calls import is_main_thread
 from macml.runner.worker.guard.step_reports import StepReports, scalars
 
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import sys
-import sysconfig
 from collections.abc import Callable
 from typing import Any
 
 from macml.callbacks.patching import wrap
 from macml.runner import machine
 from macml.runner.policy.plan import Plan
-from macml.runner.worker.ownership import OURS
+from macml.runner.worker.errors import LIBRARIES
 
-_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *OURS)
 _ABOUT_A_DEVICE = {
     "set_memory_growth": None,
     "get_memory_growth": False,
@@ -57,4 +55,4 @@ def install(tf: Any, plan: Plan) -> None:
 
 def _script_asks() -> bool:
     # Above this frame are the function that stands in, and the wrapper around that.
-    return not sys._getframe(3).f_code.co_filename.startswith(_LIBRARIES)
+    return not sys._getframe(3).f_code.co_filename.startswith(LIBRARIES)

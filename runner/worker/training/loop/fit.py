@@ -6,7 +6,6 @@ the place of single steps where they suit.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,19 +17,18 @@ from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
 from macml.callbacks.events import EpochEnded, FitStarted, Notice
 from macml.runner.data.batching.batches import Batches, own_errors
+from macml.runner.worker.engines.tensorflow import bursts
+from macml.runner.worker.engines.tensorflow.bursts import acts_on_batches
+from macml.runner.worker.engines.tensorflow.keras_step import LearningRate, Logs
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.keras_step import Logs, keras_step, plain
+from macml.runner.worker.guard.model_step import OwnPass
 from macml.runner.worker.guard.step_reports import scalars
 from macml.runner.worker.guard.steps import Steps, activity_of
 from macml.runner.worker.link import Pause
-from macml.runner.worker.remedies.tuning import bursts
-from macml.runner.worker.remedies.tuning.bursts import acts_on_batches
-from macml.runner.worker.remedies.tuning.gpu_bursts import bursts_under
 from macml.runner.worker.state import checkpoint, training_state
 from macml.runner.worker.state.callback_state import CallbackState, continue_csv_logs
 from macml.runner.worker.state.origin import Origin
 from macml.runner.worker.training.loop.evaluation import Evaluation
-from macml.runner.worker.training.loop.learning_rate import LearningRate
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class _Fit:
         self, guard: Guard, model: keras.Model, call: FitCall, also: Sequence[keras.callbacks.Callback]
     ) -> None:
         self._guard, self._model, self._call, self._also = guard, model, call, also
-        self._origin = Origin(guard, model)
+        self._origin = Origin(guard.assignment.job, model, guard.plan.is_reference, guard.report)
         unfit = guard.adopt(model, "train")
         self._stored = checkpoint.load_latest(guard.folder, 0, guard.report)
         self._at = Position()
@@ -104,24 +102,17 @@ class _Fit:
         self._steps = Steps(
             guard,
             started,
-            save=self._save,
+            capture=self._capture,
             model=model,
             nan_is_fatal=True,
             rate=lambda: rate.now(self._at.epoch),
         )
-        self._step = keras_step(guard, model, "train")
         self._first_batch = self._whole_epochs = 0
-        self._in_bursts = (
-            call.allows_bursts and guard.plan.allows_bursts and bursts.suits(model, call.callbacks)
-        )
+        in_bursts = call.allows_bursts and guard.plan.allows_bursts and bursts.suits(model, call.callbacks)
+        self._step = OwnPass(guard, model, "train", train, in_bursts)
         self._validation = (
-            Evaluation(self._steps, model, call.validation, self._in_bursts) if call.validation else None
+            Evaluation(self._steps, model, call.validation, in_bursts) if call.validation else None
         )
-
-    @functools.cached_property
-    def _bursts(self) -> bursts.Bursts | None:
-        batches = self._call.train if self._in_bursts else None
-        return bursts_under(self._guard, self._model, batches, training=True)
 
     def _take_up(self, stored: checkpoint.Checkpoint) -> None:
         train = self._call.train
@@ -177,7 +168,7 @@ class _Fit:
 
     def _train_epoch(self) -> None:
         at, model, train = self._at, self._model, self._call.train
-        batches = None if self._bursts else iter(train.dataset(at.epoch, at.batch))
+        self._step.begin(at.epoch, at.batch)
         with own_errors(train):
             while not (at.trained or model.stop_training):
                 if self._hears_batches:
@@ -187,28 +178,21 @@ class _Fit:
                 )
                 try:
                     count, logs = self._steps.take(
-                        lambda: self._next(batches), activity, eager=self._step.is_eager
+                        lambda: self._step.advance(at.batch, self._steps.steps_to_next_point),
+                        activity,
+                        eager=self._step.is_eager,
                     )
                 except (StopIteration, tf.errors.OutOfRangeError):
                     break
                 self._end_step(count, logs)
         at.trained, at.stopped = True, model.stop_training
 
-    def _next(self, batches: Any) -> tuple[int, Logs]:
-        at, steps = self._at, self._call.train.steps
-        if self._bursts is not None:
-            count = min(self._bursts.next_count(self._guard.settings), self._steps.steps_to_next_point)
-            return self._bursts.run(at.epoch, at.batch, count)
-        stride = self._steps.started.steps_per_execution
-        count = stride if steps is None else min(stride, steps - at.batch)
-        return count, dict(sorted(plain(self._step.up_to(count, batches)).items()))
-
     def _end_step(self, count: int, logs: Logs) -> None:
         at = self._at
         at.batch += count
         at.step += count
         at.logs, at.trained = logs, at.batch == self._call.train.steps
-        self._steps.count(logs, count)
+        self._steps.count(logs, count, self._step.latest_batch)
         if self._hears_batches:
             self._callbacks.on_train_batch_end(at.batch - 1, logs)
         if not self._model.stop_training:
@@ -226,16 +210,12 @@ class _Fit:
         at.epoch, at.batch, at.logs, at.trained = at.epoch + 1, 0, logs, False
         at.stopped = stopped or self._model.stop_training
 
-    def _save(self) -> bool:
-        at = self._at
-        arrays = training_state.capture(self._model) if at.step else {}
-        if not (at.step and training_state.weights_are_finite(self._model, arrays)):
-            return False
+    def _capture(self) -> checkpoint.Checkpoint:
+        at, arrays = self._at, training_state.capture(self._model)
         record: dict[str, Any] = {
             "position": {**vars(at), "logs": scalars(at.logs)},
             "fingerprint": self._call.fingerprint,
             "callbacks": self._callback_state.capture(arrays),
             **self._origin.record,
         }
-        checkpoint.save(checkpoint.Checkpoint(record, arrays), self._guard.folder, 0, at.step)
-        return True
+        return checkpoint.Checkpoint(record, arrays)

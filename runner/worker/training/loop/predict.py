@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from macml.callbacks.events import FitStarted
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.engines.mlx.moved_step import MovedStep
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.steps import Passes, Steps
+from macml.runner.worker.guard.model_step import ModelStep
+from macml.runner.worker.guard.steps import EvalSteps, Steps
+from macml.runner.worker.state.checkpoint import Checkpoint
 
 _MOST_SHAPES = 1000
 
@@ -29,12 +30,12 @@ class GuardedPredict:
         step: int = 0,
         total: int | None = None,
         batch_size: int | None = None,
-        save: Callable[[], bool] = lambda: False,
+        capture: Callable[[], Checkpoint],
     ) -> None:
         unfit = guard.adopt(model, "predict")
         # A batch of any size can be cut, so one whose size is unknown counts as large.
         started = FitStarted(0, step, total, 1, total, batch_size or 1024, unfit_remedies=unfit)
-        self.steps = Steps(guard, started, save=save, trains=False)
+        self.steps = Steps(guard, started, capture=capture, trains=False)
         self._predict = Predictions(self.steps, model)
 
     def __call__(self, x: Any) -> Any:
@@ -46,9 +47,9 @@ class GuardedPredict:
 class Predictions:
     """A model's outputs for one batch after another, as NumPy arrays."""
 
-    def __init__(self, passes: Passes, model: keras.Model) -> None:
-        self._passes, self._function = passes, compiled_predict(model)
-        self._moved = MovedStep(passes.guard, model, "predict")
+    def __init__(self, steps: EvalSteps, model: keras.Model) -> None:
+        self._steps, self._function = steps, compiled_predict(model)
+        self._step = ModelStep(steps.guard, model, "predict", self._function)
         self._shapes: set[Any] = set()
 
     def __call__(self, x: Any) -> Any:
@@ -56,17 +57,17 @@ class Predictions:
         activity = Activity.STEP if shape in self._shapes else Activity.FIRST_STEP
         if len(self._shapes) < _MOST_SHAPES:
             self._shapes.add(shape)
-        return self._passes.compute(lambda: self._outputs(x), activity)
+        return self._steps.compute(lambda: self._outputs(x), activity)
 
     def _outputs(self, x: Any) -> Any:
-        parts = in_parts(x, self._passes.guard.plan.micro_batches)
+        parts = in_parts(x, self._steps.guard.plan.micro_batches)
         outputs = [tf.nest.map_structure(np.asarray, self._on_part(part)) for part in parts]
         return (
             outputs[0] if len(outputs) == 1 else tf.nest.map_structure(lambda *a: np.concatenate(a), *outputs)
         )
 
     def _on_part(self, x: Any) -> Any:
-        return self._moved.run([(x,)], lambda: self._function(x))
+        return self._step.on_batches([(x,)], None, lambda: self._function(x))
 
 
 def compiled_predict(model: keras.Model) -> Callable[[Any], Any]:

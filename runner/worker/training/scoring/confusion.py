@@ -11,7 +11,7 @@ import numpy as np
 from macml.runner.codec.outputs import as_array
 from macml.runner.data.batching.batches import Batches
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.steps import Passes
+from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.training.loop.predict import Predictions
 
 _MOST_CLASSES_IN_A_MATRIX = 20
@@ -25,7 +25,7 @@ def confusion(
     classes = description.get("classes")
     if description.get("task") != "classification" or not classes or batches.steps is None:
         return None
-    predict = Predictions(Passes(guard), model)
+    predict = Predictions(EvalSteps(guard), model)
     pairs: Counter[tuple[int, int]] = Counter()
     for x, y, *_ in batches.dataset(0).as_numpy_iterator():
         probabilities = as_array(predict(x), description)

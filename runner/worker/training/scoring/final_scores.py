@@ -11,7 +11,7 @@ import keras
 from macml.runner.data.batching.batches import Batches
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.step_reports import scalars
-from macml.runner.worker.guard.steps import Passes
+from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.training.loop.evaluation import Evaluation
 
 
@@ -42,7 +42,7 @@ def scores_on(guard: Guard, model: keras.Model, splits: Mapping[str, Batches | N
         prefix + name: value
         for prefix, batches in splits.items()
         if batches is not None
-        for name, value in scalars(Evaluation(Passes(guard), model, batches).run()).items()
+        for name, value in scalars(Evaluation(EvalSteps(guard), model, batches).run()).items()
     }
 
 

@@ -13,7 +13,7 @@ from macml.runner.records import file_names
 from macml.runner.records.files import replacing
 from macml.runner.records.spreadsheet import as_text_cell
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.steps import Passes
+from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.training.assembly.assembling import Assembly
 from macml.runner.worker.training.loop.predict import Predictions
 
@@ -23,7 +23,7 @@ def write_out_of_fold(guard: Guard, parts: Assembly, fold: int, seed: int) -> No
     assert isinstance(batches, ArrayBatches)  # No other data can be cut into folds.
     names, truth = _truth(batches, description)
     first, *predicted = prediction_output.columns(description, as_text_cell)
-    predict, done = Predictions(Passes(guard), parts.model), 0
+    predict, done = Predictions(EvalSteps(guard), parts.model), 0
     with (
         replacing(guard.folder / file_names.OUT_OF_FOLD) as scratch,
         scratch.open("w", newline="", encoding="utf-8") as file,

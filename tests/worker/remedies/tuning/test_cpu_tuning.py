@@ -35,7 +35,7 @@ def weights(model):
 
 
 def after_bursts(*counts):
-    from macml.runner.worker.remedies.tuning.bursts import Bursts
+    from macml.runner.worker.engines.tensorflow.bursts import Bursts
 
     model, batches = model_and_batches()
     loop, done = Bursts(model, batches, training=True), 0
@@ -64,7 +64,7 @@ def test_bursts_and_the_fused_batch_norm_train_as_keras_does(monkeypatch):
 def test_a_per_batch_callback_sees_every_batch():
     import keras
 
-    from macml.runner.worker.remedies.tuning.bursts import suits
+    from macml.runner.worker.engines.tensorflow.bursts import suits
 
     model, _ = model_and_batches()
     assert suits(model, [keras.callbacks.EarlyStopping(), keras.callbacks.LambdaCallback(on_epoch_end=print)])
@@ -76,7 +76,7 @@ def test_a_per_batch_callback_sees_every_batch():
 def test_the_logged_rate_follows_a_schedule_and_an_epochs_callback(scheduled):
     import keras
 
-    from macml.runner.worker.training.loop.learning_rate import LearningRate
+    from macml.runner.worker.engines.tensorflow.keras_step import LearningRate
 
     model, batches = model_and_batches()
     if scheduled:

@@ -1,4 +1,4 @@
-"""Each variable's true value is either in the worker or in the child, and comes to whichever needs it.
+"""The child as the worker uses it. Each variable's true value is on one side, and comes to whichever needs it.
 
 A step takes its variables away. Whatever reads or writes one in the worker, be it a callback, a checkpoint or a
 graph, must ask TensorFlow for its handle, and that fetches it back first.
@@ -6,29 +6,43 @@ graph, must ask TensorFlow for its handle, and that fetches it back first.
 
 from __future__ import annotations
 
+import importlib
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
+from macml.callbacks.engine import Engine
+from macml.callbacks.keras_compat import KERAS_3
 from macml.callbacks.patching import shadow, wrap
+from macml.runner.worker.engines import CannotMove
 from macml.runner.worker.engines.mlx.child import Child
 
 
-class SharedState:
-    def __init__(self, child: Child) -> None:
-        self._child = child
+class Runtime(Child):
+    def __init__(self, on_gpu: bool, on_death: Callable[[int], NoReturn], deadline: float | None) -> None:
+        super().__init__(on_gpu, on_death, deadline)
+        self.differences: list[str] = []
         self._known: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
         self._away: set[int] = set()
-        self.gone: list[int] = []
-        """The keys of variables that exist no more, for the child to forget."""
+        self._gone: list[int] = []
+        """The keys of the variables and steps that exist no more, for the child to forget."""
 
-    def install(self) -> None:
+    def load(self, model: Any, name: str, batch: Any) -> Engine:
+        if not KERAS_3:
+            raise CannotMove("it is built with Keras 2")
+        # A finalizer may add to them at any moment.
+        self.ask("forget", [self._gone.pop() for _ in range(len(self._gone))])
+        engine = importlib.import_module(f"{__package__}.engine").MlxEngine(self, model, name, batch)
+        weakref.finalize(engine, self._gone.append, id(engine))
+        return engine
+
+    def share_variables(self) -> None:
         away = self._away
 
         def handle(variable: Any) -> Any:
@@ -64,12 +78,12 @@ class SharedState:
         self._away.update(variables)
 
     def _fetch(self, variable: Any) -> None:
-        with self._child.lock, tf.init_scope():  # It may be a trace, on any thread, that asks.
+        with self.lock, tf.init_scope():  # It may be a trace, on any thread, that asks.
             if id(variable) in self._away:
-                value = self._child.ask("get", id(variable)).astype(variable.dtype.as_numpy_dtype, copy=False)
+                value = self.ask("get", id(variable)).astype(variable.dtype.as_numpy_dtype, copy=False)
                 tf.raw_ops.AssignVariableOp(resource=variable._handle, value=tf.constant(value))
                 self._away.discard(id(variable))
 
     def _has_gone(self, key: int) -> None:
         self._away.discard(key)
-        self.gone.append(key)
+        self._gone.append(key)

@@ -1,29 +1,27 @@
-"""A copy of a step's graph for one device. It works on copies of the variables, and draws fixed random numbers."""
+"""A copy of a step's graph for one device. It draws fixed random numbers, and has no outside effects."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
 
 from macml.callbacks.comparing import recurrent_reference
-from macml.callbacks.comparing.gradient_marks import marked_weight
 from macml.callbacks.comparing.step_graph import (
     CALLS,
     OUTPUT_ONLY,
     SEEDED,
     WRITES,
     StepGraph,
+    Tap,
+    Tapped,
     functions_of,
     is_random,
 )
@@ -32,93 +30,23 @@ CPU = "/device:CPU:0"
 _serial = itertools.count()
 
 
-class Tap(NamedTuple):
-    """A tensor from inside the graph, which the copy gives out as well."""
-
-    node: str
-    dtype: int
-
-
-Tapped = Callable[[Any], Iterable[tuple[str, Tap]]]
-"""From a function's definition to the tensors that it should give out, as the definition refers to them."""
-
-
-@dataclass(frozen=True)
-class Held:
-    """A variable's value, in place of its handle among a step's inputs."""
-
-    value: np.ndarray
-    dtype: tf.DType
-    device: str
-
-
-class Result(NamedTuple):
-    outputs: list[np.ndarray | None]
-    taps: list[np.ndarray]
-    variables: dict[int, np.ndarray]
-    """As they are afterwards, by their place among the inputs."""
-
-
-def snapshot(inputs: Sequence[tf.Tensor]) -> list[Any]:
-    return [_held(tensor) or tensor for tensor in inputs]
-
-
-def _held(tensor: tf.Tensor) -> Held | None:
-    kinds = get_eager_safe_handle_data(tensor).shape_and_type if tensor.dtype == tf.resource else []
-    if len(kinds) != 1:  # Such as a lookup table, which is only read.
-        return None
-    dtype = tf.as_dtype(kinds[0].dtype)
-    return Held(_value_of(tensor, dtype), dtype, tensor.device)
-
-
-def _value_of(handle: tf.Tensor, dtype: tf.DType) -> np.ndarray:
-    with tf.device(handle.device):
-        return np.asarray(
-            tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy(), dtype.as_numpy_dtype
-        )
-
-
-def marked_gradients(definition: Any) -> Iterable[tuple[str, Tap]]:
-    nodes = (node for node in definition.node_def if marked_weight(node.name))
-    return [(node.input[0], Tap(node.name, node.attr["T"].type)) for node in nodes]
-
-
-class StepCopy:
-    def __init__(
-        self, graph: StepGraph, *, on_cpu: bool, tapped: Tapped, fed: bool = False, writes: bool = True
-    ) -> None:
-        """With `fed`, its optimizers take the gradients that `run` is given, in place of the copy's own."""
+class GraphCopy:
+    def __init__(self, graph: StepGraph, on_cpu: bool, tapped: Tapped, fed: bool, writes: bool) -> None:
+        """With `fed`, its optimizers take the gradients that `call` is given, in place of the copy's own."""
         self._graph, self._on_cpu, self._tapped, self._fed, self._writes = graph, on_cpu, tapped, fed, writes
         # XLA has random generators of its own.
         self._keeps_xla = not (on_cpu or graph.draws)
         self._registered: list[str] = []
         weakref.finalize(self, _unregister, self._registered).atexit = False
         self._name, self.taps = self._rewritten(graph.definition, reachable=True)
-        self.seconds = 0.0
-        """Of the last run's call."""
-        self.runs = 0
 
-    def run(self, inputs: Sequence[Any], gradients: Sequence[np.ndarray] = ()) -> Result:
+    def call(self, inputs: list[tf.Tensor], gradients: Sequence[np.ndarray]) -> tuple[Any, Any]:
+        """The graph's own outputs, and its taps."""
         count = len(self._graph.definition.signature.output_arg)
-        handles = {index: self._variable(held) for index, held in enumerate(inputs) if isinstance(held, Held)}
-        with tf.device(CPU) if self._on_cpu else contextlib.nullcontext():
-            given = [handles.get(index, tensor) for index, tensor in enumerate(inputs)]
-            given += [tf.constant(gradient) for gradient in gradients]
-            began = time.monotonic()
-            made = context.context().call_function(self._name.encode(), given, count + len(self.taps)) or []
-            values = [None if _is_opaque(tensor) else np.asarray(tensor) for tensor in made]
-        after = {index: _value_of(handle, inputs[index].dtype) for index, handle in handles.items()}
-        self.seconds, self.runs = time.monotonic() - began, self.runs + 1
-        return Result(values[:count], [np.asarray(value) for value in values[count:]], after)
-
-    def _variable(self, held: Held) -> tf.Tensor:
-        with tf.device(CPU if self._on_cpu else held.device):
-            value = tf.constant(held.value)
-            handle = tf.raw_ops.VarHandleOp(
-                dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
-            )
-            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-        return handle
+        fed = zip(self.taps, gradients or itertools.repeat(np.nan), strict=False) if self._fed else ()
+        inputs = inputs + [tf.constant(gradient, tf.as_dtype(tap.dtype)) for tap, gradient in fed]
+        made = context.context().call_function(self._name.encode(), inputs, count + len(self.taps)) or []
+        return made[:count], made[count:]
 
     def _rewritten(self, original: Any, reachable: bool) -> tuple[str, list[Tap]]:
         """The name to call in its place, and the further outputs that it has. Only plain calls can pass those on."""
@@ -186,7 +114,13 @@ def _feed(definition: Any, node: Any, name: str, dtype: int) -> None:
         node.input.insert(len(node.attr["Tin"].list.type), name)
         node.attr["Tin"].list.type.append(dtype)
     else:
-        node.input[0] = name
+        # Where it is given NaN, it keeps its own gradient.
+        own = definition.node_def.add(name=f"{name}/own", op="IsNan", input=[name])
+        used = definition.node_def.add(
+            name=f"{name}/used", op="SelectV2", input=[f"{own.name}:y:0", node.input[0], name]
+        )
+        own.attr["T"].type = used.attr["T"].type = dtype
+        node.input[0] = f"{used.name}:output:0"
     if "_input_shapes" in definition.attr:
         definition.attr["_input_shapes"].list.shape.add(unknown_rank=True)
 
@@ -211,10 +145,6 @@ def _drop_attributes(holder: Any, *names: str) -> None:
     for name in names:
         if name in holder.attr:
             del holder.attr[name]
-
-
-def _is_opaque(tensor: tf.Tensor) -> bool:
-    return tensor.dtype in (tf.resource, tf.variant, tf.string)
 
 
 def _unregister(names: list[str]) -> None:

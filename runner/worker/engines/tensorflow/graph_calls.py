@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,37 +18,41 @@ Handler = Callable[[Any, Sequence[Any], Callable[[], Any]], Any]
 
 class GraphCalls:
     def __init__(self) -> None:
-        self.in_step: Sequence[Listener] | None = None
-        """While a step is under way, those who are told of its graphs."""
-        self.outside_steps: Handler | None = None
-        """Gets every other call, as that of a script's own `tf.function`."""
+        self._listeners: Sequence[Listener] | None = None
+        self._outside_steps: Handler | None = None
+
+    @property
+    def in_step(self) -> bool:
+        return self._listeners is not None
 
     @contextlib.contextmanager
-    def unseen(self) -> Iterator[Sequence[Listener]]:
-        """Meanwhile, graphs are neither a step's nor a script's own. Yields those who would have been told."""
-        listeners, self.in_step = self.in_step, ()
+    def step(self, *listeners: Listener) -> Iterator[None]:
+        """Meanwhile, only these are told of the graphs that run."""
+        before, self._listeners = self._listeners, listeners
         try:
-            yield listeners or ()
+            yield
         finally:
-            self.in_step = listeners
+            self._listeners = before
+
+    def hand_others_to(self, handler: Handler) -> None:
+        """It gets every call outside a step, as that of a script's own `tf.function`."""
+        self._outside_steps = handler
 
     def install(self) -> None:
         import tensorflow as tf
         from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
         def call(stock: Callable[..., Any], function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-            def run() -> Any:
-                if self.in_step and is_main_thread():
-                    for listener in self.in_step:
-                        listener(function, [*tensor_inputs, *captured_inputs])
-                return stock(function, tensor_inputs, captured_inputs)
-
+            run = functools.partial(stock, function, tensor_inputs, captured_inputs)
             # TensorFlow gives a new variable its first value in a graph of that name.
             if not tf.executing_eagerly() or function.graph.name == "initialize_variables":
-                return stock(function, tensor_inputs, captured_inputs)
-            if self.outside_steps is None or (self.in_step is not None and is_main_thread()):
                 return run()
-            return self.outside_steps(function, [*tensor_inputs, *captured_inputs], run)
+            if self._listeners is not None and is_main_thread():
+                for listener in self._listeners:
+                    listener(function, [*tensor_inputs, *captured_inputs])
+            elif self._outside_steps is not None:
+                return self._outside_steps(function, [*tensor_inputs, *captured_inputs], run)
+            return run()
 
         wrap(ConcreteFunction, "_call_flat", call)
 

@@ -1,0 +1,64 @@
+"""`Engine`: one step function, as one device computes it. Checks, timings and races know nothing else of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from macml.callbacks.events import Fault
+
+
+class CannotCompare(Exception):
+    """No check of this step is possible. The message says why."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """A copy of one variable."""
+
+    array: np.ndarray
+    name: str = "a variable"
+    is_weight: bool = False
+
+
+State = Mapping[int, Value]
+"""By the `id` of each variable's TensorFlow handle, which all engines of one model share."""
+
+
+class Trial(NamedTuple):
+    outputs: Sequence[np.ndarray]
+    gradients: Sequence[np.ndarray]
+    """As the optimizer is given them."""
+    state: Mapping[int, np.ndarray]
+    """After the step."""
+    gradient_names: Sequence[str] = ()
+
+
+class Engine(Protocol):
+    """Between steps the state lies in the model's own variables, so writing those writes the engine's."""
+
+    name: str
+    """Its device as events name it: "cpu", "gpu" or "mlx"."""
+    family: Hashable
+    """The same for engines that make one step on different kinds of input."""
+
+    def step(self, batch: Any) -> Any:
+        """Make a real step, and return its outputs."""
+
+    def read(self, batch: Any) -> State:
+        """A copy of all that a step on this batch would start from."""
+
+    def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> Trial:
+        """A step from `state` with fixed random draws, of which nothing is kept. A reference updates by `gradients`."""
+
+    def rehearse(self, batch: Any) -> float:
+        """The seconds that a step takes. Nothing of it is kept."""
+
+    def reference(self, batch: Any) -> Engine:
+        """The same step on TensorFlow's CPU."""
+
+    def diagnose(self, fault: Fault | None, differing: Callable[[Engine], list[int]]) -> Fault | None:
+        """Narrow a fault down, or find one that trials hide. `differing` gives another engine's wrong outputs."""

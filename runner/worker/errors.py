@@ -1,0 +1,132 @@
+"""Turns the exception that ended a job into an event, and tells the user's errors from ours."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import errno
+import re
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import macml.callbacks
+import macml.runner
+from macml.callbacks.events import ErrorRaised, Fault, FaultKind
+from macml.runner.errors import BadInput
+
+OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (macml.runner, macml.callbacks))
+_OUR_TOOLS = re.compile(
+    rf"{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages|importlib|inspect|runpy)|.*/(numpy|pandas|pyarrow)/"
+)
+_PATCH = re.compile(r"/(remedies|tuning)/(\w+)\.py$|/(bursts)\.py$")
+LIBRARIES = (*map(sysconfig.get_path, ("purelib", "platlib", "stdlib")), "<", *OURS)
+_FRAME_IN_MESSAGE = re.compile(
+    r'^ +File "([^"]*)", line \d+, in .*\n(?: {4,}(?!File ")\S.*\n)?\n?', re.MULTILINE
+)
+_LONGEST_MESSAGE = 50_000
+
+
+class Diverged(Exception):
+    """The loss is no longer a number."""
+
+
+def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaised:
+    if isinstance(error, BadInput):
+        return ErrorRaised("input", str(error))
+    if isinstance(error, Diverged):
+        return ErrorRaised("nan", str(error))
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return ErrorRaised("disk", "the disk is full" if error.errno == errno.ENOSPC else str(error.strerror))
+    if isinstance(error, SystemExit):
+        status = error.code if isinstance(error.code, int) and error.code % 256 else 1
+        return ErrorRaised(
+            "python", f"the job's own code called sys.exit({error.code!r})", exit_status=status % 256
+        )
+    message = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
+    whole, ours = "".join(traceback.format_exception(error)), our_files(error)
+    if importing and not (ours and "tensorflow" in sys.modules):
+        return ErrorRaised("import", message, whole)
+    shown = _users_traceback(error)
+    op_errors = getattr(sys.modules.get("tensorflow.python.framework.errors_impl"), "OpError", MemoryError)
+    if isinstance(error, (op_errors, MemoryError)):
+        if model is None:
+            return ErrorRaised("op", message, shown)
+        from macml.callbacks.blame import locate, with_alike
+
+        return ErrorRaised("op", message, shown, located=with_alike(locate(message, model)))
+    if ours:
+        return ErrorRaised(
+            "internal", message, whole, located=Fault(FaultKind.INTERNAL, patch=patch_among(ours))
+        )
+    return ErrorRaised("python", message, shown)
+
+
+def _users_traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = report
+    while link is not None:
+        link.stack[:] = [
+            frame
+            for frame in link.stack
+            if not frame.filename.startswith((*OURS, "<frozen", "<string", contextlib.__file__))
+        ]
+        link = link.__cause__ or link.__context__
+    # A graph error quotes every frame that built the node. The user's are the ones worth reading.
+    *frames, last = report.format()
+    last = _FRAME_IN_MESSAGE.sub(lambda frame: "" if frame[1].startswith(LIBRARIES) else frame[0], last)
+    return "".join((*frames, last[:_LONGEST_MESSAGE]))
+
+
+def our_files(error: BaseException) -> list[str]:
+    """The unbroken run of our frames in which the error arose, innermost first. Empty if it is the user's."""
+    if isinstance(error, (OSError, SyntaxError)) or not isinstance(error, Exception):
+        return []
+    if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith(
+        ("keras.", "tensorflow.")
+    ):
+        return []
+    # AutoGraph runs a rewritten copy of a function, and keeps the true frames apart.
+    if (rewritten := getattr(error, "ag_error_metadata", None)) is not None:
+        return _leading([frame.filename for frame in rewritten.translated_stack])
+    steps, step = [], error.__traceback__
+    while step is not None:
+        steps.append(step)
+        step = step.tb_next
+    if not steps or _may_be_theirs(error, steps):
+        return []
+    return _leading([step.tb_frame.f_code.co_filename for step in reversed(steps)])
+
+
+def patch_among(files: list[str]) -> str | None:
+    found = next(filter(None, map(_PATCH.search, files)), None)
+    return found and f"{found[1] or 'tuning'}.{found[2] or found[3]}"
+
+
+def _leading(files: list[str]) -> list[str]:
+    ours = []
+    for file in files:
+        if file.startswith(OURS):
+            ours.append(file)
+        elif not _OUR_TOOLS.match(file):
+            break
+    return ours
+
+
+def _may_be_theirs(error: BaseException, steps: list[TracebackType]) -> bool:
+    """Though the last frame may be ours."""
+    last = steps[-1]
+    code = last.tb_frame.f_code
+    doing = next(
+        (one.opname for one in reversed([*dis.get_instructions(code)]) if one.offset <= last.tb_lasti), ""
+    )
+    if doing == "RAISE_VARARGS":  # On purpose, about an argument that we were given.
+        return code.co_filename.startswith(OURS) and isinstance(error, (ValueError, TypeError))
+    # Keras cuts its own frames out, so what it raises seems to come from whoever called it.
+    is_cut = any(step.tb_frame.f_code.co_name == "error_handler" for step in steps)
+    # Nor is it our error if a script gives wrong arguments to what we have wrapped.
+    is_passed_on = doing == "CALL_FUNCTION_EX" and isinstance(error, TypeError)
+    return is_passed_on or (is_cut and "CALL" in doing)
