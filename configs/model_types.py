@@ -1,7 +1,7 @@
 """The keys of each model. docs/models.md explains them."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 from omegaconf import MISSING
 
@@ -101,4 +101,9 @@ class Application(Model):
 class Saved(Model):
     _target_: str = "macml.runner.models.saved.build"
     path: Existing = MISSING
+    """A .keras or .h5 file, or the folder of a run or a sweep."""
     imports: list[str] = field(default_factory=list)
+    trainable: Annotated[
+        Any, Range("null, true, false or a count of layers", lambda n: n >= 0 and n % 1 == 0)
+    ] = None
+    new_head: bool = False

@@ -1,4 +1,4 @@
-# A .keras or .h5 file to train further: model.path=FILE.
+# An earlier run, or a .keras or .h5 file, to train further: model.path=RUN_DIR.
 defaults:
   - /types/Saved@_here_
   - _self_

@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from macml.runner import launch
+from macml.runner.codec import outputs
 from macml.runner.errors import BadInput, RunFailed
 from macml.runner.jobs.prediction_job import prediction_job
 from macml.runner.records.job import Job
 from macml.runner.records.story import Summary
+from macml.runner.records.trained_run import description_of
 from macml.runner.tracking.terminal.console import open_console
 
 if TYPE_CHECKING:
@@ -36,12 +38,16 @@ class Predictor:
     of probabilities, one column for each class, or of values in the target's own units.
 
     Args:
-        run: The folder of a finished run.
+        run: The folder of a finished run, or of a sweep for its winner.
         overrides: Such as `["device=cpu", "monitor.memory_limit_mb=2000"]`.
+
+    Attributes:
+        classes: The class of each column of the answers, or None if the model predicts values.
     """
 
     def __init__(self, run: str | os.PathLike[str], overrides: Sequence[str] = ()) -> None:
         self._service = _Service(run, list(overrides))
+        self.classes = outputs.classes(description_of(self._service.run) or {})
         self._one_at_a_time = threading.Lock()
         self._close = weakref.finalize(self, self._service.close)
 
@@ -74,6 +80,7 @@ class _Service:
         except BadInput:
             self._scratch.rmdir()
             raise
+        self.run = Path(job.arguments["run"])
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(job.arguments["socket"])
         self._listener.listen()

@@ -25,7 +25,9 @@ _SEVERAL = "If the file holds several series, name the column that tells them ap
 def load(config: Series, request: Request) -> Data:
     if config.split_by == "group" and not config.group:
         raise BadInput("data.split_by=group needs data.group=COLUMN.")
-    table, order_by = _in_order(labelled_table.read(config, keep_unanswered=True), config)
+    table, order_by = _in_order(
+        labelled_table.read(config, keep_unanswered=True, trained=request.encoding), config
+    )
     assert table.groups is not None
     count, groups, y = len(table.frame), table.groups, table.target.values
     position, sizes = sequence.positions(groups)
@@ -61,7 +63,7 @@ def load(config: Series, request: Request) -> Data:
             "With data.horizon=0 the target cannot be in data.features: the window would hold the answer."
         )
     reserved = [name for name in table.reserved if not (config.horizon and name in table.target_names)]
-    recipe = recipes.fit(table, config, seen, reserved)
+    recipe = recipes.choose(table, config, seen, reserved, request.encoding)
     values = features.encode(table.frame, recipe, groups if config.format > 1 else None)
     windows = Windows(values, starts, config.window)
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Request:
     batch_size: int
     seed: int
+    encoding: dict[str, Any] | None = None
+    """That of an earlier run, to be used in place of one fitted to this data."""
 
 
 @dataclass

@@ -15,12 +15,12 @@ from macml.runner.errors import BadInput
 
 
 def load(config: Table, request: Request) -> Data:
-    table = labelled_table.read(config)
+    table = labelled_table.read(config, trained=request.encoding)
     for name in table.listed["features"]:
         if name in table.target_names:
             raise BadInput(f"{name} is the target, so it cannot be in data.features too.")
     parts = split(table.population, config)
-    recipe = recipes.fit(table, config, parts.train, table.reserved)
+    recipe = recipes.choose(table, config, parts.train, table.reserved, request.encoding)
     x, y = features.encode(table.frame, recipe), table.target.values
     return Data(
         Path(config.path).name,

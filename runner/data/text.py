@@ -50,7 +50,9 @@ def load(config: Text, request: Request) -> Data:
         description = table.description("text", text=name)
 
     rules: tokens.Rules = "format_1" if config.format == 1 else "bert" if config.vocabulary else "words"
-    if config.vocabulary:
+    if request.encoding:
+        vocabulary, rules = request.encoding["vocabulary"], request.encoding.get("rules", "format_1")
+    elif config.vocabulary:
         vocabulary = _read_vocabulary(Path(config.vocabulary))
     else:
         vocabulary = tokens.fit_vocabulary(

@@ -20,7 +20,8 @@ from macml.runner.jobs.config_checks import swept_folds
 from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
 from macml.runner.records.new_folders import create_folder, remove_unused
-from macml.runner.records.run_folder import store_job
+from macml.runner.records.run_folder import store_job, stored_job
+from macml.runner.records.trained_run import earlier_run, own_modules, run_in
 
 
 def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
@@ -32,6 +33,8 @@ def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
     for group in ("model", "data", "optimizer"):
         if not arguments[group].get("_target_"):
             raise BadInput(f"This config needs {group}._target_=... as well.")
+    if folder := earlier_run(arguments):
+        model |= _keys_of_a_run(run_in(folder), model["imports"])
     shipped = model["_target_"].startswith("macml.")
     model_name = _label(model, choices.get("model")) if shipped else model["_target_"]
     data_name = (
@@ -53,6 +56,17 @@ def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
         settings=Settings.from_config(arguments),
         traits=traits,
     )
+
+
+def _keys_of_a_run(folder: Path, imports: list[str]) -> dict[str, Any]:
+    """Stored with the job, so that it keeps its model when a sweep's winner changes or the earlier run is gone."""
+    earlier = stored_job(folder)
+    if not (folder / file_names.MODEL).exists():
+        raise BadInput(
+            f"{folder} has no {file_names.MODEL} to train further. Finish it with: macml-train resume={folder}"
+        )
+    inherited = own_modules(earlier.arguments) if earlier.kind.from_config else []
+    return {"path": str(folder), "imports": list(dict.fromkeys([*inherited, *imports]))}
 
 
 def family_of(config: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from macml.runner.jobs.overrides import with_overrides
 from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
 from macml.runner.records.run_folder import stored_job
+from macml.runner.records.trained_run import run_in
 
 READING_KEYS = [
     f"data.{key}" for key in ("delimiter", "decimal", "encoding", "header_row", "date_format", "sheet")
@@ -22,7 +23,7 @@ READING_KEYS = [
 
 
 def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str], **arguments: Any) -> Job:
-    folder = existing_path("run", os.fspath(run))
+    folder = run_in(existing_path("run", os.fspath(run)))
     trained = stored_job(folder)
     model = next(
         (folder / name for name in (file_names.MODEL, file_names.WEIGHTS) if (folder / name).exists()), None

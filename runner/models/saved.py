@@ -1,25 +1,118 @@
-"""A model from a .keras or .h5 file, with its weights and without its optimizer."""
+"""A saved model to train further: its weights without its optimizer, and a choice of which layers learn."""
 
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import keras
 
+from macml.callbacks.keras_compat import is_graph
+from macml.runner.codec import keras_file
 from macml.runner.data.instantiation import locate
 from macml.runner.errors import BadInput
-from macml.runner.models.ends import Shape
+from macml.runner.models.ends import Shape, finish
+from macml.runner.records import file_names
+
+_FIXED = ("preprocess", "whiten", "linear")
+"""The frozen layers of the shipped models whose weights were computed, and never learnt."""
 
 
-def build(input_shape: Shape, num_outputs: int, path: str, imports: Sequence[str] = ()) -> keras.Model:
-    """`imports` names the modules that register the model's own layers."""
-    for module in imports:
-        locate(module, "model.imports")
-    try:
-        return keras.models.load_model(path, compile=False)
-    except (OSError, ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
+def build(
+    input_shape: Shape,
+    num_outputs: int,
+    path: str,
+    imports: Sequence[str] = (),
+    trainable: bool | int | None = None,
+    new_head: bool = False,
+) -> keras.Model:
+    """`imports` names the modules that define the model's own layers."""
+    model = _load(Path(path), imports)
+    if new_head:
+        model = _with_new_head(model, num_outputs)
+    if trainable is not None:
+        _set_trainable(model, trainable)
+    if new_head:
+        model.get_layer("output").trainable = True
+    if not model.trainable_weights:
         raise BadInput(
-            f"{path} cannot be loaded by Keras {keras.__version__}: {str(error).splitlines()[0][:300]} If it has "
-            "layers of your own, name the module that registers them: 'model.imports=[my_layers]'."
+            "Every layer of the model is frozen, so it cannot learn. Set model.trainable to true or a count of "
+            "layers, or model.new_head=true."
+        )
+    return model
+
+
+def _load(path: Path, imports: Sequence[str]) -> keras.Model:
+    modules = [locate(module, "model.imports") for module in imports]
+    # A run's Lambda layers are the user's own code. Those of a file from elsewhere may be anyone's.
+    is_own = path.is_dir() and bool(modules)
+    try:
+        return keras_file.load(
+            path / file_names.MODEL if path.is_dir() else path, modules, safe_mode=not is_own
+        )
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        KeyError,
+        NameError,
+        NotImplementedError,
+        zipfile.BadZipFile,
+    ) as error:
+        raise BadInput(
+            f"{path} cannot be loaded by Keras {keras.__version__}: {str(error).strip().splitlines()[0][:300]} If it "
+            "has layers of your own, name the module that defines them: 'model.imports=[my_layers]'."
         ) from None
+
+
+def _is_fixed(layer: keras.layers.Layer) -> bool:
+    return not layer.trainable and (
+        layer.name in _FIXED or isinstance(layer, keras.layers.BatchNormalization)
+    )
+
+
+def _with_new_head(model: keras.Model, num_outputs: int) -> keras.Model:
+    """A new Dense layer in place of the last one, and of the activation or rescaling that follows it."""
+    weighted = [
+        layer for layer in model.layers if layer.weights and not (_is_fixed(layer) and layer.name in _FIXED)
+    ]
+    if not (
+        is_graph(model)
+        and len(model.outputs) == 1
+        and weighted
+        and isinstance(weighted[-1], keras.layers.Dense)
+    ):
+        raise BadInput(
+            "model.new_head replaces the last Dense layer of a Functional or Sequential model with one output, and "
+            "this model does not end in one. Build its new head yourself, with model=custom."
+        )
+    if isinstance(model, keras.Sequential):
+        inputs = features = keras.Input(model.inputs[0].shape[1:], dtype=model.inputs[0].dtype)
+        for layer in model.layers[: model.layers.index(weighted[-1])]:
+            features = layer(features)
+    else:
+        inputs, features = model.input, weighted[-1].input
+    return finish(model.name, inputs, features, num_outputs)
+
+
+def _set_trainable(model: keras.Model, trainable: bool | int) -> None:
+    """A BatchNormalization that was saved frozen stays so: new statistics would undo what the layers above learnt."""
+    fixed = [layer for layer in model._flatten_layers() if _is_fixed(layer)]
+    layers = [layer for layer in dict.fromkeys(_layers_with_weights(model)) if layer not in fixed]
+    count = len(layers) if trainable is True else int(trainable)
+    for (
+        layer
+    ) in model._flatten_layers():  # Each by itself: to set a flag to the value it has reaches no sublayer.
+        layer.trainable = True
+    for layer in (*layers[: max(0, len(layers) - count)], *fixed):
+        layer.trainable = False
+
+
+def _layers_with_weights(model: keras.Model) -> Iterator[keras.layers.Layer]:
+    """In order, with those of a nested model in its place."""
+    for layer in model.layers:
+        if isinstance(layer, keras.Model):
+            yield from _layers_with_weights(layer)
+        elif layer.weights:
+            yield layer

@@ -186,6 +186,17 @@ class Ranking:
         return next(((trial, self.summaries.get(trial.folder)) for trial in found), None)
 
     @property
+    def winner(self) -> Trial | None:
+        """The trial whose model to use: the refitted one, or else the best of the best candidate."""
+        trial, summary = self.refit or (None, None)
+        if trial and summary and summary.status == "finished":
+            return trial
+        if (best := self.best) is None:
+            return None
+        pick = min if self.minimise else max
+        return pick((trial for trial, _ in best.trials), key=lambda one: best.scores[one.fold, one.seed])
+
+    @property
     def statuses(self) -> list[str]:
         return [status_of(self.summaries.get(trial.folder), self.objective) for trial in self.sweep.trials]
 

@@ -32,6 +32,7 @@ _LOGIN_IN_URI = re.compile(r"(?<=://)([^/\s'\"]+)@")
 _SECRET_IN_QUERY = re.compile(
     r"([?&][\w-]*(?:token|(?<!by)key|secret|password|signature|sig)=)([^&\s'\"]+)", re.IGNORECASE
 )
+_LITERAL_IN_CODE = re.compile(r"""(\w+)['"\]]*\s*(?::\s*\w+\s*)?[=:,]\s*[rb]?(?=['"][^'"\n]{6,}['"])""")
 _SHORTEST_SECRET = 6
 """A shorter one is hidden only beside its name, since it would match ordinary words and numbers."""
 _FREE_TEXT = ("text", "message", "traceback", "cause", "evidence", "reason", "not_checked", "name")
@@ -124,6 +125,11 @@ class Secrets:
         for secret, stand_in in self._swaps:
             value = value.replace(secret, stand_in)
         return without_login(value)
+
+    def are_in_code(self, source: str) -> bool:
+        """Whether it holds a known secret, or gives a string to a name like `API_KEY`. Attention has a `key` too."""
+        names = _LITERAL_IN_CODE.findall(source)
+        return self.hide(source) != source or any(_is_secret(name) and name != "key" for name in names)
 
     def hide_in(self, told: Told) -> Told:
         changes: dict[str, Any] = {

@@ -40,7 +40,7 @@ def accuracy():
     return json.loads(Path("run/summary.json").read_text())["metrics"]["val_accuracy"]
 
 
-@pytest.mark.parametrize("name", ["own_table", "own_images"])
+@pytest.mark.parametrize("name", ["own_table", "own_images", "two_stages"])
 def test_it_trains_and_predicts(enter, name):
     shell(*enter(name))
     assert accuracy() > 0.85

@@ -18,16 +18,23 @@ LOAD = """
 import json, sys, keras, mlflow, numpy as np
 x = np.random.default_rng(0).random((2, 8, 8, 1), "float32")
 logged = mlflow.pyfunc.load_model(sys.argv[1])
-assert logged.metadata.signature.inputs.inputs[0].shape == (-1, 8, 8, 1)
-np.testing.assert_allclose(logged.predict(x), keras.models.load_model("run/model.keras")(x), atol=1e-5)
-print(json.dumps([x.tolist(), np.asarray(logged.predict(x)).tolist()]))
+right = keras.activations.softmax(keras.models.load_model("run/model.keras")(x))
+np.testing.assert_allclose(logged.predict(x).filter(like="probability"), right, atol=1e-5)
+flavor = mlflow.keras if keras.__version__ >= "3" else mlflow.tensorflow
+np.testing.assert_allclose(flavor.load_model(sys.argv[1])(x), logged.get_raw_model()(x), atol=1e-5)
+print(json.dumps([x.tolist(), logged.predict(x).to_dict("records")]))
 """
 
 
 @pytest.mark.full
 @pytest.mark.legacy
 def test_a_moved_project_is_mended_and_its_model_loads_and_serves(tmp_path, monkeypatch):
-    run_id = train(tmp_path / "before", "train.epochs=1").summary["mlflow_run_id"]
+    first = train(tmp_path / "before", "train.epochs=1")
+    run_id, register = (
+        first.summary["mlflow_run_id"],
+        "import mlflow, sys; mlflow.register_model(sys.argv[1], 'mine')",
+    )
+    subprocess.run([sys.executable, "-c", register, f"runs:/{run_id}/model"], cwd=first.cwd, check=True)
     cwd = (tmp_path / "before").rename(tmp_path / "after")
     run = finish(start(cwd, "log=run"), cwd)
     assert (run.exit_status, len(run.mlflow_runs()), (tmp_path / "before").exists()) == (0, 1, False), (
@@ -35,7 +42,7 @@ def test_a_moved_project_is_mended_and_its_model_loads_and_serves(tmp_path, monk
     )
     assert {"report.html", "config.yaml", "logs"} <= {file.path for file in run.mlflow.list_artifacts(run_id)}
 
-    uri, port = f"runs:/{run_id}/model", free_port()
+    uri, port = "models:/mine/1", free_port()
     loaded = subprocess.check_output([sys.executable, "-c", LOAD, uri], cwd=cwd, env=environment(cwd))
     x, expected = json.loads(loaded.splitlines()[-1])
     monkeypatch.setenv("PATH", f"{sys.executable.rpartition('/')[0]}:/usr/bin:/bin")

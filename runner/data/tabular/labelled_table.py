@@ -72,13 +72,18 @@ class LabelledTable:
         return {"format": format, "kind": kind, **self.target.description, "encoding": shared | encoding}
 
 
-def read(config: Tabular, keep_unanswered: bool = False) -> LabelledTable:
+def read(
+    config: Tabular, keep_unanswered: bool = False, trained: dict[str, Any] | None = None
+) -> LabelledTable:
+    """`trained` is an earlier run's encoding, whose input columns are read as they were then."""
     if config.target is None or config.target == []:
         raise BadInput("This config needs data.target=COLUMN as well.")
     notes = Notes([each.name for each in dataclasses.fields(config)])
-    settings = [getattr(config, key, None) for key in _PARSING_KEYS]
+    inputs = {step["name"] for step in trained["features"]} if trained else ()
+    earlier = {name: how for name, how in Reading.of_run(trained or {}).columns.items() if name in inputs}
+    settings = [*(getattr(config, key, None) for key in _PARSING_KEYS), earlier]
     frame, facts = parsed_cache.cached(
-        Path(config.path), settings, lambda: _parse(config, keep_unanswered, notes)
+        Path(config.path), settings, lambda: _parse(config, keep_unanswered, notes, earlier)
     )
     for line in facts["told"]:
         notes.warn(line)
@@ -105,7 +110,9 @@ def read(config: Tabular, keep_unanswered: bool = False) -> LabelledTable:
     )
 
 
-def _parse(config: Tabular, keep_unanswered: bool, notes: Notes) -> parsed_cache.Parsed:
+def _parse(
+    config: Tabular, keep_unanswered: bool, notes: Notes, earlier: dict[str, Column]
+) -> parsed_cache.Parsed:
     where = config.path
     wanted = [str(name) for name in (config.target if isinstance(config.target, list) else [config.target])]
     dialect = Dialect(**{key: getattr(config, key) for key in DIALECT_KEYS})
@@ -122,6 +129,7 @@ def _parse(config: Tabular, keep_unanswered: bool, notes: Notes) -> parsed_cache
     known = dict.fromkeys(listed["numeric"], Column("number")) | dict.fromkeys(
         listed["categorical"], Column("label")
     )
+    known |= earlier
     if len(names) > 1 and config.task == "classification":
         raise BadInput("Several columns in data.target make a regression. For classes, name one column.")
     task = "regression" if len(names) > 1 else config.task
@@ -149,6 +157,7 @@ def _parse(config: Tabular, keep_unanswered: bool, notes: Notes) -> parsed_cache
     if time := roles["time"]:
         columns[time], values["time"] = read_times(frame[time], cells)
     unused = {*listed["drop"], *([] if listed["features"] else filter(None, roles.values()))}
+    unused -= set(earlier) - set(listed["drop"])
     for name in frame.columns:
         if not isinstance(config, Table):
             values[f"input:{name}"] = pd.array(text_of(frame[name]), TEXT)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from macml.configs.data_types import Table
 from macml.runner.codec.features import Recipe
+from macml.runner.codec.reading import Reading
 from macml.runner.codec.text_cells import labels, text_of
 from macml.runner.data.tabular.labelled_table import LabelledTable
 from macml.runner.errors import BadInput
@@ -23,7 +24,30 @@ _COUNTER_NAME = re.compile(
 )
 
 
-def fit(table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[str]) -> Recipe:
+def choose(
+    table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[str], trained: dict[str, Any] | None
+) -> Recipe:
+    """The recipe in an earlier run's encoding, or else one fitted on these rows."""
+    if trained is None:
+        return _fit(table, config, rows, reserved)
+    names = [step["name"] for step in trained["features"]]
+    if missing := [
+        name for name in names if name not in table.frame or (name in reserved and name in table.target_names)
+    ]:
+        others = [name for name in table.frame.columns if name not in (*names, *reserved)]
+        hint = f" Its other columns are {', '.join(others)}." * bool(others)
+        raise BadInput(
+            f"The run of model.path takes the columns {', '.join(missing)}, which are not among the inputs in "
+            f"{config.path}.{hint}"
+        )
+    if new := [
+        name for name in table.frame.columns if name not in (*Reading.of_run(trained).columns, *reserved)
+    ]:
+        tell(f"Leaving out the columns that the run of model.path does not take: {', '.join(new)}.")
+    return trained["features"]
+
+
+def _fit(table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[str]) -> Recipe:
     """One step for each column that is an input. `reserved` columns are not, unless `data.features` says so."""
     chosen, recipe = table.listed["features"], []
     insisted = chosen + table.listed["categorical"] + table.listed["numeric"]

@@ -11,12 +11,14 @@ import yaml
 from macml.callbacks.events import Tracked
 from macml.runner.records import file_names
 from macml.runner.records.job import SWEEP_TAG, Job
+from macml.runner.records.run_folder import story_of
 from macml.runner.records.secrets import Secrets, flatten, without_login
 from macml.runner.records.story import Story
+from macml.runner.records.trained_run import earlier_run
 from macml.runner.tracking.curves import Point
 from macml.runner.tracking.mlflow import run_tags, store
 from macml.runner.tracking.mlflow.locations import LONGEST_VALUE, safe_key
-from macml.runner.tracking.mlflow.model import log_model
+from macml.runner.tracking.mlflow.model import log_model, logged_models
 from macml.runner.tracking.mlflow.store import STATUSES, mlflow
 
 _POINTS_A_CALL = 1000
@@ -85,9 +87,10 @@ class MlflowRun:
             if self._job.kind.owns_its_process:
                 store.end_orphaned_runs(self._client, script_has_ended=True)
             self._send_dataset()
+            self._link_to_the_earlier_run()
             self._send_artifacts()
             if story.status == "finished" and story.exported is not None:
-                log_model(self._client, self.tracked, self._folder / file_names.MODEL, story)
+                log_model(self._client, self.tracked, self._job, self._folder, story)
         finally:
             ended = int(story.ended.time * 1000) if story.ended else None
             self._client.set_terminated(self._id, STATUSES[story.status], ended)
@@ -100,6 +103,20 @@ class MlflowRun:
             )
             context = mlflow.entities.InputTag("mlflow.data.context", "training")
             self._client.log_inputs(self._id, [mlflow.entities.DatasetInput(dataset, [context])])
+
+    def _link_to_the_earlier_run(self) -> None:
+        """The run that this one trains further becomes a tag, and its model an input."""
+        folder = earlier_run(self._job.arguments) if self._job.kind.from_config else None
+        earlier = folder and story_of(folder).tracked
+        if not earlier:
+            return
+        self._client.set_tag(self._id, "continues", earlier.run_id)
+        if (
+            earlier.tracking_uri == self.tracked.tracking_uri
+            and not self._client.get_run(self._id).inputs.model_inputs
+        ):
+            for model in logged_models(self._client, earlier)[:1]:
+                self._client.log_inputs(self._id, models=[mlflow.entities.LoggedModelInput(model.model_id)])
 
     def _send_artifacts(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:

@@ -45,11 +45,13 @@ STATUSES = {
 _KEY_TAG = "macml.key"
 _TESTED_TABLES = ("3.18.", "3.19.")
 """The releases of MLflow whose tables we have seen. Only into these do we write SQL."""
-_ARTIFACT_COLUMNS = {
-    "experiments": "artifact_location",
-    "runs": "artifact_uri",
-    "logged_models": "artifact_location",
-}
+_ARTIFACT_COLUMNS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
 _opening = threading.Lock()
 
 
@@ -132,7 +134,7 @@ def _follow_a_move(database: Path, recorded: str, artifacts: Path) -> None:
         )
         return
     with contextlib.closing(sqlite3.connect(database, timeout=30)) as store, store:
-        for table, column in _ARTIFACT_COLUMNS.items():
+        for table, column in _ARTIFACT_COLUMNS:
             store.execute(
                 f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
                 f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",

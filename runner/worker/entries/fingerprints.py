@@ -6,7 +6,6 @@ from typing import Any
 
 from macml.callbacks.events import DataLoaded
 from macml.callbacks.keras_compat import start_afresh
-from macml.runner.data.source import Request
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.training.assembly.assembling import load_data
 
@@ -14,5 +13,5 @@ from macml.runner.worker.training.assembly.assembling import load_data
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     for config in arguments["configs"]:
         start_afresh(config["seed"])
-        data = load_data(config["data"], Request(config["train"]["batch_size"], config["seed"]))
+        data = load_data(config)
         guard.report(DataLoaded(data.name, data.fingerprint))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -13,11 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import is_graph, start_afresh
+from macml.runner.data import continuing
 from macml.runner.data.baselines import Baselines
 from macml.runner.data.batching.batches import Batches
 from macml.runner.data.instantiation import instantiate, locate, parameters
 from macml.runner.data.source import Data, Request
 from macml.runner.errors import BadInput
+from macml.runner.records.trained_run import description_of, earlier_run
 from macml.runner.worker.training.assembly.compiling import compile_model
 
 
@@ -39,7 +41,7 @@ def assemble(config: dict[str, Any]) -> Assembly:
     """The same config gives the same layers, weights and batches in every process."""
     start_afresh(config["seed"])
     keras.mixed_precision.set_global_policy(config["train"]["precision"])
-    data = load_data(config["data"], Request(config["train"]["batch_size"], config["seed"]))
+    data = load_data(config)
     inputs = data.train.dataset(0).element_spec[0]
 
     # Seeded again, so that the weights do not depend on what loading drew.
@@ -62,7 +64,18 @@ def assemble(config: dict[str, Any]) -> Assembly:
     )
 
 
-def load_data(node: dict[str, Any], request: Request) -> Data:
+def load_data(config: dict[str, Any]) -> Data:
+    node, request = config["data"], Request(config["train"]["batch_size"], config["seed"])
+    earlier = earlier_run(config)
+    if earlier is None or (trained := description_of(earlier)) is None:
+        return _load_source(node, request)
+    new_head = config["model"].get("new_head", False)
+    node = continuing.settings_as_trained(node, trained, new_head)
+    data = _load_source(node, replace(request, encoding=trained.get("encoding")))
+    return data if new_head else continuing.with_outputs_as_trained(data, trained)
+
+
+def _load_source(node: dict[str, Any], request: Request) -> Data:
     if not node["_target_"].startswith("macml."):
         from macml.runner.data import custom
 

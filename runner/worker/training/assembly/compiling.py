@@ -13,6 +13,7 @@ from macml.runner.data.batching.batches import Batch
 from macml.runner.data.instantiation import instantiate, locate, parameters
 from macml.runner.data.source import Data
 from macml.runner.errors import BadInput
+from macml.runner.records.trained_run import SAVED
 from macml.runner.worker.training.assembly.linear_start import on_top_of
 from macml.runner.worker.training.assembly.objective import class_weights, metric, objective, own_loss
 from macml.runner.worker.training.assembly.outputs import Output, in_target_units, inspect_outputs
@@ -51,8 +52,8 @@ def compile_model(model: keras.Model, data: Data, config: dict[str, Any]) -> tup
         meaning, encode = _meaning(task, outputs), chosen.encode
         if encode is not None:
             data = _with_targets(data, encode)
-        # A saved model has already learnt its own units.
-        fresh = config["model"]["_target_"] != "macml.runner.models.saved.build"
+        # A saved head has already learnt its own units.
+        fresh = config["model"]["_target_"] != SAVED or config["model"].get("new_head")
         shipped = fresh and config["model"]["_target_"].startswith("macml.")
         targets = data.train_targets if task == "regression" and train["scale_target"] and fresh else None
         variance = 1.0

@@ -1,0 +1,210 @@
+"""What `mlflow.pyfunc.load_model` runs: raw input in, and the columns of `macml-predict` out.
+
+Its folder holds `model.keras`, `code.json` and, unless a script trained the model, `inputs.json`.
+"""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import importlib
+import json
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+from mlflow.exceptions import MlflowException
+
+from . import inputs, keras_file, outputs
+from .messages import BadInput
+from .pictures import Picture
+from .reading import column_named, id_column
+from .text_cells import text_of
+
+_BATCH_SIZE = 128
+_UPGRADE = "For encoded numbers in and logits out, use get_raw_model() of the loaded model."
+
+
+def _load_pyfunc(path: str) -> ArrayModel:
+    folder = Path(path)
+    with _on_the_cpu():
+        model = _load(folder / "model.keras", json.loads((folder / "code.json").read_text(encoding="utf-8")))
+    # The fused recurrent kernel exists only for the GPU, and would be sent there whatever the scope.
+    for layer in model._flatten_layers():
+        for switch in ("use_cudnn", "_could_use_gpu_kernel"):
+            if hasattr(layer, switch):
+                setattr(layer, switch, False)
+    if not (folder / "inputs.json").exists():
+        return ArrayModel(model)
+    return RawModel(model, json.loads((folder / "inputs.json").read_text(encoding="utf-8")))
+
+
+def _on_the_cpu() -> Any:
+    return getattr(keras, "device", tf.device)("cpu:0")
+
+
+def _load(file: Path, code: dict[str, Any]) -> keras.Model:
+    # This process may hold other modules of the same names, such as those of another version of the model.
+    others = {name: sys.modules.pop(name) for name in code["carried"] if name in sys.modules}
+    try:
+        for name in code["imports"]:
+            importlib.import_module(name)
+        names = [name for name in (*code["carried"], *code["imports"]) if name in sys.modules]
+        return keras_file.load(file, [sys.modules[name] for name in names], safe_mode=False)
+    except ModuleNotFoundError as error:
+        raise MlflowException(
+            f"This model needs the module {error.name}, which it does not carry. Install it, or put it on PYTHONPATH."
+        ) from None
+    finally:
+        sys.modules.update(others)
+
+
+class ArrayModel:
+    """Arrays in and arrays out, as `model.predict` does."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+
+    def get_raw_model(self) -> keras.Model:
+        return self._model
+
+    def predict(self, data: Any, params: Any = None) -> Any:
+        if isinstance(data, pd.DataFrame):
+            return pd.DataFrame(self.predict(data.to_numpy()), index=data.index)
+        if isinstance(data, dict):
+            data = {name: np.asarray(array) for name, array in data.items()}
+        elif not (isinstance(data, list | tuple) and all(isinstance(each, np.ndarray) for each in data)):
+            data = np.asarray(data)
+        return self._outputs(
+            tf.nest.map_structure(lambda array, rows=rows: array[rows], data)
+            for rows in _batches(len(tf.nest.flatten(data)[0]))
+        )
+
+    def _outputs(self, batches: Iterable[Any]) -> Any:
+        """Eagerly, since a device's plugin may rewrite any graph, and only a global setting stops that."""
+        with _on_the_cpu():
+            parts = [
+                tf.nest.map_structure(
+                    np.asarray, self._model.predict_step((tf.nest.map_structure(tf.convert_to_tensor, x),))
+                )
+                for x in batches
+            ]
+        return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+class RawModel(ArrayModel):
+    def __init__(self, model: keras.Model, description: dict[str, Any]) -> None:
+        super().__init__(model)
+        self._description = description
+
+    def predict(self, data: Any, params: Any = None) -> Any:
+        try:
+            if self._description["kind"] in ("table", "series"):
+                return self._of_rows(data)
+            return self._of_examples(data)
+        except BadInput as error:  # A server hides the message of any other exception.
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+
+    def _of_rows(self, frame: pd.DataFrame) -> Any:
+        kind, encoding = self._description["kind"], self._description["encoding"]
+        if frame.columns.empty:  # MLflow has dropped those that the signature does not name.
+            names = ", ".join(step["name"] for step in encoding["features"])
+            raise BadInput(f"This model takes raw rows, with the columns {names}. {_UPGRADE}")
+        if len(frame) == 1 and all(isinstance(cell, list) for cell in frame.iloc[0]):
+            frame = pd.DataFrame(frame.iloc[0].to_dict())  # MLflow takes a dict of lists of text for one row.
+        if frame.empty:
+            raise BadInput("The input has no rows.")
+        rows = inputs.encode_frame(frame, kind, encoding)
+        answered = np.flatnonzero(rows.places >= 0)
+        values = self._outputs(rows.x[rows.places[answered[part]]] for part in _batches(len(answered)))
+        ids = self._ids(frame, len(frame))
+        table = self._table([ids[row] for row in answered], values)
+        if not isinstance(table, pd.DataFrame):
+            return table
+        table = table.set_axis(answered).reindex(range(len(frame)))
+        return table.assign(id=ids).set_axis(frame.index)
+
+    def _of_examples(self, data: Any) -> Any:
+        kind = self._description["kind"]
+        if isinstance(data, list) and data and isinstance(data[0], dict):
+            data = pd.DataFrame(data)
+        raw = self._texts(data) if kind == "text" else _pictures(data) if kind == "images" else data
+        if kind != "text" and isinstance(raw, np.ndarray) and raw.dtype.kind == "f":
+            warnings.warn(f"This model answers with a table of classes or values. {_UPGRADE}", stacklevel=1)
+        try:
+            x = inputs.encode(raw, self._description)
+        except BadInput:
+            raise
+        except (TypeError, ValueError) as error:
+            raise BadInput(f"The input cannot be read as a batch of examples: {error}") from None
+        count = len(tf.nest.flatten(x)[0])
+        table = self._table(self._ids(data, count), super().predict(x))
+        is_by_row = isinstance(data, pd.DataFrame | pd.Series) and isinstance(table, pd.DataFrame)
+        return table.set_axis(data.index) if is_by_row and len(data) == count else table
+
+    def _texts(self, data: Any) -> Any:
+        if isinstance(data, pd.DataFrame) and len(data.columns) == 1:
+            data = data.iloc[:, 0]
+        if isinstance(data, pd.DataFrame | dict | str):
+            return data
+        if not isinstance(data, Iterable) or not all(
+            isinstance(each, str) or _is_missing(each) for each in data
+        ):
+            raise BadInput(f"This model takes text: a string, or a list of them. {_UPGRADE}")
+        return data
+
+    def _ids(self, data: Any, count: int) -> list[Any]:
+        if isinstance(data, pd.DataFrame):
+            named = self._description.get("encoding", {}).get("id")
+            if own := id_column(named, data.columns):
+                return text_of(data[own]).to_pylist()
+        return [str(row) for row in range(count)]
+
+    def _table(self, ids: list[str], values: Any) -> Any:
+        try:
+            names = outputs.columns(self._description)
+        except BadInput:  # They fit no table, as with a class for each pixel.
+            return outputs.as_array(values, self._description)
+        return pd.DataFrame(outputs.rows(ids, values, self._description), columns=names)
+
+
+def _batches(count: int) -> list[slice]:
+    if not count:
+        raise BadInput("The input has no examples.")
+    return [slice(first, first + _BATCH_SIZE) for first in range(0, count, _BATCH_SIZE)]
+
+
+def _is_missing(cell: Any) -> bool:
+    return np.ndim(cell) == 0 and pd.isna(cell)
+
+
+def _pictures(data: Any) -> Any:
+    if isinstance(data, pd.DataFrame):
+        data = data[column_named("image", map(str, data.columns)) or data.columns[0]]
+    items = [data] if isinstance(data, Picture) else list(data) if isinstance(data, pd.Series) else data
+    if not isinstance(items, list | tuple):
+        return items
+    if all(isinstance(each, Picture) for each in items):
+        return [_from_base64(each) if isinstance(each, str) else each for each in items]
+    try:
+        array = np.asarray(items)
+    except ValueError:
+        raise BadInput("Images that come as arrays must all have one shape.") from None
+    is_bytes = array.dtype.kind == "i" and array.min() >= 0 and array.max() <= 255  # JSON has no uint8.
+    return array.astype(np.uint8) if is_bytes else array
+
+
+def _from_base64(text: str) -> bytes:
+    """Never a path, by which a request could read the server's files."""
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise BadInput(
+            f"{text[:40]!r} is not an image file in base64. Pass the file's bytes, or a pathlib.Path."
+        ) from None

@@ -1,0 +1,47 @@
+"""What a finished run offers to the jobs that use its model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from macml.runner.errors import BadInput
+from macml.runner.records import file_names
+from macml.runner.records.ranking import Ranking
+from macml.runner.records.sweep_folder import holds_a_sweep, stored_sweep, summaries
+
+SAVED = "macml.runner.models.saved.build"
+
+
+def run_in(folder: Path) -> Path:
+    """The folder itself or, of a sweep, its winner's."""
+    if not holds_a_sweep(folder):
+        return folder
+    sweep = stored_sweep(folder)
+    if (winner := Ranking(sweep, summaries(folder, sweep)).winner) is None:
+        raise BadInput(
+            f"The sweep in {folder} has no winner yet. Finish it with: macml-train resume={folder}"
+        )
+    return folder / winner.folder
+
+
+def description_of(folder: Path) -> dict[str, Any] | None:
+    """How the run's model takes its inputs, and what its outputs mean. A script's run has none."""
+    file = folder / file_names.INPUTS
+    return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else None
+
+
+def earlier_run(config: Mapping[str, Any]) -> Path | None:
+    """The run that this config trains further."""
+    model = config["model"]
+    return Path(model["path"]) if model["_target_"] == SAVED and Path(model["path"]).is_dir() else None
+
+
+def own_modules(config: Mapping[str, Any]) -> list[str]:
+    """The user's modules in which the layers of a config's model are found."""
+    model = config["model"]
+    if model["_target_"].startswith("macml."):
+        return list(model.get("imports", ()))
+    return [model["_target_"].rpartition(".")[0]]

@@ -1,0 +1,116 @@
+"""A logged model's signature and input example. The example is made up, and holds none of the user's data."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from macml.runner.codec import outputs
+from macml.runner.codec.reading import Reading, id_column
+from macml.runner.errors import BadInput
+from macml.runner.tracking.mlflow.store import mlflow
+
+_MOST_EXAMPLE_CELLS = 200_000
+_Schema, _ColSpec = mlflow.types.Schema, mlflow.types.ColSpec
+
+
+def of_arrays(details: dict[str, Any]) -> tuple[Any, Any]:
+    """For a script's model, from the `details` of `ModelExported`."""
+    if not (details.get("inputs") and details.get("outputs")):
+        return None, None
+    taken, given = (_tensors(details[side]) for side in ("inputs", "outputs"))
+    return mlflow.models.ModelSignature(taken, given), _zeros(taken)
+
+
+def of_raw_input(description: dict[str, Any]) -> tuple[Any, Any]:
+    kind, answers = description["kind"], _answers(description)
+    if kind in ("table", "series"):
+        example = _rows(description["encoding"])
+        encoding = description["encoding"]
+        own_id = (
+            id_column(encoding.get("id"), [*Reading.of_run(encoding).columns, encoding.get("id")]) or "id"
+        )
+        # Any type, since a cell may be 12.5 or "12,50 €". Optional, so that our own message names what is missing.
+        any_type = mlflow.types.schema.AnyType()
+        columns = [_ColSpec(any_type, name, required=False) for name in dict.fromkeys([*example, own_id])]
+        return mlflow.models.ModelSignature(_Schema(columns), answers), example
+    if kind == "text":
+        taken, example = _Schema([_ColSpec("string")]), ["An example."]
+    elif kind == "images":
+        height, width, _ = description["inputs"]["shape"]
+        Image.new("L", (width, height), "grey").save(file := io.BytesIO(), "PNG")
+        taken, example = _Schema([_ColSpec("binary")]), [base64.b64encode(file.getvalue()).decode()]
+    else:
+        taken = _tensors(_named_inputs(description["inputs"]))
+        example = _zeros(taken)
+        example = (
+            list(example.values())
+            if isinstance(example, dict) and isinstance(description["inputs"], list)
+            else example
+        )
+    signature = mlflow.models.ModelSignature(taken, answers)
+    # No one schema admits both files and arrays. With this mark, MLflow leaves the checking to the model.
+    signature._is_signature_from_type_hint = True
+    return signature, example
+
+
+def _answers(description: dict[str, Any]) -> Any:
+    try:
+        names = outputs.columns(description)
+    except BadInput:
+        return None
+    heads = description.get("heads") or []
+    words = {"id", *(f"{head['name']}_class" for head in heads), *["class"] * ("classes" in description)}
+    return _Schema([_ColSpec("string" if name in words else "double", name) for name in dict.fromkeys(names)])
+
+
+def _rows(encoding: dict[str, Any]) -> pd.DataFrame:
+    """One row or, for a series, one window."""
+    count, read = encoding.get("window", 1), Reading.of_run(encoding).columns
+    cells: dict[str, Any] = {
+        "number": np.arange(count, dtype=float),
+        "date": pd.date_range("2000-01-01", periods=count).strftime("%Y-%m-%d"),
+        "clock": [f"{row // 3600:02}:{row // 60 % 60:02}:{row % 60:02}" for row in range(count)],
+        "label": ["example"] * count,
+    }
+    kinds = {step["name"]: step["kind"] for step in encoding["features"]}
+    if "window" in encoding:
+        for name in filter(None, [encoding["time"], *encoding.get("order_by", ())]):
+            kinds.setdefault(name, read[name].kind if name in read else "number")
+        if encoding["group"]:
+            kinds[encoding["group"]] = "label"
+    return pd.DataFrame({name: list(cells[kind]) for name, kind in kinds.items()})
+
+
+def _named_inputs(spec: Any) -> list[dict[str, Any]]:
+    if isinstance(spec, list):
+        spec = {f"input_{place}": each for place, each in enumerate(spec)}
+    elif isinstance(spec.get("dtype"), str):
+        spec = {"input": spec}
+    return [{**each, "name": name, "shape": [None, *each["shape"]]} for name, each in spec.items()]
+
+
+def _tensors(specs: Sequence[dict[str, Any]]) -> Any:
+    return _Schema(
+        [
+            mlflow.types.TensorSpec(
+                np.dtype({"string": "str", "bfloat16": "float32"}.get(spec["dtype"], spec["dtype"])),
+                [-1, *(-1 if size is None else size for size in spec["shape"][1:])],
+                spec["name"] if len(specs) > 1 else None,
+            )
+            for spec in specs
+        ]
+    )
+
+
+def _zeros(schema: Any) -> Any:
+    arrays = {spec.name: np.zeros(np.abs(spec.shape), spec.type) for spec in schema.inputs}
+    if sum(array.size for array in arrays.values()) > _MOST_EXAMPLE_CELLS:
+        return None
+    return arrays.get(None, arrays)
