@@ -192,3 +192,16 @@ def _listens(port):
 def results(folder):
     with (folder / "results.csv").open(newline="") as file:
         return list(csv.DictReader(file))
+
+
+def contents(folder, ours=("run", "sweep", "device-state", "screen.txt")):
+    """All that lies in a project's folder but our own: a file's bytes, a link's target, and None for a folder."""
+    return {
+        str(path.relative_to(folder)): path.readlink()
+        if path.is_symlink()
+        else path.read_bytes()
+        if path.is_file()
+        else None
+        for path in folder.rglob("*")
+        if path.relative_to(folder).parts[0] not in ours and "__pycache__" not in path.parts
+    }

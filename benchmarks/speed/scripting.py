@@ -26,7 +26,7 @@ def going_on(bench):
     """A wide network, so that its 40 epochs last minutes. A restart's own cost is the same for any."""
     cwd = bench.folder()
     _seconds(cwd, harness.command("macml-run"), SCRIPT, "128", "die")
-    before, after = (json.loads((cwd / name).read_text()) for name in ("died.json", "begun.json"))
+    before, after = (json.loads((cwd / name).read_text()) for name in ("__pycache__/died.json", "begun.json"))
     row = "a script, from a crash at epoch 40 of 50 to there again"
     yield ratio(row, [after[40] - before[40]], [before[40] - before[0]], "{:.1f} s", 0.1)
 

@@ -97,7 +97,7 @@ class _Service:
 
     def ask(self, x: Any) -> Any:
         try:
-            message = pickle.dumps(x, pickle.HIGHEST_PROTOCOL)
+            message = pickle.dumps((Path.cwd(), x), pickle.HIGHEST_PROTOCOL)
         except Exception as error:  # Each object refuses in its own way.
             return BadInput(f"The input cannot be sent to the model ({error}). Pass an array or a list.")
         if self._worker is not None and self._unanswered:

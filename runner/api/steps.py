@@ -22,4 +22,4 @@ def steps(batches: Iterable[Batch], *state: Any) -> Iterator[tuple[int, Batch]]:
     libraries = getattr(sys.modules.get("macml.runner.worker.script.running.libraries"), "present", None)
     if libraries is None or libraries.has_other_backend:
         return enumerate(batches)
-    return libraries.guarded_calls().steps(batches, state)
+    return libraries.steps(batches, state)

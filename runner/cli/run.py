@@ -24,7 +24,7 @@ def run(argv: list[str]) -> int:
         epilog=_EPILOG,
         allow_abbrev=False,
     )
-    parser.add_argument("--out", metavar="RUN_DIR", help="the run folder (a new one under outputs/)")
+    parser.add_argument("--out", metavar="RUN_DIR", help="the run folder (a new one under macml-runs/)")
     parser.add_argument(
         "--set",
         metavar="KEY=VALUE",

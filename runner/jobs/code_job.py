@@ -71,4 +71,5 @@ def _check_notebook(path: Path, content: bytes) -> None:
 
 
 def new_folder() -> Path:
-    return Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}").absolute()
+    """Not under `outputs`, as a config's is, since scripts clear that."""
+    return Path("macml-runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}").absolute()

@@ -19,6 +19,8 @@ class Entry:
     """Its arguments are a resolved config, so a resume may add epochs, and its model can predict."""
     owns_its_process: bool = False
     """The user's program: it has our stdout, may end by `os._exit`, and may call MLflow itself."""
+    puts_files_back: bool = False
+    """A restart runs the user's code again, which must meet the disk as it first did."""
     has_report: bool = True
     keeps_the_machine_awake: bool = True
     most_restarts: int | None = None
@@ -28,8 +30,8 @@ class Entry:
 ENTRIES = {
     "train": Entry(from_config=True),
     # What a script does outside `fit` is done again at each restart.
-    "script": Entry(owns_its_process=True, most_restarts=10),
-    "function": Entry(),
+    "script": Entry(owns_its_process=True, puts_files_back=True, most_restarts=10),
+    "function": Entry(puts_files_back=True),
     "predict": Entry(has_report=False),
     "serve": Entry(has_report=False, keeps_the_machine_awake=False),
     "fingerprints": Entry(has_report=False),

@@ -59,6 +59,8 @@ class Activity(enum.IntEnum):
     """A device step that may have to trace, compile or fill a buffer."""
     STEP = 3
     CHECKING = 4
+    JOINING = 5
+    """A script has ended, and its threads, children and exit handlers have not."""
 
 
 class Beat(NamedTuple):

@@ -14,7 +14,7 @@ from macml.callbacks.events import Event, decode
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
 from macml.runner.records.files import write_json
-from macml.runner.records.job import Job
+from macml.runner.records.job import SWEEP_TAG, Job
 from macml.runner.records.story import Story
 
 FORMAT = 1
@@ -80,6 +80,23 @@ def read_events(folder: Path) -> Iterator[Event]:
 
 def log_path(folder: Path, attempt: int) -> Path:
     return folder / file_names.LOGS / f"attempt-{attempt}.log"
+
+
+def taken_names(folder: Path) -> dict[str, str]:
+    """The names in the run folder that the script has used, each with the one that our own file has instead."""
+    path = folder / file_names.TAKEN
+    names = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    return {name: f"macml-{name}" for name in names}
+
+
+def our_file(folder: Path, name: str) -> Path:
+    return folder / taken_names(folder).get(name, name)
+
+
+def shared_folder(job: Job, folder: Path) -> Path:
+    """That of the sweep, for a trial on the sweep's own machine. Any other run shares only with itself."""
+    parents = folder.parents if SWEEP_TAG in job.tags else ()
+    return next((parent for parent in parents if (parent / file_names.SWEEP).exists()), folder)
 
 
 def story_of(folder: Path) -> Story:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 from macml.callbacks import events as e
 from macml.runner.records import checkpoint_files, file_names
 from macml.runner.records.files import flush_the_drive, write_json
-from macml.runner.records.run_folder import story_of
+from macml.runner.records.run_folder import our_file, story_of
 from macml.runner.records.secrets import Secrets
 
 _CHANGE_THE_SUMMARY = (e.RunStarted, e.AttemptStarted, e.PlanApplied, e.AttemptEnded, e.Tracked, e.RunEnded)
@@ -113,11 +114,9 @@ class Journal:
             flush_the_drive(self._file.fileno())
 
     def _write_summary(self) -> None:
-        path = self.folder / file_names.SUMMARY
-        try:
+        path = our_file(self.folder, file_names.SUMMARY)
+        with contextlib.suppress(FileNotFoundError, ValueError):
             present = json.loads(path.read_bytes())
             if not (isinstance(present, dict) and {"format", "attempts"} <= present.keys()):
-                return  # The job's own code has written a file of this name, and it is not ours to replace.
-        except (FileNotFoundError, ValueError):
-            pass
+                return  # A config's own code has written a file of this name, and it is not ours to replace.
         write_json(path, self.story.summary(str(self.folder)).to_json())

@@ -11,7 +11,7 @@ from pathlib import Path
 from macml.callbacks import events as e
 from macml.runner.policy.trust import Place
 from macml.runner.records import checkpoint_files, file_names
-from macml.runner.records.run_folder import read_events
+from macml.runner.records.run_folder import our_file, read_events
 from macml.runner.records.story import Story
 
 
@@ -58,7 +58,7 @@ def _unreadable_line(path: Path) -> str | None:
 def _summary_knows_more(folder: Path, story: Story, events: list[e.Event]) -> bool:
     """summary.json is written from the journal, so if it is ahead, the journal has lost lines."""
     try:
-        summary = json.loads((folder / file_names.SUMMARY).read_bytes())
+        summary = json.loads(our_file(folder, file_names.SUMMARY).read_bytes())
         extra_attempts = len(summary["attempts"]) - len(story.attempts)
         has_ended = summary["status"] != "running"
     except (OSError, ValueError, KeyError, TypeError):

@@ -89,6 +89,7 @@ class WorkerProcess:
         self.stats = reading(lambda: psutil.Process(self.pid))
         self._open = set(self._readers)
         self._torn_event = b""
+        self._children: list[psutil.Process] = []
         self._reaper = Reaper(self.pid)
 
     @property
@@ -128,17 +129,23 @@ class WorkerProcess:
                 break
         return text.decode(errors="replace")
 
+    def note_children(self) -> None:
+        """Once the worker has died, nothing says whose they were."""
+        self._children = reading(lambda: psutil.Process(self.pid).children(recursive=True)) or self._children
+
     def kill(self) -> None:
         """End the worker and whatever it started, and reap it."""
         if self._process.poll() is None:
-            for child in reading(lambda: psutil.Process(self.pid).children(recursive=True)) or ():
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
-            self._process.kill()
-            self._process.wait()
+            self.note_children()
+        for child in self._children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        self._process.kill()
+        self._process.wait()
 
     def close(self) -> None:
-        self.kill()
+        if self._process.poll() is None:  # What a script that has ended leaves running is its own affair.
+            self.kill()
         self._reaper.dismiss()
         for descriptor in (self._orders, *self._readers):
             os.close(descriptor)

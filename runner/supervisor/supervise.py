@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import shutil
 import uuid
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +29,7 @@ from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.journal_damage import JournalDamage
 from macml.runner.supervisor.process import Workers
+from macml.runner.supervisor.script_files import ScriptFiles
 from macml.runner.supervisor.watch import AttemptResult, RunHooks, Watch
 
 
@@ -58,6 +58,7 @@ class Supervisor:
         self._move_is_unreviewed = False
         self._too_slow: GiveUp | None = None
         self.damage = JournalDamage(journal.folder, journal.story)
+        self._files = ScriptFiles(job, journal.folder, journal.story, journal.publish)
         self._new_logs: list[Path] = []
         self._set_aside: dict[Path, Path] = {}
 
@@ -72,11 +73,26 @@ class Supervisor:
         if self._journal.is_held and ended.exit_status == 2:
             self._leave_no_trace()
             raise BadInput(self._journal.secrets.hide(ended.cause))
+        if self._job.kind.puts_files_back and holds_a_run(self._journal.folder):
+            try:
+                self._files.close(ended.status)
+            except OSError as error:
+                ended = e.RunEnded(
+                    "failed", 1, f"The script's files cannot be put back: {error}. Mend that, and resume."
+                )
         if ended.status == "finished":
             checkpoint_files.discard(self._journal.folder, lambda place: place < self._story.resume_point)
             checkpoint_files.discard_uncounted(self._journal.folder, lambda place: True)
-            shutil.rmtree(self._journal.folder / file_names.STEPS, ignore_errors=True)
+            self._discard_recordings()
         self._journal.publish(ended)
+
+    def _discard_recordings(self) -> None:
+        """A script may keep files of its own in a folder of that name."""
+        folder = self._journal.folder / file_names.STEPS
+        for path in folder.glob("*fit-[0-9]*.npz"):
+            path.unlink()
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
     def _leave_no_trace(self) -> None:
         for log in self._new_logs:
@@ -129,6 +145,12 @@ class Supervisor:
             pause_at=self._pause_at,
             seconds_to_last_fault=lasted[-1] if lasted else 0.0,
         )
+        if self._job.kind.puts_files_back:
+            try:
+                self._files.prepare()
+            except OSError as error:
+                self._journal.disk_error = error
+                return AttemptResult()
         restart = self._remedy if self._remedy in RESTARTS else None
         self._journal.publish(e.AttemptStarted(number, plan.device, plan.remedies, restart))
         for event in self.damage.recovered_events():
@@ -143,6 +165,7 @@ class Supervisor:
                 self._review_move,
                 lambda: self._workers.prepare(story.attempts[-1].plan),
                 lambda: self._workers.prepare(plan.adding("cpu")),
+                self._files.note_alive,
             )
             path = log_path(self._journal.folder, number)
             self._new_logs += [] if path.exists() else [path]
@@ -155,6 +178,7 @@ class Supervisor:
                 result = Watch(
                     worker, assignment, log, self._journal, self._interrupts, hooks
                 ).until_the_end()
+        self._files.note_alive(for_the_last_time=True)
         if result.fault is not None and (fit := story.attempts[-1].fit) is not None:
             result = replace(result, fault=replace(result.fault, fit=fit.fit))
         self._journal.publish(e.AttemptEnded(number, result.last_step, result.fault))

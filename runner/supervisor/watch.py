@@ -52,6 +52,7 @@ class RunHooks:
     review_pace: Callable[[], Fault | None]
     prepare_standby: Callable[[], None]
     prepare_for_cpu: Callable[[], None]
+    note_alive: Callable[[], None]
 
 
 class Watch:
@@ -75,7 +76,8 @@ class Watch:
         self._job_ended: e.JobEnded | None = None
         self._fitting = self._stop_sent = self._killed = False
         self._cpu_timed: e.DeviceTimed | None = None
-        self._must_exit_by = float("inf")
+        self._must_exit_by, self._next_second = float("inf"), 0.0
+        self._said_it_waits = False
         self._tolerated: set[FaultKind] = set()
 
     def until_the_end(self) -> AttemptResult:
@@ -87,8 +89,17 @@ class Watch:
                 break
             self._handle_interrupts()
             self._check_usage()
+            self._each_second()
+        if self._job_ended is None and self._result.error is None:
+            self._worker.kill()  # A crash leaves its children running, and writing.
         self._log.add_native(self._worker.read(0).native)
         return self._conclude()
+
+    def _each_second(self) -> None:
+        if self._assignment.job.kind.puts_files_back and time.monotonic() > self._next_second:
+            self._next_second = time.monotonic() + 1
+            self._hooks.note_alive()
+            self._worker.note_children()
 
     def _take(self, output: Output) -> None:
         # The log comes first: a checkpoint written after a failed command buffer must never count.
@@ -180,10 +191,7 @@ class Watch:
         if (sample := usage.sample(now, beat.step, training=self._attempt.steps_done > 0)) is not None:
             self._journal.publish(sample)
         if self._job_ended or self._result.error:
-            # Not the event's own time, which counts a closed lid.
-            self._must_exit_by = min(self._must_exit_by, now + _EXIT_SECONDS)
-            if now > self._must_exit_by:
-                self._kill()
+            self._await_the_exit(now, beat.activity)
             return
         self._watchdog.saw(beat, now, cpu_seconds=usage.cpu_seconds, stopped=usage.stopped)
         expected = self._expectations()
@@ -199,6 +207,20 @@ class Watch:
             self._on_fault(finding, responsive=False)
         elif finding is not None:
             self._journal.publish(finding)
+
+    def _await_the_exit(self, now: float, activity: Activity) -> None:
+        # Not the event's own time, which counts a closed lid.
+        self._must_exit_by = min(self._must_exit_by, now + _EXIT_SECONDS)
+        is_waiting = activity is Activity.JOINING
+        if (is_waiting and self._interrupts.signal is not None) or (
+            now > self._must_exit_by and not is_waiting
+        ):
+            self._kill()
+        elif now > self._must_exit_by - _EXIT_SECONDS / 2 and is_waiting:
+            self._must_exit_by = now + _EXIT_SECONDS
+            if not self._said_it_waits:
+                self._said_it_waits = True
+                self._journal.publish(e.Notice("The script has ended. Waiting for its threads and children."))
 
     def _expectations(self) -> Expectations:
         attempt, timed = self._attempt, self._cpu_timed

@@ -22,6 +22,7 @@ _INPUT_FRAME = re.compile(
     r" in generator_py_func$|data_adapter\w*\.py\"|macml/runner/data/|/runner/data/", re.M
 )
 _ITERATOR_FRAME = re.compile(r"gen_dataset_ops\.py\"|iterator_ops\.py\"")
+_WINDOW_FRAME = re.compile(r'matplotlib/\S+\.py", line \d+ in (show|ginput|waitforbuttonpress)$', re.M)
 _NATIVE_CALL = re.compile(
     r"tensorflow/python/(eager/(execute|context)|ops/gen_\w+|framework/(ops|constant_op))\.py"
 )
@@ -75,6 +76,8 @@ class Watchdog:
             return Fault(FaultKind.SLOW, evidence, seconds_per_step=self._silence)
         if self._silence <= self._limit(expected):
             return None
+        if activity is Activity.USER_CODE and _WINDOW_FRAME.search(tracebacks):
+            return self._warn_once("a figure's window")
         if activity is Activity.USER_CODE or (waits_for_input and activity is not Activity.IMPORTING):
             idle = self._cpu_seconds - self._cpu_seconds_at_beat < _IDLE_SHARE * self._silence
             limited = self._hang_seconds is not None and self._silence > self._patient_limit(expected)

@@ -25,6 +25,7 @@ from omegaconf import DictConfig
 from macml.runner.errors import BadInput
 from macml.runner.jobs.config_job import family_of
 from macml.runner.records import file_names
+from macml.runner.records.files import replacing
 from macml.runner.records.run_folder import store_job, stored_job
 from macml.runner.records.sweep_folder import stop_marker
 from macml.runner.sweep.trial import interrupted_when, run_trial, share_threads
@@ -93,7 +94,6 @@ def _gather(future: Any, folder: Path) -> None:
         print(f"Trial {folder.name} did not run on the cluster: {error}", flush=True)
         return
     if packed:
-        shutil.rmtree(folder / file_names.CHECKPOINTS, ignore_errors=True)
         _unpack(packed, folder)
     future.release()
 
@@ -134,5 +134,19 @@ def _packed(folder: Path) -> bytes:
 
 
 def _unpack(packed: bytes, folder: Path) -> None:
+    """Each file appears whole, and the old ones go last, so that a kill leaves checkpoints that the events name."""
+    stale = {path for path in folder.rglob("*") if path.is_file()}
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-        archive.extractall(folder, filter="data")
+        for member in archive:
+            path = folder / member.name
+            if not path.resolve().is_relative_to(folder.resolve()):
+                continue
+            if member.isdir():
+                path.mkdir(member.mode & 0o777, exist_ok=True)
+            elif member.isfile() or member.islnk():
+                stale.discard(path)
+                with replacing(path, private=True) as scratch, scratch.open("wb") as file:
+                    shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[arg-type]
+                    scratch.chmod(member.mode & 0o777)
+    for path in stale:
+        path.unlink()

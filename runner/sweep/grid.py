@@ -28,6 +28,7 @@ from macml.runner.records.run_folder import holds_a_run, store_job, stored_job
 from macml.runner.records.sweep_folder import store_sweep
 
 MOST_TRIALS = 10_000
+_REFIT_VALIDATION = 0.1
 _STOCK_METRICS = [f"{split}{name}" for split in ("val_", "", "test_") for name in ("loss", "accuracy", "mae")]
 
 
@@ -80,9 +81,14 @@ class Grid:
         config = copy.deepcopy(job.arguments)
         watched = [str((node or {}).get("monitor", "")) for node in config["callbacks"].values()]
         validates = config["train"]["keep"] == "best" or any(name.startswith("val_") for name in watched)
-        if config["data"].get("folds"):
-            config["data"] |= {"folds": None, "fold": None}
-            config["data"]["validation"] = (config["data"]["validation"] or 0.1) if validates else 0.0
+        data = config["data"]
+        # Such a source may bring its own validation part, and then refuses a share.
+        may_have_its_own = not data["_target_"].startswith("macml.") or any(
+            kind in data["_target_"] for kind in (".arrays.", ".images.")
+        )
+        if data.get("folds") or not (validates and may_have_its_own and data.get("validation") is None):
+            share = min(data.get("validation") or _REFIT_VALIDATION, _REFIT_VALIDATION) if validates else 0.0
+            data |= {"folds": None, "fold": None, "validation": share}
         config["train"]["score_test"] = True
         trial = Trial(f"refit-{winner.digest[:6]}", winner.overrides, winner.digest, refit=True)
         self._store([_Planned(trial, replace(job, arguments=config), [])])

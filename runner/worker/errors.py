@@ -128,5 +128,6 @@ def _may_be_theirs(error: BaseException, steps: list[TracebackType]) -> bool:
     # Keras cuts its own frames out, so what it raises seems to come from whoever called it.
     is_cut = any(step.tb_frame.f_code.co_name == "error_handler" for step in steps)
     # Nor is it our error if a script gives wrong arguments to what we have wrapped.
-    is_passed_on = doing == "CALL_FUNCTION_EX" and isinstance(error, TypeError)
+    only_listens = "/script/files/" in code.co_filename
+    is_passed_on = doing == "CALL_FUNCTION_EX" and (only_listens or isinstance(error, TypeError))
     return is_passed_on or (is_cut and "CALL" in doing)

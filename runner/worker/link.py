@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NoReturn, Protocol
 
 from macml.callbacks.events import Event, FaultSeen, encode
+from macml.callbacks.patching import wrap
 from macml.runner.records.protocol import INTERRUPT, STOP, Assignment, Pulse
 
 
@@ -36,6 +37,16 @@ class Link(Protocol):
 
     def leave(self, last_word: Event) -> NoReturn:
         """End the attempt here and now."""
+
+
+def overhear(link: Link, listener: Callable[[Event], None]) -> None:
+    """Show each event to `listener`, just before it is sent."""
+
+    def send(stock: Callable[[Event], None], event: Event) -> None:
+        listener(event)
+        stock(event)
+
+    wrap(link, "send", send)
 
 
 class PipeLink:

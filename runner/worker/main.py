@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import faulthandler
 import importlib
 import logging
 import os
+import resource
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import TextIO
 
@@ -20,6 +24,8 @@ from macml.runner.worker.link import Link, Pause, PipeLink, Stop
 from macml.runner.worker.remedies.plugin_block import block_plugins
 from macml.runner.worker.remedies.tuning.quick_import import import_ahead, import_keras
 
+_OPEN_FILES = 10_240  # The most that every macOS grants. It starts a process with 256.
+
 
 def main() -> None:
     early, orders, events, stderr, pulse, tracebacks = map(int, sys.argv[1:])
@@ -29,6 +35,7 @@ def main() -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, file=tracebacks)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGUSR2})
+    _allow_more_open_files()
     link = PipeLink(orders, events, pulse)
 
     def take_assignment() -> Assignment:
@@ -40,6 +47,20 @@ def main() -> None:
     if not attempt(link, Early(early), take_assignment):
         sys.stderr.flush()
         os._exit(0)  # The supervisor knows all; TensorFlow's teardown would only delay the next attempt.
+    if Early.IMPORT_KERAS not in Early(early):
+        # Python's own first steps at exit, which have no time limit. TensorFlow's teardown, which follows, has.
+        link.pulse.beat(Activity.JOINING)
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        link.pulse.beat(Activity.USER_CODE)
+
+
+def _allow_more_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def attempt(link: Link, early: Early, take_assignment: Callable[[], Assignment]) -> bool:

@@ -22,13 +22,15 @@ model = keras.Sequential(
 )
 model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
 begun = []
+DIED = Path("__pycache__/died.json")  # A restart would take any other file back.
+DIED.parent.mkdir(exist_ok=True)
 
 
 def on_epoch_begin(epoch, logs):
     begun.append(time.time())
     model.stop_training = epoch == 40 and "die" in sys.argv
-    if model.stop_training and not Path("died.json").exists():
-        Path("died.json").write_text(json.dumps(begun))
+    if model.stop_training and not DIED.exists():
+        DIED.write_text(json.dumps(begun))
         os.abort()
 
 

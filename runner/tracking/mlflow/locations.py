@@ -40,7 +40,7 @@ def sqlite_file(uri: str) -> Path | None:
 
 
 def as_problem(error: Exception) -> str:
-    text = without_login(" ".join(str(error).split()))
+    text = without_login(" ".join(str(error).partition("[SQL:")[0].split()))
     return text if isinstance(error, BadInput) else text[:200] or type(error).__name__
 
 

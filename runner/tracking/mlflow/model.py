@@ -18,6 +18,7 @@ from macml.runner import codec
 from macml.runner.records import file_names
 from macml.runner.records.job import Job
 from macml.runner.records.notices import tell
+from macml.runner.records.run_folder import our_file
 from macml.runner.records.story import Story
 from macml.runner.records.trained_run import description_of
 from macml.runner.tracking.mlflow import signatures
@@ -39,7 +40,7 @@ def logged_models(client: Any, run: Tracked) -> list[Any]:
 
 def log_model(client: Any, run: Tracked, job: Job, folder: Path, story: Story) -> None:
     assert story.exported is not None and story.applied is not None
-    code = own_code(job, folder / file_names.MODEL)
+    code = own_code(job, our_file(folder, file_names.MODEL))
     stamp = " ".join([str(story.exported.time), f"format {FORMAT}", *code.secret])
     if any(known.tags.get(_EXPORT_TAG) == stamp for known in logged_models(client, run)):
         return

@@ -11,7 +11,7 @@ import yaml
 from macml.callbacks.events import Tracked
 from macml.runner.records import file_names
 from macml.runner.records.job import SWEEP_TAG, Job
-from macml.runner.records.run_folder import story_of
+from macml.runner.records.run_folder import our_file, story_of
 from macml.runner.records.secrets import Secrets, flatten, without_login
 from macml.runner.records.story import Story
 from macml.runner.records.trained_run import earlier_run
@@ -125,9 +125,9 @@ class MlflowRun:
             (staged / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
             (staged / file_names.LOGS).mkdir()
             for pattern in (
-                file_names.SUMMARY,
+                our_file(self._folder, file_names.SUMMARY).name,
                 file_names.INPUTS,
-                file_names.REPORT,
+                our_file(self._folder, file_names.REPORT).name,
                 f"{file_names.LOGS}/*.log",
             ):
                 for path in self._folder.glob(pattern):

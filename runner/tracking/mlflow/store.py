@@ -32,6 +32,8 @@ import mlflow
 
 for _noisy in ("mlflow", "alembic", "urllib3"):
     logging.getLogger(_noisy).setLevel(logging.ERROR)
+# It logs a traceback for each error that it then raises, and we report those in one line.
+logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
 warnings.filterwarnings("ignore", module=r"(mlflow|sqlalchemy)\b")
 
 STATUSES = {

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from macml.callbacks import events as e
 from macml.runner.records import file_names
 from macml.runner.records.job import Job
+from macml.runner.records.run_folder import our_file
 from macml.runner.records.story import Story
 from macml.runner.tracking.curves import Curves, Point
 from macml.runner.tracking.mlflow.background import Background
@@ -55,7 +56,7 @@ class MlflowThread:
     def finish(self, give_up: Callable[[], bool]) -> str | None:
         """Wait while the store keeps answering. Returns what is wrong, if it did not get everything."""
         self._ending.set()
-        model = self._folder / file_names.MODEL
+        model = our_file(self._folder, file_names.MODEL)
         upload = model.stat().st_size / _SLOWEST_UPLOAD_BYTES_A_SECOND if model.exists() else 0
         return self._background.outcome(upload, give_up)
 

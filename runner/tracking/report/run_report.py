@@ -12,6 +12,7 @@ from typing import Any
 from macml.callbacks import events as e
 from macml.runner.records import baseline_scores, file_names
 from macml.runner.records.job import Job
+from macml.runner.records.run_folder import our_file
 from macml.runner.records.secrets import Secrets, flatten
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
@@ -28,7 +29,7 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
     hide = Secrets.of_job(job).hide
     line = sentences.start_with_line(story) if story.status == "finished" else None
     write_page(
-        folder / file_names.REPORT,
+        our_file(folder, file_names.REPORT),
         "run.html.jinja",
         name=hide(job.settings.mlflow.run_name or job.name),
         job=hide(job.name),

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from macml.callbacks.events import Tracked
 from macml.runner.records import baseline_scores, file_names
+from macml.runner.records.run_folder import our_file
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
 from macml.runner.tracking.loading_code import loading_lines
@@ -37,7 +38,9 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
         "Baselines": finished and story.baselines and baseline_scores.scores_line(story.baselines),
         "Verified": sentences.verified_sentence(story) if finished else None,
         "Folder": short_path(folder),
-        "Report": short_path(folder / file_names.REPORT) if (folder / file_names.REPORT).exists() else None,
+        "Report": short_path(our_file(folder, file_names.REPORT))
+        if (our_file(folder, file_names.REPORT)).exists()
+        else None,
         "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
         "Resume": resume if can_go_on and not finished else None,
     }
@@ -45,7 +48,7 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     if finished and story.baselines and (lost := baseline_scores.loss_sentence(story.baselines)):
         say(console, f"\n{lost}", "bold yellow")
     if finished and story.exported:
-        model = str(_relative(folder / file_names.MODEL))
+        model = str(_relative(our_file(folder, file_names.MODEL)))
         if lines := loading_lines(story.attempts[-1].remedies, model):
             say(console, "\nTo use model.keras safely on this machine outside macml, load it like this:")
             say(console, lines, "dim")

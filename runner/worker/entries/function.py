@@ -16,11 +16,14 @@ from macml.runner.records import file_names
 from macml.runner.records.files import replacing
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.script.calls.calls import Calls
+from macml.runner.worker.script.files.watching import watch_files
 from macml.runner.worker.state.export import export
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     sys.path[:] = dict.fromkeys([*arguments["path"], *sys.path])
+    if not guard.settings.debug:  # Otherwise this is the caller's own process.
+        watch_files(guard.assignment.job, guard.folder, guard.link)
     calls = Calls(guard)
     calls.install()
     keras_compat.start_afresh(arguments["seed"])

@@ -11,14 +11,17 @@ from macml.callbacks.events import LeftUnchecked, Notice
 from macml.runner import machine
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.link import Stop
+from macml.runner.worker.script.files.watching import watch_files
 from macml.runner.worker.script.running import children, programs, stdin
 from macml.runner.worker.script.running.ctrl_c import CtrlC
 from macml.runner.worker.script.running.libraries import Libraries
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
+    job = guard.assignment.job
+    files = watch_files(job, guard.folder, guard.link)
     ctrl_c = CtrlC(guard.link, lambda: libraries.calls is not None and libraries.calls.can_save)
-    libraries: Libraries = Libraries(guard, arguments["seed"], ctrl_c.raise_if_held_back)
+    libraries: Libraries = Libraries(guard, arguments["seed"], files, ctrl_c.raise_if_held_back)
     if not guard.settings.debug:
         ctrl_c.listen()
         children.keep_off_the_gpu()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import pickle
 from multiprocessing.connection import Client
 from pathlib import Path
@@ -53,7 +54,9 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
 
 def _inputs(message: bytes, description: dict[str, Any]) -> Any:
     try:
-        return encode(pickle.loads(message), description)
+        callers_folder, x = pickle.loads(message)
+        os.chdir(callers_folder)  # A relative path is the caller's.
+        return encode(x, description)
     except BadInput:
         raise
     except Exception as error:  # No device has seen it yet, so whatever fails is about this input.

@@ -13,12 +13,13 @@ from macml.callbacks.events import ModelExported, Notice, Report
 from macml.callbacks.keras_compat import uncompiled
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
+from macml.runner.records.run_folder import our_file
 
 
 def export(folder: Path, report: Report, model: keras.Model, details: dict[str, Any]) -> None:
     try:
         with (
-            replacing(folder / file_names.MODEL) as scratch,
+            replacing(our_file(folder, file_names.MODEL)) as scratch,
             uncompiled(model),
             warnings.catch_warnings(),
         ):
@@ -26,7 +27,7 @@ def export(folder: Path, report: Report, model: keras.Model, details: dict[str, 
             model.save(scratch)
     except (NotImplementedError, TypeError, ValueError) as error:
         # The night's training is worth more than the file format.
-        with replacing(folder / file_names.WEIGHTS) as scratch:
+        with replacing(our_file(folder, file_names.WEIGHTS)) as scratch:
             np.savez(scratch, *model.get_weights())
         cause = " ".join(str(error).split()).partition(". ")[0]
         report(Notice(f"Keras cannot save this model ({cause}). Its get_weights() list is in weights.npz."))

@@ -28,7 +28,6 @@ from macml.runner.worker.script.calls import format_1
 from macml.runner.worker.script.calls.fit_call import Epochs, FitCall
 from macml.runner.worker.script.calls.own_loops import InnerSteps, OwnLoops
 from macml.runner.worker.script.calls.recordings import Recordings
-from macml.runner.worker.script.calls.side_files import SideFiles
 
 Stock = Callable[..., Any]
 _OWN_LOOP = "the script trains it with a GradientTape of its own"
@@ -39,7 +38,7 @@ class Calls:
         """`on_stop` may raise something for the script to catch. If not, a stop ends the process."""
         self._guard, self._on_stop, self._process = guard, on_stop, os.getpid()
         self._recordings = Recordings(guard)
-        self._loops, self._side_files = OwnLoops(guard, self._recordings), SideFiles(self._recordings.folder)
+        self._loops = OwnLoops(guard, self._recordings)
         self._fit: FitCall | None = None
         self._batch = 0
         self.has_stepped = False
@@ -115,7 +114,6 @@ class Calls:
         self._guard.works_on(model)
         given, self.trained = bound.arguments, model
         theirs = tf.nest.flatten(getattr(given["callbacks"], "callbacks", given["callbacks"]) or [])
-        self._side_files.put_back(theirs)
         call, ours = FitCall(self._guard, self._recordings, model, given), list[Any]()
         fit = self._recordings.next_fit
         if (old := self._recordings.of_format_1()) is not None and format_1.restores(model, given, old):

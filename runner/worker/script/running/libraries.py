@@ -5,21 +5,21 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
-import importlib.abc
 import itertools
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from macml.callbacks.patching import wrap
+from macml.callbacks.patching import patched, wrap
 from macml.runner.errors import BadInput
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.script.after_import import after_import
+from macml.runner.worker.script.files.recorder import Recorder
 from macml.runner.worker.script.running import other_backend, stand_in_gpu
 
 if TYPE_CHECKING:
@@ -30,8 +30,9 @@ present: Libraries | None = None
 
 
 class Libraries:
-    def __init__(self, guard: Guard, seed: int, on_stop: Callable[[], None]) -> None:
+    def __init__(self, guard: Guard, seed: int, files: Recorder, on_stop: Callable[[], None]) -> None:
         self._guard, self._seed, self._on_stop, self._process = guard, seed, on_stop, os.getpid()
+        self._files = files
         self._waiting: list[Callable[[], None]] = []
         self.calls: Calls | None = None
         self.has_other_backend = False
@@ -41,15 +42,13 @@ class Libraries:
         present = self
         # A script that sets no seed still has to split its data the same way after a restart.
         random.seed(self._seed)
-        hooks = {
+        hooks: dict[str, Callable[[Any], object]] = {
             "numpy.random": lambda module: module.seed(self._seed),
             "tensorflow": self._on_tensorflow,
             "keras": self._on_keras,
             "tf_keras": self._on_keras,
         }
-        for name in [name for name in hooks if name in sys.modules]:
-            hooks.pop(name)(sys.modules[name])
-        sys.meta_path.insert(0, _AfterImport(hooks, self._importing))
+        after_import(hooks, self._importing)
 
     @contextlib.contextmanager
     def _importing(self, name: str) -> Iterator[None]:
@@ -118,6 +117,11 @@ class Libraries:
             return run()
         return self.guarded_calls().graph_call(function, inputs, run)
 
+    def steps(self, batches: Iterable[Any], state: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """`macml.runner.steps`."""
+        with patched(self._files, in_loop=True):
+            yield from self.guarded_calls().steps(batches, state)
+
     def guarded_calls(self, keras: ModuleType | None = None) -> Calls:
         """Our own code is bound to the Keras whose layer the script builds first."""
         if self.calls is not None:
@@ -151,25 +155,3 @@ def _known_as_keras(package: ModuleType) -> Iterator[None]:
             del sys.modules["keras"]
         else:
             sys.modules["keras"] = before
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(
-        self, hooks: dict[str, Any], during: Callable[[str], contextlib.AbstractContextManager[None]]
-    ) -> None:
-        self._hooks, self._during = hooks, during
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(fullname, path) if fullname in self._hooks else None
-        if spec is not None and isinstance(spec.loader, SourceFileLoader):
-            wrap(spec.loader, "exec_module", self._run)
-        return spec
-
-    def _run(self, stock: Callable[[ModuleType], None], module: ModuleType) -> None:
-        name = module.__name__
-        with self._during(name):
-            stock(module)
-        if (hook := self._hooks.pop(name, None)) is not None:
-            hook(sys.modules[name])

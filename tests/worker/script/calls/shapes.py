@@ -32,7 +32,7 @@ SHAPES, now = {}, {"shape": None, "turns": 0}
 
 def turn(*_, **__):
     now["turns"] += 1
-    marker = Path(f"crashed-{now['shape']}")
+    marker = Path(os.environ["MACML_HOME"], f"crashed-{now['shape']}")  # A restart leaves caches alone.
     if CRASHES.get(now["shape"]) == str(now["turns"]) and not marker.exists():
         marker.touch()
         os.kill(os.getpid(), signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Python runs this as a script's child process starts. It hides the GPU, and then runs any file that it hides."""
+"""Python runs this as a script's child process starts. It prepares the child, and runs any file that it hides."""
 
 import contextlib
 import importlib.machinery
@@ -10,6 +10,8 @@ from pathlib import Path
 if not any("macml.runner.worker.main" in word for word in getattr(sys, "orig_argv", ())):
     with contextlib.suppress(ImportError):
         importlib.import_module("macml.runner.worker.script.running.children").hide_the_gpu()
+with contextlib.suppress(ImportError):
+    importlib.import_module("macml.runner.worker.script.files.hooks").record_in_a_child()
 
 _elsewhere = [entry for entry in sys.path if entry != str(Path(__file__).parent)]
 _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", _elsewhere)

@@ -44,7 +44,9 @@ history = first.fit(
 )
 second = build(tf.keras)
 try:
-    later = second.fit(x, first.predict(x, verbose=0), 16, 4, 0, [dies_once("died")])
+    later = second.fit(
+        x, first.predict(x, verbose=0), 16, 4, 0, [dies_once(Path(os.environ["MACML_HOME"], "died"))]
+    )
 except Exception:
     sys.exit("this is never reached")
 weights = b"".join(weight.tobytes() for model in (first, second) for weight in model.get_weights())

@@ -1,0 +1,33 @@
+"""Starts the undo log for an attempt, and ties it to the attempt's events."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from macml.callbacks import events as e
+from macml.runner.records.job import Job
+from macml.runner.records.run_folder import shared_folder
+from macml.runner.worker.link import Link, overhear
+from macml.runner.worker.script.files.hooks import record
+from macml.runner.worker.script.files.recorder import Recorder
+
+
+def watch_files(job: Job, folder: Path, link: Link) -> Recorder:
+    def on_stale_read(name: str) -> None:
+        reason = (
+            f"the script reads {name}, which has changed since it first started and could not be put back"
+        )
+        link.send(e.LeftUnchecked(reason))
+
+    recorder = record(folder, shared_folder(job, folder), on_stale_read)
+    has_an_own_loop = False
+
+    def on_event(event: e.Event) -> None:
+        nonlocal has_an_own_loop
+        has_an_own_loop |= recorder.in_loop or (isinstance(event, e.FitStarted) and not event.resumable)
+        # Only a hand-written loop keeps the files that it had at a check or a checkpoint.
+        if has_an_own_loop and isinstance(event, e.ParityChecked | e.CheckpointSaved):
+            recorder.mark()
+
+    overhear(link, on_event)
+    return recorder

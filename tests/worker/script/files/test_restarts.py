@@ -1,0 +1,226 @@
+"""What a restarted script finds on the disk. These scripts need no TensorFlow, so each case has its own."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from harness import Run, command, contents, finish, macml_run, start, wait_for
+from macml.callbacks import events as e
+from macml.runner.records import undo_log
+from macml.runner.records.job import Job
+from macml.runner.records.story import Story
+from macml.runner.supervisor import script_files
+from macml.runner.supervisor.script_files import ScriptFiles
+
+HEAD = """
+import os, pathlib, shutil, sqlite3, subprocess, sys, time
+from pathlib import Path
+first = not os.path.exists("run/logs/attempt-2.log") and os.path.exists("run")
+def crash():
+    if first: os.abort()
+def wait_for_the_test():
+    if first:
+        os.mkfifo("waiting"); os.stat("waiting")
+        while os.path.exists("waiting"): time.sleep(0.01)
+"""
+CHANGES = """
+os.makedirs("made/deep")
+Path("made/deep/new.txt").write_text("new")
+with open("log.txt", "a") as log: log.write("one more\\n")
+held = open("held.txt", "a"); held.write("never closed\\n"); held.flush()
+Path("count.txt").write_text(str(int(Path("count.txt").read_text()) + 1))
+os.rename("old", "older")
+with open("older/a.txt", "r+") as file: file.write(file.read())
+shutil.rmtree("cleared"); Path("cleared").write_text("a file now")
+os.remove("gone.txt"); os.symlink("log.txt", "gone.txt")
+Path("next.tmp").write_text(Path("atomic.txt").read_text() + "!"); os.replace("next.tmp", "atomic.txt")
+shutil.copy2("count.txt", "copied.txt")
+subprocess.run([sys.executable, "-c", "open('child.txt', 'x').write('child')"], check=True)
+"""
+
+
+def project(cwd, script):
+    for name in ("old/a.txt", "cleared/deep/b.txt", "log.txt", "held.txt", "gone.txt", "atomic.txt"):
+        (cwd / name).parent.mkdir(parents=True, exist_ok=True)
+        (cwd / name).write_text(f"{name} as it was\n")
+    (cwd / "count.txt").write_text("1")
+    (cwd / "s.py").write_text(HEAD + script)
+    return cwd
+
+
+def test_every_kind_of_change_is_taken_back_and_kept(tmp_path):
+    subprocess.run(
+        [sys.executable, "s.py"], cwd=project(tmp_path / "python", CHANGES + "crash()"), check=True
+    )
+    run, _ = macml_run(project(tmp_path / "ours", CHANGES + "crash()"), "s.py")
+    assert (run.exit_status, run.faults) == (0, ["native_crash"]), run.screen
+    assert contents(run.cwd) == contents(tmp_path / "python")
+    aside = contents(run.folder / "set_aside/attempt-1")
+    assert (aside["count.txt"], aside["made/deep/new.txt"], aside["child.txt"]) == (b"2", b"new", b"child")
+    assert "Not put back" not in run.screen and not (run.folder / ".undo").exists()
+
+
+def test_a_kill_at_any_point_of_putting_back_loses_nothing(tmp_path, monkeypatch):
+    before = contents(project(tmp_path, CHANGES + "raise KeyError"))
+    run, _ = macml_run(tmp_path, "s.py")
+    written, job = contents(tmp_path), Job("script", {}, "s.py", directory=str(tmp_path))
+    story = Story(filter(None, map(e.decode, (run.folder / "events.jsonl").read_text().splitlines())))
+
+    def dies_after_each_new_copy(source, target, **options):
+        undo_log.copy_whole(source, target, **options)
+        if target not in copied:
+            copied.add(target)
+            raise KeyboardInterrupt
+
+    copied, kills = set(), 0
+    monkeypatch.setattr(script_files, "copy_whole", dies_after_each_new_copy)
+    while True:
+        try:
+            ScriptFiles(job, run.folder, story, lambda event: None).prepare()
+            break
+        except KeyboardInterrupt:
+            kills += 1
+    assert kills > 15 and contents(tmp_path) == before
+    aside = contents(run.folder / "set_aside/attempt-1")
+    changed = {name: text for name, text in written.items() if text and before.get(name) != text}
+    assert changed.items() <= aside.items()
+
+
+def test_what_another_program_wrote_stays_and_reading_it_is_not_verified(tmp_path):
+    script = """
+os.makedirs("made", exist_ok=True); Path("made/mine.txt").write_text("mine")
+with open("log.txt", "a") as log: log.write("mine\\n")
+held = open("held.txt", "a", buffering=1); held.write("mine\\n")
+Path("count.txt").write_text("mine")
+with sqlite3.connect("results.db") as db:
+    db.execute("create table if not exists t (x)"); db.execute("insert into t values (1)")
+wait_for_the_test(); held.write("mine again\\n"); crash()
+Path("log.txt").read_text()
+"""
+    process = start(
+        project(tmp_path, script), "--out=run", "--set=mlflow.enabled=false", "s.py", program="macml-run"
+    )
+    wait_for((tmp_path / "waiting").exists)
+    for name in ("log.txt", "held.txt", "made/theirs.txt"):
+        with (tmp_path / name).open("a") as file:
+            file.write("theirs\n")
+    (tmp_path / "waiting").unlink()
+    run = finish(process, tmp_path)
+    assert all(
+        "theirs" in (tmp_path / name).read_text() for name in ("log.txt", "held.txt", "made/theirs.txt")
+    )
+    assert set(contents(run.folder / "set_aside/attempt-1")) == {"count.txt", "made", "made/mine.txt"}
+    reasons = " ".join(run.summary["not_checked"])
+    assert ("reads log.txt" in reasons, "reads results.db" in reasons, "held" in reasons) == (
+        True,
+        True,
+        False,
+    )
+
+
+def test_a_file_edited_after_a_kill_is_left_alone(tmp_path):
+    script = "os.close(os.open('mine.txt', os.O_CREAT)); open('other.txt', 'x'); wait_for_the_test()"
+    process = start(
+        project(tmp_path, script), "--out=run", "--set=mlflow.enabled=false", "s.py", program="macml-run"
+    )
+    wait_for((tmp_path / "waiting").exists)
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    (tmp_path / "mine.txt").write_text("edited")
+    os.utime(tmp_path / "mine.txt", (time.time() + 60,) * 2)
+    run, _ = macml_run(tmp_path, "s.py")
+    assert (run.exit_status, (tmp_path / "mine.txt").read_text()) == (0, "edited"), run.screen
+    assert "Not put back: mine.txt." in run.screen
+
+
+LOOP = """
+from macml.callbacks import events as e
+from macml.runner.worker.script.running import libraries
+send = libraries.present._guard.link.send
+print(*(Path(name).read_text() for name in ("last.txt", "steps.txt") if os.path.exists(name)), *Path().glob("late*"))
+if first:
+    send(e.FitStarted(0, 0, None, 1, None, None, resumable=False))
+    steps = open("steps.txt", "w", buffering=1)
+    for step in range(1, 7):
+        Path("last.txt").write_text(str(step)); steps.write(f"{step}\\n")
+        if step <= 4: send(e.ParityChecked(step, 0.0))
+        else: Path(f"late{step}").touch()
+    send(e.StepsEnded(0, 6, 1.0, {})); crash()
+"""
+
+
+@pytest.mark.parametrize(("long_seconds", "found"), [(0.0, "4 1 2 3 4"), (60.0, "")])
+def test_a_long_loop_keeps_its_files_from_before_the_last_check(
+    tmp_path, monkeypatch, capfd, long_seconds, found
+):
+    from macml.runner.cli import run
+
+    monkeypatch.setattr(script_files, "LONG_RUN_SECONDS", long_seconds)
+    monkeypatch.chdir(project(tmp_path, LOOP))
+    assert run.run(["--out=run", "--set=mlflow.enabled=false", "s.py"]) == 0
+    screen = capfd.readouterr()
+    assert (screen.out.split(), "before the last passed check" in screen.err) == (found.split(), bool(found))
+
+
+def test_our_files_give_way_to_the_scripts(tmp_path):
+    script = """
+os.mkdir("run/steps")
+for name in ("summary.json", "report.html", "steps/one.txt"): Path("run", name).write_text("mine")
+"""
+    run, _ = macml_run(project(tmp_path, script), "s.py")
+    assert {(run.folder / name).read_text() for name in ("summary.json", "report.html", "steps/one.txt")} == {
+        "mine"
+    }
+    assert json.loads((run.folder / "macml-summary.json").read_text())["status"] == "finished"
+    assert "ours is macml-report.html" in run.screen and (run.folder / "macml-report.html").exists()
+
+
+def test_a_script_may_clear_outputs_and_open_many_files(tmp_path):
+    project(
+        tmp_path,
+        "shutil.rmtree('outputs', ignore_errors=True); print(len([open('s.py') for _ in range(300)]))",
+    )
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    done = subprocess.run(
+        [command("macml-run"), "--set=mlflow.enabled=false", "s.py"],
+        cwd=tmp_path,
+        capture_output=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard)),
+    )
+    (folder,) = (tmp_path / "macml-runs").iterdir()
+    assert (done.stdout, Run(tmp_path, folder).summary["status"]) == (b"300\n", "finished")
+
+
+def test_a_slow_child_is_waited_for(tmp_path, monkeypatch):
+    from macml.runner.cli import run
+    from macml.runner.supervisor import watch
+
+    script = """
+import multiprocessing
+def upload():
+    while "Waiting for its" not in Path("run/events.jsonl").read_text(): time.sleep(0.02)
+    time.sleep(1); Path("result.txt").touch()
+if __name__ == "__main__": multiprocessing.Process(target=upload).start()
+"""
+    monkeypatch.setattr(watch, "_EXIT_SECONDS", 0.6)
+    monkeypatch.chdir(project(tmp_path, script))
+    assert run.run(["--out=run", "--set=mlflow.enabled=false", "s.py"]) == 0
+    assert (tmp_path / "result.txt").exists()
+
+
+@pytest.mark.full
+def test_a_script_that_deletes_our_store_costs_one_line(tmp_path):
+    script = """
+while "Tracked" not in Path("run/events.jsonl").read_text(): time.sleep(0.02)
+os.remove("mlflow.db")
+"""
+    run, _ = macml_run(project(tmp_path, script), "s.py", settings=())
+    assert (run.exit_status, "Traceback" in run.screen, "log=run" in run.screen) == (0, False, True), (
+        run.screen
+    )
