@@ -185,6 +185,9 @@ class FitStarted(Event):
     steps_per_execution: int = 1
     resumable: bool = True
     """False for a loop with no checkpoints, which begins again at each restart."""
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    """At `first_step`. Both are given for the fit calls of the user's code."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -189,7 +190,7 @@ def _supervise(
     if before is not None:
         check_epochs(job, before, story, folder)
     if job.settings.mlflow.enabled:
-        mlflow = MlflowThread(job, folder, read_events(folder), journal.publish)
+        mlflow = MlflowThread(job, folder, read_events(folder), journal.publish, _import_the_report)
         journal.readers.append(mlflow)
 
     def go_ahead(step: int | None) -> None:
@@ -225,6 +226,12 @@ def _supervise(
         return None
     was_interrupted = interrupts.signal is not None
     return mlflow.finish(give_up=lambda: interrupts.insisted if was_interrupted else bool(interrupts.signal))
+
+
+def _import_the_report() -> None:
+    """While the worker trains, since Matplotlib and scikit-learn would add two seconds to the end of the run."""
+    with contextlib.suppress(Exception):  # Writing the report meets the same error, and says so.
+        importlib.import_module("macml.runner.tracking.report.run_report")
 
 
 def _write_report(job: Job, journal: Journal) -> None:

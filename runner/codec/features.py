@@ -40,9 +40,16 @@ class Encoded:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> np.ndarray:
+        return self._gathered([rows] * len(self.parts))
+
+    def mixed(self, rows: np.ndarray) -> np.ndarray:
+        """Examples whose columns come from different rows. `rows` has a column of row numbers for each step."""
+        return self._gathered(list(rows.T))
+
+    def _gathered(self, rows_of_each: list[Any]) -> np.ndarray:
         blocks = [
             part[rows][..., None] == np.arange(size) if part.ndim == 1 else part[rows]
-            for part, size in zip(self.parts, self._widths, strict=True)
+            for part, size, rows in zip(self.parts, self._widths, rows_of_each, strict=True)
         ]
         return np.concatenate(blocks, axis=-1, dtype=np.float32)
 

@@ -38,6 +38,10 @@ class Past:
     targets: list[str]
     last: np.ndarray | None
     """The target's last value in each window, unless the forecast may not see it."""
+    groups: np.ndarray
+    times: np.ndarray
+    """Of each window's answer: its time, or else its place in its series."""
+    are_dates: bool
 
 
 @dataclass(frozen=True)

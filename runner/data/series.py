@@ -70,7 +70,14 @@ def load(config: Series, request: Request) -> Data:
     latest = np.maximum.accumulate(np.where(table.answered, np.arange(count), -1))[ends]
     is_known = latest >= ends - position[ends]
     last = np.where(is_known.reshape(-1, *[1] * (y.ndim - 1)), y[latest], y[answers[parts.train[0]]])
-    past = Past(recipe, table.target_names, last if config.horizon else None)
+    moments = table.frame[order_by].sum(axis=1).to_numpy() if order_by else table.times
+    are_dates = bool(order_by) or (
+        moments is not None and table.reading.columns[table.roles["time"] or ""].kind == "date"
+    )
+    shown = (position if moments is None else moments)[answers]
+    past = Past(
+        recipe, table.target_names, last if config.horizon else None, groups[answers], shown, are_dates
+    )
     return Data(
         Path(config.path).name,
         *cut((windows, y[answers]), parts, request),

@@ -40,6 +40,8 @@ class Data:
     baselines: Baselines | None = None
     ids: Any = None
     """By an example's number, what the user knows it by. Without these, the number will do."""
+    texts: list[str] | None = None
+    """By an example's number, its text as the user wrote it."""
 
 
 def fingerprint(*arrays: Any) -> str:

@@ -79,6 +79,7 @@ def load(config: Text, request: Request) -> Data:
         train_targets=y[parts.train],
         facts={"vocabulary_size": len(vocabulary)},
         ids=ids,
+        texts=texts,
     )
 
 

@@ -19,7 +19,12 @@ from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_checks import swept_folds
 from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
-from macml.runner.records.new_folders import create_folder, remove_unused
+from macml.runner.records.new_folders import (
+    OF_A_CONFIG_JOB,
+    clear_a_failed_start,
+    create_folder,
+    remove_unused,
+)
 from macml.runner.records.run_folder import store_job, stored_job
 from macml.runner.records.trained_run import earlier_run, own_modules, run_in
 
@@ -109,7 +114,8 @@ def job_from_overrides(overrides: list[str], config_dir: str | None = None) -> t
 def claimed_job(hydra: Hydra, config: DictConfig) -> tuple[Job, Path]:
     job = job_from_config(config, config.hydra.runtime.choices)
     folder = Path(config.hydra.run.dir).expanduser().absolute()
-    with create_folder(folder, "hydra.run.dir") as place:
+    clear_a_failed_start(folder)
+    with create_folder(folder, "hydra.run.dir", OF_A_CONFIG_JOB) as place:
         store_job(place, job)
     config.hydra.run.dir, config.hydra.mode, config.hydra.job.chdir = str(folder), RunMode.RUN, False
     context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))

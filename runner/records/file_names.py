@@ -16,6 +16,8 @@ SET_ASIDE = "set_aside"
 TRIAL_FILES = "files"
 FIGURES = "figures"
 TAKEN = ".taken"
+VALIDATION = "validation.csv"
+REVIEW = "review.json"
 
 SWEEP = "sweep.json"
 RESULTS = "results.csv"

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
-from macml.runner.records.run_folder import holds_a_run, locked
+from macml.runner.records.run_folder import holds_a_run, locked, stored_job, story_of
 
+_LOGS = f"{file_names.LOGS}/attempt-*.log"
 _OF_ANY_FOLDER = (
     file_names.SWEEP,
     file_names.SUMMARY,
@@ -33,8 +34,9 @@ OF_A_RUN = (
     file_names.STDIN,
     file_names.PARTIAL_OUTPUT,
     f"{file_names.CHECKPOINTS}/fit-*-step-*.npz",
-    f"{file_names.LOGS}/attempt-*.log",
+    _LOGS,
 )
+OF_A_CONFIG_JOB = (*OF_A_RUN, file_names.VALIDATION, file_names.REVIEW)
 
 
 def check_unused(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> None:
@@ -71,6 +73,24 @@ def create_folder(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> It
         ) from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def clear_a_failed_start(folder: Path) -> None:
+    """Make way for the mended command, if the folder holds a config job that failed before its first step."""
+    with contextlib.suppress(BadInput, OSError):  # Then the folder is refused as one that is in use.
+        if not (holds_a_run(folder) and stored_job(folder).kind.from_config):
+            return
+        with locked(folder):
+            story = story_of(folder)
+            has_work = any(each.last_step for each in story.attempts) or any(
+                (folder / file_names.CHECKPOINTS).glob("*")
+            )
+            if story.status != "failed" or has_work or (folder / file_names.MODEL).exists():
+                return
+            shutil.rmtree(folder / file_names.HYDRA, ignore_errors=True)
+            for name in (_LOGS, file_names.REPORT, file_names.SUMMARY, file_names.EVENTS, file_names.JOB):
+                for path in folder.glob(name):
+                    path.unlink()
 
 
 def remove_unused(folder: Path, *names: str) -> None:

@@ -1,14 +1,17 @@
-"""A sweep's trials, gathered into candidates and ranked. Pure.
+"""A sweep's trials, gathered into candidates and ranked.
 
 A candidate is one point of the grid. It has one trial, or one for each fold and seed.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from macml.configs.supervision import Mlflow
 from macml.runner.records.metric_names import lower_is_better
@@ -18,6 +21,9 @@ FAILURES_TO_GIVE_UP = 3
 HALTED = ("paused", "pruned")
 """The statuses of a trial that rests at the end of an epoch, with that epoch's scores."""
 _TIE_LEVEL = 0.05
+_NEGLIGIBLE = 0.5
+"""In standard errors of the leader's own score."""
+_MOST_COMPARED_BY_EXAMPLE = 15
 
 
 @dataclass(frozen=True)
@@ -205,19 +211,53 @@ class Ranking:
         return not {"interrupted", "not run", "paused"}.isdisjoint(self.statuses)
 
     def tied_with_best(self) -> list[Candidate]:
-        """Those that a paired t-test over the shared folds and seeds cannot tell from the leader."""
-        best = self.best
-        return [other for other in self.candidates[1:] if best and other.is_scored and _tied(best, other)]
+        """Those that a paired t-test cannot tell from the leader: over folds and seeds, or else over examples."""
+        return self._tied
+
+    @functools.cached_property
+    def _tied(self) -> list[Candidate]:
+        if (best := self.best) is None:
+            return []
+        others = [other for other in self.candidates[1:] if other.is_scored]
+        ties = _ties_by_trial(best, others) if len(best.trials) > 1 else _ties_by_example(best, others)
+        return [other for other, tie in zip(others, ties, strict=True) if tie or other.mean == best.mean]
 
 
-def _tied(best: Candidate, other: Candidate) -> bool:
-    gaps = [score - other.scores[key] for key, score in best.scores.items() if key in other.scores]
-    if len(gaps) < 2 or not statistics.stdev(gaps):
-        return best.mean == other.mean
+def _ties_by_trial(best: Candidate, others: list[Candidate]) -> Iterator[bool]:
+    for other in others:
+        yield _is_noise(
+            [score - other.scores[key] for key, score in best.scores.items() if key in other.scores]
+        )
+
+
+def _ties_by_example(best: Candidate, others: list[Candidate]) -> Iterator[bool]:
+    """False for a candidate that was judged on other examples, or lies too far down to be worth reading."""
+    from macml.runner.records.answers import read_answers
+
+    def answers_of(candidate: Candidate) -> Any:
+        summary = candidate.trials[0][1]
+        return summary and read_answers(Path(summary.folder))
+
+    ours = answers_of(best) if others and best.objective.startswith("val_") else None
+    for place, other in enumerate(others):
+        theirs = ours and place < _MOST_COMPARED_BY_EXAMPLE and answers_of(other)
+        if not (ours and theirs and (theirs.ids, theirs.names) == (ours.ids, ours.names)):
+            yield False
+            continue
+        errors = ours.errors(best.objective)
+        gaps = errors - theirs.errors(best.objective)
+        # Near twins differ the same way on every example, which passes a paired test however small the gap.
+        yield _is_noise(gaps) or bool(abs(gaps.mean()) < _NEGLIGIBLE * errors.std() / math.sqrt(len(errors)))
+
+
+def _is_noise(gaps: Any) -> bool:
+    if len(gaps) < 2:
+        return False
+    import numpy as np
     from scipy.special import stdtrit
 
-    error = statistics.stdev(gaps) / math.sqrt(len(gaps))
-    return abs(statistics.fmean(gaps)) < error * float(stdtrit(len(gaps) - 1, 1 - _TIE_LEVEL / 2))
+    error = np.std(gaps, ddof=1) / math.sqrt(len(gaps))
+    return bool(abs(np.mean(gaps)) < error * stdtrit(len(gaps) - 1, 1 - _TIE_LEVEL / 2))
 
 
 def shared_error(ended: Iterable[Summary]) -> str | None:

@@ -100,6 +100,10 @@ class Story:
         self.attempts: list[AttemptStory] = []
         self.metrics: dict[str, float] = {}
         self.epochs = 0
+        self.fits: dict[int, e.FitStarted] = {}
+        """How each fit call began, at its earliest step."""
+        self.scored_fit = 0
+        """The fit call that `metrics` come from."""
         self.trust = trust.Trust()
         self.timings: dict[tuple[str, str], float] = {}
         for event in events:
@@ -108,6 +112,12 @@ class Story:
     @property
     def status(self) -> str:
         return self.ended.status if self.ended else "running"
+
+    @property
+    def names_a_device(self) -> bool:
+        """Until TensorFlow has been imported or a step made, the plan's device is only an intention."""
+        has_looked = self.applied is not None and "tensorflow" in self.applied.versions
+        return has_looked or any(attempt.fit or attempt.remedies for attempt in self.attempts)
 
     @property
     def resume_point(self) -> trust.Place:
@@ -159,6 +169,8 @@ class Story:
                 attempt.fit, attempt.fit_ended = event, False
                 attempt.first_step = attempt.last_step = event.first_step
                 attempt.pace = Pace()
+                if event.first_step <= self.fits.get(event.fit, event).first_step:
+                    self.fits[event.fit] = event
             case e.StepsEnded():
                 attempt.last_step = event.first + event.count
                 attempt.steps_done += event.count
@@ -167,8 +179,10 @@ class Story:
                     attempt.pace.add(event.seconds, event.count)
             case e.EpochEnded():
                 self.metrics, self.epochs, attempt.fit_ended = dict(event.metrics), event.epoch + 1, False
+                self.scored_fit = event.fit
             case e.FitEnded():
                 self.metrics, attempt.fit_ended = dict(event.metrics), True
+                self.scored_fit = event.fit
             case e.CheckpointSaved() if self.resume_point == (event.fit, event.step):
                 attempt.steps_kept, attempt.kept_at = attempt.steps_done, event.time
                 attempt.kept_place = self.resume_point

@@ -16,7 +16,11 @@ class Point(NamedTuple):
 
 
 class Curves:
-    def __init__(self) -> None:
+    def __init__(self, numbers_every_fit: bool = False) -> None:
+        """A script may call fit again at any time. So each call's curves are numbered, from 1, and those of the call
+        that gives the run's metrics get the plain names too, once the run has finished."""
+        self._numbers_every_fit = numbers_every_fit
+        self._released: list[Point] = []
         self._pending: list[tuple[int, Point]] = []
         self._last_step: dict[str, int] = {}
         self._last_value: dict[str, float] = {}
@@ -52,7 +56,7 @@ class Curves:
                 is_final = self._trust.verified or self._trust.by_choice or not self._trust.on_gpu
                 return self._release_fits() if is_final else []
             case e.RunEnded(status="finished"):
-                return self._release_fits() + self._scores_of_the_run(event)
+                return self._release_fits() + self._curves_of_the_run()
             case e.BaselinesScored():
                 scores = {f"{kind}_{event.metric}": each["score"] for kind, each in event.baselines.items()}
                 return [Point(name, value, event.step, event.time) for name, value in scores.items()]
@@ -77,16 +81,23 @@ class Curves:
             point for one in ended for point in self._release((one.fit, one.step)) + self._final_scores(one)
         ]
 
-    def _scores_of_the_run(self, event: e.RunEnded) -> list[Point]:
-        """The run's metrics are its last fit call's, and have their plain names."""
-        if self._last_fit is None or not self._last_fit.fit:
+    def _curves_of_the_run(self) -> list[Point]:
+        if self._last_fit is None:
             return []
-        step = max((step for name, step in self._last_step.items() if "/" not in name), default=0)
-        return self._final_scores(e.FitEnded(step, self._last_fit.metrics, time=event.time))
+        prefix = self._name(self._last_fit.fit, "")
+        own = [point for point in self._released if point.name.startswith(prefix)]
+        return [
+            plain
+            for point in own
+            if self._is_new(plain := point._replace(name=point.name.removeprefix(prefix)))
+        ]
+
+    def _name(self, fit: int, metric: str) -> str:
+        return f"fit_{fit + 1}/{metric}" if fit or self._numbers_every_fit else metric
 
     def _hold(self, fit: int, step: int, metrics: dict[str, float], time: float) -> None:
         self._pending += [
-            (fit, Point(_name(fit, name), value, step, time)) for name, value in metrics.items()
+            (fit, Point(self._name(fit, name), value, step, time)) for name, value in metrics.items()
         ]
 
     def _release(self, place: tuple[int, int]) -> list[Point]:
@@ -98,13 +109,15 @@ class Curves:
         if point.step <= self._last_step.get(point.name, -1):
             return False
         self._last_step[point.name], self._last_value[point.name] = point.step, point.value
+        if self._numbers_every_fit:
+            self._released.append(point)
         return True
 
     def _final_scores(self, event: e.FitEnded) -> list[Point]:
         """MLflow shows a metric's last point, so scores of weights other than the last go one step further."""
         points = []
         for metric, value in event.metrics.items():
-            name = _name(event.fit, metric)
+            name = self._name(event.fit, metric)
             if self._last_value.get(name) != value:
                 taken = self._last_step.get(name, -1) >= event.step
                 points.append(Point(name, value, event.step + taken, event.time))
@@ -117,7 +130,3 @@ class Curves:
             for name, value in values.items()
             if value is not None
         ]
-
-
-def _name(fit: int, metric: str) -> str:
-    return f"fit_{fit}/{metric}" if fit else metric

@@ -25,7 +25,7 @@ def steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
 
 
-def _place(fit: int, step: int, among_several: bool = False) -> str:
+def place(fit: int, step: int, among_several: bool = False) -> str:
     return f"step {step:,}" + (f" of fit call {fit + 1}" if fit or among_several else "")
 
 
@@ -40,7 +40,7 @@ def fault_sentence(fault: Fault) -> str:
         what = (
             f"{headline} ({textwrap.shorten(_CLUTTER.sub('', evidence), _LONGEST_QUOTE, placeholder=' …')})"
         )
-    where = _place(fault.fit, fault.step or 0) if fault.step or fault.fit else ""
+    where = place(fault.fit, fault.step or 0) if fault.step or fault.fit else ""
     sentence = f"{capitalised(where)}: {what}." if where else f"{capitalised(what)}."
     return sentence + f" The traceback is in the attempt's log. {HOW_TO_REPORT}" * (
         fault.kind is FaultKind.INTERNAL
@@ -48,8 +48,8 @@ def fault_sentence(fault: Fault) -> str:
 
 
 def remedy_sentence(change: PlanChanged) -> str:
-    place = _place(change.fit, change.from_step, among_several=bool(change.fault.fit))
-    going_on = f"continuing from {place}" if change.from_step else f"starting from {place}"
+    where = place(change.fit, change.from_step, among_several=bool(change.fault.fit))
+    going_on = f"continuing from {where}" if change.from_step else f"starting from {where}"
     if change.taken_back == ("cpu",):
         return f"Moving back to the GPU, and {going_on}."
     if change.taken_back == ("mlx",):
@@ -66,12 +66,13 @@ def outcome_sentence(story: Story) -> str:
     last, count = story.attempts[-1], len(story.attempts)
     seconds = duration(sum(attempt.ended - attempt.started for attempt in story.attempts))
     fit = last.fit.fit if last.fit else story.resume_point[0]
-    how_far = f"at {_place(fit, last.last_step)}"
+    how_far = f"at {place(fit, last.last_step)}"
     if story.status == "finished":
         how_far = (
             f"{fit + 1} fit calls, the last of {steps(last.last_step)}," if fit else steps(last.last_step)
         )
-    sentence = f"{capitalised(story.status)} {how_far} on the {last.plan.place}, after {seconds}"
+    device = f" on the {last.plan.place}" * story.names_a_device
+    sentence = f"{capitalised(story.status)} {how_far}{device}, after {seconds}"
     if count == 1:
         return f"{sentence}."
     lost = story.summary("").seconds_lost

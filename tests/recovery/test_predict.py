@@ -62,6 +62,7 @@ def test_a_predictor_outlives_a_leak_of_75_mb_a_call(tmp_path, trained, monkeypa
     folder, source, expected = trained
     answers, peak = [], 0
     with macml.runner.Predictor(folder, ["monitor.memory_limit_mb=2000"]) as predictor:
+        assert predictor.classes == list("0123456789")
         for batch in np.load(source).reshape(500, 8, 8, 8, 1):
             answers.append(predictor(batch))
             peak = max([peak, *map(megabytes, psutil.Process().children())])

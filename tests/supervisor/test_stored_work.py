@@ -76,7 +76,7 @@ def test_secrets_stay_in_the_job_alone(supervise, tmp_path):
     run = supervise(script, arguments={"argv": argv}, device="cpu", mlflow={"enabled": True})
     assert "--api-key=[hidden]" in run.screen
     assert "-hidden" not in run.screen
-    assert "--password" in run.mlflow_runs()[0].data.params["argv"]
+    assert run.mlflow_runs()[0].data.params["password"] == "[hidden]"
     holders = [
         path
         for path, content in contents(tmp_path).items()

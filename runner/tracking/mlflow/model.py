@@ -83,7 +83,7 @@ def log_model(client: Any, run: Tracked, job: Job, folder: Path, story: Story) -
 def _write_data(data: Path, folder: Path, description: dict[str, Any] | None, code: OwnCode) -> None:
     data.mkdir()
     for name in (file_names.MODEL, *[file_names.INPUTS] * bool(description)):
-        shutil.copyfile(folder / name, data / name)
+        shutil.copyfile(our_file(folder, name), data / name)
     record = {"format": FORMAT, "imports": code.imports, "carried": list(code.carried)}
     (data / "code.json").write_text(json.dumps(record), encoding="utf-8")
 

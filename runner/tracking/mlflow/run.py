@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from macml.callbacks.events import Tracked
 from macml.runner.records import file_names
 from macml.runner.records.job import SWEEP_TAG, Job
 from macml.runner.records.run_folder import our_file, story_of
-from macml.runner.records.secrets import Secrets, flatten, without_login
+from macml.runner.records.secrets import Secrets, without_login
 from macml.runner.records.story import Story
 from macml.runner.records.trained_run import earlier_run
 from macml.runner.tracking.curves import Point
@@ -20,8 +21,12 @@ from macml.runner.tracking.mlflow import run_tags, store
 from macml.runner.tracking.mlflow.locations import LONGEST_VALUE, safe_key
 from macml.runner.tracking.mlflow.model import log_model, logged_models
 from macml.runner.tracking.mlflow.store import STATUSES, mlflow
+from macml.runner.tracking.parameters import parameters
 
 _POINTS_A_CALL = 1000
+_FORMAT_TAG = "macml.format"
+_PRIVATE = re.compile(r"<!--private-->.*?<!--/private-->", re.DOTALL)
+_IN_PLACE_OF_PRIVATE = '<p class="muted">Your examples are shown only by the report in the run folder.</p>'
 
 
 class MlflowRun:
@@ -36,18 +41,19 @@ class MlflowRun:
         store.end_orphaned_runs(self._client)
         run = self._find_or_create(experiment_id)
         self._id = run.info.run_id
+        self._numbers_fits_from_0 = job.kind.owns_its_process and _FORMAT_TAG not in run.data.tags
         self.tracked = Tracked(without_login(uri), experiment_id, self._id)
         self._send_params(run.data.params)
 
     def _find_or_create(self, experiment_id: str) -> mlflow.entities.Run:
         started = self._story.started
         assert started is not None
-        tags = self._secrets.hide(run_tags.lasting_tags(self._job, started))
+        tags = self._secrets.hide(run_tags.lasting_tags(self._job, started)) | {_FORMAT_TAG: "2"}
         name = self._secrets.hide(self._job.settings.mlflow.run_name or self._job.name)
         return store.take_run(self._client, experiment_id, started.key, started.time, name, tags)
 
     def _send_params(self, known: dict[str, str]) -> None:
-        config = flatten(self._secrets.hide(self._job.arguments))
+        config = parameters(self._job, self._story)
         params = {safe_key(key): str(value)[:LONGEST_VALUE] for key, value in config.items()}
         # A param cannot change, so what a resume changed becomes a tag.
         changed = {f"resumed.{key}": value for key, value in params.items() if known.get(key, value) != value}
@@ -60,9 +66,10 @@ class MlflowRun:
     def send_points(self, points: list[Point]) -> None:
         """Takes out of the list what the store has accepted."""
         while points:
+            batch = points[:_POINTS_A_CALL]
             metrics = [
                 mlflow.entities.Metric(safe_key(point.name), point.value, int(point.time * 1000), point.step)
-                for point in points[:_POINTS_A_CALL]
+                for point in (_as_in_format_1(batch) if self._numbers_fits_from_0 else batch)
             ]
             self._client.log_batch(self._id, metrics=metrics)
             del points[:_POINTS_A_CALL]
@@ -86,6 +93,7 @@ class MlflowRun:
         try:
             if self._job.kind.owns_its_process:
                 store.end_orphaned_runs(self._client, script_has_ended=True)
+            self._send_params(self._client.get_run(self._id).data.params)
             self._send_dataset()
             self._link_to_the_earlier_run()
             self._send_artifacts()
@@ -132,6 +140,20 @@ class MlflowRun:
             ):
                 for path in self._folder.glob(pattern):
                     text = self._secrets.hide(path.read_text(encoding="utf-8", errors="replace"))
+                    if path.suffix == ".html":
+                        text = _PRIVATE.sub(_IN_PLACE_OF_PRIVATE, text)
                     (staged / path.relative_to(self._folder)).write_text(text, encoding="utf-8")
             self._client.log_artifacts(self._id, scratch)
         self._on_answer()
+
+
+def _as_in_format_1(points: list[Point]) -> list[Point]:
+    """A script's run that an earlier release began keeps its names: `loss` for the first call, then `fit_1/loss`."""
+    renamed = []
+    for point in points:
+        if found := re.fullmatch(r"fit_(\d+)/(.*)", point.name):
+            fit = int(found[1]) - 1
+            renamed.append(point._replace(name=f"fit_{fit}/{found[2]}" if fit else found[2]))
+        elif point.name.startswith("system/"):
+            renamed.append(point)
+    return renamed

@@ -41,7 +41,7 @@ def changing_tags(story: Story, folder: Path, hide: Callable[[str], str]) -> dic
     summary = story.summary("")
     return tags | {
         "status": story.status,
-        "device": story.attempts[-1].device,
+        "device": story.attempts[-1].device if story.names_a_device else "none",
         "engine": story.attempts[-1].plan.engine,
         "faults": ",".join(kinds) or "none",
         "remedies": ",".join(remedies) or "none",

@@ -27,10 +27,21 @@ _SLOWEST_UPLOAD_BYTES_A_SECOND = 500_000
 
 
 class MlflowThread:
-    def __init__(self, job: Job, folder: Path, past: Iterable[e.Event], publish: e.Report) -> None:
-        """`past` is replayed first. A point that the store already holds adds nothing."""
+    def __init__(
+        self,
+        job: Job,
+        folder: Path,
+        past: Iterable[e.Event],
+        publish: e.Report,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`past` is replayed first. A point that the store already holds adds nothing.
+
+        `meanwhile` is called once MLflow is imported. Two threads that import at once can fail each other.
+        """
+        self._meanwhile = meanwhile
         self._job, self._folder, self._publish = job, folder, publish
-        self._story, self._curves = Story(), Curves()
+        self._story, self._curves = Story(), Curves(numbers_every_fit=job.kind.owns_its_process)
         self._unsent: list[Point] = []
         for event in past:
             self._take(event)
@@ -76,7 +87,9 @@ class MlflowThread:
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 if not last_round:
                     self._warn_once()
-            self._tried.set()
+            if not (self._tried.is_set() or last_round):
+                self._tried.set()
+                self._meanwhile()
             if last_round:
                 return
             self._ending.wait(pause)

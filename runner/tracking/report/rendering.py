@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 import threading
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,9 @@ from typing import Any
 import jinja2
 import matplotlib
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from macml.runner.policy.pace import duration
 from macml.runner.records.files import replacing
@@ -49,7 +53,13 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"duration": duration, "thousands": "{:,}".format, "number": "{:.4g}".format}
+_TEMPLATES.filters |= {
+    "duration": duration,
+    "thousands": "{:,}".format,
+    "number": "{:.4g}".format,
+    "percent": "{:.0%}".format,
+    "share": lambda value: "-" if math.isnan(value) else f"{value:.3f}",
+}
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
@@ -60,7 +70,8 @@ def write_page(path: Path, template: str, **values: Any) -> None:
 
 
 def svg(draw: Callable[[Figure], None], height_inches: float) -> Markup:
-    with _drawing, matplotlib.rc_context(_STYLE):
+    with _drawing, matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
         figure, file = Figure(figsize=(6.4, height_inches), layout="constrained"), io.StringIO()
         draw(figure)
         figure.savefig(
@@ -75,3 +86,17 @@ def svg(draw: Callable[[Figure], None], height_inches: float) -> Markup:
     for colour, variable in _VARIABLES.items():
         text = text.replace(f": {colour}", f": var({variable})")
     return Markup(text)  # Matplotlib has escaped every label.
+
+
+def use_log_scale(axis: Axes, ratio: float) -> None:
+    """For values of which the largest is `ratio` times the smallest."""
+    axis.set_yscale("log")
+    axis.yaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5) if ratio < 300 else (1,)),
+        minor_locator=NullLocator(),
+        major_formatter="{x:g}",
+    )
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"

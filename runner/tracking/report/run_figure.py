@@ -1,16 +1,16 @@
-"""The timeline of attempts, over the curves of loss, step time and memory."""
+"""The timeline of the attempts at one fit call, over the curves of loss, step time and memory."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from macml.runner.records.story import AttemptStory
 from macml.runner.tracking.report.rendering import BLUE, GREY, ORANGE, RED, svg
 
 Series = Mapping[str, Sequence[tuple[int, float]]]
@@ -25,7 +25,17 @@ _LANES = {"gpu": (1, BLUE), "cpu": (0, GREY)}
 _MOST_NUMBERED_FAULTS = 12
 
 
-def run_figure(attempts: Sequence[AttemptStory], series: Series) -> Markup:
+class Stretch(NamedTuple):
+    """The steps that one attempt made in one fit call."""
+
+    number: int
+    device: str
+    first_step: int
+    last_step: int
+    has_fault: bool
+
+
+def run_figure(attempts: Sequence[Stretch], series: Series) -> Markup:
     panels = [panel for panel in _PANELS if any(series.get(name) for name in panel[2])]
     heights = [0.9, *(2.0 if title == "Loss" else 1.05 for title, _, _ in panels)]
 
@@ -36,7 +46,7 @@ def run_figure(attempts: Sequence[AttemptStory], series: Series) -> Markup:
             _draw_curves(
                 axis, title, {name: series[name] for name in colours if series.get(name)}, scale, colours
             )
-        for step in {attempt.last_step for attempt in attempts if attempt.fault}:
+        for step in {attempt.last_step for attempt in attempts if attempt.has_fault}:
             for axis in axes:
                 axis.axvline(step, color=RED, linewidth=0.8, linestyle=(0, (3, 3)))
         last = max(1, *(attempt.last_step for attempt in attempts))
@@ -48,15 +58,15 @@ def run_figure(attempts: Sequence[AttemptStory], series: Series) -> Markup:
     return svg(draw, sum(heights) + 0.4)
 
 
-def _draw_attempts(axis: Axes, attempts: Sequence[AttemptStory]) -> None:
+def _draw_attempts(axis: Axes, attempts: Sequence[Stretch]) -> None:
     numbers: dict[int, list[str]] = {}
-    for number, attempt in enumerate(attempts, 1):
+    for attempt in attempts:
         lane, colour = _LANES[attempt.device]
         axis.barh(
             lane, attempt.last_step - attempt.first_step, 0.6, attempt.first_step, color=colour, alpha=0.75
         )
-        if attempt.fault and number <= _MOST_NUMBERED_FAULTS:
-            numbers.setdefault(attempt.last_step, []).append(str(number))
+        if attempt.has_fault and attempt.number <= _MOST_NUMBERED_FAULTS:
+            numbers.setdefault(attempt.last_step, []).append(str(attempt.number))
     for step, labels in numbers.items():
         axis.annotate(
             ", ".join(labels), (step, 1.55), (3, 0), textcoords="offset points", color=RED, weight="bold"

@@ -13,12 +13,12 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 from macml.runner.records.ranking import Candidate, Ranking
 from macml.runner.records.secrets import Secrets
 from macml.runner.records.sweep_folder import learning_curve
-from macml.runner.tracking.report.rendering import BLUE, GREY, ORANGE, svg
+from macml.runner.tracking.report.rendering import BLUE, GREY, ORANGE, shortened, svg, use_log_scale
 
 Curves = list[tuple[Candidate, np.ndarray]]
 
@@ -40,7 +40,7 @@ def leaders(ranking: Ranking) -> Markup | None:
     ahead = [scored[0], *ranking.tied_with_best()]
     hide = Secrets.of_overrides(ranking.sweep.overrides).hide
     # Leaders often differ only in their last key, so a name is wrapped and not cut.
-    names = [textwrap.wrap(_shortened(hide(one.name), _LONGEST_NAME), _LABEL_WIDTH) for one in scored]
+    names = [textwrap.wrap(shortened(hide(one.name), _LONGEST_NAME), _LABEL_WIDTH) for one in scored]
 
     def draw(figure: Figure) -> None:
         axis = figure.subplots()
@@ -55,6 +55,7 @@ def leaders(ranking: Ranking) -> Markup | None:
             yticklabels=["\n".join(lines) for lines in names],
             ylim=(len(scored) - 0.4, -0.6),
         )
+        axis.set_xlim(_widened(*axis.get_xlim()))
         axis.locator_params(axis="x", nbins=5)
         axis.grid(axis="x")
 
@@ -124,7 +125,7 @@ def effects(ranking: Ranking, curves: Curves) -> tuple[str, Markup] | None:
             for candidate, score in points:
                 scores[hide(candidate.trials[0][0].overrides.get(key, "default"), key)].append(score)
             _draw_effect(axis, scores, 36 // columns)
-            axis.set_title(_shortened(key, 78 // columns))
+            axis.set_title(shortened(key, 78 // columns))
             _scale(axis, ranking, np.array([score for _, score in points]))
         for axis in axes[len(keys) :]:
             axis.remove()
@@ -147,7 +148,7 @@ def _draw_effect(axis: Axes, scores: dict[str, list[float]], room: int) -> None:
             axis.xaxis.set(minor_locator=NullLocator(), major_formatter="{x:g}")
     else:
         places = [float(place) for place in range(len(values))]
-        labels = [f"{numbers[value]:.3g}" if is_numeric else _shortened(value, 16) for value in values]
+        labels = [f"{numbers[value]:.3g}" if is_numeric else shortened(value, 16) for value in values]
         axis.set_xticks(places, labels, rotation=0 if sum(map(len, labels)) <= 2 * room else 45)
         axis.set_xlim(-0.5, len(values) - 0.5)
         medians = [np.median(scores[value]) for value in values]
@@ -156,18 +157,17 @@ def _draw_effect(axis: Axes, scores: dict[str, list[float]], room: int) -> None:
     axis.plot(*zip(*dots, strict=True), "o", color=GREY, alpha=0.55, ms=4, mew=0)
 
 
+def _widened(low: float, high: float) -> tuple[float, float]:
+    """To a tenth of their size at least, so that a tiny difference looks tiny."""
+    margin = max(0.0, abs(low + high) / 20 - (high - low)) / 2
+    return low - margin, high + margin
+
+
 def _scale(axis: Axes, ranking: Ranking, scores: np.ndarray) -> None:
     """On a plain scale, one hopeless loss would flatten all the others."""
     low, high = np.nanmin(scores), np.nanmax(scores)
     if ranking.minimise and 0 < _WIDE_RANGE * low < high:
-        axis.set_yscale("log")
-        axis.yaxis.set(
-            major_locator=LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)),
-            minor_locator=NullLocator(),
-            major_formatter="{x:g}",
-        )
+        use_log_scale(axis, high / low)
+    else:
+        axis.set_ylim(_widened(*axis.get_ylim()))
     axis.grid(axis="y")
-
-
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 1]}…"

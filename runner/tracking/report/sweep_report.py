@@ -31,6 +31,7 @@ def write_sweep_report(folder: Path, ranking: Ranking, status: str, rerun: str |
         status=status,
         began=time.strftime("%Y-%m-%d %H:%M", time.localtime(sweep.began)),
         told=hide(sentences.sweep_sentences(ranking)),
+        winner=ranking.winner and f"{folder.name}/{ranking.winner.folder}",
         figure=sweep_figures.leaders(ranking),
         curves=sweep_figures.learning_curves(ranking, curves),
         effects=sweep_figures.effects(ranking, curves),

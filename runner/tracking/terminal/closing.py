@@ -31,16 +31,22 @@ def short_path(path: Path) -> str:
 def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: str | None) -> None:
     finished, resume = story.status == "finished", f"macml-train resume={short_path(folder)}"
     can_go_on = (folder / file_names.JOB).exists() and (story.trust.saved or story.status == "interrupted")
+    if (
+        story.status == "interrupted"
+        and not story.trust.places
+        and any(each.steps_done for each in story.attempts)
+    ):
+        resume = "There is no checkpoint, so a new start begins at the first step."
     say(console, "")
     say(console, sentences.outcome_sentence(story), _STYLES.get(story.status, ""))
+    report, has_answers = our_file(folder, file_names.REPORT), (folder / file_names.REVIEW).exists()
     rows = {
         "Metrics": sentences.metrics_line(story.metrics) if finished else None,
         "Baselines": finished and story.baselines and baseline_scores.scores_line(story.baselines),
         "Verified": sentences.verified_sentence(story) if finished else None,
         "Folder": short_path(folder),
-        "Report": short_path(our_file(folder, file_names.REPORT))
-        if (our_file(folder, file_names.REPORT)).exists()
-        else None,
+        "Answers": finished and has_answers and short_path(folder / file_names.VALIDATION),
+        "Report": short_path(report) if report.exists() else None,
         "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
         "Resume": resume if can_go_on and not finished else None,
     }

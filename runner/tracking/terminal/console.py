@@ -42,7 +42,7 @@ def open_console(*, stderr: bool = False, secrets: Secrets | None = None) -> Con
 def progress_bar(console: Console, *, above_prints: bool = False) -> Progress:
     return Progress(
         TextColumn("{task.description}", style="bold", markup=False),
-        BarColumn(16, style="dim", complete_style="blue", pulse_style="blue"),
+        BarColumn(12, style="dim", complete_style="blue", pulse_style="blue"),
         TextColumn("{task.fields[status]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
         console=console,
         transient=True,

@@ -1,4 +1,4 @@
-"""The terminal: one live progress bar, or plain lines when piped."""
+"""The terminal: a line for each epoch, and a live progress bar or, when piped, a line of progress now and then."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from macml.runner.tracking import sentences
 from macml.runner.tracking.terminal.console import progress_bar, say
 
 _PLAIN_LINE_SECONDS = 30.0
+_EPOCHS_BETWEEN_ETAS = 25
 
 
 class Terminal:
@@ -31,6 +32,7 @@ class Terminal:
         self._unfinished_line = {"stdout": "", "stderr": ""}
         self._last_line_at = self._first_step_at = time.monotonic()
         self._epoch_metrics: dict[str, float] = {}
+        self._epochs_since_eta = 0
         self._thread = threading.Thread(target=self._run, name="terminal", daemon=True)
         self._thread.start()
 
@@ -89,24 +91,28 @@ class Terminal:
             self._first_step_at = time.monotonic()
         # By a clock that counts validation and checkpoints, and stands still while the lid is closed.
         elapsed = time.monotonic() - self._first_step_at
-        if attempt.steps_left is not None and attempt.steps_done > event.count:
+        has_eta = bool(attempt.steps_left) and attempt.steps_done > event.count
+        if has_eta and attempt.steps_left:
             place += f"  ETA {duration(max(1.0, attempt.steps_left * elapsed / (attempt.steps_done - 1)))}"
-        validation = {name: value for name, value in self._epoch_metrics.items() if name.startswith("val_")}
-        status = f"{place}  {sentences.metrics_line(event.metrics | validation)}".strip()
+        # The losses alone, so that both fit beside the bar. The line for each epoch has the rest.
+        known = self._epoch_metrics | event.metrics
+        losses: dict[str, float] = {name: known[name] for name in ("loss", "val_loss") if name in known}
+        status = f"{place}  {sentences.metrics_line(losses or event.metrics)}".strip()
         if self._bar is not None and self._task is not None:
             self._bar.update(self._task, total=total, completed=attempt.last_step, status=status)
-        elif time.monotonic() - self._last_line_at > _PLAIN_LINE_SECONDS:
-            self._plain_line(f"{attempt.plan.place}  {status}")
+        elif time.monotonic() - self._last_line_at > _PLAIN_LINE_SECONDS or (
+            has_eta and self._epochs_since_eta >= _EPOCHS_BETWEEN_ETAS
+        ):
+            self._last_line_at, self._epochs_since_eta = time.monotonic(), 0
+            say(self._console, f"{attempt.plan.place}  {status}")
 
     def _show_epoch(self, event: e.EpochEnded) -> None:
         self._epoch_metrics = event.metrics
         fit = self._story.attempts[-1].fit
-        if self._bar is None and fit is not None:
-            self._plain_line(f"Epoch {event.epoch + 1}/{fit.epochs}  {sentences.metrics_line(event.metrics)}")
-
-    def _plain_line(self, text: str) -> None:
-        self._last_line_at = time.monotonic()
-        say(self._console, text)
+        self._epochs_since_eta += 1
+        if fit is not None:
+            width = self._console.width if self._console.is_terminal else sys.maxsize
+            say(self._console, epoch_line(event, fit.epochs, width))
 
     def _set_bar(self, description: str, status: str) -> None:
         if self._bar is not None and self._task is not None:
@@ -125,3 +131,14 @@ class Terminal:
             self._bar.update(self._task, status=Text.from_ansi(rest.rpartition("\r")[2]).plain)
         for line in lines:
             self._console.print(Text.from_ansi(line.rstrip("\r").rpartition("\r")[2]), soft_wrap=True)
+
+
+def epoch_line(event: e.EpochEnded, epochs: int, width: int) -> str:
+    """If it is too wide, it goes on under its first metric, and no name is parted from its value."""
+    lines = [label := f"Epoch {event.epoch + 1}/{epochs}"]
+    for name in sorted(event.metrics, key=lambda name: (name.startswith("val_"), not name.endswith("loss"))):
+        item = f"  {name} {event.metrics[name]:.4g}"
+        if len(lines[-1] + item) > width and lines[-1].strip() not in (label, ""):
+            lines.append(" " * len(label))
+        lines[-1] += item
+    return "\n".join(lines)

@@ -47,6 +47,7 @@ def print_sweep_summary(
     cross_validated = any(trial.fold is not None for trial in ranking.sweep.trials)
     out_of_fold = folder / file_names.OUT_OF_FOLD
     rows = {
+        "Winner": ranking.winner and short_path(folder / ranking.winner.folder),
         "Best again": rerun,
         "Refit it": f"{resume} sweep.refit=true" if rerun and cross_validated and not ranking.refit else None,
         "Resume": resume if (ranking.has_work_left or out_of_time) and not hopeless else None,

@@ -15,10 +15,9 @@ from macml.runner.worker.training.assembly.assembling import Assembly, assemble
 from macml.runner.worker.training.assembly.former_encoding import with_former_encoding
 from macml.runner.worker.training.loop.fit import FitCall, guarded_fit
 from macml.runner.worker.training.scoring.against_baselines import report_baselines
-from macml.runner.worker.training.scoring.confusion import confusion
 from macml.runner.worker.training.scoring.final_scores import ScoredWeights, final_scores, scores_on
+from macml.runner.worker.training.scoring.held_out import write_held_out
 from macml.runner.worker.training.scoring.keep_best import KeepBest
-from macml.runner.worker.training.scoring.out_of_fold import write_out_of_fold
 
 
 def run(config: dict[str, Any], guard: Guard) -> None:
@@ -45,29 +44,18 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     end = guarded_fit(guard, model, call, also=[scored])
     metrics = final_scores(guard, model, end.logs, scored, {"": parts.train, "val_": parts.validation})
     metrics |= scores_on(guard, model, {"test_": parts.test})
-    matrix = _confusion(guard, parts)
-    if config["data"].get("folds"):
-        _out_of_fold(guard, parts, config)
+    _answer_the_held_out(guard, parts, config)
     guard.checks.verify()
     guard.report(FitEnded(end.step, metrics))
     report_baselines(guard, parts, metrics, end.step)
     write_json(guard.folder / file_names.INPUTS, {"format": 1, **parts.description})
-    export(guard.folder, guard.report, model, {"confusion": matrix})
+    export(guard.folder, guard.report, model, {})
 
 
-def _confusion(guard: Guard, parts: Assembly) -> dict[str, Any] | None:
-    split, batches = ("test", parts.test) if parts.test else ("validation", parts.validation)
+def _answer_the_held_out(guard: Guard, parts: Assembly, config: dict[str, Any]) -> None:
+    fold = config["data"]["fold"] if config["data"].get("folds") else None
     try:
-        return confusion(guard, parts.model, batches, split, parts.description) if batches else None
-    except Exception as error:  # It only adorns the report, so it must not fail a finished training.
-        guard.report(Notice(f"The report has no confusion matrix: {str(error).strip()[:200]}"))
-        return None
-
-
-def _out_of_fold(guard: Guard, parts: Assembly, config: dict[str, Any]) -> None:
-    try:
-        write_out_of_fold(guard, parts, config["data"]["fold"], config["seed"])
-    except Exception as error:  # The fold's score stands without them.
-        guard.report(
-            Notice(f"There are no out-of-fold predictions: {str(error).strip().partition('. ')[0][:200]}")
-        )
+        write_held_out(guard, parts, fold, config["seed"])
+    except Exception as error:  # The scores stand without them, so this must not fail a finished training.
+        cause = str(error).strip().partition(". ")[0][:200]
+        guard.report(Notice(f"The held-out examples could not all be answered and reviewed: {cause}"))

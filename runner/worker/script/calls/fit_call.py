@@ -340,6 +340,7 @@ class FitCall:
             assert self._recording is not None
             epochs, tensors = self._params.get("epochs") or 1, tf.nest.flatten(self.first_batch)
             shapes = [spec.shape for spec in tf.nest.flatten(self._spec) if isinstance(spec, tf.TensorSpec)]
+            rate = LearningRate(model, changed_by_callbacks=True)
             started = FitStarted(
                 self._recording.fit,
                 self._step,
@@ -351,9 +352,10 @@ class FitCall:
                 random_layers=random_augmentation(model),
                 unfit_remedies=guard.unfit_remedies,
                 steps_per_execution=keras_compat.steps_per_execution(model),
+                optimizer=type(getattr(model.optimizer, "inner_optimizer", model.optimizer)).__name__,
+                learning_rate=rate.now(0),
             )
             guard.report(DataLoaded(guard.assignment.job.name, self._fingerprint))
-            rate = LearningRate(model, changed_by_callbacks=True)
             self._steps = Steps(
                 guard,
                 started,

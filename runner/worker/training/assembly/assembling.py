@@ -35,6 +35,7 @@ class Assembly:
     description: dict[str, Any]
     baselines: Baselines | None = None
     ids: Any = None
+    texts: list[str] | None = None
 
 
 def assemble(config: dict[str, Any]) -> Assembly:
@@ -61,6 +62,7 @@ def assemble(config: dict[str, Any]) -> Assembly:
         description={"format": 1, **data.description, "inputs": described, "outputs": outputs},
         baselines=data.baselines,
         ids=data.ids,
+        texts=data.texts,
     )
 
 

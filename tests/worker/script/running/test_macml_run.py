@@ -30,7 +30,7 @@ def test_a_restarted_script_ends_exactly_as_an_unbroken_one(tmp_path):
     ]
     assert json.loads(printed) == json.loads(expected)
     (logged,) = run.mlflow_runs()
-    assert logged.data.metrics["loss"] == logged.data.metrics["fit_1/loss"] == run.summary["metrics"]["loss"]
+    assert logged.data.metrics["loss"] == logged.data.metrics["fit_2/loss"] == run.summary["metrics"]["loss"]
     assert (run.folder / "model.keras").exists()
 
 

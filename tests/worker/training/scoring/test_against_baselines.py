@@ -48,8 +48,12 @@ def test_a_rising_series_beats_its_last_value_and_says_so_everywhere(tmp_path):
     last_value, compared = levels.diff().abs()[-75:].mean(), run.summary["baselines"]
     assert compared["model"] == run.summary["metrics"]["val_mae"] < last_value
     assert compared["trivial"]["score"] == pytest.approx(last_value, 1e-4)
-    for page in (run.screen, (run.folder / "report.html").read_text()):
-        assert "the last value 2.03" in page
+    report = (run.folder / "report.html").read_text()
+    assert "the last value 2.03" in run.screen
+    assert (f"{last_value:.4g} for the last value" in report, "The forecast over time" in report) == (
+        True,
+        True,
+    )
     [logged] = run.mlflow_runs()
     assert logged.data.metrics["linear_val_mae"] == pytest.approx(compared["linear"]["score"])
 

@@ -1,0 +1,100 @@
+"""What the model gets right and wrong: scikit-learn's figures for the answers in `validation.csv`."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn import metrics
+
+from macml.runner.records import file_names
+from macml.runner.records.answers import Answers, read_answers
+from macml.runner.tracking.report import review_figures
+
+_MOST_CLASSES = 20
+_MOST_CONFUSIONS = 15
+_MOST_TARGETS = 3
+
+
+def review_of(folder: Path) -> dict[str, Any]:
+    """The values for the template `review`. Empty if the run has no answers to review."""
+    file = folder / file_names.REVIEW
+    if not file.is_file() or (answers := read_answers(folder)) is None:
+        return {}
+    stored = json.loads(file.read_text(encoding="utf-8"))
+    importance = stored["importance"]
+    return {
+        "split": stored["split"],
+        "examples": len(answers.truth),
+        "mistakes": stored["mistakes"],
+        "importance": importance
+        and importance | {"figure": review_figures.importance(importance["columns"])},
+        **(_of_classes(answers) if answers.classifies else _of_values(answers, stored["timeline"])),
+    }
+
+
+def _of_classes(answers: Answers) -> dict[str, Any]:
+    truth, predicted, names = answers.truth, answers.predicted, answers.names
+    numbers = np.arange(len(names))
+    precision, recall, f1, support = metrics.precision_recall_fscore_support(
+        truth, predicted, labels=numbers, zero_division=np.nan
+    )
+    is_whole = len(names) <= _MOST_CLASSES
+    shown = numbers if is_whole else np.lexsort((-support, f1, support == 0))[:_MOST_CLASSES]
+    wrong = truth != predicted
+    pairs = Counter(zip(truth[wrong].tolist(), predicted[wrong].tolist(), strict=True))
+    has_curves = answers.probabilities is not None and len(names) == 2 and support.all()
+    return {
+        "class_count": len(names),
+        "classes": [(names[each], precision[each], recall[each], int(support[each])) for each in shown],
+        "confusion": {
+            "classes": names * is_whole,
+            "matrix": metrics.confusion_matrix(truth, predicted, labels=numbers).tolist() if is_whole else [],
+            "mistakes": [
+                (names[a], names[b], count) for (a, b), count in pairs.most_common(_MOST_CONFUSIONS)
+            ],
+            "accuracy": metrics.accuracy_score(truth, predicted),
+            "commonest": names[support.argmax()],
+            "baseline": support.max() / support.sum(),
+        },
+        "thresholds": _of_thresholds(answers, support) if has_curves else None,
+    }
+
+
+def _of_thresholds(answers: Answers, support: np.ndarray) -> dict[str, Any]:
+    """For finding the rarer class, where precision tells the most."""
+    assert answers.probabilities is not None
+    positive = int(support[1] <= support[0])
+    truth, scores = answers.truth == positive, answers.probabilities[:, positive]
+    precision, recall, _ = metrics.precision_recall_curve(truth, scores)
+    return {
+        "positive": answers.names[positive],
+        "auc": metrics.roc_auc_score(truth, scores),
+        "average_precision": metrics.average_precision_score(truth, scores),
+        "figure": review_figures.thresholds(
+            metrics.roc_curve(truth, scores)[:2], (recall, precision), truth.mean()
+        ),
+    }
+
+
+def _of_values(answers: Answers, timeline: dict[str, Any] | None) -> dict[str, Any]:
+    targets = []
+    for name, truth, predicted in zip(
+        answers.names[:_MOST_TARGETS], answers.truth.T, answers.predicted.T, strict=False
+    ):
+        targets.append(
+            {
+                "name": name,
+                "mae": metrics.mean_absolute_error(truth, predicted),
+                "rmse": metrics.root_mean_squared_error(truth, predicted),
+                "r2": metrics.r2_score(truth, predicted) if len(truth) > 1 else np.nan,
+                "forecast": timeline and review_figures.forecast(timeline, truth, predicted),
+                "figure": review_figures.against_the_truth(truth, predicted),
+            }
+        )
+    mean_error = float(np.abs(answers.truth - answers.truth.mean(axis=0)).mean())
+    mae = metrics.mean_absolute_error(answers.truth, answers.predicted)
+    return {"targets": targets, "target_count": len(answers.names), "mae": mae, "mean_error": mean_error}

@@ -1,0 +1,163 @@
+"""The exported model's answers for the examples that it never trained on: `validation.csv` and `review.json`."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import io
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from macml.runner.codec import outputs
+from macml.runner.data.batching.array_batches import ArrayBatches
+from macml.runner.data.batching.batches import Batches
+from macml.runner.errors import BadInput
+from macml.runner.records import file_names
+from macml.runner.records.files import replacing, write_json
+from macml.runner.records.spreadsheet import as_text_cell
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.guard.steps import EvalSteps
+from macml.runner.worker.training.assembly.assembling import Assembly
+from macml.runner.worker.training.loop.predict import Predictions
+from macml.runner.worker.training.scoring.importance import column_importance
+
+MOST_CELLS = 10_000_000
+_ROWS_OF_A_STREAM = 100_000
+_MOST_MISTAKES = 12
+_LONGEST_TEXT = 400
+_THUMBNAIL = (112, 112)
+_MOST_FORECASTS = 400
+
+
+def write_held_out(guard: Guard, parts: Assembly, fold: int | None, seed: int) -> None:
+    """Outputs that fit no table are skipped, unless this is a fold, whose answers were asked for."""
+    split, batches = ("validation", parts.validation) if parts.validation else ("test", parts.test)
+    description, folder = parts.description, guard.folder
+    _remove_earlier_answers(folder)
+    if batches is None or (fold is None and description["task"] == "unsupervised"):
+        return
+    try:
+        first, *predicted = outputs.columns(description, as_text_cell)
+    except BadInput:
+        if fold is None:
+            return
+        raise
+    is_too_wide = (
+        fold is None
+        and len(predicted) > 50
+        and len(predicted) * (batches.examples or _ROWS_OF_A_STREAM) > MOST_CELLS
+    )
+    if is_too_wide and "classes" not in description:
+        return
+    predict, mistakes, done = Predictions(EvalSteps(guard), parts.model), _Mistakes(parts), 0
+    classes = np.array([as_text_cell(name) for name in description.get("classes", ())], object)
+    with (
+        replacing(folder / file_names.VALIDATION) as scratch,
+        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        writer = csv.writer(file)
+        for x, *rest in batches.dataset(0).as_numpy_iterator():
+            raw = predict(x)
+            values = outputs.as_array(raw, description)
+            rows = _rows(batches, done, len(values))
+            ids = [str(row if parts.ids is None else parts.ids[row]) for row in rows]
+            names, truth = _truth(rest[0] if rest else None, values, description)
+            if names == ["true_class"]:
+                mistakes.add(x, rows, ids, truth, values)
+                truth = classes[truth, None]
+            if not done:
+                writer.writerow(
+                    [first, "fold", "seed", *names, *(["class", "probability"] if is_too_wide else predicted)]
+                )
+            if is_too_wide:
+                answers = zip(
+                    map(as_text_cell, ids), classes[values.argmax(axis=1)], values.max(axis=1), strict=True
+                )
+            else:
+                answers = outputs.rows(ids, raw, description, as_text_cell)  # type: ignore[assignment]
+            writer.writerows(
+                [own, fold, seed, *right, *answer]
+                for (own, *answer), right in zip(answers, truth, strict=True)
+            )
+            done += len(values)
+    if fold is not None:
+        with replacing(folder / file_names.OUT_OF_FOLD) as scratch:
+            shutil.copyfile(folder / file_names.VALIDATION, scratch)
+    review = {"format": 1, "split": split, "mistakes": mistakes.shown(), "timeline": _timeline(parts, split)}
+    write_json(folder / file_names.REVIEW, review | {"importance": column_importance(guard, parts, split)})
+
+
+def _remove_earlier_answers(folder: Path) -> None:
+    """Those of the weights before a resume. A run of an earlier release may share its folder with the user's file."""
+    if (answers := folder / file_names.VALIDATION).exists():
+        with answers.open("rb") as file:
+            if not file.readline().startswith(b"id,fold,seed,"):
+                raise BadInput(f"{answers} is not this run's, and is left as it is")
+        answers.unlink()
+    (folder / file_names.REVIEW).unlink(missing_ok=True)
+
+
+def _rows(batches: Batches, done: int, count: int) -> np.ndarray:
+    return batches.rows[done : done + count] if isinstance(batches, ArrayBatches) else done + np.arange(count)
+
+
+def _truth(y: Any, values: np.ndarray, description: dict[str, Any]) -> tuple[list[str], np.ndarray]:
+    """The names of the columns of true answers, and class numbers or cells. Only a single, flat target has any."""
+    if isinstance(y, np.ndarray) and description.get("classes"):
+        return ["true_class"], y.argmax(axis=1) if y.shape == values.shape else y.reshape(len(y)).astype(int)
+    if isinstance(y, np.ndarray) and y.ndim == 2 and description.get("targets"):
+        return [f"true_{name}" for name in description["targets"]], y.astype(str)
+    return [], np.empty((len(values), 0))
+
+
+@dataclass
+class _Mistakes:
+    """The most confident ones so far."""
+
+    parts: Assembly
+    worst: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, x: Any, rows: np.ndarray, ids: list[str], truth: np.ndarray, values: np.ndarray) -> None:
+        classes, answers, confidence = (
+            self.parts.description["classes"],
+            values.argmax(axis=1),
+            values.max(axis=1),
+        )
+        floor = self.worst[-1]["confidence"] if len(self.worst) == _MOST_MISTAKES else 0
+        for at in np.flatnonzero((answers != truth) & (confidence > floor)):
+            mistake = {"id": ids[at], "truth": classes[truth[at]], "answer": classes[answers[at]]}
+            if self.parts.description["kind"] == "images":
+                mistake["picture"] = x[at].copy()
+            elif self.parts.texts is not None:
+                text = self.parts.texts[rows[at]]
+                mistake["text"] = text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT)
+            self.worst.append(mistake | {"confidence": float(confidence[at])})
+        self.worst = sorted(self.worst, key=lambda each: -each["confidence"])[:_MOST_MISTAKES]
+
+    def shown(self) -> list[dict[str, Any]]:
+        return [
+            each | {"picture": _png(each["picture"])} if "picture" in each else each for each in self.worst
+        ]
+
+
+def _png(pixels: np.ndarray) -> str:
+    values = (pixels.clip(0, 1) * 255).round().astype(np.uint8)
+    image = Image.fromarray(values[..., 0] if values.shape[-1] == 1 else values)
+    image.thumbnail(_THUMBNAIL)
+    image.save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _timeline(parts: Assembly, split: str) -> dict[str, Any] | None:
+    """The stretch of `validation.csv` that holds the last forecasts of the first series, and their times."""
+    if parts.baselines is None or (past := parts.baselines.past) is None:
+        return None
+    rows = getattr(parts.baselines.parts, split)
+    end = int((past.groups[rows] == past.groups[rows[0]]).sum())
+    first = max(0, end - _MOST_FORECASTS)
+    return {"first": first, "times": past.times[rows[first:end]].tolist(), "are_dates": past.are_dates}
