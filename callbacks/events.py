@@ -229,6 +229,18 @@ class FitEnded(Event):
 
 
 @dataclass(frozen=True)
+class VariablesRead(Event):
+    """The numbers among a swept script's top-level variables, as it ended. One of them may be the `objective`."""
+
+    values: dict[str, float]
+    objective: str | None = None
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return {name: value for name, value in self.values.items() if name == self.objective}
+
+
+@dataclass(frozen=True)
 class BaselinesScored(Event):
     """`own` is the model's `metric`. `baselines` has the `name` and `score` of a `trivial` and a `linear` answer."""
 

@@ -17,7 +17,7 @@ from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.records import checkpoint_files, file_names
 from macml.runner.records.files import replacing
-from macml.runner.records.job import Job
+from macml.runner.records.job import SWEEP_TAG, Job
 from macml.runner.records.new_folders import create_folder, remove_unused
 from macml.runner.records.run_folder import holds_a_run, locked, read_events, store_job, stored_job, story_of
 from macml.runner.records.secrets import Secrets
@@ -26,6 +26,7 @@ from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.journal_damage import JournalDamage
 from macml.runner.supervisor.process import Workers
+from macml.runner.supervisor.script_files import ScriptFiles
 from macml.runner.supervisor.starting import (
     check_epochs,
     epochs_of,
@@ -41,7 +42,7 @@ from macml.runner.tracking.terminal.closing import print_summary
 from macml.runner.tracking.terminal.console import open_console
 from macml.runner.tracking.terminal.run_progress import Terminal
 
-__all__ = ["View", "log_again", "prune", "run", "stored_job"]
+__all__ = ["View", "log_again", "prune", "put_files_back", "run", "stored_job"]
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def run(
 ) -> Summary:
     """A series of runs may share `workers` and `interrupts`. `files` are what the worker needs in the folder.
 
-    A config job that is given `pause_at` ends as "paused" after so many epochs.
+    A job that is given `pause_at` ends as "paused" after so many epochs.
 
     Raises BadInput, and leaves all as it was, if the folder cannot be had or the run in it cannot go on.
     """
@@ -103,7 +104,11 @@ def run(
         interrupts = interrupts or held.enter_context(Interrupts())
         if workers is None:
             environment = for_own_runs() if is_script else None
-            workers = Workers(shares_stdout=is_script, environment=environment)
+            workers = Workers(
+                for_a_script=is_script,
+                shares_stdout=is_script and SWEEP_TAG not in job.tags,
+                environment=environment,
+            )
             held.callback(workers.close)
         if job.kind.keeps_the_machine_awake:
             held.enter_context(machine.kept_awake())
@@ -157,6 +162,13 @@ def prune(folder: Path) -> Summary:
         if job.settings.mlflow.enabled:
             _log(job, journal)  # The sweep's end catches the store up, or says that it cannot.
         return journal.story.summary(str(folder))
+
+
+def put_files_back(folder: Path) -> None:
+    """For a trial that was killed, whose files still lie in the user's directory."""
+    if (folder / file_names.UNDO).exists():
+        with locked(folder):
+            ScriptFiles(stored_job(folder), folder, story_of(folder), lambda event: None).close("interrupted")
 
 
 def _log(job: Job, journal: Journal) -> str | None:

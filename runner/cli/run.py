@@ -1,4 +1,4 @@
-"""`macml-run [--out RUN_DIR] [--set KEY=VALUE] (script.py | notebook.ipynb | -m module) [ARGS...]`."""
+"""`macml-run [OPTIONS] (script.py | notebook.ipynb | -m module) [ARGS...]`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,16 @@ def run(argv: list[str]) -> int:
         metavar="KEY=VALUE",
         action="append",
         default=[],
-        help="device, seed, debug, fallback.*, monitor.*, checkpoint.* or mlflow.*; may be repeated",
+        help="device, seed, debug, fallback.*, monitor.*, checkpoint.* or mlflow.*, and for a sweep also "
+        "sweep.* and Hydra's launcher and sweeper; may be repeated",
+    )
+    parser.add_argument(
+        "--sweep",
+        metavar="NAME=VALUES",
+        action="append",
+        default=[],
+        help="run once for each value, as in lr=1e-3,1e-2. NAME is a {NAME} in ARGS, a top-level constant, or else "
+        "learning_rate, batch_size or epochs; may be repeated",
     )
     parser.add_argument("-m", metavar="MODULE", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument(
@@ -48,8 +57,12 @@ def run(argv: list[str]) -> int:
     from macml.runner.jobs.overrides import with_overrides
     from macml.runner.records.run_folder import holds_unfinished
 
-    job = script_job(command, flags.set, is_module=bool(flags.module))
     folder = Path(flags.out).expanduser().absolute() if flags.out else new_folder()
+    if flags.sweep or any(item.lstrip("+").startswith(("sweep.", "hydra")) for item in flags.set):
+        from macml.runner.sweep.command import over_a_script
+
+        return over_a_script(command, bool(flags.module), flags.sweep, flags.set, folder)
+    job = script_job(command, flags.set, is_module=bool(flags.module))
     resume = holds_unfinished(folder, job, ("script", "argv"))
     if resume:
         settings = [item for item in flags.set if not item.startswith("seed=")]

@@ -9,7 +9,7 @@ import functools
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,8 @@ class Sweep:
     trials: list[Trial] = field(default_factory=list)
     declared: bool = False
     """An experiment file makes it a sweep, so a single run must say `hydra.mode=RUN`."""
+    script: dict[str, Any] | None = None
+    """For `macml-run --sweep`: its `command`, whether that `is_module`, its `path` and a digest of its `code`."""
 
     @property
     def varied(self) -> list[str]:
@@ -149,6 +151,7 @@ def status_of(summary: Summary | None, objective: str) -> str:
 
 class Ranking:
     def __init__(self, sweep: Sweep, summaries: Mapping[str, Summary]) -> None:
+        summaries = {name: _with_variable(one, sweep.objective) for name, one in summaries.items()}
         self.sweep, self.summaries, self.varied = sweep, summaries, sweep.varied
         scored = [summary for summary in summaries.values() if summary.status == "finished"]
         scored = scored or [summary for summary in summaries.values() if summary.status in HALTED]
@@ -210,6 +213,19 @@ class Ranking:
     def has_work_left(self) -> bool:
         return not {"interrupted", "not run", "paused"}.isdisjoint(self.statuses)
 
+    @property
+    def without_effect(self) -> list[str]:
+        """The varied keys whose values all gave one score, whatever the other keys were."""
+        found = []
+        for key in self.varied:
+            scores: dict[str, list[float]] = {}
+            for candidate in filter(lambda one: one.is_scored, self.candidates):
+                others = sorted((candidate.trials[0][0].overrides | {key: ""}).items())
+                scores.setdefault(str(others), []).append(candidate.mean)
+            compared = [set(means) for means in scores.values() if len(means) > 1]
+            found += [key] * (bool(compared) and all(len(means) == 1 for means in compared))
+        return found
+
     def tied_with_best(self) -> list[Candidate]:
         """Those that a paired t-test cannot tell from the leader: over folds and seeds, or else over examples."""
         return self._tied
@@ -221,6 +237,13 @@ class Ranking:
         others = [other for other in self.candidates[1:] if other.is_scored]
         ties = _ties_by_trial(best, others) if len(best.trials) > 1 else _ties_by_example(best, others)
         return [other for other, tie in zip(others, ties, strict=True) if tie or other.mean == best.mean]
+
+
+def _with_variable(summary: Summary, objective: str | None) -> Summary:
+    """A script's variable stands in for a metric that it does not have."""
+    if objective is None or objective not in summary.variables:
+        return summary
+    return replace(summary, metrics={objective: summary.variables[objective]} | summary.metrics)
 
 
 def _ties_by_trial(best: Candidate, others: list[Candidate]) -> Iterator[bool]:
@@ -271,6 +294,8 @@ def shared_error(ended: Iterable[Summary]) -> str | None:
 
 def is_hopeless(sweep: Sweep, ended: Mapping[str, Summary]) -> bool:
     """Whether several trials, and all so far, share one error that no varied key has any bearing on."""
+    if ended and all(summary.cause.startswith("--sweep ") for summary in ended.values()):
+        return True  # A worker has refused a name, whatever its value.
     tried = [trial for trial in sweep.trials if trial.folder in ended]
     return (
         len(tried) >= FAILURES_TO_GIVE_UP

@@ -58,10 +58,10 @@ def stored_job(folder: Path) -> Job:
     return job if Path(job.directory).is_dir() else job.moved_to(str(Path.cwd()))
 
 
-def read_versioned(path: Path, build: Callable[[dict[str, Any]], Stored]) -> Stored:
+def read_versioned(path: Path, build: Callable[[dict[str, Any]], Stored], latest: int = FORMAT) -> Stored:
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
-        if (version := record["format"]) <= FORMAT:
+        if (version := record["format"]) <= latest:
             return build(record)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BadInput(

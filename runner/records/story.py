@@ -80,11 +80,13 @@ class Summary:
     """The most steps that the GPU made between two checks."""
     epochs: int = 0
     """That the latest fit call has completed."""
+    variables: dict[str, float] = field(default_factory=dict)
+    """A swept script's top-level numbers, by which a resume may rank anew. They are not in `summary.json`."""
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
         record = {"format": 1, **vars(self), "metrics": metrics}
-        return {key: value for key, value in record.items() if key != "folder"}
+        return {key: value for key, value in record.items() if key not in ("folder", "variables")}
 
 
 class Story:
@@ -99,6 +101,7 @@ class Story:
         self.placement: e.PlacementFound | None = None
         self.attempts: list[AttemptStory] = []
         self.metrics: dict[str, float] = {}
+        self.variables: dict[str, float] = {}
         self.epochs = 0
         self.fits: dict[int, e.FitStarted] = {}
         """How each fit call began, at its earliest step."""
@@ -145,6 +148,8 @@ class Story:
                 self.exported = event
             case e.BaselinesScored():
                 self.baselines = event
+            case e.VariablesRead():
+                self.variables, self.metrics = event.values, event.scores | self.metrics
             case e.PlacementFound():
                 self.placement = event
             case e.DeviceTimed():
@@ -237,6 +242,7 @@ class Story:
             not_checked=list(self.trust.doubts) if self.status == "finished" else [],
             longest_stretch=self.trust.longest_stretch,
             epochs=self.epochs,
+            variables=self.variables,
             diverged=self.status == "failed"
             and any(a.fault and a.fault.diverged for a in self.attempts[-1:]),
         )

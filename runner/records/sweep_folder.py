@@ -16,13 +16,18 @@ from macml.runner.records.ranking import HALTED, Sweep, Trial
 from macml.runner.records.run_folder import FORMAT, read_events, read_versioned, story_of
 from macml.runner.records.story import Story, Summary
 
+_SCRIPT_FORMAT = 2
+
 
 def holds_a_sweep(folder: Path) -> bool:
     return (folder / file_names.SWEEP).exists()
 
 
 def store_sweep(folder: Path, sweep: Sweep) -> None:
-    write_json(folder / file_names.SWEEP, {"format": FORMAT, **dataclasses.asdict(sweep)}, private=True)
+    record = {"format": _SCRIPT_FORMAT if sweep.script else FORMAT, **dataclasses.asdict(sweep)}
+    if sweep.script is None:
+        del record["script"]
+    write_json(folder / file_names.SWEEP, record, private=True)
 
 
 def stored_sweep(folder: Path) -> Sweep:
@@ -33,7 +38,7 @@ def stored_sweep(folder: Path) -> Sweep:
         }
         return Sweep(**{key: value for key, value in (record | parts).items() if key != "format"})
 
-    return read_versioned(folder / file_names.SWEEP, build)
+    return read_versioned(folder / file_names.SWEEP, build, _SCRIPT_FORMAT)
 
 
 def stop_marker(folder: Path) -> Path:

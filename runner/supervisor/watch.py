@@ -242,7 +242,10 @@ class Watch:
         beat = self._worker.pulse.read()
         result = replace(self._result, last_step=beat.step)
         if self._job_ended is not None:
-            result = replace(result, again=self._job_ended.again, paused=self._job_ended.paused)
+            # A script pauses as it would stop, but unasked.
+            has_paused = self._assignment.pause_at is not None and self._assignment.job.kind.owns_its_process
+            has_paused &= not (self._job_ended.again or self._stop_sent or self._interrupts.signal)
+            result = replace(result, again=self._job_ended.again, paused=self._job_ended.paused or has_paused)
         if self._job_ended is not None and self._job_ended.finished:
             return AttemptResult(finished=True, last_step=beat.step)
         if result.fault is not None or self._job_ended is not None or (self._killed and result.error is None):

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import re
 import shlex
 import time
 import uuid
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.hydra import Hydra
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from macml.configs.supervision import Mlflow
 from macml.runner import launch, machine
 from macml.runner.errors import BadInput
+from macml.runner.jobs.code_job import script_job
 from macml.runner.jobs.composition import compose, open_hydra, tidy
+from macml.runner.jobs.config_checks import check_values
+from macml.runner.jobs.swept_script import code_digest
 from macml.runner.records import file_names
-from macml.runner.records.job import rebased
+from macml.runner.records.job import SETTINGS, rebased
 from macml.runner.records.new_folders import OF_A_SWEEP, create_folder
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.run_folder import locked
@@ -27,7 +34,8 @@ from macml.runner.records.secrets import Secrets
 from macml.runner.records.sweep_folder import holds_a_sweep, store_sweep, stored_sweep, summaries
 from macml.runner.sweep.driver import Driver
 from macml.runner.sweep.grid import group_of, key_of
-from macml.runner.sweep.same_data import disagreement
+from macml.runner.sweep.launching import quoted
+from macml.runner.sweep.script_grid import GROUP, is_for_the_sweep, rerun_command, without_names
 from macml.runner.tracking.mlflow.locations import absolute_uri
 from macml.runner.tracking.mlflow.sweep import SweepTracker
 from macml.runner.tracking.report.sweep_results import write_out_of_fold, write_results
@@ -36,7 +44,13 @@ from macml.runner.tracking.terminal.sweep_closing import print_sweep_summary
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
 
 
-def start(hydra: Hydra, flags: dict[str, str | None], overrides: list[str], config: DictConfig) -> int:
+def start(
+    hydra: Hydra,
+    flags: dict[str, str | None],
+    overrides: list[str],
+    config: DictConfig,
+    script: dict[str, Any] | None = None,
+) -> int:
     # `data.folds` makes a sweep without `-m`, so the folder may have been named as for a single run.
     named = {key_of(item) for item in overrides} & {"hydra.run.dir", "hydra.sweep.dir"}
     where = config.hydra.run if named == {"hydra.run.dir"} else config.hydra.sweep
@@ -45,9 +59,9 @@ def start(hydra: Hydra, flags: dict[str, str | None], overrides: list[str], conf
         raise BadInput(f"{folder} holds another sweep. Go on with resume={folder}, or choose another folder.")
     flags = {name: value and _absolute_if_folder(name, value) for name, value in flags.items()}
     kept = [item for item in overrides if key_of(item) not in named]
-    sweep = Sweep(uuid.uuid4().hex, "", time.time(), str(Path.cwd()), flags, kept)
+    sweep = Sweep(uuid.uuid4().hex, "", time.time(), str(Path.cwd()), flags, kept, script=script)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
-    with create_folder(folder, "hydra.sweep.dir", OF_A_SWEEP) as place:
+    with create_folder(folder, "--out" if script else "hydra.sweep.dir", OF_A_SWEEP) as place:
         store_sweep(place, sweep)
     try:
         with locked(folder):
@@ -62,9 +76,56 @@ def start(hydra: Hydra, flags: dict[str, str | None], overrides: list[str], conf
         raise
 
 
+def over_a_script(
+    command: list[str], is_module: bool, swept: list[str], settings: list[str], folder: Path
+) -> int:
+    """`macml-run --sweep`. The same script and arguments go on with the sweep that the folder holds."""
+    for item in swept:
+        if not re.fullmatch(r"[A-Za-z_][\w.-]*=.+", item, re.ASCII | re.DOTALL):
+            raise BadInput(
+                f"--sweep {item} cannot be read. Write a name and its values, as in --sweep lr=0.1,0.01."
+            )
+    if twice := [name for name, count in Counter(map(key_of, swept)).items() if count > 1]:
+        raise BadInput(f"--sweep names {twice[0]} twice. List all its values once.")
+    for item in itertools.filterfalse(is_for_the_sweep, settings):
+        raise BadInput(
+            f"--set does not take {key_of(item)}. It takes seed, device, sweep.*, fallback.*, monitor.*, "
+            "checkpoint.*, mlflow.*, and Hydra's launcher and sweeper. For the script's own values, use --sweep."
+        )
+    overrides = tidy([*(f"{GROUP}.{item}" for item in swept), *settings])
+    path = script_job(command, [], is_module).arguments["script"]
+    if holds_a_sweep(folder):
+        before = stored_sweep(folder)
+        if not (
+            before.script
+            and before.script["command"][1:] == command[1:]
+            and Path(before.script["path"]).name == Path(path).name
+        ):
+            raise BadInput(f"{folder} holds a sweep of another command. Choose another --out.")
+        return resume(
+            folder, [item for item in overrides if item not in before.overrides or "rerun_failed" in item]
+        )
+    script = {"command": command, "is_module": is_module, "path": path, "code": code_digest(Path(path))}
+    overrides.append(f"hydra.sweep.dir={quoted(folder)}")
+    with open_hydra() as hydra:
+        config = compose(hydra, "config", without_names(overrides), RunMode.MULTIRUN)
+        return start(
+            hydra, dict.fromkeys(("config_name", "config_dir", "config_path")), overrides, config, script
+        )
+
+
 def resume(folder: Path, changes: list[str]) -> int:
     with locked(folder):
         sweep, changes = _reopened(folder), tidy(changes)
+        if sweep.script is not None:
+            changes = [
+                item if is_for_the_sweep(item) or group_of(item) == GROUP else f"{GROUP}.{item}"
+                for item in changes
+            ]
+            if any(key_of(item) == "seed" and item not in sweep.overrides for item in changes):
+                raise BadInput(
+                    "seed cannot change in a sweep that has begun. sweep.repeats adds further seeds."
+                )
         # A key keeps its place, and the `+` that it was first given with.
         earlier = {key_of(item): item for item in sweep.overrides if key_of(item) != "sweep.rerun_failed"}
         for item in changes:
@@ -72,7 +133,12 @@ def resume(folder: Path, changes: list[str]) -> int:
             earlier[key_of(item)] = f"{before.partition('=')[0]}={item.partition('=')[2]}"
         sweep.overrides = list(earlier.values())
         with open_hydra(sweep.flags["config_dir"], sweep.flags["config_path"]) as hydra:
-            config = compose(hydra, sweep.flags["config_name"] or "config", sweep.overrides, RunMode.MULTIRUN)
+            config = compose(
+                hydra,
+                sweep.flags["config_name"] or "config",
+                without_names(sweep.overrides) if sweep.script else sweep.overrides,
+                RunMode.MULTIRUN,
+            )
             here = Path.cwd()
             os.chdir(sweep.directory)  # New trials find their files where the first did.
             try:
@@ -115,6 +181,10 @@ def _drive(
     changes: list[str],
     shown_from: Path | None = None,
 ) -> int:
+    if sweep.script is not None:
+        check_values({key: OmegaConf.to_container(config)[key] for key in (*SETTINGS, "sweep", "seed")})  # type: ignore[index, call-overload]
+        for trial in sweep.trials:
+            launch.put_files_back(folder / trial.folder)
     sweep.objective, sweep.direction = config.sweep.objective, config.sweep.direction
     sweep.declared = config.hydra.mode == RunMode.MULTIRUN and bool(config.hydra.sweeper.get("params"))
     chosen = Mlflow(**config.mlflow)
@@ -146,7 +216,7 @@ def _drive(
     print_sweep_summary(
         console, ranking, folder, rerun, tracker.tracked, mlflow_problem, driver.hopeless, driver.out_of_time
     )
-    if warning := disagreement(sweep, folder):
+    if warning := driver.grid.disagreement():
         say(console, f"\n{warning}", "bold yellow", prose=True)
     if driver.out_of_time:
         return int(any(summary.status == "failed" for summary in ranking.summaries.values()))
@@ -186,6 +256,8 @@ def _rerun_command(ranking: Ranking) -> str | None:
     if ranking.best is None:
         return None
     sweep, values = ranking.sweep, ranking.best.trials[0][0].overrides
+    if sweep.script is not None:
+        return rerun_command(sweep, values)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in sweep.flags.items() if value]
     prefixes = {key_of(item): item.partition("=")[0] for item in sweep.overrides}
     items = [f"{prefixes.get(key, key)}={value}" for key, value in values.items()]

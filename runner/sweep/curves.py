@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+from macml.callbacks.events import FitStarted
 from macml.runner.errors import BadInput
 from macml.runner.policy.pruning import Candidate, Curve
 from macml.runner.records.ranking import Ranking
-from macml.runner.records.run_folder import stored_job
+from macml.runner.records.run_folder import read_events, stored_job
 from macml.runner.records.sweep_folder import learning_curve
 
 
@@ -16,18 +17,26 @@ def curves_of(
     ranking: Ranking, digests: Iterable[str], folder: Path, retried: Collection[str]
 ) -> list[Candidate]:
     """The trials in `retried` get another try if they have failed."""
+    planned = _planned_by_scripts(ranking, folder) if ranking.sweep.script else {}
     return [
         [
-            _curve(ranking, folder, trial.folder, trial.folder in retried)
+            _curve(ranking, folder, trial.folder, trial.folder in retried, planned)
             for trial, _ in ranking.by_digest[digest].trials
         ]
         for digest in dict.fromkeys(digests)
     ]
 
 
-def _curve(ranking: Ranking, folder: Path, name: str, is_retried: bool) -> Curve:
+def _planned_by_scripts(ranking: Ranking, folder: Path) -> dict[str, int]:
+    """The epochs of each trial's fit call. One that has not begun is taken to be as long as the longest."""
+    events = ((name, event) for name in ranking.summaries for event in read_events(folder / name))
+    known = {name: event.epochs for name, event in events if isinstance(event, FitStarted)}
+    return {trial.folder: max(known.values(), default=1) for trial in ranking.sweep.trials} | known
+
+
+def _curve(ranking: Ranking, folder: Path, name: str, is_retried: bool, planned: Mapping[str, int]) -> Curve:
     try:
-        train = stored_job(folder / name).arguments["train"]
+        train = stored_job(folder / name).arguments.get("train") or {"epochs": planned[name], "keep": "last"}
     except BadInput:  # A damaged job costs only its own candidate.
         return Curve(name, 1, failed=True)
     status = ranking.summaries[name].status if name in ranking.summaries else None

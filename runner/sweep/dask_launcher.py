@@ -24,6 +24,7 @@ from omegaconf import DictConfig
 
 from macml.runner.errors import BadInput
 from macml.runner.jobs.config_job import family_of
+from macml.runner.jobs.swept_script import code_digest
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
 from macml.runner.records.run_folder import store_job, stored_job
@@ -37,11 +38,11 @@ _ONE_GPU = {"GPU": 1}
 class DaskLauncher(Launcher):
     def __init__(self, address: str, timeout: float) -> None:
         self._address, self._timeout = address, timeout
-        self._pause_at: int | None = None
+        self._how: dict[str, Any] = {}
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         """The stored jobs say all else that a trial needs."""
-        self._pause_at = getattr(task_function, "pause_at", None)
+        self._how = {name: getattr(task_function, name, None) for name in ("pause_at", "takes_turns")}
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         parse = OverridesParser.create().parse_overrides
@@ -55,9 +56,7 @@ class DaskLauncher(Launcher):
             for number, place in enumerate(places):
                 folder = marker.parent / place["hydra.sweep.subdir"]
                 options = {"resources": _ONE_GPU, "priority": -number, "pure": False}
-                running[client.submit(_run_there, _packed(folder), stop.name, self._pause_at, **options)] = (
-                    folder
-                )
+                running[client.submit(_run_there, _packed(folder), stop.name, self._how, **options)] = folder
             while running:
                 time.sleep(_LOOK_SECONDS)
                 if marker.exists():
@@ -98,7 +97,7 @@ def _gather(future: Any, folder: Path) -> None:
     future.release()
 
 
-def _run_there(packed: bytes, stop_name: str, pause_at: int | None = None) -> bytes | None:
+def _run_there(packed: bytes, stop_name: str, how: dict[str, Any]) -> bytes | None:
     import distributed
 
     stop = distributed.Event(stop_name, distributed.get_client())
@@ -110,7 +109,11 @@ def _run_there(packed: bytes, stop_name: str, pause_at: int | None = None) -> by
         _unpack(packed, folder)
         sent = (folder / file_names.JOB).read_bytes()
         job = stored_job(folder).moved_to(str(Path.cwd()))
-        if family_of(job.arguments) != job.traits["family"]:
+        if job.kind.from_config:
+            is_same = family_of(job.arguments) == job.traits["family"]
+        else:
+            is_same = code_digest(Path(job.arguments["script"])) == job.traits["code"]
+        if not is_same:
             raise BadInput(
                 f"the model's code in {Path.cwd()} differs from the driver's. Copy it, and resume."
             )
@@ -119,7 +122,7 @@ def _run_there(packed: bytes, stop_name: str, pause_at: int | None = None) -> by
         mlflow = replace(job.settings.mlflow, enabled=served)
         store_job(folder, replace(job, settings=replace(job.settings, mlflow=mlflow)))
         with interrupted_when(stop.is_set) as interrupts:
-            run_trial(folder, interrupts, pause_at=pause_at)
+            run_trial(folder, interrupts, **how)
         (folder / file_names.JOB).write_bytes(sent)
         return _packed(folder)
 

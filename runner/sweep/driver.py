@@ -32,7 +32,7 @@ from macml.runner.sweep.curves import curves_of
 from macml.runner.sweep.follower import Follower
 from macml.runner.sweep.grid import Grid, check_size, group_of, key_of
 from macml.runner.sweep.launching import launcher_for
-from macml.runner.sweep.same_data import check_unchanged
+from macml.runner.sweep.script_grid import GROUP, ScriptGrid
 from macml.runner.tracking.mlflow.sweep import SweepTracker
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
 
@@ -59,7 +59,8 @@ class Driver:
         self._context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
         self._arguments = [item for item in sweep.overrides if group_of(item) != "hydra"]
         self._search = config.hydra.sweeper.get("n_trials")
-        self._grid = Grid(hydra, sweep, folder, self._swept_keys(hydra), self._check_data)
+        parts = hydra, sweep, folder, self._swept_keys(hydra), self._check_data
+        self.grid = ScriptGrid(*parts, config) if sweep.script else Grid(*parts)
         self._data_is_checked = False
         self._folds = swept_folds(config.data)
         self.interrupts = Interrupts()
@@ -84,7 +85,8 @@ class Driver:
             key: item for key, item in {o.key_or_group: o for o in parsed}.items() if item.is_sweep_override()
         }
         for key, item in swept.items():
-            if key in ("data.folds", "data.splitter") or group_of(key) in ("sweep", "mlflow"):
+            is_shared = self._sweep.script and group_of(key) != GROUP
+            if is_shared or key in ("data.folds", "data.splitter") or group_of(key) in ("sweep", "mlflow"):
                 raise BadInput(f"{key} takes one value for the whole sweep.")
             if not (self._search or item.is_discrete_sweep()):
                 raise BadInput(
@@ -100,7 +102,7 @@ class Driver:
     def run(self, changed: Sequence[str]) -> None:
         """`changed` are the overrides of this command, whose settings also reach the unfinished trials."""
         self._settings = [
-            item for item in changed if group_of(item) in SETTINGS and self._grid.is_setting(item)
+            item for item in changed if group_of(item) in SETTINGS and self.grid.is_setting(item)
         ]
         stop_marker(self._folder).unlink(missing_ok=True)
         with contextlib.ExitStack() as self._held, contextlib.suppress(_Halted):
@@ -110,7 +112,9 @@ class Driver:
             )
             self._held.callback(self._follower.close)
             self._launcher = self._held.enter_context(
-                launcher_for(self._config, self._context, self._folder, self._follower, self.interrupts)
+                launcher_for(
+                    self._sweep, self._config, self._context, self._folder, self._follower, self.interrupts
+                )
             )
             self._begun, self._tried, self._proposed = False, set[str](), 0
             is_searching = (self._search or 0) > len({trial.digest for trial in self._sweep.trials})
@@ -126,7 +130,7 @@ class Driver:
 
     def _finishes_the_pruned(self, changed: Sequence[str]) -> bool:
         asks_for_more = any(
-            key_of(item) == "hydra.sweeper.n_trials" or not self._grid.is_setting(item) for item in changed
+            key_of(item) == "hydra.sweeper.n_trials" or not self.grid.is_setting(item) for item in changed
         )
         has_halted = any(summary.status in HALTED for summary in self._follower.known.values())
         return has_halted and not (self._config.sweep.prune or asks_for_more)
@@ -134,7 +138,7 @@ class Driver:
     def _refit(self) -> None:
         ranking = self._ranking()
         if self._config.sweep.refit and ranking.best and not ranking.refit:
-            self._grid.add_refit(ranking.best.trials[0][0])
+            self.grid.add_refit(ranking.best.trials[0][0])
         refits = {trial.folder for trial in self._sweep.trials if trial.refit}
         if names := [name for name in self._unfinished() if name in refits]:
             self._run_to_the_end(names)
@@ -143,7 +147,7 @@ class Driver:
         """Once, before anything is stored. A resume that only ranks anew needs no data."""
         if not self._data_is_checked:
             self._data_is_checked = True
-            check_unchanged(self._sweep, self._folder)
+            self.grid.check_unchanged()
 
     def _sweeper(self) -> object:
         config = OmegaConf.merge(self._config)
@@ -175,7 +179,7 @@ class Driver:
 
     def launch(self, candidates: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
         """What a sweeper asks of a launcher. A failed or pruned candidate gets the worst score: NaN breaks Optuna."""
-        digests = self._grid.add(candidates, self._config.sweep.repeats, self._folds)
+        digests = self.grid.add(candidates, self._config.sweep.repeats, self._folds)
         self._proposed += len(candidates)
         pruned: Collection[str] = ()
         if not self._config.sweep.prune:
@@ -227,6 +231,8 @@ class Driver:
             if self._config.sweep.prune:
                 done += sum(summary.status == "pruned" for summary in self._follower.known.values())
             self._terminal.announce(self._sweep, self._expected, done, self._config.sweep.max_hours)
+            for text in self.grid.notices():
+                self._terminal.say_once(text)
             self._tracker.start()
 
     def _run_to_the_end(self, names: list[str]) -> None:
@@ -238,7 +244,14 @@ class Driver:
         """Run these candidates round by round. Returns the trials that were pruned."""
         self._begin()
         given = set[tuple[str, int | None]]()
+        self._learn_the_epochs()
         while True:
+            if isinstance(self.grid, ScriptGrid) and (reason := self.grid.why_not_to_prune(self._ranking())):
+                self._terminal.say_once(f"Nothing is pruned, since {reason}.")
+                self._config.sweep.prune = False
+                self._tried -= {name for name, one in self._follower.known.items() if one.status in HALTED}
+                self._run_to_the_end(self._unfinished())
+                return ()
             candidates = curves_of(self._ranking(), digests, self._folder, set(self._unfinished()))
             turn = pruning.next_round(candidates)
             self._prune(turn.pruned)
@@ -252,6 +265,14 @@ class Driver:
             later = turn.later + batches * (self._unproposed / len(candidates))
             self._terminal.expect_round(replace(turn, later=later), epochs)
             self._run(turn.trials, turn.until, more_to_come=bool(later.starts))
+
+    def _learn_the_epochs(self) -> None:
+        """Only a running script says how many it plans, so one trial makes its first epoch ahead of the others."""
+        for name in self._unfinished() if self._sweep.script else ():
+            if any(summary.status in ("finished", *HALTED) for summary in self._follower.known.values()):
+                return
+            self._terminal.expect(1, done=0)
+            self._run([name], 1, more_to_come=True)
 
     def _prune(self, pruned: Mapping[str, int]) -> None:
         known = self._follower.known

@@ -61,6 +61,10 @@ class Follower:
         with self._lock:
             self.known[name] = summary
 
+    def say(self, text: str) -> None:
+        with self._lock:
+            self._terminal.say_once(text)
+
     def follow_first(self, name: str) -> None:
         with self._lock:
             self._tails = {name: self._tails[name]} | self._tails

@@ -26,10 +26,14 @@ from macml.runner.records.new_folders import check_unused
 from macml.runner.records.ranking import Sweep, Trial, label
 from macml.runner.records.run_folder import holds_a_run, store_job, stored_job
 from macml.runner.records.sweep_folder import store_sweep
+from macml.runner.sweep import same_data
 
 MOST_TRIALS = 10_000
 _REFIT_VALIDATION = 0.1
 _STOCK_METRICS = [f"{split}{name}" for split in ("val_", "", "test_") for name in ("loss", "accuracy", "mae")]
+
+Repeat = tuple[int | None, int | None, dict[str, Any]]
+"""The fold, the seed and the job's arguments of one of a candidate's trials."""
 
 
 def key_of(override: str) -> str:
@@ -101,16 +105,14 @@ class Grid:
         return group_of(override) in (*SETTINGS, "hydra", "sweep") and key_of(override) not in self._swept
 
     def _plan(self, overrides: list[str], digest: str | None, planned: list[_Planned]) -> str:
-        own = [item for item in self._sweep.overrides if group_of(item) == "hydra"]
-        name = self._sweep.flags["config_name"] or "config"
         try:
-            config = compose(self._hydra, name, [*own, *overrides], RunMode.MULTIRUN)
-            job = job_from_config(config, config.hydra.runtime.choices)
+            config, job = self._candidate(overrides)
         except BadInput as error:
-            swept = " ".join(item for item in overrides if key_of(item) in self._swept)
+            swept = " ".join(
+                item for item in overrides if key_of(item) in self._swept and not self._sweep.script
+            )
             raise BadInput(f"In the trial {swept}: {error}" if swept else str(error)) from None
-        _check_objective(job.arguments)
-        digest = digest or _digest(job.arguments)
+        digest = digest or _digest(self._what_it_is(job.arguments))
         trials = [*self._sweep.trials, *(new.trial for new in planned)]
         siblings = [trial for trial in trials if trial.digest == digest and not trial.refit]
         present = {
@@ -118,7 +120,7 @@ class Grid:
         }
         varied = siblings[0].overrides if siblings else self._own_overrides(overrides)
         number = len(trials)
-        for fold, seed, arguments in _repeats(job.arguments):
+        for fold, seed, arguments in self._repeats(job.arguments):
             if (fold, arguments["seed"]) not in present:
                 trial = Trial(_subfolder(config, number), varied, digest, fold, seed)
                 planned.append(_Planned(trial, replace(job, arguments=arguments), overrides))
@@ -126,6 +128,32 @@ class Grid:
         check_size(number)
         self._sweep.name = self._sweep.name or job.name
         return digest
+
+    def _candidate(self, overrides: list[str]) -> tuple[DictConfig, Job]:
+        own = [item for item in self._sweep.overrides if group_of(item) == "hydra"]
+        name = self._sweep.flags["config_name"] or "config"
+        config = compose(self._hydra, name, [*own, *overrides], RunMode.MULTIRUN)
+        job = job_from_config(config, config.hydra.runtime.choices)
+        _check_objective(job.arguments)
+        return config, job
+
+    def _repeats(self, arguments: dict[str, Any]) -> list[Repeat]:
+        return _folds_and_seeds(arguments)
+
+    def _what_it_is(self, arguments: dict[str, Any]) -> Any:
+        """Two candidates that agree in this are one."""
+        return {key: value for key, value in arguments.items() if key not in ("sweep", "mlflow")}
+
+    def notices(self) -> list[str]:
+        """What to say before the first trial."""
+        return []
+
+    def check_unchanged(self) -> None:
+        """Raises BadInput if new trials could not be ranked with the earlier ones."""
+        same_data.check_unchanged(self._sweep, self._folder)
+
+    def disagreement(self) -> str | None:
+        return same_data.disagreement(self._sweep, self._folder)
 
     def _store(self, planned: list[_Planned]) -> None:
         sweep = self._sweep
@@ -168,8 +196,7 @@ def check_size(trials: int) -> None:
         )
 
 
-def _repeats(config: dict[str, Any]) -> list[tuple[int | None, int | None, dict[str, Any]]]:
-    """The fold, the seed and the config of each of a candidate's trials."""
+def _folds_and_seeds(config: dict[str, Any]) -> list[Repeat]:
     count, first, data = config["sweep"]["repeats"], config["seed"], config["data"]
     folds = swept_folds(data)
     check_size(count * (folds or 1))
@@ -211,6 +238,5 @@ def _identity(overrides: dict[str, str]) -> str:
     return json.dumps(overrides, sort_keys=True)
 
 
-def _digest(config: dict[str, Any]) -> str:
-    relevant = {key: value for key, value in config.items() if key not in ("sweep", "mlflow")}
-    return hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()[:16]
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -17,7 +17,8 @@ from macml.callbacks import events as e
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
-from macml.runner.records.ranking import FAILURES_TO_GIVE_UP, shared_error
+from macml.runner.records import file_names
+from macml.runner.records.ranking import FAILURES_TO_GIVE_UP, Sweep, shared_error
 from macml.runner.records.sweep_folder import stop_marker
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.process import Workers
@@ -28,9 +29,9 @@ from macml.runner.sweep.trial import Task, run_trial
 class SerialLauncher:
     """Hydra's basic launcher, with the next trial's worker importing TensorFlow while this one trains."""
 
-    def __init__(self, folder: Path, follower: Follower, interrupts: Interrupts) -> None:
+    def __init__(self, folder: Path, follower: Follower, interrupts: Interrupts, of_a_script: bool) -> None:
         self._folder, self._follower, self._interrupts = folder, follower, interrupts
-        self._workers = Workers()
+        self._workers = None if of_a_script else Workers()  # A script imports TensorFlow itself.
         self._plan = Plan()
         self.more_to_come = False
 
@@ -54,15 +55,19 @@ class SerialLauncher:
     def _stand_by(self, event: e.Event) -> None:
         if isinstance(event, e.AttemptStarted):
             self._plan = Plan(event.device, event.remedies)
-        elif isinstance(event, e.PlanApplied) and (self._left or self.more_to_come):
+        elif isinstance(event, e.PlanApplied) and self._workers and (self._left or self.more_to_come):
             self._workers.prepare(self._plan)
 
     def close(self) -> None:
-        self._workers.close()
+        if self._workers is not None:
+            self._workers.close()
 
 
 class PluginLauncher:
-    def __init__(self, folder: Path, config: DictConfig, context: HydraContext) -> None:
+    def __init__(
+        self, sweep: Sweep, folder: Path, config: DictConfig, context: HydraContext, follower: Follower
+    ) -> None:
+        self._sweep, self._follower = sweep, follower
         node = config.hydra.launcher
         self._config, self._at_once = config, node.get("n_jobs")
         self._folder, self._context = folder, context
@@ -72,7 +77,31 @@ class PluginLauncher:
                 node.batch_size = "1"  # After some skipped trials, joblib would queue many on one process.
 
     def run(self, names: Sequence[str], pause_at: int | None = None) -> None:
-        config, task = self._config, Task(str(self._folder), self._threads(len(names)), pause_at)
+        left = list(names)
+        # Scripts share the user's folder, so one goes ahead to show whether they write to it.
+        while left and self._sweep.script and not (self._has_seen_an_end() or self._scripts_write()):
+            self._launch([left.pop(0)], Task(str(self._folder), None, pause_at, takes_turns=True))
+            self._follower.look(most=None)
+            if stop_marker(self._folder).exists():
+                return
+            if pause_at is not None:  # A script that has paused has yet to show what it writes at its end.
+                break
+        takes_turns = bool(self._sweep.script) and (self._scripts_write() or not self._has_seen_an_end())
+        if takes_turns and len(left) > 1 and self._scripts_write():
+            self._follower.say("The script writes files, so the trials on one machine take turns.")
+        if left:
+            threads = None if takes_turns else self._threads(len(left))
+            self._launch(left, Task(str(self._folder), threads, pause_at, takes_turns))
+
+    def _has_seen_an_end(self) -> bool:
+        return any(summary.status == "finished" for summary in self._follower.known.values())
+
+    def _scripts_write(self) -> bool:
+        kept = (file_names.TRIAL_FILES, file_names.SET_ASIDE, file_names.CARRIED)
+        return any((self._folder / name / files).exists() for name in self._follower.known for files in kept)
+
+    def _launch(self, names: Sequence[str], task: Task) -> None:
+        config = self._config
         if config.hydra.launcher._target_.startswith("macml."):  # Hydra's loader takes only its own plugins.
             launcher = instantiate(config.hydra.launcher)
             launcher.setup(hydra_context=self._context, task_function=task, config=config)
@@ -99,12 +128,19 @@ class PluginLauncher:
 
 
 def launcher_for(
-    config: DictConfig, context: HydraContext, folder: Path, follower: Follower, interrupts: Interrupts
+    sweep: Sweep,
+    config: DictConfig,
+    context: HydraContext,
+    folder: Path,
+    follower: Follower,
+    interrupts: Interrupts,
 ) -> contextlib.closing[SerialLauncher | PluginLauncher]:
     node = config.hydra.launcher
     in_turn = node._target_.endswith(".BasicLauncher") or node.get("n_jobs") == 1
     return contextlib.closing(
-        SerialLauncher(folder, follower, interrupts) if in_turn else PluginLauncher(folder, config, context)
+        SerialLauncher(folder, follower, interrupts, bool(sweep.script))
+        if in_turn
+        else PluginLauncher(sweep, folder, config, context, follower)
     )
 
 

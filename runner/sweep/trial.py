@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import signal
 import sys
@@ -11,12 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from macml.callbacks import events as e
 from macml.runner import launch
 from macml.runner.errors import BadInput
+from macml.runner.records.files import cache_home
 from macml.runner.records.sweep_folder import stop_marker
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.process import Workers
@@ -32,16 +35,40 @@ def run_trial(
     workers: Workers | None = None,
     readers: Sequence[e.Report] = (),
     pause_at: int | None = None,
+    takes_turns: bool = False,
 ) -> None:
     """Start it or go on with it. How it ended is in its folder, and the driver tells of that."""
-    view = launch.View(sentences=False, summary=False, readers=[_pass_on_output, *readers])
     try:
         job = launch.stored_job(folder)
-        launch.run(
-            job, folder, resume=True, view=view, workers=workers, interrupts=interrupts, pause_at=pause_at
-        )
+        # Keras's own progress bars would tear ours. All of a script's output is in its log as well.
+        shown = [] if job.kind.owns_its_process and sys.stdout.isatty() else [_pass_on_output]
+        view = launch.View(sentences=False, summary=False, readers=[*shown, *readers])
+        with _turn_in(job.directory, interrupts) if takes_turns else contextlib.nullcontext():
+            if interrupts.signal is None:
+                launch.run(
+                    job,
+                    folder,
+                    resume=True,
+                    view=view,
+                    workers=workers,
+                    interrupts=interrupts,
+                    pause_at=pause_at,
+                )
     except BadInput as error:
         print(error, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _turn_in(directory: str, interrupts: Interrupts) -> Iterator[None]:
+    """Waits until no other trial on this machine works in the directory, or until it is interrupted."""
+    lock = filelock.FileLock(cache_home() / "turns" / hashlib.sha256(os.fsencode(directory)).hexdigest()[:16])
+    while interrupts.signal is None and not lock.is_locked:
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=_LOOK_SECONDS)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _pass_on_output(event: e.Event) -> None:
@@ -83,6 +110,7 @@ class Task:
     sweep_folder: str
     threads: int | None
     pause_at: int | None = None
+    takes_turns: bool = False
 
     def __call__(self, config: DictConfig) -> None:
         marker, parent = stop_marker(Path(self.sweep_folder)), os.getppid()
@@ -92,6 +120,11 @@ class Task:
         # Between trials, Ctrl-C would break the pool, which then kills those that are still saving.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         with interrupted_when(lambda: marker.exists() or os.getppid() != parent) as interrupts:
-            run_trial(Path(HydraConfig.get().runtime.output_dir), interrupts, pause_at=self.pause_at)
+            run_trial(
+                Path(HydraConfig.get().runtime.output_dir),
+                interrupts,
+                pause_at=self.pause_at,
+                takes_turns=self.takes_turns,
+            )
         if os.getppid() != parent:
             os._exit(1)  # The driver was killed, and nobody else would end this process.

@@ -60,6 +60,13 @@ class Curves:
             case e.BaselinesScored():
                 scores = {f"{kind}_{event.metric}": each["score"] for kind, each in event.baselines.items()}
                 return [Point(name, value, event.step, event.time) for name, value in scores.items()]
+            case e.VariablesRead():
+                fitted = self._last_fit.metrics if self._last_fit else {}
+                return [
+                    Point(name, value, 0, event.time)
+                    for name, value in event.scores.items()
+                    if name not in fitted
+                ]
             case e.SystemSampled():
                 self._memory_mb = event.memory_mb
                 return self._system(

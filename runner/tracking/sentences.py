@@ -137,6 +137,20 @@ def unknown_objective(ranking: Ranking) -> str:
     )
 
 
+def _about_a_script(ranking: Ranking) -> list[str]:
+    told = [
+        f"{name} changed no score. The script may never use it, or may override it."
+        for name in ranking.without_effect
+    ]
+    finished = [summary for summary in ranking.summaries.values() if summary.status == "finished"]
+    if finished and (ranking.objective_is_unknown or not ranking.metric_names):
+        names = ", ".join(list(finished[0].variables)[-20:]) or "none"
+        told.append(
+            f"sweep.objective may also name a number among the script's top-level variables: {names}."
+        )
+    return told
+
+
 def sweep_sentences(ranking: Ranking) -> list[str]:
     """How the trials ended, and then who won."""
     ends = Counter(ranking.statuses)
@@ -146,6 +160,8 @@ def sweep_sentences(ranking: Ranking) -> list[str]:
         told[0] += f" Faults cost {duration(lost)}."
     if ranking.objective_is_unknown:
         told.append(unknown_objective(ranking))
+    if ranking.sweep.script is not None:
+        told += _about_a_script(ranking)
     if (best := ranking.best) is None:
         for leader in ranking.candidates[:1]:
             if (so_far := leader.so_far) is not None:

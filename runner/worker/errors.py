@@ -22,6 +22,7 @@ OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (macm
 _OUR_TOOLS = re.compile(
     rf"{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages|importlib|inspect|runpy)|.*/(numpy|pandas|pyarrow)/"
 )
+_ONLY_LISTENS = re.compile(r"/script/(files/|running/(built_in_names|swept_constants))")
 _PATCH = re.compile(r"/(remedies|tuning)/(\w+)\.py$|/(bursts)\.py$")
 LIBRARIES = (*map(sysconfig.get_path, ("purelib", "platlib", "stdlib")), "<", *OURS)
 _FRAME_IN_MESSAGE = re.compile(
@@ -128,6 +129,6 @@ def _may_be_theirs(error: BaseException, steps: list[TracebackType]) -> bool:
     # Keras cuts its own frames out, so what it raises seems to come from whoever called it.
     is_cut = any(step.tb_frame.f_code.co_name == "error_handler" for step in steps)
     # Nor is it our error if a script gives wrong arguments to what we have wrapped.
-    only_listens = "/script/files/" in code.co_filename
+    only_listens = bool(_ONLY_LISTENS.search(code.co_filename))
     is_passed_on = doing == "CALL_FUNCTION_EX" and (only_listens or isinstance(error, TypeError))
     return is_passed_on or (is_cut and "CALL" in doing)

@@ -1,7 +1,11 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from harness import environment
-from macml.runner import BadInput, fit
+from macml.runner import BadInput, fit, machine
 
 CELLS = [
     """
@@ -55,3 +59,35 @@ def test_a_crash_ends_the_worker_and_never_the_kernel(tmp_path):
 def test_what_cannot_be_sent_to_a_worker_is_refused_with_the_way_out():
     with pytest.raises(BadInput, match="Pass a function that makes"):
         fit(lambda: None, (batch for batch in ()))
+
+
+LIVE_MODELS = Path(__file__).with_name("live_models.py")
+SAME_MATHS = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_NUM_INTRAOP_THREADS": str(machine.compute_threads())}
+
+
+@pytest.mark.full
+@pytest.mark.tensorflow
+def test_two_calls_on_a_live_model_in_a_kernel_give_the_weights_of_plain_keras(tmp_path):
+    import nbclient
+    import nbformat
+
+    cells = [nbformat.v4.new_code_cell(source) for source in (LIVE_MODELS.read_text(), "two_calls()")]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    nbclient.NotebookClient(notebook, timeout=600).execute(
+        cwd=str(tmp_path), env=environment(tmp_path) | SAME_MATHS
+    )
+    assert "".join(output.get("text", "") for output in cells[1].outputs).count("Epoch 2/2") == 2
+
+
+@pytest.mark.full
+@pytest.mark.legacy
+@pytest.mark.tensorflow
+def test_an_interrupt_leaves_a_live_model_at_a_step_of_plain_keras(tmp_path):
+    options = {
+        "cwd": tmp_path,
+        "env": environment(tmp_path) | SAME_MATHS,
+        "capture_output": True,
+        "text": True,
+    }
+    done = subprocess.run([sys.executable, LIVE_MODELS, "interrupted"], **options)
+    assert done.stdout.endswith("left at a step\n"), done.stderr[-3000:]

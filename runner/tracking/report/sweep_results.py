@@ -13,6 +13,8 @@ from macml.runner.records.ranking import HALTED, Ranking, Trial, faults_of, stat
 from macml.runner.records.secrets import Secrets
 from macml.runner.records.spreadsheet import as_text_cell
 
+_SWEPT = "--sweep "
+
 
 def write_results(folder: Path, ranking: Ranking) -> None:
     rows: list[dict[str, Any]] = []
@@ -23,11 +25,15 @@ def write_results(folder: Path, ranking: Ranking) -> None:
         rows += [score | _row(trial, ranking) for trial, _ in candidate.trials]
     rows += [_row(trial, ranking) for trial in ranking.sweep.trials if trial.refit]
     repeats = [name for name in ("fold", "seed") if any(row.get(name) is not None for row in rows)]
-    columns = ["rank", "trial", *ranking.varied, *repeats, "status", *ranking.metric_names]
+    varied = [_column_of(key, ranking) for key in ranking.varied]
+    columns = ["rank", "trial", *varied, *repeats, "status", *ranking.metric_names]
     columns += [*["mean", "spread"] * bool(repeats), "device", "faults", "remedies", "attempts"]
     columns = list(dict.fromkeys([*columns, "seconds_lost", "mlflow_run_id", "cause", "epochs"]))
     rows = Secrets.of_overrides(ranking.sweep.overrides).hide(rows)
-    table: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
+    # A script's names are its own, so where one is also a column of ours, ours takes a prefix.
+    swept = ranking.varied if ranking.sweep.script else ()
+    heads = [f"run_{name}" if name in swept else name.removeprefix(_SWEPT) for name in columns]
+    table: list[list[Any]] = [heads, *([row.get(column) for column in columns] for row in rows)]
     with (
         replacing(folder / file_names.RESULTS) as scratch,
         scratch.open("w", newline="", encoding="utf-8") as file,
@@ -53,9 +59,14 @@ def write_out_of_fold(folder: Path, ranking: Ranking) -> None:
                 csv.writer(whole).writerows(itertools.islice(csv.reader(file), part != parts[0], None))
 
 
+def _column_of(key: str, ranking: Ranking) -> str:
+    return _SWEPT + key if ranking.sweep.script else key
+
+
 def _row(trial: Trial, ranking: Ranking) -> dict[str, Any]:
     summary = ranking.summaries.get(trial.folder)
-    row = {"fold": trial.fold, "seed": trial.seed, **trial.overrides}
+    row: dict[str, Any] = {"fold": trial.fold, "seed": trial.seed}
+    row |= {_column_of(key, ranking): value for key, value in trial.overrides.items()}
     row |= {"trial": trial.folder, "status": status_of(summary, ranking.objective)}
     if summary is None or not summary.attempts:
         return row

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -34,7 +35,9 @@ class _Console(Console):
 
 
 def open_console(*, stderr: bool = False, secrets: Secrets | None = None) -> Console:
-    console = _Console(stderr=stderr, highlight=False, force_jupyter=False)
+    # A notebook's cell shows colours, but cannot redraw a bar.
+    is_live = False if "ipykernel" in sys.modules else None
+    console = _Console(stderr=stderr, highlight=False, force_jupyter=False, force_interactive=is_live)
     console.secrets = secrets or Secrets({})
     return console
 

@@ -57,7 +57,9 @@ class SweepTerminal:
 
     def show(self, name: str, label: str, event: e.Event, story: Story) -> None:
         if isinstance(event, e.Notice):
-            self._say_once(event.text)
+            self.say_once(event.text)
+        elif isinstance(event, e.LeftUnchecked):
+            self.say_once(f"Not verified: {event.reason}.")
         elif isinstance(event, e.PlanChanged):
             told = f"{sentences.fault_sentence(event.fault)} {sentences.remedy_sentence(event)}"
             say(self._console, f"{label}: {told}", "yellow", prose=True)
@@ -90,7 +92,7 @@ class SweepTerminal:
         else:
             say(self._console, f"{place}  {status}, in folder {name}. {summary.cause}", "red")
         if ranking.objective_is_unknown:
-            self._say_once(sentences.unknown_objective(ranking))
+            self.say_once(sentences.unknown_objective(ranking))
         self._redraw("")
 
     def _forecast_once(self) -> None:
@@ -103,7 +105,7 @@ class SweepTerminal:
             text += f" sweep.max_hours={self._max_hours:g} will stop it before that."
         say(self._console, text, "cyan")
 
-    def _say_once(self, text: str) -> None:
+    def say_once(self, text: str) -> None:
         if text not in self._said and len(self._said) < _MOST_NOTICES:
             self._said.add(text)
             say(self._console, text, "cyan")

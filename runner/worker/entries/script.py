@@ -7,12 +7,14 @@ import sys
 import threading
 from typing import Any
 
-from macml.callbacks.events import LeftUnchecked, Notice
+from macml.callbacks.events import EpochEnded, Event, FitStarted, LeftUnchecked, Notice, VariablesRead
 from macml.runner import machine
+from macml.runner.records.run_folder import shared_folder
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.link import Stop
+from macml.runner.worker.link import Link, Stop, overhear
 from macml.runner.worker.script.files.watching import watch_files
 from macml.runner.worker.script.running import children, programs, stdin
+from macml.runner.worker.script.running.built_in_names import BuiltInNames
 from macml.runner.worker.script.running.ctrl_c import CtrlC
 from macml.runner.worker.script.running.libraries import Libraries
 
@@ -20,15 +22,18 @@ from macml.runner.worker.script.running.libraries import Libraries
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     job = guard.assignment.job
     files = watch_files(job, guard.folder, guard.link)
+    names = BuiltInNames(arguments.get("built_in", {}), guard.link)
     ctrl_c = CtrlC(guard.link, lambda: libraries.calls is not None and libraries.calls.can_save)
-    libraries: Libraries = Libraries(guard, arguments["seed"], files, ctrl_c.raise_if_held_back)
+    libraries: Libraries = Libraries(guard, arguments["seed"], files, names, ctrl_c.raise_if_held_back)
     if not guard.settings.debug:
         ctrl_c.listen()
         children.keep_off_the_gpu()
     libraries.watch()
-    stdin.record_and_replay(guard.folder)
+    stdin.record_and_replay(shared_folder(job, guard.folder))  # Each trial of a sweep reads the same input.
+    if (epochs := guard.assignment.pause_at) is not None:
+        _pause_after(epochs, guard.link)
     try:
-        programs.run(arguments)
+        programs.run(arguments, guard.folder, guard.link)
     except KeyboardInterrupt:
         raise Stop from None
     except SystemExit as leaving:
@@ -36,6 +41,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
             raise
     if not guard.settings.debug:
         threading._shutdown()  # type: ignore[attr-defined]  # The script's own threads are part of its work.
+    names.finish()
     if libraries.calls is not None:
         libraries.calls.finish()
         _export(guard, libraries.calls.trained)
@@ -49,7 +55,25 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
                 "processes that it starts run TensorFlow on the CPU)"
             )
         )
+    if "swept" in arguments:
+        guard.report(
+            VariablesRead(programs.top_level_numbers(arguments["objective"]), arguments["objective"])
+        )
     stdin.forget(guard.folder)
+
+
+def _pause_after(epochs: int, link: Link) -> None:
+    """The next step is still made, so that the checkpoint lies after the epoch's validation."""
+    planned = 0
+
+    def on_event(event: Event) -> None:
+        nonlocal planned
+        if isinstance(event, FitStarted):
+            planned = 0 if event.fit else event.epochs
+        elif isinstance(event, EpochEnded) and epochs <= event.epoch + 1 < planned:
+            link.told_to_stop = True
+
+    overhear(link, on_event)
 
 
 def _export(guard: Guard, model: Any) -> None:

@@ -21,6 +21,7 @@ from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.script.after_import import after_import
 from macml.runner.worker.script.files.recorder import Recorder
 from macml.runner.worker.script.running import other_backend, stand_in_gpu
+from macml.runner.worker.script.running.built_in_names import BuiltInNames
 
 if TYPE_CHECKING:
     from macml.runner.worker.script.calls.calls import Calls
@@ -30,9 +31,11 @@ present: Libraries | None = None
 
 
 class Libraries:
-    def __init__(self, guard: Guard, seed: int, files: Recorder, on_stop: Callable[[], None]) -> None:
+    def __init__(
+        self, guard: Guard, seed: int, files: Recorder, names: BuiltInNames, on_stop: Callable[[], None]
+    ) -> None:
         self._guard, self._seed, self._on_stop, self._process = guard, seed, on_stop, os.getpid()
-        self._files = files
+        self._files, self._names = files, names
         self._waiting: list[Callable[[], None]] = []
         self.calls: Calls | None = None
         self.has_other_backend = False
@@ -99,6 +102,7 @@ class Libraries:
         else:
             self.has_other_backend = True
             other_backend.install(keras, self._guard)
+            self._names.install(keras)
 
     def _first(self, keras: ModuleType | None) -> Callable[..., Any]:
         def around(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -140,6 +144,7 @@ class Libraries:
                 self._guard.link.leave(describe(error, importing=False, model=None))
         self.calls = Calls(self._guard, self._on_stop)
         self.calls.install()
+        self._names.install(keras)  # Last, so that the guard sees the call as the sweep has changed it.
         return self.calls
 
 

@@ -2,47 +2,61 @@
 
 from __future__ import annotations
 
-import json
-import os
+import contextlib
+import numbers
 import runpy
 import sys
 import types
 from pathlib import Path
 from typing import Any
 
+from macml.runner.worker.link import Link
+from macml.runner.worker.script.running import swept_constants
+from macml.runner.worker.script.running.figures import SavedFigures
 
-def run(arguments: dict[str, Any]) -> None:
+_TENSOR_LIBRARIES = ("numpy", "tensorflow", "keras", "torch", "jax")
+_MOST_VARIABLES = 500
+
+
+def run(arguments: dict[str, Any], folder: Path, link: Link) -> None:
     sys.argv = [arguments["as_typed"], *arguments["argv"]]
-    if arguments.get("module"):
-        runpy.run_module(arguments["module"], run_name="__main__", alter_sys=True)
-        return
-    path = Path(arguments["script"])
-    sys.path[0] = str(path.resolve().parent)
-    if path.suffix.lower() == ".ipynb":
-        _run_cells(path)
-        return
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    main.__file__ = str(path)
-    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(main))
-
-
-def _run_cells(path: Path) -> None:
-    from IPython.core.interactiveshell import InteractiveShell
-    from traitlets.config import Config
-
-    class Shell(InteractiveShell):
-        def showtraceback(self, *args: Any, **kwargs: Any) -> None:
-            """An error ends the run, and is shown then."""
-
-        def enable_gui(self, gui: str | None = None) -> None:
-            """There is no window, so `%matplotlib` needs no event loop."""
-
-        showsyntaxerror = showtraceback
-
-    shell = Shell.instance(
-        config=Config(HistoryManager={"enabled": False}, InteractiveShell={"colors": "nocolor"})
+    path, constants, is_trial = (
+        Path(arguments["script"]),
+        arguments.get("constants", {}),
+        "swept" in arguments,
     )
-    os.chdir(path.parent)  # As Jupyter does.
-    for cell in json.loads(path.read_bytes())["cells"]:
-        if cell["cell_type"] == "code":
-            shell.run_cell("".join(cell["source"]), store_history=True).raise_error()
+    if not arguments.get("module"):
+        sys.path[0] = str(path.resolve().parent)
+    if path.suffix.lower() == ".ipynb":
+        from macml.runner.worker.script.running import notebook
+
+        notebook.run(path, constants, folder, link, is_trial=is_trial)
+        return
+    if constants:
+        swept_constants.replace_on_import(str(path), constants)
+    figures = SavedFigures(folder) if is_trial else None
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        if arguments.get("module"):
+            runpy._run_module_as_main(arguments["module"])  # type: ignore[attr-defined]  # As `python -m` does.
+        else:
+            main.__file__ = str(path)
+            exec(swept_constants.compiled(str(path), constants), vars(main))
+    finally:
+        if figures is not None:
+            with contextlib.suppress(
+                Exception
+            ):  # Under `python`, a figure that is never shown is never drawn.
+                figures.save_all()
+
+
+def top_level_numbers(first: str | None) -> dict[str, float]:
+    """The program's variables that could be a score. `first` is never left out for lack of room."""
+    found = {}
+    for name, value in sorted(vars(sys.modules["__main__"]).items(), key=lambda pair: pair[0] != first):
+        is_tensor = type(value).__module__.startswith(_TENSOR_LIBRARIES) and not callable(value)
+        if not name.startswith("_") and (isinstance(value, numbers.Real) or is_tensor):
+            with contextlib.suppress(Exception):  # Each library refuses in its own way.
+                if not is_tensor or tuple(value.shape) in ((), (1,)):
+                    found[name] = float(value[0] if is_tensor and len(value.shape) else value)
+    return dict(list(found.items())[:_MOST_VARIABLES])

@@ -111,7 +111,7 @@ def seen(cwd, printed):
 @pytest.mark.parametrize(
     ("seed", "trouble"),
     [
-        pytest.param(0, "crash", marks=pytest.mark.legacy),
+        (0, "crash"),
         pytest.param(1, "wrong numbers", marks=pytest.mark.full),
         pytest.param(2, "edit", marks=pytest.mark.full),
     ],

@@ -12,6 +12,7 @@ if not any("macml.runner.worker.main" in word for word in getattr(sys, "orig_arg
         importlib.import_module("macml.runner.worker.script.running.children").hide_the_gpu()
 with contextlib.suppress(ImportError):
     importlib.import_module("macml.runner.worker.script.files.hooks").record_in_a_child()
+    importlib.import_module("macml.runner.worker.script.running.swept_constants").replace_in_a_child()
 
 _elsewhere = [entry for entry in sys.path if entry != str(Path(__file__).parent)]
 _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", _elsewhere)

@@ -1,0 +1,197 @@
+"""What each name of `macml-run --sweep` means in a script, read from its source, and the job for a set of values."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import hashlib
+import json
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from macml.configs.spelling import suggestion
+from macml.runner.errors import BadInput
+from macml.runner.jobs.code_job import script_job
+from macml.runner.policy.constants import Constants
+from macml.runner.records.job import Job
+
+BUILT_IN = ("learning_rate", "batch_size", "epochs")
+_PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
+_RUNS_ITS_BODY = re.compile(r"\A\s*%%(time|capture)\b.*")
+_OF_KERAS_FIT = {
+    "epochs",
+    "validation_data",
+    "validation_split",
+    "callbacks",
+    "steps_per_epoch",
+    "batch_size",
+}
+_LOOPS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp)
+_MOST_LISTED = 30
+
+
+class SweptScript:
+    def __init__(self, command: list[str], is_module: bool, names: Collection[str]) -> None:
+        """Raises BadInput for a name that would not reach the script."""
+        self._job = script_job(command, [], is_module)
+        self.name, self.path = self._job.name, Path(self._job.arguments["script"])
+        self._trees = _parsed(self.path)
+        self._constants = Constants(self._trees)
+        self._placeholders = [name for word in command[1:] for name in _PLACEHOLDER.findall(word)]
+        self._targets = {name: self._constant_for(name) for name in names if name not in self._placeholders}
+
+    def _constant_for(self, name: str) -> str | None:
+        """None for a name that acts at `compile` or `fit`."""
+        constants, found = self._constants, self._constants.resolve(name)
+        if lines := constants.assigned_again(name):
+            where = "" if len(self._trees) > 1 else f" (lines {', '.join(map(str, sorted(lines)))})"
+            raise BadInput(
+                f"--sweep {name}: {self.name} assigns it more than once{where}, so a later value would undo ours. "
+                f"Give each its own name. {self._choices(name)}"
+            )
+        # `epochs = range(...)` is the axis of a plot.
+        is_an_axis = (
+            found
+            and name in BUILT_IN
+            and re.match(r"(\w+[.(])?a?range\(", ast.unparse(constants.values[found]))
+        )
+        if found and not is_an_axis:
+            return found
+        if name not in BUILT_IN:
+            raise BadInput(
+                f"--sweep {name}: {self.name} has no such constant.{self._hint(name)} {self._choices(name)}"
+            )
+        if self._calls("GradientTape") and not (self._calls("fit") or self._calls("compile")):
+            raise BadInput(
+                f"--sweep {name} acts at compile and fit, and {self.name} trains in a loop of its own. "
+                f"Give the value a name at its top. {self._choices(name)}"
+            )
+        return None
+
+    def _hint(self, name: str) -> str:
+        flags = {
+            str(getattr(given, "value", "")) for call in self._calls("add_argument") for given in call.args
+        }
+        if flag := next((flag for flag in flags if flag.lstrip("-").replace("-", "_") == name), None):
+            return f" To pass it as an argument, add {flag} '{{{name}}}' after the script."
+        return suggestion(name, [*self._placeholders, *self._constants.literals, *BUILT_IN], listed=0)
+
+    def _choices(self, refused: str) -> str:
+        built_in = [name for name in BUILT_IN if not self._constants.assigned_again(name)]
+        names = dict.fromkeys([*self._placeholders, *self._constants.literals[:_MOST_LISTED], *built_in])
+        return f"These would do: {', '.join(name for name in names if name != refused)}."
+
+    def _calls(self, name: str) -> list[ast.Call]:
+        return [call for tree in self._trees for call in _calls_in(tree, name)]
+
+    @property
+    def sets_its_own_seed(self) -> bool:
+        return bool(self._calls("set_random_seed"))
+
+    def has_variable(self, name: str) -> bool:
+        return self._constants.is_bound(name)
+
+    @property
+    def makes_several_fit_calls(self) -> bool:
+        """As far as its source shows. Other libraries have a `fit` too, with other keywords."""
+        fits = [call for call in self._calls("fit") if _OF_KERAS_FIT & {word.arg for word in call.keywords}]
+        nodes = [node for tree in self._trees for node in ast.walk(tree)]
+        in_loops = {call for node in nodes if isinstance(node, _LOOPS) for call in _calls_in(node, "fit")}
+        in_branches = {
+            call
+            for node in nodes
+            if isinstance(node, ast.If) and node.orelse
+            for call in _calls_in(node, "fit")
+        }
+        return len(set(fits) - in_branches) > 1 or not in_loops.isdisjoint(fits)
+
+    def job(self, values: Mapping[str, Any], seed: int, objective: str | None) -> Job:
+        argv = [
+            _PLACEHOLDER.sub(lambda found: _as_text(values.get(found[1], found[0])), word)
+            for word in self._job.arguments["argv"]
+        ]
+        targets = {name: target for name, target in self._targets.items() if name in values}
+        arguments = self._job.arguments | {
+            "argv": argv,
+            "seed": seed,
+            "objective": objective,
+            "swept": dict(values),
+            "constants": {
+                target: _as_source(values[name], self._constants.values[target])
+                for name, target in targets.items()
+                if target is not None
+            },
+            "built_in": {
+                name: _checked(name, values[name]) for name, target in targets.items() if target is None
+            },
+        }
+        # A remedy for the model's code serves all its sizes. A word, such as "lstm", may choose other code.
+        words = {name: value for name, value in values.items() if isinstance(value, str | bool)}
+        family, whole = (
+            f"{self._job.traits['family']}:{_digest(json.dumps(part))}" for part in (words, values)
+        )
+        traits = dict.fromkeys(self._job.traits, whole) | {"family": family, "optimizer": family}
+        return replace(self._job, arguments=arguments, traits=traits | {"code": code_digest(self.path)})
+
+
+def code_digest(path: Path) -> str:
+    """It ignores comments, and a notebook's outputs."""
+    return _digest("".join(map(ast.unparse, _parsed(path))))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:12]
+
+
+def _parsed(path: Path) -> list[ast.Module]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The run itself gives them.
+        try:
+            if path.suffix.lower() != ".ipynb":
+                return [ast.parse(path.read_bytes(), str(path))]
+            from IPython.core.inputtransformer2 import TransformerManager
+
+            cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
+            sources = (_RUNS_ITS_BODY.sub("", "".join(cell["source"])) for cell in cells)
+            return [ast.parse(TransformerManager().transform_cell(source)) for source in sources]
+        except (SyntaxError, ValueError, RecursionError) as error:
+            raise BadInput(f"{path} cannot be read as Python: {error}.") from None
+
+
+def _calls_in(node: ast.AST, name: str) -> Iterator[ast.Call]:
+    for call in ast.walk(node):
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", getattr(call.func, "id", None)) == name:
+            yield call
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":")) if isinstance(value, list | dict) else str(value)
+
+
+def _as_source(value: Any, original: ast.expr) -> str:
+    """What someone would type in place of `original`. Hydra's grammar has no tuple, and no `None`."""
+    is_text = isinstance(getattr(original, "value", None), str)
+    if isinstance(value, str) and (value == "None" or not is_text):
+        with contextlib.suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(value)
+    elif is_text and isinstance(value, int | float):
+        value = str(value)
+    if isinstance(value, list) and isinstance(original, ast.Tuple):
+        value = tuple(value)
+    return (
+        f"float({str(value)!r})"
+        if isinstance(value, float) and not abs(value) < float("inf")
+        else repr(value)
+    )
+
+
+def _checked(name: str, value: Any) -> Any:
+    kinds = (int, float) if name == "learning_rate" else (int,)
+    if type(value) not in kinds or not (value > 0 or (value == 0 and name == "learning_rate")):
+        wanted = "a number from 0 up" if name == "learning_rate" else "a whole number from 1 up"
+        raise BadInput(f"--sweep {name} must be {wanted}, not {value}.")
+    return value

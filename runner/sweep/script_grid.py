@@ -1,0 +1,160 @@
+"""The grid of `macml-run --sweep`. Hydra's sweepers see each swept name as the key `script.NAME`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.hydra import Hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig
+
+from macml.callbacks import events as e
+from macml.runner.errors import BadInput
+from macml.runner.jobs.overrides import with_overrides
+from macml.runner.jobs.swept_script import SweptScript, code_digest
+from macml.runner.records.job import SETTINGS, Job
+from macml.runner.records.metric_names import is_known
+from macml.runner.records.ranking import Ranking, Sweep
+from macml.runner.records.run_folder import read_events
+from macml.runner.records.sweep_folder import store_sweep, summaries
+from macml.runner.sweep.grid import Grid, Repeat, check_size, group_of, key_of
+
+GROUP = "script"
+_HYDRA_KEYS = ("hydra/launcher", "hydra/sweeper", "hydra.launcher.", "hydra.sweeper.")
+_OWN_METRICS = ("loss", "accuracy", "mae", "mse")
+
+
+def is_for_the_sweep(override: str) -> bool:
+    """Whether `--set` takes it."""
+    key = key_of(override)
+    is_hydras = key.startswith(_HYDRA_KEYS) and not key.startswith("hydra.sweeper.params")
+    return is_hydras or group_of(override) in (*SETTINGS, "sweep", "seed")
+
+
+def without_names(overrides: Iterable[str]) -> list[str]:
+    """Those that Hydra can compose."""
+    return [item for item in overrides if group_of(item) != GROUP]
+
+
+class ScriptGrid(Grid):
+    def __init__(
+        self,
+        hydra: Hydra,
+        sweep: Sweep,
+        folder: Path,
+        swept: Collection[str],
+        before_adding: Callable[[], None],
+        config: DictConfig,
+    ) -> None:
+        super().__init__(hydra, sweep, folder, swept, before_adding)
+        assert sweep.script is not None
+        names = [
+            key_of(item).removeprefix(f"{GROUP}.") for item in sweep.overrides if group_of(item) == GROUP
+        ]
+        self._script = SweptScript(sweep.script["command"], sweep.script["is_module"], names)
+        self._config, self._record = config, sweep.script
+        self._refuse_what_cannot_apply()
+
+    def _refuse_what_cannot_apply(self) -> None:
+        asked, script = self._config.sweep, self._script
+        if self._config.debug:
+            raise BadInput(
+                "debug=true runs the script in this process, which can hold only one trial. Remove it."
+            )
+        if asked.refit:
+            raise BadInput("sweep.refit cannot apply, since a script splits its own data. Remove it.")
+        if asked.prune and script.makes_several_fit_calls:
+            raise BadInput(f"sweep.prune needs one fit call, and {script.name} makes several. Remove it.")
+        if asked.prune and self._objective_is_a_variable and asked.objective not in _OWN_METRICS:
+            raise BadInput(
+                f"sweep.prune compares trials after an epoch, but {asked.objective} is known only at their end. "
+                "Choose a metric of the fit call as sweep.objective, or remove sweep.prune."
+            )
+
+    @property
+    def _objective_is_a_variable(self) -> bool:
+        objective = self._config.sweep.objective or ""
+        return self._script.has_variable(objective) and not objective.startswith("val_")
+
+    def notices(self) -> list[str]:
+        asked, found = self._config.sweep, []
+        if asked.repeats > 1 and self._script.sets_its_own_seed:
+            found.append(
+                f"{self._script.name} sets its own seed, so its repeats may all be alike. Sweep that seed."
+            )
+        if asked.objective and asked.direction == "auto" and not is_known(asked.objective):
+            found.append(
+                f"A higher {asked.objective} counts as better. --set sweep.direction=min turns that round."
+            )
+        return found
+
+    def check_unchanged(self) -> None:
+        now = code_digest(self._script.path)
+        if now == self._record["code"]:
+            return
+        has_scores = any(
+            one.status != "failed" and one.metrics for one in summaries(self._folder, self._sweep).values()
+        )
+        if has_scores and not self._config.checkpoint.allow_changed_model:
+            raise BadInput(
+                f"{self._script.name} has changed since the first trials ran, so new trials cannot be ranked with "
+                "them. Start a new sweep or, if the change leaves the scores alone, set "
+                "checkpoint.allow_changed_model=true."
+            )
+        self._record["code"] = now
+        store_sweep(self._folder, self._sweep)
+
+    def disagreement(self) -> str | None:
+        try:
+            if code_digest(self._script.path) == self._record["code"]:
+                return None
+        except (OSError, BadInput):
+            pass
+        return f"{self._script.name} has changed since the sweep began, so its trials may not have run the same code."
+
+    def why_not_to_prune(self, ranking: Ranking) -> str | None:
+        for name in ranking.summaries:
+            fits = [event for event in read_events(self._folder / name) if isinstance(event, e.FitStarted)]
+            if any(fit.fit or not fit.resumable for fit in fits) or (
+                ranking.summaries[name].status == "finished" and not fits
+            ):
+                return f"{self._script.name} does not train in one fit call"
+        halted = [summary for summary in ranking.summaries.values() if summary.status == "paused"]
+        objective = self._sweep.objective or ranking.objective
+        if any(objective not in summary.metrics for summary in halted):
+            return f"{objective} is not known after each epoch"
+        return None
+
+    def _own_overrides(self, overrides: Sequence[str]) -> dict[str, str]:
+        own = (item.partition("=") for item in overrides if group_of(item) == GROUP)
+        return {key.removeprefix(f"{GROUP}."): value for key, _, value in own}
+
+    def _candidate(self, overrides: list[str]) -> tuple[DictConfig, Job]:
+        parse = OverridesParser.create().parse_override
+        values: dict[str, Any] = {
+            name: parse(f"key={text}").value() for name, text in self._own_overrides(overrides).items()
+        }
+        job = self._script.job(values, self._config.seed, self._config.sweep.objective)
+        return self._config, with_overrides(job, [item for item in overrides if group_of(item) in SETTINGS])
+
+    def _repeats(self, arguments: dict[str, Any]) -> list[Repeat]:
+        count, first = self._config.sweep.repeats, arguments["seed"]
+        check_size(count)
+        return [
+            (None, seed if count > 1 else None, arguments | {"seed": seed})
+            for seed in range(first, first + count)
+        ]
+
+    def _what_it_is(self, arguments: dict[str, Any]) -> Any:
+        return arguments["swept"]
+
+
+def rerun_command(sweep: Sweep, values: dict[str, str]) -> str:
+    assert sweep.script is not None
+    settings = [item for item in sweep.overrides if key_of(item) in ("device", "seed", "sweep.objective")]
+    flags = [word for item in settings for word in ("--set", item)]
+    flags += [word for name, value in values.items() for word in ("--sweep", f"{name}={value}")]
+    return shlex.join(["macml-run", *flags, *["-m"] * sweep.script["is_module"], *sweep.script["command"]])

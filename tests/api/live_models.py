@@ -1,0 +1,75 @@
+"""Compares `macml.runner.fit(model)` with plain Keras. It runs as a script, or as a cell."""
+
+import os
+import signal
+import sys
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import macml.runner
+
+x = np.random.default_rng(0).normal(size=(96, 4)).astype("float32")
+y = np.abs(x).sum(1, keepdims=True)
+SHIFT = np.float32(0.5)
+QUIET = {"overrides": ["mlflow.enabled=false"]}
+
+
+class Scaled(keras.layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.by = 1.0
+
+    def call(self, x):
+        return self.by * x
+
+
+def pinball(true, answer):
+    return tf.maximum(0.3 * (true - answer), -0.7 * (true - answer))
+
+
+def build():
+    keras.utils.set_random_seed(0)
+    # Keras 2's dropout keeps its state inside an op, which cannot leave its process.
+    dropout = keras.layers.Dropout(0.2 * (keras.__version__ >= "3"))
+    middle = [keras.layers.Lambda(lambda t: t + SHIFT), keras.layers.Dense(8, "relu"), dropout, Scaled()]
+    model = keras.Sequential([*middle, keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    model.layers[3].by = 2.0  # No config holds this.
+    model.compile(keras.optimizers.Adam(0.01), pinball, metrics=["mae"], jit_compile=False)
+    return model
+
+
+def state(model):
+    variables = model.optimizer.variables
+    return [
+        one.numpy().tolist() for one in (*model.weights, *(variables() if callable(variables) else variables))
+    ]
+
+
+def two_calls():
+    plain, options = build(), {"epochs": 2, "validation_split": 0.25}
+    right = [plain.fit(x, y, verbose=0, **options).history for _ in range(2)]
+    model = build()
+    histories = [macml.runner.fit(model, x, y, **options, **QUIET) for _ in range(2)]
+    assert isinstance(histories[0], keras.callbacks.History)
+    assert [history.history for history in histories] == right
+    assert state(model) == state(plain)
+
+
+def interrupted():
+    caller, model = os.getpid(), build()
+    press = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: epoch == 1 and model.built and os.kill(caller, signal.SIGINT)
+    )
+    try:
+        macml.runner.fit(model, x, y, batch_size=96, epochs=10**6, shuffle=False, callbacks=[press], **QUIET)
+    except KeyboardInterrupt:
+        plain, steps = build(), int(model.optimizer.iterations.numpy())
+        plain.fit(x, y, batch_size=96, epochs=steps, shuffle=False, verbose=0)
+        assert steps >= 2 and state(model) == state(plain)
+        print("left at a step")
+
+
+if __name__ == "__main__" and "ipykernel" not in sys.modules:
+    globals()[sys.argv[1]]()
