@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -15,9 +15,9 @@ class CannotCompare(Exception):
     """No check of this step is possible. The message says why."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Value:
-    """A copy of one variable."""
+    """A copy of one variable, or of something else that a step starts from."""
 
     array: np.ndarray
     name: str = "a variable"
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     gradients: Sequence[np.ndarray]
     """As the optimizer is given them."""
     state: Mapping[int, np.ndarray]
-    """After the step."""
+    """What it has written, as it is after the step."""
     gradient_names: Sequence[str] = ()
 
 
@@ -42,8 +42,6 @@ class Engine(Protocol):
 
     name: str
     """Its device as events name it: "cpu", "gpu" or "mlx"."""
-    family: Hashable
-    """The same for engines that make one step on different kinds of input."""
 
     def step(self, batch: Any) -> Any:
         """Make a real step, and return its outputs."""

@@ -104,14 +104,17 @@ class FaultSeen(Event):
 
 @dataclass(frozen=True)
 class ParityChecked(Event):
-    """A comparison with the CPU that found no fault. `not_checked` says why, if it could not be made.
-
-    In a run, one that passes has covered every graph that the process has run since the last that passed.
-    """
+    """A comparison with the CPU that found no fault. `not_checked` says why, if some of it could not be made."""
 
     step: int
     seconds: float
     not_checked: str | None = None
+    covers: tuple[str, ...] = ()
+    """In a run, the work that it vouches for, by the names of `WorkBegan`."""
+    compared: tuple[str, ...] = ()
+    """What the two devices agreed on: parts of a step, such as "gradient", and the names of eager ops."""
+    stretch: int | None = None
+    """The most steps that lay between two comparisons, since the last such event."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,17 @@ class PlanApplied(Event):
     remedies: tuple[str, ...]
     versions: dict[str, str]
     threads: int
+
+
+@dataclass(frozen=True)
+class WorkBegan(Event):
+    """Something runs on the GPU for the first time since a check covered it. It is unverified until the next does."""
+
+    name: str
+
+
+UNWATCHED = "steps that no check saw"
+"""The work of a `StepsEnded` that is not `watched`."""
 
 
 @dataclass(frozen=True)
@@ -202,6 +216,8 @@ class StepsEnded(Event):
     points: tuple[tuple[int, dict[str, float]], ...] = ()
     warm: bool = True
     """False while the time includes tracing."""
+    watched: bool = False
+    """All that these steps ran on the GPU has been named by a `WorkBegan`."""
 
 
 @dataclass(frozen=True)
@@ -386,6 +402,8 @@ def decode(line: str | bytes) -> Event | None:
     """The event on a line, or None for a torn line or a type from a later release."""
     try:
         record = json.loads(line)
+        if record["event"] == "ParityChecked" and "covers" not in record:  # Earlier releases named no work.
+            record |= {"covers": [UNWATCHED], "compared": ["step"]}
         return _build(Event.types[record["event"]], record)
     except (ValueError, KeyError, TypeError):
         return None

@@ -18,7 +18,7 @@ class Fallback:
     race: bool = True
     remember: bool = True
     parity: bool = True
-    strict: bool = False
+    strict: bool = True
     max_slowdown: Annotated[float, AT_LEAST_ONE] | None = None
     max_restarts: Whole | None = None
     allow_inexact_micro_batch: bool = False

@@ -16,6 +16,7 @@ from macml.runner.records import checkpoint_files
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.link import PipeLink
 
+WORK = "train_step"
 START = (
     f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import scripted_worker as w; w.main()"
 )
@@ -24,7 +25,7 @@ START = (
 class Actor:
     def __init__(self, link, assignment):
         self.link, self.folder, self.scores = link, Path(assignment.folder), {}
-        self.pause_at = assignment.pause_at
+        self.pause_at, self.on_gpu = assignment.pause_at, not assignment.plan.is_reference
         link.pulse.beat(Activity.USER_CODE)
         self.step = max((step for _, step in checkpoint_files.on_disk(self.folder)), default=0)
         link.send(
@@ -34,13 +35,17 @@ class Actor:
         )
         link.send(e.FitStarted(0, self.step, 100_000, 1, 100_000, 32))
 
-    def steps(self, count, seconds=0.001):
+    def steps(self, count, seconds=0.001, work=WORK):
+        if work and self.on_gpu:
+            self.link.send(e.WorkBegan(work))
         for _ in range(count):
             self.step += 1
             self.link.pulse.beat(Activity.STEP, self.step)
             metrics = {"loss": 1 / self.step}
             points = ((self.step, metrics),) if self.step % 10 == 0 else ()
-            self.link.send(e.StepsEnded(self.step - 1, 1, seconds, metrics, points=points))
+            self.link.send(
+                e.StepsEnded(self.step - 1, 1, seconds, metrics, points=points, watched=bool(work))
+            )
 
     def epochs(self, count, loss_after):
         """Of ten steps each."""
@@ -58,7 +63,7 @@ class Actor:
         path.parent.mkdir(exist_ok=True)
         path.touch()
         if trusted and report:
-            self.link.send(e.ParityChecked(self.step, 0.0))
+            self.link.send(e.ParityChecked(self.step, 0.0, covers=(WORK,), compared=("loss",)))
         if report:
             self.link.send(e.CheckpointSaved(self.step, 0.0, trusted))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,8 @@ class Checker:
         """`turn` is told an engine's name before that engine runs."""
         self._turn, self._schedule, self._cost = turn, parity.Schedule(), 0.0
         self._warm: weakref.WeakSet[Engine] = weakref.WeakSet()
+        self.compared: tuple[str, ...] = ()
+        """The parts of a step that the latest check has compared."""
         self.closest = 0.0
         """The largest gap so far, as a share of its tolerance."""
 
@@ -49,17 +51,15 @@ class Checker:
             times.append(engine.rehearse(batch))
         return min(times)
 
-    def find_fault(self, engine: Engine, batch: Any) -> Fault | None:
+    def find_fault(self, engine: Engine, batch: Any, is_warm: bool = False) -> Fault | None:
         began, state = time.monotonic(), engine.read(batch)
         found = self._compare(engine, batch, state)
         # An engine's first run prepares its graph, which no later check pays for.
-        self._cost += (time.monotonic() - began) * (engine in self._warm)
+        self._cost += (time.monotonic() - began) * (is_warm or engine in self._warm)
         self._warm.add(engine)
+        self.compared = tuple(dict.fromkeys(excess.key[0] for excess in found))
         self.closest = max([self.closest, *(excess.ratio for excess in found)])
-        fault = None
-        if (worst := parity.worst_mismatch(found)) is not None:
-            evidence = parity.sentence(worst, "the GPU" if engine.name == "gpu" else engine.name.upper())
-            fault = Fault(FaultKind.WRONG_RESULT, evidence, in_update=worst.key[0] == "update")
+        fault = fault_of(found, engine.name)
 
         def differing(other: Engine) -> list[int]:
             wrong = (excess.key for excess in self._compare(other, batch, state) if excess.ratio > 1)
@@ -71,26 +71,59 @@ class Checker:
     def _compare(self, engine: Engine, batch: Any, state: State) -> list[Excess]:
         """Each tensor's gap beside its tolerance. Only a first sign of trouble pays for more runs."""
         reference, seen, noise = engine.reference(batch), list[parity.Gaps](), list[parity.Gaps]()
-        epsilon = getattr(reference, "epsilon", 0.0)
-
-        def trial(on: Engine, start: State, gradients: Any = ()) -> Trial:
-            self._turn(on.name)
-            return on.trial(batch, start, gradients)
-
         for run in range(_CONFIRMING_RUNS):
             start = _shaken(state, _NUDGE, run) if run else state
-            theirs = trial(engine, start)
-            cpus = trial(reference, start, theirs.gradients)
-            if not all(np.isfinite(output).all() for output in cpus.outputs):
-                raise FloatingPointError("the CPU's numbers are not finite with these weights")
-            right, least = _numbers(cpus, start, cpus)
-            seen.append(parity.gaps(_numbers(theirs, start, cpus)[0], right, least))
-            if not run and all(excess.ratio <= 1 for excess in parity.excesses(seen, epsilon=epsilon)):
+            self._turn(engine.name)
+            theirs = engine.trial(batch, start)
+            self._turn(reference.name)
+            pair = Pair(reference, batch, start, theirs)
+            seen.append(pair.gaps)
+            if not run and not pair.is_suspect:
                 break
-            # What rounding alone does to this step: the CPU against itself, with the weights slightly changed.
-            jittered = _shaken(start, max(_LEAST_JITTER, 2 * epsilon), _CONFIRMING_RUNS + run)
-            noise.append(parity.gaps(_numbers(trial(reference, jittered), jittered, cpus)[0], right, least))
-        return parity.excesses(seen, noise, epsilon)
+            noise.append(pair.noise(run))
+        return parity.excesses(seen, noise, pair.epsilon)
+
+
+class Pair:
+    """One trial, beside the CPU's from the same state. It runs only the CPU, and may do so on any thread."""
+
+    def __init__(self, reference: Engine, batch: Any, state: State, theirs: Trial) -> None:
+        self._reference, self._batch, self._state = reference, batch, state
+        self._cpus, self.epsilon = (
+            reference.trial(batch, state, theirs.gradients),
+            getattr(reference, "epsilon", 0.0),
+        )
+        self._right, self._least = _numbers(self._cpus, state, self._cpus)
+        self.gaps = self._gaps_of(theirs, state)
+        results = [one for one in map(wide, (*self._cpus.outputs, *self._cpus.gradients)) if one.size]
+        if results and all(parity.is_float(one) and not np.isfinite(one).any() for one in results):
+            raise FloatingPointError("the CPU's numbers are not finite with these weights")
+
+    @property
+    def is_suspect(self) -> bool:
+        return any(excess.ratio > 1 for excess in parity.excesses([self.gaps], epsilon=self.epsilon))
+
+    def noise(self, seed: int) -> parity.Gaps:
+        """What rounding alone does to this step: the CPU against itself, with the weights slightly changed."""
+        start = _shaken(self._state, max(_LEAST_JITTER, 2 * self.epsilon), _CONFIRMING_RUNS + seed)
+        return self._gaps_of(self._reference.trial(self._batch, start, self._cpus.gradients), start)
+
+    def excesses(self) -> list[Excess]:
+        """Of this very trial, which a fault that has passed would not give again."""
+        return parity.excesses([self.gaps], list(map(self.noise, range(_CONFIRMING_RUNS))), self.epsilon)
+
+    def _gaps_of(self, trial: Trial, start: State) -> parity.Gaps:
+        # What one side lacks, as after fewer turns of a loop, is as far off as can be.
+        numbers = {**dict.fromkeys(self._right, np.zeros(0)), **_numbers(trial, start, self._cpus)[0]}
+        return parity.gaps(numbers, self._right, self._least)
+
+
+def fault_of(found: Sequence[Excess], device: str) -> Fault | None:
+    if (worst := parity.worst_mismatch(found)) is None:
+        return None
+    evidence = parity.sentence(worst, "the GPU" if device == "gpu" else device.upper())
+    in_update = worst.key[0] == "update" and any(excess.key[0] == "gradient" for excess in found)
+    return Fault(FaultKind.WRONG_RESULT, evidence, in_update=in_update)
 
 
 def _numbers(trial: Trial, start: State, cpus: Trial) -> tuple[parity.Numbers, dict[Key, float]]:
@@ -98,18 +131,23 @@ def _numbers(trial: Trial, start: State, cpus: Trial) -> tuple[parity.Numbers, d
     numbers: dict[Key, np.ndarray] = {}
     least: dict[Key, float] = {}
     for index, output in enumerate(trial.outputs):
-        numbers["output" if output.ndim else "loss", f"#{index}"] = wide(output)
-    for name, gradient in zip(cpus.gradient_names, trial.gradients, strict=True):
+        numbers["loss" if parity.is_float(output) and not output.ndim else "output", f"#{index}"] = wide(
+            output
+        )
+    for name, gradient in zip(cpus.gradient_names, trial.gradients, strict=False):
         numbers["gradient", name] = wide(gradient)
+    # With no optimizer in sight, a weight's change stands for its gradient, and moments are left alone.
+    has_own_update = not cpus.gradients and any(start[handle].is_weight for handle in cpus.state)
     for handle in cpus.state.keys() & trial.state.keys():
-        before = start[handle]
-        # With no optimizer in sight, a weight's change stands for its gradient, and moments are left alone.
-        if parity.is_float(before.array) and (cpus.gradients or before.is_weight or not before.array.ndim):
-            is_metric = not (before.array.ndim or before.is_weight)
-            part = "loss" if is_metric else "update" if cpus.gradients else "gradient"
-            key = part, f"of {before.name}#{handle}"
-            numbers[key] = wide(trial.state[handle]) - wide(before.array)
-            least[key] = parity.least_change(part, before.array)
+        before, after = start[handle], trial.state[handle]
+        is_metric, name = not (after.ndim or before.is_weight), f"of {before.name}#{handle}"
+        if not parity.is_float(after):
+            numbers["update", name] = after
+        elif is_metric or before.is_weight or not has_own_update:
+            part = "loss" if is_metric else "gradient" if has_own_update else "update"
+            is_alike = after.shape == before.array.shape
+            numbers[part, name] = wide(after) - wide(before.array) if is_alike else wide(after)
+            least[part, name] = parity.least_change(part, before.array)
     return numbers, least
 
 

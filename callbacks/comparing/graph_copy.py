@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import threading
 import weakref
-import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
+from tensorflow.python.eager import cancellation, context, execute
 
 from macml.callbacks.comparing import recurrent_reference
+from macml.callbacks.comparing.python_calls import StandIn
 from macml.callbacks.comparing.step_graph import (
     CALLS,
+    CPU,
+    LOOPS,
     OUTPUT_ONLY,
+    PYTHON,
     SEEDED,
     WRITES,
     StepGraph,
@@ -24,29 +29,82 @@ from macml.callbacks.comparing.step_graph import (
     Tapped,
     functions_of,
     is_random,
+    marked_gradients,
+    marked_weight,
 )
+from macml.callbacks.engine import CannotCompare
 
-CPU = "/device:CPU:0"
+_DEADLINE_SECONDS = 300.0
 _serial = itertools.count()
 
 
+class Made(NamedTuple):
+    outputs: list[Any]
+    """The graph's own, and then what it has handed to Python."""
+    taps: list[Any]
+    nodes: list[str]
+    """Where each tap is from."""
+
+
 class GraphCopy:
-    def __init__(self, graph: StepGraph, on_cpu: bool, tapped: Tapped, fed: bool, writes: bool) -> None:
-        """With `fed`, its optimizers take the gradients that `call` is given, in place of the copy's own."""
-        self._graph, self._on_cpu, self._tapped, self._fed, self._writes = graph, on_cpu, tapped, fed, writes
-        # XLA has random generators of its own.
-        self._keeps_xla = not (on_cpu or graph.draws)
+    def __init__(self, graph: StepGraph, on_cpu: bool, tapped: Tapped | None, writes: bool) -> None:
+        """Unless told otherwise it taps the gradients, and on the CPU its optimizers take those that `call` gets."""
+        self._graph, self._on_cpu, self._writes = graph, on_cpu, writes
+        # A loop or a branch can pass no further tensors on, so gradients leave it through Python.
+        self._taps_in_python = tapped is None and graph.has_nested_marks
+        self._tapped: Tapped = tapped or ((lambda _: ()) if self._taps_in_python else marked_gradients)
+        self._fed = on_cpu and tapped is None
+        # XLA has random generators of its own, and calls no Python.
+        self._keeps_xla = not (on_cpu or graph.draws or self._taps_in_python)
+        self._marks: list[tuple[str, StandIn]] = []
+        self._python: list[tuple[bytes, StandIn]] = []
+        self._seeds: list[tuple[int, StandIn]] = []
+        self._draws = itertools.count()
         self._registered: list[str] = []
         weakref.finalize(self, _unregister, self._registered).atexit = False
         self._name, self.taps = self._rewritten(graph.definition, reachable=True)
 
-    def call(self, inputs: list[tf.Tensor], gradients: Sequence[np.ndarray]) -> tuple[Any, Any]:
-        """The graph's own outputs, and its taps."""
+    def call(self, inputs: list[Any], gradients: Sequence[Any], answers: Mapping[bytes, list[Any]]) -> Made:
+        """`answers` are those of the user's Python functions, by their tokens."""
+        for token, stand_in in self._python:
+            stand_in.begin(lambda turn, given, token=token: answers[token])  # type: ignore[misc]
+        for key, stand_in in self._seeds:
+            stand_in.begin(lambda turn, given, key=key: [np.array([turn, key])])  # type: ignore[misc]
+        for index, (_, stand_in) in enumerate(self._marks):
+            stand_in.begin(
+                functools.partial(_fed_gradient, gradients[index :: len(self._marks)] if self._fed else ())
+            )
         count = len(self._graph.definition.signature.output_arg)
         fed = zip(self.taps, gradients or itertools.repeat(np.nan), strict=False) if self._fed else ()
         inputs = inputs + [tf.constant(gradient, tf.as_dtype(tap.dtype)) for tap, gradient in fed]
-        made = context.context().call_function(self._name.encode(), inputs, count + len(self.taps)) or []
-        return made[:count], made[count:]
+        made = self._execute(inputs, count + len(self.taps)) or []
+        outputs = made[:count] + [
+            one for _, stand_in in self._python for turn in stand_in.turns for one in turn
+        ]
+        if not self._marks:
+            return Made(outputs, made[count:], [tap.node for tap in self.taps])
+        # Turn by turn. A branch that was not taken leaves an empty gradient.
+        turns = itertools.zip_longest(
+            *(stand_in.turns for _, stand_in in self._marks), fillvalue=[np.zeros(0)]
+        )
+        taps = [given[0] for turn in turns for given in turn]
+        return Made(outputs, taps, [node for node, _ in self._marks] * (len(taps) // len(self._marks)))
+
+    def _execute(self, inputs: list[Any], count: int) -> Any:
+        name, now = self._name.encode(), context.context()
+        if self._graph.ops.isdisjoint(LOOPS):
+            return now.call_function(name, inputs, count)
+        attributes = tuple(itertools.chain(*now.function_call_options.as_attrs().items()))
+        manager = cancellation.CancellationManager()
+        timer = threading.Timer(_DEADLINE_SECONDS, manager.start_cancel)
+        timer.daemon = True
+        timer.start()
+        try:
+            return execute.execute_with_cancellation(name, count, inputs, attributes, now, manager)
+        except tf.errors.CancelledError:
+            raise CannotCompare(f"a loop in its copy has not ended in {_DEADLINE_SECONDS:.0f} s") from None
+        finally:
+            timer.cancel()
 
     def _rewritten(self, original: Any, reachable: bool) -> tuple[str, list[Tap]]:
         """The name to call in its place, and the further outputs that it has. Only plain calls can pass those on."""
@@ -60,7 +118,7 @@ class GraphCopy:
         ]
         nodes = list(definition.node_def)
         for index, node in enumerate(nodes):
-            self._adapt(node, definition)
+            self._adapt(node, definition, reachable)
             for called in functions_of(node):
                 passes_on = reachable and node.op in CALLS
                 if called.name in self._graph.library:
@@ -88,7 +146,7 @@ class GraphCopy:
         self._registered.append(definition.signature.name)
         return definition.signature.name
 
-    def _adapt(self, node: Any, definition: Any) -> None:
+    def _adapt(self, node: Any, definition: Any, runs_once: bool) -> None:
         if self._on_cpu and node.device and "CPU" not in node.device:
             node.device = CPU
         if not self._keeps_xla:
@@ -102,10 +160,37 @@ class GraphCopy:
                 node.op = "Identity"
                 _drop_attributes(node, "seed", "seed2")
             elif node.op in SEEDED:
-                _give_seed(node, definition)
+                self._give_seed(node, definition, runs_once)
+        elif node.op in LOOPS and self._graph.draws:
+            node.attr["parallel_iterations"].i = 1  # So that the turns draw in order.
+        elif node.op in PYTHON:
+            token = node.attr["token"].s
+            self._python.append(
+                (token, StandIn(node, node.attr["Tin"].list.type, node.attr["Tout"].list.type))
+            )
+        elif self._taps_in_python and marked_weight(node.name):
+            self._marks.append((node.name, StandIn(node, [node.attr["T"].type], [node.attr["T"].type])))
         elif self._on_cpu and node.op in recurrent_reference.OPS:
             node.op = self._register(recurrent_reference.definition_for(node))
             node.ClearField("attr")
+
+    def _give_seed(self, node: Any, definition: Any, runs_once: bool) -> None:
+        seed = definition.node_def.add(name=f"{node.name}/fixed_seed", op="Const", device=CPU)
+        key, int64 = next(self._draws), tf.int64.as_datatype_enum
+        seed.attr["dtype"].type = node.attr["Tseed"].type = int64
+        seed.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([7, key], tf.int64))
+        if not runs_once:  # A loop that draws until it is content needs other numbers at each turn.
+            self._seeds.append((key, StandIn(seed, [], [int64])))
+        node.input.insert(2 if node.op == "Multinomial" else 1, f"{seed.name}:output:0")
+        if "Tout" in node.attr:
+            node.attr["dtype"].type = node.attr["Tout"].type
+        _drop_attributes(node, "seed", "seed2", "Tout")
+        node.op = SEEDED[node.op]
+
+
+def _fed_gradient(gradients: Sequence[np.ndarray], turn: int, own: list[np.ndarray]) -> list[np.ndarray]:
+    is_given = turn < len(gradients) and gradients[turn].shape == own[0].shape
+    return [np.where(np.isnan(gradients[turn]), own[0], gradients[turn])] if is_given else own
 
 
 def _feed(definition: Any, node: Any, name: str, dtype: int) -> None:
@@ -128,17 +213,6 @@ def _feed(definition: Any, node: Any, name: str, dtype: int) -> None:
 def _silence(node: Any) -> None:
     node.op, node.input[:] = "NoOp", [name for name in node.input if name.startswith("^")]
     node.ClearField("attr")
-
-
-def _give_seed(node: Any, definition: Any) -> None:
-    seed = definition.node_def.add(name=f"{node.name}/fixed_seed", op="Const", device=CPU)
-    seed.attr["dtype"].type = node.attr["Tseed"].type = tf.int64.as_datatype_enum
-    seed.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([7, zlib.crc32(node.name.encode())], tf.int64))
-    node.input.insert(2 if node.op == "Multinomial" else 1, f"{seed.name}:output:0")
-    if "Tout" in node.attr:
-        node.attr["dtype"].type = node.attr["Tout"].type
-    _drop_attributes(node, "seed", "seed2", "Tout")
-    node.op = SEEDED[node.op]
 
 
 def _drop_attributes(holder: Any, *names: str) -> None:

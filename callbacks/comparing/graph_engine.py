@@ -5,31 +5,44 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
+from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
 
-from macml.callbacks.comparing.graph_copy import CPU, GraphCopy
+from macml.callbacks.comparing.graph_copy import GraphCopy, Made
+from macml.callbacks.comparing.python_calls import latest_answer
 from macml.callbacks.comparing.step_graph import (
+    CPU,
+    PYTHON,
     StepGraph,
     Tapped,
     is_backward,
-    marked_gradients,
     marked_weight,
+)
+from macml.callbacks.comparing.values import (
+    as_arrays,
+    copy_of,
+    state_of,
+    value_of,
+    values_after,
+    variable_type,
 )
 from macml.callbacks.engine import CannotCompare, Engine, State, Trial, Value
 from macml.callbacks.events import Fault, FaultKind
 
+STUCK = Fault(FaultKind.WRONG_RESULT, "the GPU's random ops give the same numbers at every call")
 # Fixed seeds spare the global state.
 _SEEDS = {"seed": 7919, "seed2": 104729, "dtype": tf.float32}
 _DRAWS: dict[str, Callable[[int], tf.Tensor]] = {
     "StatelessRandomUniformV2": lambda turn: tf.random.stateless_uniform([64], seed=[7, turn]),
     "StatelessRandomNormalV2": lambda turn: tf.random.stateless_normal([64], seed=[7, turn]),
+    "StatelessTruncatedNormalV2": lambda turn: tf.random.stateless_truncated_normal([64], seed=[7, turn]),
+    "TruncatedNormal": lambda _: tf.raw_ops.TruncatedNormal(shape=[64], **_SEEDS),
     "RandomUniform": lambda _: tf.raw_ops.RandomUniform(shape=[64], **_SEEDS),
     "RandomStandardNormal": lambda _: tf.raw_ops.RandomStandardNormal(shape=[64], **_SEEDS),
 }
@@ -51,7 +64,26 @@ class GraphEngine:
         """With `taps`, a trial gives out those tensors and nothing else. Without `writes`, it updates nothing."""
         self.function, self.name, self._taps, self._writes = function, name, taps, writes
         self.variables = {id(variable.handle): variable for variable in function.variables}
-        self.family: Hashable = function.graph.name, *self.variables
+        self.has_weights = any(variable.trainable for variable in function.variables)
+        self.arguments = len(function.inputs) - len(function.captured_inputs)
+        self._unchanged: weakref.WeakKeyDictionary[Value, tf.Tensor] = weakref.WeakKeyDictionary()
+
+    def __str__(self) -> str:
+        return self.function.graph.name
+
+    @functools.cached_property
+    def written(self) -> list[int]:
+        """The places, among its inputs, of the variables that it may change."""
+        only_read = set(get_read_only_resource_input_indices_graph(self.function.graph))
+        return [
+            at
+            for at, one in enumerate(self.function.inputs)
+            if one.dtype == tf.resource and at not in only_read
+        ]
+
+    @functools.cached_property
+    def _python(self) -> list[Any]:
+        return [node for node in self.graph.nodes() if node.op in PYTHON]
 
     @functools.cached_property
     def graph(self) -> StepGraph:
@@ -65,9 +97,7 @@ class GraphEngine:
     def _copy(self) -> GraphCopy:
         if (obstacle := self.graph.obstacle) is not None:
             raise CannotCompare(obstacle)
-        marks = marked_gradients if self.graph.has_reachable_marks else lambda definition: ()
-        is_cpu = self.name == "cpu"
-        return GraphCopy(self.graph, is_cpu, self._taps or marks, is_cpu and not self._taps, self._writes)
+        return GraphCopy(self.graph, self.name == "cpu", self._taps, self._writes)
 
     @functools.cached_property
     def _on_the_cpu(self) -> GraphEngine:
@@ -80,20 +110,22 @@ class GraphEngine:
         return self.function(*batch)
 
     def read(self, batch: Any) -> State:
-        handles = (tensor for tensor in self._inputs(batch) if _variable_type(tensor) is not None)
-        return {id(handle): value_of(handle, self.variables.get(id(handle))) for handle in handles}
+        state = state_of(self._inputs(batch), self.variables, self.arguments)
+        for node in self._python:
+            state |= {
+                hash((node.attr["token"].s, at)): Value(one) for at, one in enumerate(latest_answer(node))
+            }
+        return state
 
     def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> Trial:
-        outputs, taps, handles, _ = self._run(batch, state, gradients)
-        tapped, nodes = list(map(np.asarray, taps)), [tap.node for tap in self._copy.taps]
+        made, handles, _ = self._run(batch, state, gradients)
+        taps = list(map(np.asarray, made.taps))
         if self._taps is not None:
-            names = [f"#{index}" for index, node in enumerate(nodes) if is_backward(node)]
-            forward = [np.zeros(0) if f"#{index}" in names else one for index, one in enumerate(tapped)]
-            return Trial(forward, [tapped[int(name[1:])] for name in names], {}, names)
-        after = {key: value_of(handle, dtype=state[key].array.dtype).array for key, handle in handles.items()}
-        return Trial(
-            outputs, tapped, after, [f"of {marked_weight(node)}#{i}" for i, node in enumerate(nodes)]
-        )
+            names = [f"#{index}" for index, node in enumerate(made.nodes) if is_backward(node)]
+            forward = [np.zeros(0) if f"#{index}" in names else one for index, one in enumerate(taps)]
+            return Trial(forward, [taps[int(name[1:])] for name in names], {}, names)
+        names = [f"of {marked_weight(node)}#{index}" for index, node in enumerate(made.nodes)]
+        return Trial(made.outputs, taps, values_after(handles, state), names)
 
     def rehearse(self, batch: Any) -> float:
         return self._run(batch, self.read(batch), ())[-1]
@@ -102,29 +134,31 @@ class GraphEngine:
         given = [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(batch) if leaf is not None]
         return given if len(given) == len(self.function.inputs) else [*given, *self.function.captured_inputs]
 
-    def _run(self, batch: Any, state: State, gradients: Sequence[np.ndarray]) -> tuple[Any, Any, Any, float]:
-        """The outputs, the taps, the handles of the state's copies, and the seconds of the call alone."""
-        copy, inputs, handles = self._copy, self._inputs(batch), {}
-        for tensor in inputs:
-            if _variable_type(tensor) is not None:
-                with tf.device(CPU if self.name == "cpu" else tensor.device):
-                    handles[id(tensor)] = _new_variable((state.get(id(tensor)) or value_of(tensor)).array)
+    def _run(self, batch: Any, state: State, gradients: Sequence[np.ndarray]) -> tuple[Made, Any, float]:
+        """What it made, the handles of the copies that it has written, and the seconds of the call alone."""
+        copy, given, handles, written = self._copy, self._inputs(batch), {}, set(self.written)
+        for at, tensor in enumerate(given):
+            value = state.get(id(tensor)) or (value_of(tensor) if variable_type(tensor) else None)
+            if value is not None and at in written:
+                given[at] = handles[id(tensor)] = copy_of(tensor, value, self.name)
+            elif value is not None:  # Many trials may start from one state.
+                if value not in self._unchanged:
+                    self._unchanged[value] = copy_of(tensor, value, self.name)
+                given[at] = self._unchanged[value]
+        answers = {
+            token: [state[hash((token, at))].array for at in range(count)]
+            for token, count in (
+                (node.attr["token"].s, len(node.attr["Tout"].list.type)) for node in self._python
+            )
+        }
         with tf.device(CPU) if self.name == "cpu" else contextlib.nullcontext():
-            given, began = [handles.get(id(tensor), tensor) for tensor in inputs], time.monotonic()
-            outputs, taps = copy.call(given, gradients)
-            arrays = [
-                np.asarray(one) for one in outputs if one.dtype not in (tf.resource, tf.variant, tf.string)
-            ]
-        return (
-            arrays,
-            taps,
-            {key: handles[key] for key in handles.keys() & state.keys()},
-            time.monotonic() - began,
-        )
+            began, made = time.monotonic(), copy.call(given, gradients, answers)
+            made = made._replace(outputs=as_arrays(made.outputs))
+        return made, handles, time.monotonic() - began
 
     def diagnose(self, fault: Fault | None, differing: Callable[[Engine], list[int]]) -> Fault | None:
         # Trials draw on the CPU, so the GPU's own draws are tried apart.
-        stuck = {op for op in _DRAWS if op in self.graph.ops and np.array_equal(*map(_DRAWS[op], (0, 1)))}
+        stuck = stuck_among(self.graph.ops)
         nodes = (
             [node.name for node in self.graph.nodes() if node.op in stuck and "CPU" not in node.device]
             if stuck
@@ -132,12 +166,13 @@ class GraphEngine:
         )
         if fault is None and not nodes:
             return None
+        if not self.variables:  # Then it runs no model.
+            return fault or STUCK
         from macml.callbacks.comparing.layer_scopes import LayerScopes  # It imports Keras.
 
         scopes = LayerScopes(self.function)
         if fault is None:
-            fault = Fault(FaultKind.WRONG_RESULT, "the GPU's random ops give the same numbers at every call")
-            return scopes.blaming(fault, nodes)
+            return scopes.blaming(STUCK, nodes)
         with contextlib.suppress(Exception):  # The mismatch stands, even if no layer can be named.
             # Giving out a value before its activation undoes a fusion, so the second try leaves those values alone.
             for taps in (scopes.between_layers, scopes.after_activations):
@@ -148,29 +183,6 @@ class GraphEngine:
         return fault
 
 
-def value_of(handle: tf.Tensor, variable: Any = None, dtype: Any = None) -> Value:
-    dtype = _variable_type(handle) if dtype is None else tf.as_dtype(dtype)
-    with tf.device(handle.device):
-        array = np.asarray(
-            tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy(), dtype.as_numpy_dtype
-        )
-    return (
-        Value(array)
-        if variable is None
-        else Value(array, variable.name.partition(":")[0], variable.trainable)
-    )
-
-
-def _variable_type(tensor: tf.Tensor) -> Any:
-    """None unless it is a variable's handle. A lookup table's, for one, is only read."""
-    kinds = get_eager_safe_handle_data(tensor).shape_and_type if tensor.dtype == tf.resource else []
-    return tf.as_dtype(kinds[0].dtype) if len(kinds) == 1 else None
-
-
-def _new_variable(array: np.ndarray) -> tf.Tensor:
-    value = tf.constant(array)
-    handle = tf.raw_ops.VarHandleOp(
-        dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
-    )
-    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-    return handle
+def stuck_among(ops: Iterable[str]) -> set[str]:
+    """The random ops that give the same numbers twice on the GPU, as Metal's have been seen to."""
+    return {op for op in ops if op in _DRAWS and np.array_equal(*map(_DRAWS[op], (0, 1)))}

@@ -25,7 +25,7 @@ def definition_for(node: Any) -> Any:
     if cell not in _GATES or ("direction" in settings and settings["direction"].s != b"unidirectional"):
         raise CannotCompare(f"the CPU has no kernel for this kind of {node.op}")
     time_major = settings["time_major"].b if "time_major" in settings else True
-    shared = _traced(node.op, cell, time_major, tf.as_dtype(settings["T"].type)).function_def
+    shared = traced(node.op, cell, time_major, tf.as_dtype(settings["T"].type)).function_def
     definition = type(shared)()
     definition.CopyFrom(shared)
     sources = [definition.ret[output.name] for output in definition.signature.output_arg]
@@ -39,7 +39,7 @@ def definition_for(node: Any) -> Any:
 
 
 @functools.cache
-def _traced(op: str, cell: str, time_major: bool, dtype: tf.DType) -> Any:
+def traced(op: str, cell: str, time_major: bool, dtype: tf.DType) -> Any:
     signature = op_def_registry.get(op)
     names = [argument.name for argument in signature.input_arg]
 

@@ -10,9 +10,12 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
 
+CPU = "/device:CPU:0"
 MARK = "gradient_of."
 """Begins the name of each node that `gradient_marks.py` puts before an optimizer."""
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+LOOPS = ("While", "StatelessWhile")
+PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 SEEDED = {
     "RandomUniform": "StatelessRandomUniform",
     "RandomStandardNormal": "StatelessRandomNormal",
@@ -63,11 +66,11 @@ class StepGraph:
     def obstacle(self) -> str | None:
         """Why it must not be run twice, if so."""
         for op in sorted(self.ops):
-            if "PyFunc" in op:
-                return "it calls Python from inside its graph"
             if op.startswith(("Iterator", "MultiDeviceIterator")):
                 return "it reads its data inside its graph"
-            known = op in SEEDED or any(p.match(op) for p in (WRITES, OUTPUT_ONLY, _ONLY_TOUCHES_VARIABLES))
+            known = op in (*SEEDED, *PYTHON) or any(
+                p.match(op) for p in (WRITES, OUTPUT_ONLY, _ONLY_TOUCHES_VARIABLES)
+            )
             if not known and getattr(op_def_registry.get(op), "is_stateful", True):
                 return f"its graph has the op {op}, which must not be run twice"
         return None
@@ -91,8 +94,8 @@ class StepGraph:
         )
 
     @property
-    def has_reachable_marks(self) -> bool:
-        """Whether an optimizer gets marked gradients, and none of them inside a loop or a branch."""
+    def has_nested_marks(self) -> bool:
+        """Whether an optimizer gets marked gradients inside a loop or a branch."""
 
         def marks(definition: Any, plain: bool) -> Iterator[bool]:
             for node in definition.node_def:
@@ -101,7 +104,7 @@ class StepGraph:
                 for called in functions_of(node):
                     yield from marks(self.library[called.name], plain and node.op in CALLS)
 
-        return set(marks(self.definition, True)) == {True}
+        return not all(marks(self.definition, True))
 
 
 def marked_weight(node_name: str) -> str | None:

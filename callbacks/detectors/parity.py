@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,8 @@ _LEAST_TOLERANCES = {
     "gradient": {"distance": 0.1, "slope": 0.01},
     "update": {"distance": 0.01},
 }
+# One column has fewer numbers than its tensor, so rounding shows more in it.
+_COLUMN_FACTOR = 10.0
 # A gradient this much smaller than the largest, such as that of a bias before BatchNorm, is all rounding.
 _NEGLIGIBLE_SHARE = 1e-3
 
@@ -33,6 +36,8 @@ class Gap:
     distance: float
     slope: float
     """`<gpu, cpu> / <cpu, cpu> - 1`. A ReLU that rounding flips adds to the distance, and hardly to this."""
+    columns: np.ndarray | None = None
+    """For an output, the distance of each column as a share of its own size."""
 
 
 Gaps = Mapping[Key, Gap]
@@ -52,14 +57,21 @@ class Excess:
 
 
 def gaps(other: Numbers, cpu: Numbers, least: Mapping[Key, float] | None = None) -> Gaps:
-    """A tensor counts as no smaller than `least`. One that is not finite on the CPU is left out."""
-    norms = {key: size for key, values in cpu.items() if math.isfinite(size := _norm(values))}
+    """A tensor counts as no smaller than `least`. Numbers that are not finite on the CPU are left out."""
+    floats = {key: pair for key, one in cpu.items() if is_float(one) and (pair := _finite(other[key], one))}
+    norms = {key: _norm(right) for key, (_, right) in floats.items()}
     largest = max((size for (part, _), size in norms.items() if part == "gradient"), default=0.0)
     tiny = {**_TINY, "gradient": max(_TINY["gradient"], _NEGLIGIBLE_SHARE * largest)}
-    return {
-        key: _gap(other[key], cpu[key], max(size, tiny[key[0]], (least or {}).get(key, 0.0)))
+    found = {
+        key: _gap(*floats[key], max(size, tiny[key[0]], (least or {}).get(key, 0.0)), key[0] == "output")
         for key, size in norms.items()
     }
+    # Integers, booleans and strings are right or wrong. A near tie moves one of them, and not in every run.
+    for key, right in cpu.items():
+        if right.size and not is_float(right):
+            share = np.mean(other[key] != right) if other[key].shape == right.shape else math.inf
+            found[key] = Gap(float(share), 0.0)
+    return found
 
 
 def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 0.0) -> list[Excess]:
@@ -80,8 +92,20 @@ def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 
             )
             tolerance = min(max(floor, 10 * epsilon, _NOISE_FACTOR * rounding), 1e30)
             by_measure.append(Excess(key, gap, tolerance))
+        columns: list[Any] = [batch[key].columns for batch in seen]
+        if all(one is not None for one in columns) and len({np.size(one) for one in columns}) == 1:
+            noisy = [batch[key].columns for batch in noise if key in batch]
+            by_measure.append(_worst_column(key, columns, noisy, epsilon))
         found.append(max(by_measure, key=lambda excess: excess.ratio))
     return found
+
+
+def _worst_column(key: Key, seen: list[Any], noise: list[Any], epsilon: float) -> Excess:
+    gap = np.median(seen, axis=0) if len(seen) > 1 else seen[0]
+    least = np.full(gap.shape, _COLUMN_FACTOR * max(_LEAST_TOLERANCES["output"]["distance"], 10 * epsilon))
+    tolerance = np.max([least, *(_NOISE_FACTOR * one for one in noise if np.shape(one) == gap.shape)], axis=0)
+    worst = np.argmax(gap / tolerance)
+    return Excess(key, float(gap[worst]), float(tolerance[worst]))
 
 
 def worst_mismatch(found: Sequence[Excess]) -> Excess | None:
@@ -99,17 +123,20 @@ def sentence(wrong: Excess, other: str = "the GPU") -> str:
 
 
 def is_float(values: np.ndarray) -> bool:
-    return values.dtype.kind in "fV"  # The second is bfloat16.
+    return values.dtype.kind in "fVc"  # "V" is bfloat16.
 
 
 def wide(values: np.ndarray) -> np.ndarray:
-    return values if values.dtype in (np.float32, np.float64) else values.astype(np.float32)
+    """Floats in a type that NumPy computes well in. All else stays as it is."""
+    if values.dtype.kind == "c":
+        return np.stack([values.real, values.imag])
+    return values.astype(np.float32) if is_float(values) and values.dtype.itemsize < 4 else values
 
 
 def least_change(part: str, before: np.ndarray) -> float:
     """A variable's change is known only to a few times the precision of the variable itself."""
     precision = {2: 2.0**-7, 4: 2.0**-23}.get(before.dtype.itemsize, 2.0**-52)
-    size = _norm(before.astype(np.float32) if before.dtype.itemsize == 2 else before)
+    size = _norm(wide(before))
     return 10 * precision * size / min(_LEAST_TOLERANCES[part].values())
 
 
@@ -158,10 +185,29 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.einsum("i,i->", a.ravel(), b.ravel(), dtype=np.float64))
 
 
-def _gap(other: np.ndarray, cpu: np.ndarray, size: float) -> Gap:
+def _finite(other: np.ndarray, cpu: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Both, with zeros where the CPU has no number. None if it has none at all."""
+    if cpu.size and math.isfinite(_norm(cpu)):
+        return other, cpu
+    if not (known := np.isfinite(cpu)).any():
+        return None
+    return np.where(known, other, 0) if other.shape == cpu.shape else other, np.where(known, cpu, 0)
+
+
+def _gap(other: np.ndarray, cpu: np.ndarray, size: float, by_column: bool) -> Gap:
     if other.shape == cpu.shape:
         with np.errstate(all="ignore"):
             error = other - cpu
         if math.isfinite(distance := _norm(error)):
-            return Gap(distance / size, _dot(error, cpu) / size**2)
+            columns = _column_gaps(error, cpu) if by_column and cpu.ndim > 1 else None
+            return Gap(distance / size, _dot(error, cpu) / size**2, columns)
     return Gap(math.inf, math.inf)
+
+
+def _column_gaps(error: np.ndarray, cpu: np.ndarray) -> np.ndarray:
+    rows = [one.reshape(-1, cpu.shape[-1]) for one in (error, cpu)]
+    distances, sizes = (np.sqrt(np.einsum("ij,ij->j", one, one, dtype=np.float64)) for one in rows)
+    # A column that happens to lie near zero is judged by the size of the smaller columns around it.
+    usual = np.sort(sizes[sizes > 0])
+    least = 0.1 * min(usual[len(usual) // 4], math.sqrt(len(rows[0]))) if len(usual) else 0.0
+    return distances / np.maximum(sizes, max(least, _TINY["output"]))

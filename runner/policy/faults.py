@@ -174,7 +174,7 @@ FAULTS = {
     ),
     Kind.WRONG_RESULT: Row(
         (
-            unless(lambda fault: fault.diverged, offer("fusion_off")),
+            unless(lambda fault: fault.diverged or fault.op is not None, offer("fusion_off")),
             UNFUSE_IF_BLAMED,
             CUDNN_OFF_IF_RECURRENT,
             pin_layers,
@@ -206,9 +206,10 @@ FAULTS = {
         recurs=Recurs.NOT_KNOWN,
     ),
     Kind.UNCHECKED: Row(
-        (mlx, CPU),
-        "With fallback.strict=true, what cannot be compared with the CPU runs on the CPU.",
-        "fallback.strict allows no unchecked work on the GPU",
+        (CPU,),
+        "What cannot be compared with the CPU runs on the CPU, which may be much slower. "
+        "fallback.strict=false leaves it on the GPU, unverified.",
+        "some work on the GPU cannot be checked",
         recurs=Recurs.NOT_KNOWN,
         refutes_the_gpu=True,
     ),

@@ -1,7 +1,7 @@
 """The one rule of trust: which steps are verified, and so where a run may go on from.
 
-A step is verified if it began from verified state, and either ran on the CPU or was followed by a passed check in
-the same process. A *doubt* is a reason why some step behind a state is not. It stays with that state for good.
+Work on the GPU is unverified until a check of the same process has compared something, and has named that work. A
+*doubt* is a reason why some work behind a state is not verified. It stays with that state for good.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from macml.runner.policy.plan import Plan
 Place = tuple[int, int]
 """The index of a fit call, and a step in it."""
 
-NEVER_COMPARED = "some steps on the GPU were never compared with the CPU"
+NEVER_COMPARED = "some work on the GPU was never compared with the CPU"
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Trust:
     """Or under MLX, which is trusted no more, on whatever device."""
     by_choice: bool = False
     refuted: bool = False
+    unverified: frozenset[str] = frozenset()
+    """The work that no check has covered since it last ran."""
     steps_awaiting: int = 0
     longest_stretch: int = 0
     """The most steps that the GPU has made between two checks."""
@@ -51,7 +53,7 @@ class Trust:
         found = (*self.inherited, *self.raised, *filter(None, [self.failed_check]))
         is_explained = self.raised or self.failed_check
         return tuple(
-            dict.fromkeys(found if is_explained or not self.steps_awaiting else (*found, NEVER_COMPARED))
+            dict.fromkeys(found if is_explained or not self.unverified else (*found, NEVER_COMPARED))
         )
 
     @property
@@ -86,14 +88,13 @@ def after(trust: Trust, event: e.Event) -> Trust:
             return _back_to(trust, (event.fit, event.first_step))
         case e.PlanChanged():
             return _back_to(trust, (event.fit, event.from_step))
+        case e.WorkBegan() if trust.on_gpu:
+            return replace(trust, unverified=trust.unverified | {event.name})
         case e.StepsEnded() if trust.on_gpu:
-            return replace(trust, steps_awaiting=trust.steps_awaiting + event.count)
-        case e.ParityChecked(not_checked=None):
-            longest = max(trust.longest_stretch, trust.steps_awaiting)
-            passed = replace(trust, steps_awaiting=0, failed_check=None, longest_stretch=longest, awaiting=())
-            return _saving(passed, *trust.awaiting)
+            unverified = trust.unverified if event.watched else trust.unverified | {e.UNWATCHED}
+            return replace(trust, unverified=unverified, steps_awaiting=trust.steps_awaiting + event.count)
         case e.ParityChecked():
-            return replace(trust, failed_check=f"a check failed to run ({event.not_checked})")
+            return _checked(trust, event)
         case e.LeftUnchecked():
             return replace(
                 trust, raised=(*trust.raised, event.reason), by_choice=trust.by_choice or event.by_choice
@@ -107,6 +108,22 @@ def after(trust: Trust, event: e.Event) -> Trust:
         case e.CheckpointSaved():
             return replace(trust, awaiting=(*trust.awaiting[-1:], (event.fit, event.step)))
     return trust
+
+
+def _checked(trust: Trust, check: e.ParityChecked) -> Trust:
+    if check.not_checked is not None:
+        return replace(trust, failed_check=f"a check failed to run ({check.not_checked})")
+    if not check.compared:
+        return trust
+    stretch = trust.steps_awaiting if check.stretch is None else check.stretch
+    trust = replace(
+        trust,
+        unverified=trust.unverified - set(check.covers),
+        longest_stretch=max(trust.longest_stretch, stretch),
+    )
+    if trust.unverified:
+        return trust
+    return _saving(replace(trust, steps_awaiting=0, failed_check=None, awaiting=()), *trust.awaiting)
 
 
 def _usable(trust: Trust) -> tuple[Saved, ...]:

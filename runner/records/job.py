@@ -54,6 +54,18 @@ class Settings:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     mlflow: Mlflow = field(default_factory=Mlflow)
 
+    @property
+    def is_strict(self) -> bool:
+        """Whether work that no check can cover must leave the GPU. Each of these settings says otherwise."""
+        fallback = self.fallback
+        return (
+            fallback.strict
+            and fallback.parity
+            and fallback.enabled
+            and self.device != "gpu"
+            and not self.debug
+        )
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Settings:
         """Pick the shared keys out of a resolved config."""

@@ -51,6 +51,8 @@ class EarlyPlan:
         forced = {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
         if self.import_keras:
             forced["KERAS_BACKEND"] = "tensorflow"
+        if not self.load_plugin:  # Keras's other back ends find a GPU by themselves.
+            forced |= {"JAX_PLATFORMS": "cpu", "KERAS_TORCH_DEVICE": "cpu"}
         if self.fusion_off:
             forced["TURN_OFF_REMAPPER"] = "1"
         return {**defaults, **inherited, **forced}

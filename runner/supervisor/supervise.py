@@ -179,6 +179,9 @@ class Supervisor:
                     worker, assignment, log, self._journal, self._interrupts, hooks
                 ).until_the_end()
         self._files.note_alive(for_the_last_time=True)
+        if result.finished and story.trust.unverified and settings.is_strict:
+            evidence = f"the job ended before a check of {min(story.trust.unverified)}"
+            result = AttemptResult(fault=Fault(e.FaultKind.UNCHECKED, evidence), last_step=result.last_step)
         if result.fault is not None and (fit := story.attempts[-1].fit) is not None:
             result = replace(result, fault=replace(result.fault, fit=fit.fit))
         self._journal.publish(e.AttemptEnded(number, result.last_step, result.fault))

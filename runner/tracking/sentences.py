@@ -42,6 +42,8 @@ def fault_sentence(fault: Fault) -> str:
         )
     where = place(fault.fit, fault.step or 0) if fault.step or fault.fit else ""
     sentence = f"{capitalised(where)}: {what}." if where else f"{capitalised(what)}."
+    if fault.kind is FaultKind.UNCHECKED:
+        return f"{sentence} {FAULTS[fault.kind].advice}"
     return sentence + f" The traceback is in the attempt's log. {HOW_TO_REPORT}" * (
         fault.kind is FaultKind.INTERNAL
     )

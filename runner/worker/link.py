@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from os import _exit  # As it is now, before a script's is made to wait for a check.
 from typing import NoReturn, Protocol
 
 from macml.callbacks.events import Event, FaultSeen, encode
@@ -83,7 +84,7 @@ class PipeLink:
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
             sys.stderr.flush()
-        os._exit(0)
+        _exit(0)
 
     def _stop(self, *_: object) -> None:
         self.told_to_stop = True
@@ -100,4 +101,4 @@ class PipeLink:
                     self.on_interrupt()
                 else:
                     self._answers.put(line)
-        os._exit(1)  # The supervisor is gone.
+        _exit(1)  # The supervisor is gone.

@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from os import _exit
 from typing import TextIO
 
 from macml.callbacks.events import JobEnded
@@ -46,7 +47,7 @@ def main() -> None:
 
     if not attempt(link, Early(early), take_assignment):
         sys.stderr.flush()
-        os._exit(0)  # The supervisor knows all; TensorFlow's teardown would only delay the next attempt.
+        _exit(0)  # The supervisor knows all; TensorFlow's teardown would only delay the next attempt.
     if Early.IMPORT_KERAS not in Early(early):
         # Python's own first steps at exit, which have no time limit. TensorFlow's teardown, which follows, has.
         link.pulse.beat(Activity.JOINING)
@@ -82,11 +83,15 @@ def attempt(link: Link, early: Early, take_assignment: Callable[[], Assignment])
         sys.path.insert(0, assignment.job.directory)
         entry = importlib.import_module(f"macml.runner.worker.entries.{assignment.job.entry}")
         entry.run(assignment.job.arguments, guard)
+        guard.verify()
     except Stop as stop:
         link.send(JobEnded(finished=False, paused=isinstance(stop, Pause)))
         return False
     except BaseException as error:
         raised = describe(error, importing=guard is None, model=guard and guard.model)
+        if guard is not None and raised.origin == "python":  # Wrong numbers may be what it has tripped over.
+            with contextlib.suppress(Exception):
+                guard.verify()
         link.send(raised)
         return raised.origin == "python"
     link.send(JobEnded(finished=True))

@@ -32,6 +32,7 @@ FAULTS = (
     "wrong_update",
     "wrong_fused_update",
     "wrong_batch_norm",
+    "shared_epsilon",
     "fused_crash",
     "noise",
     "bad_fusion",

@@ -6,7 +6,9 @@ from macml.callbacks import events as e
 from macml.runner.policy.trust import NEVER_COMPARED, Trust, after
 
 GPU, CPU = e.AttemptStarted(1, "gpu", ()), e.AttemptStarted(2, "cpu", ())
-STEPS, PASSED, RAISED = e.StepsEnded(0, 10, 1.0, {}), e.ParityChecked(0, 0.0), e.ParityChecked(0, 0.0, "OOM")
+STEPS = e.WorkBegan("train"), e.StepsEnded(0, 10, 1.0, {}, watched=True)
+PASSED = e.ParityChecked(0, 0.0, covers=("train",), compared=("loss",))
+RAISED = e.ParityChecked(0, 0.0, "OOM")
 NO_GRAPH = e.LeftUnchecked("no graph")
 CAUGHT = e.FaultSeen(e.Fault(e.FaultKind.WRONG_RESULT, "wrong"))
 
@@ -16,7 +18,8 @@ def saved(step, trusted=True):
 
 
 def trust_after(*events):
-    return functools.reduce(after, events, Trust())
+    flat = [one for event in events for one in (event if isinstance(event, tuple) else [event])]
+    return functools.reduce(after, flat, Trust())
 
 
 @pytest.mark.parametrize(
@@ -26,6 +29,10 @@ def trust_after(*events):
         ([GPU, STEPS, PASSED, saved(10), STEPS, saved(20, False)], 10, False),
         ([GPU, STEPS, saved(10, False), PASSED], 10, True),
         ([GPU, STEPS, saved(10, False), GPU, PASSED], 0, True),
+        ([GPU, STEPS, e.ParityChecked(0, 0.0, covers=("train",))], 0, False),
+        ([GPU, STEPS, e.WorkBegan("eager ops"), saved(10, False), PASSED], 0, False),
+        ([GPU, STEPS, e.StepsEnded(10, 1, 1.0, {}), PASSED], 0, False),
+        ([GPU, STEPS, PASSED, saved(10), e.WorkBegan("predict")], 10, False),
         ([GPU, STEPS, RAISED, saved(10, False)], 10, False),
         ([GPU, STEPS, RAISED, STEPS, PASSED, saved(20)], 20, True),
         ([GPU, NO_GRAPH, STEPS, PASSED, saved(10), CPU, STEPS, saved(20)], 20, False),

@@ -21,6 +21,11 @@ from macml.runner.worker.guard.attempt import Guard
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
+    with guard.checks.at_work():  # The probes make their own.
+        _run(arguments, guard)
+
+
+def _run(arguments: dict[str, Any], guard: Guard) -> None:
     def write(record: dict[str, Any]) -> None:
         with (guard.folder / file_names.PROBES).open("a") as notes:
             print(json.dumps(record), file=notes)

@@ -44,6 +44,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
                 message = caller.recv_bytes()
                 try:
                     outputs = _outputs(predict, model, _inputs(message, description))
+                    predict.confirm()
                     caller.send(as_array(outputs, description))
                 except BadInput as error:
                     caller.send(error)

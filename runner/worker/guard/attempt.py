@@ -5,7 +5,10 @@ Importing this does not import TensorFlow, since a script may set variables that
 
 from __future__ import annotations
 
+import atexit
+import os
 import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from macml.callbacks.events import (
@@ -22,6 +25,7 @@ from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
 from macml.runner.records.protocol import Assignment
 from macml.runner.worker import engines
+from macml.runner.worker.engines.tensorflow.graph_calls import GraphCalls, is_main_thread
 from macml.runner.worker.guard.reporter import Reporter
 from macml.runner.worker.link import Link
 
@@ -41,7 +45,7 @@ class Guard(Reporter):
 
     def __init__(self, link: Link, assignment: Assignment) -> None:
         super().__init__(link, assignment)
-        self.plan = assignment.plan
+        self.plan, self.graphs, self._process = assignment.plan, GraphCalls(self._watch_graph), os.getpid()
         self.model: keras.Model | None = None
         """The one at work, in which an error is looked for."""
         self.unfit_remedies: dict[str, str] = {}
@@ -85,10 +89,10 @@ class Guard(Reporter):
             self.checks.time_the_cpu()  # So that the ladder can tell whether fresh processes still beat it.
         self.report(event)
 
-    def ran_unseen(self, reason: str) -> None:
+    def ran_unseen(self, reason: str, by_choice: bool = False) -> None:
         """TensorFlow has computed something where no check can reach it. On the CPU that needs none."""
         if self.on_gpu:
-            self.unchecked(reason)
+            self.unchecked(reason, by_choice=by_choice)
 
     def cannot_move(self, reason: str) -> None:
         """Under MLX, a step must stay with TensorFlow. If this returns, it is to run on the CPU in this worker."""
@@ -103,18 +107,41 @@ class Guard(Reporter):
     def go_on_with_the_cpu(self) -> None:
         self.plan, self.runtime = Plan("cpu", self.plan.without("mlx").remedies), None
         self.report_plan()
+        if "checks" in vars(self):
+            self.checks.ops.stop()
+
+    def verify(self) -> None:
+        """However the job ends, all that it has run on the GPU is checked first."""
+        if "checks" in vars(self) and os.getpid() == self._process and is_main_thread():
+            self.checks.verify()
+
+    def _watch_graph(self, function: Any, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
+        if self.on_gpu and not self.graphs.in_step:
+            self.notice_hidden_gpu()
+        if not self.on_gpu or os.getpid() != self._process:
+            return run()
+        return self._graph_checks.run(function, inputs, run, self.graphs.in_step)
 
     def configure_tensorflow(self) -> None:
         """The part of the plan that must come before TensorFlow's first op. It opens no device."""
         import tensorflow as tf
 
+        from macml.callbacks.comparing import python_calls
+        from macml.runner.worker.guard.checks import Checks
+        from macml.runner.worker.guard.graph_checks import GraphChecks
         from macml.runner.worker.remedies import effects
 
         tf.config.threading.set_intra_op_parallelism_threads(self.assignment.threads)
         if not self.on_gpu:
             tf.config.set_visible_devices([], "GPU")
         effects.on_tensorflow(self.plan)
+        self.checks = Checks(self, self.graphs.unseen)
+        self._graph_checks = GraphChecks(self, self.checks)
         self.graphs.install()
+        if self.on_gpu and self.settings.fallback.parity:
+            self.checks.ops.listen()
+            python_calls.record()
+            atexit.register(self.verify)
 
     def configure_keras(self) -> None:
         """The part that must come before the first layer is built."""
@@ -122,7 +149,6 @@ class Guard(Reporter):
 
         from macml.callbacks import MemoryMonitor
         from macml.callbacks.comparing import gradient_marks
-        from macml.runner.worker.guard.checks import Checks
         from macml.runner.worker.remedies import effects, precautions
 
         if self.on_gpu and not tf.config.list_physical_devices("GPU"):
@@ -138,7 +164,6 @@ class Guard(Reporter):
             self._start_runtime()
         if self.on_gpu:
             gradient_marks.install()
-        self.checks = Checks(self)
         self.report_plan()
         chooses = self.settings.fallback.enabled and self.settings.fallback.start_with is None
         if self.on_gpu and chooses and machine.installed("tensorflow-metal"):
@@ -205,6 +230,7 @@ class Guard(Reporter):
             raise BadInput(f"device=gpu, but {cause}. Use device=auto or device=cpu.")
         self.report(Notice(f"Running on the CPU. {cause}."))
         self.plan = Plan("cpu", self.plan.without("gpu_tuning").remedies)
+        self.checks.ops.stop()
 
     def report_plan(self) -> None:
         # Ours may be bound to tf_keras.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.callbacks.comparing.graph_engine import engine_of
@@ -18,6 +19,7 @@ from macml.runner.worker.engines import CannotMove
 from macml.runner.worker.engines.tensorflow.bursts import Bursts
 from macml.runner.worker.engines.tensorflow.keras_step import KerasStep, Logs, plain
 from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.guard.background import Call
 
 
 class ModelStep(KerasStep):
@@ -52,7 +54,7 @@ class ModelStep(KerasStep):
         if self._engine is None:
             with guard.checks.at_work(guard.plan.engine):
                 self._engine = guard.runtime.load(self.model, self.name, batch)
-        guard.checks.saw(self._engine, batch)
+        guard.checks.saw(Call(self._engine, batch), tf.nest.flatten(batch))
         outputs = self._engine.step(batch)
         if is_first:
             guard.moved_a_model()
@@ -106,11 +108,14 @@ class OwnPass(ModelStep):
 
     def _burst(self, bursts: Bursts, first: int, most: int) -> tuple[int, Logs]:
         guard = self._guard
-        with guard.graphs.step():
+        with guard.graphs.unseen():
             if guard.on_gpu:
-                # A check is of the step that the loop repeats.
                 self.latest_batch = bursts.batch(self._epoch, first)
-                guard.checks.saw(engine_of(bursts.one_step), self.latest_batch)
+                one_step = Call(engine_of(bursts.one_step), self.latest_batch)
+                # Two turns show what a longer loop would.
+                guard.checks.saw(
+                    Call(engine_of(bursts.loop), bursts.arguments(self._epoch, first, 2), one_step), ()
+                )
                 self._first, self._before = first, guard.link.pulse.read()
             return bursts.run(self._epoch, first, min(most, bursts.next_count(guard.settings)))
 

@@ -18,7 +18,7 @@ from macml.runner.policy import race
 from macml.runner.policy.pace import LONG_RUN_SECONDS, WORTH_MOVING, Pace
 from macml.runner.worker import engines
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.checks import Call
+from macml.runner.worker.guard.background import Call
 
 _STEPS_IN_A_HEAT = 3
 # For MLX to start and compile, and then for a few steps.
@@ -70,8 +70,7 @@ class Race:
         self._in_a_long_loop = fit.bit_count() == 1 and guard.age > LONG_RUN_SECONDS / 3
         self._runner = "gpu" if guard.on_gpu else "mlx"
         """Whose timings are the run's own steps."""
-        self._pace, self._warm = Pace(), False
-        self._rows = 0
+        self._pace, self._rows, self._engines_met = Pace(), 0, -1
         self._heats: race.Heats | None = None
         self._since_the_heat: list[float] = []
         self._rivals: Rivals | None = None
@@ -81,24 +80,25 @@ class Race:
         if not self._guard.is_checked:
             return True
         self._batch = batch
-        if self._batch_is_short():  # The others would be timed on it, and the runner on whole ones.
+        met, self._engines_met = self._engines_met, self._guard.checks.engines_met
+        if not self._has_its_usual_rows() or met != self._engines_met:  # The second was traced for this step.
             return False
         if self._heats is not None:
             self._since_the_heat.append(seconds / steps)
             is_due = len(self._since_the_heat) == _STEPS_IN_A_HEAT
             return is_due and self._run_a_heat(statistics.median(self._since_the_heat))
-        if self._warm:
-            self._pace.add(seconds, steps)
-        self._warm = True
+        self._pace.add(seconds, steps)
         left, own = self._steps_left(), self._pace.seconds_per_step or 0.0
         if not race.can_be_judged(self._pace, left, self._guard.checks.first_timings):
             return False
         return not (race.is_long(left, own) or self._in_a_long_loop) or self._run_a_heat(own)
 
-    def _batch_is_short(self) -> bool:
+    def _has_its_usual_rows(self) -> bool:
+        """A short batch says nothing of whole ones, and the first of a new size may have been compiled."""
         shapes = (getattr(part, "shape", None) for part in tf.nest.flatten(self._batch))
-        before, self._rows = self._rows, next((shape[0] or 0 for shape in shapes if shape and len(shape)), 0)
-        return self._rows < before
+        rows = next((shape[0] or 0 for shape in shapes if shape and len(shape)), 0)
+        is_usual, self._rows = rows == self._rows, max(rows, self._rows)
+        return is_usual
 
     def close(self) -> None:
         if self._rivals is not None:

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from macml.callbacks.events import Event, Fault, FaultKind, FaultSeen, LeftUnchecked, Notice
 from macml.runner.records.protocol import Assignment
-from macml.runner.worker.engines.tensorflow.graph_calls import GraphCalls
 from macml.runner.worker.link import Link
 
 
 class Reporter:
     def __init__(self, link: Link, assignment: Assignment) -> None:
-        self.link, self.assignment, self.graphs = link, assignment, GraphCalls()
+        self.link, self.assignment = link, assignment
         self.settings, self.folder = assignment.job.settings, Path(assignment.folder)
         self._began, self._said = time.monotonic(), set[str]()
         self.flush: Callable[[], None] = lambda: None
@@ -43,7 +42,7 @@ class Reporter:
 
     def unchecked(self, reason: str, *, by_choice: bool = False) -> None:
         """Some work on the GPU cannot be compared with the CPU. Under `fallback.strict`, the run moves there."""
-        is_strict = self.settings.fallback.strict
+        is_strict = self.settings.is_strict
         self._once(
             reason,
             FaultSeen(Fault(FaultKind.UNCHECKED, reason)) if is_strict else LeftUnchecked(reason, by_choice),

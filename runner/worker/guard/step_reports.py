@@ -38,13 +38,14 @@ class StepReports:
         self._logs: Mapping[str, Any] = {}
         self._points: list[tuple[int, dict[str, float]]] = []
         self._sent_at = float("-inf")
-        self._warm = False
+        self._warm, self._watched = False, True
 
     @property
     def steps_to_next_point(self) -> int:
         return self._stride - self._step % self._stride
 
-    def add(self, count: int, seconds: float, logs: Mapping[str, Any]) -> None:
+    def add(self, count: int, seconds: float, logs: Mapping[str, Any], watched: bool = False) -> None:
+        self._watched &= watched
         before, self._step = self._step, self._step + count
         self._seconds += seconds
         self._logs = logs
@@ -59,8 +60,15 @@ class StepReports:
             count, points = self._step - self._first, tuple(self._points)
             self._report(
                 StepsEnded(
-                    self._first, count, self._seconds, scalars(self._logs), self._fit, points, self._warm
+                    self._first,
+                    count,
+                    self._seconds,
+                    scalars(self._logs),
+                    self._fit,
+                    points,
+                    self._warm,
+                    self._watched,
                 )
             )
             self._first, self._seconds, self._points = self._step, 0.0, []
-            self._sent_at, self._warm = time.monotonic(), True
+            self._sent_at, self._warm, self._watched = time.monotonic(), True, True

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import keras
 
 from macml.callbacks import StepTimeMonitor
-from macml.callbacks.comparing.graph_engine import GraphEngine, engine_of
+from macml.callbacks.comparing.graph_engine import GraphEngine
 from macml.callbacks.events import CheckpointSaved, FitStarted, Notice
 from macml.callbacks.placement import placement_of
 from macml.runner.records.protocol import Activity
@@ -25,7 +25,6 @@ from macml.runner.worker.state.checkpoint import Checkpoint, Interval
 from macml.runner.worker.state.training_state import weights_are_finite
 
 Result = TypeVar("Result")
-NO_GRAPH = "a step runs eagerly, and only a graph can be run on both devices"
 
 
 class EvalSteps:
@@ -33,26 +32,30 @@ class EvalSteps:
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self._pulse = guard, guard.link.pulse
-        self._checked_in_eval = False
+        self._checked_in_eval = self._watched = False
         self.seconds = 0.0
         """Of the last step, without its checks."""
 
     def compute(self, step: Callable[[], Result], activity: Activity, *, eager: bool = False) -> Result:
         """Run one step, or one burst, under the pulse."""
         guard, checks = self.guard, self.guard.checks
-        if eager:
-            guard.ran_unseen(NO_GRAPH)
         self._pulse.beat(activity)
-        began = time.monotonic() - checks.seconds
+        began, calls = time.monotonic() - checks.seconds, checks.calls_seen
         try:
-            with guard.graphs.step(*[self._tell_the_checks] * (guard.on_gpu and not eager)):
-                return step()
+            with guard.graphs.step():
+                result = step()
         finally:
             self.seconds = time.monotonic() - checks.seconds - began
             self._pulse.beat(Activity.USER_CODE)
+        self._note_watching(checks.ops.is_listening if eager else checks.calls_seen > calls)
+        return result
 
-    def _tell_the_checks(self, function: Any, inputs: Sequence[Any]) -> None:
-        self.guard.checks.saw(engine_of(function), inputs)
+    def _note_watching(self, was_seen: bool) -> None:
+        self._watched = was_seen or not self.guard.on_gpu
+        if not self.guard.settings.fallback.parity:
+            self.guard.ran_unseen("fallback.parity is false", by_choice=True)
+        elif not self._watched:
+            self.guard.ran_unseen("a step has run that no check saw")
 
     def eval_activity(self, batch: int) -> Activity:
         """The pace of training says nothing of other batches, so each gets a first step's patience."""
@@ -133,7 +136,8 @@ class Steps(EvalSteps):
 
     @property
     def steps_to_next_point(self) -> int:
-        return self._reports.steps_to_next_point
+        sample = self.guard.checks.steps_to_next_sample if self.guard.is_checked else math.inf
+        return int(min(self._reports.steps_to_next_point, sample))
 
     def steps_left(self) -> int | None:
         total = self.started.total_steps
@@ -164,7 +168,8 @@ class Steps(EvalSteps):
         guard = self.guard
         self.step, self._batch = self.step + steps, self._batch + steps
         self._pulse.beat(Activity.USER_CODE, self.step)
-        self._reports.add(steps, self.seconds, logs)
+        self._reports.add(steps, self.seconds, logs, self._watched)
+        guard.checks.stepped(steps, self.started.total_steps)
         if self._pace is not None:
             self._pace.on_train_batch_end(self._batch - 1)
         if self._nan_is_fatal and isinstance(loss := logs.get("loss"), float) and not math.isfinite(loss):
@@ -176,10 +181,16 @@ class Steps(EvalSteps):
         if self._race is not None and self._race.saw_step(self.seconds, steps, batch):
             self._race = None
 
+    def count_turn(self, seconds: float) -> None:
+        """One turn of a hand-written loop, whose graphs and ops the checks have heard of by themselves."""
+        self.seconds = seconds
+        self._note_watching(self.guard.checks.ops.is_listening)
+        self.count({})
+
     def between(self, loss: float | None = None) -> None:
         """Where the state can be saved: check and save if it is time, and leave if told to."""
         checks = self.guard.checks
-        checks.after_step()
+        checks.after_step(counts=True)
         if self.guard.link.told_to_stop:
             self.stop()
         save_is_due = time.monotonic() >= self._interval.due_at

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.framework import op_def_library, op_def_registry
 
-from macml.callbacks.patching import shadow
+from macml.callbacks.comparing.step_graph import CPU
+from macml.callbacks.patching import shadow, wrap
 from macml.runner.policy.plan import Plan
 
 
@@ -33,6 +37,29 @@ _ON_TENSORFLOW: dict[str, Callable[[], None]] = {
 def on_tensorflow(plan: Plan) -> None:
     for name in filter(plan.has, _ON_TENSORFLOW):
         _ON_TENSORFLOW[name]()
+    _pin_ops(plan.pinned_layers)
+
+
+def _pin_ops(names: frozenset[str]) -> None:
+    """Those of the names that are TensorFlow's ops, eagerly and in graphs."""
+    if not (ops := {name for name in names if op_def_registry.get(name) is not None}):
+        return
+
+    def where(place: int) -> Callable[..., Any]:
+        def around(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if tf.compat.as_text(args[place]) not in ops:
+                return stock(*args, **kwargs)
+            with tf.device(CPU):
+                return stock(*args, **kwargs)
+
+        return around
+
+    def slowly(stock: Callable[..., Any], handle: Any, device: str, op: Any, *args: Any) -> Any:
+        return stock(handle, CPU if tf.compat.as_text(op) in ops else device, op, *args)
+
+    wrap(pywrap_tfe, "TFE_Py_FastPathExecute", where(1))
+    wrap(pywrap_tfe, "TFE_Py_Execute", slowly)
+    wrap(op_def_library, "_apply_op_helper", where(0))
 
 
 def on_keras(plan: Plan, by_kind: bool = False) -> None:
@@ -43,7 +70,7 @@ def on_keras(plan: Plan, by_kind: bool = False) -> None:
 
     def tune() -> None:
         fused_updates.install()
-        fused_batch_norm.install()
+        fused_batch_norm.install(one_epsilon=True)
         fewer_crossings.install()
 
     effects: dict[str, Callable[[], None]] = {

@@ -6,6 +6,7 @@ moments, so checkpoints load with and without this remedy.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import types
@@ -24,9 +25,11 @@ from macml.callbacks.keras_compat import (
     tf_variable,
 )
 from macml.callbacks.patching import shadow, wrap
+from macml.runner.worker.remedies.against_stock import agrees, example
 
 SCRATCH = "macml_scratch"
 _scratch: weakref.WeakKeyDictionary[Any, dict[Any, tf.Variable]] = weakref.WeakKeyDictionary()
+_verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 _this_step: contextvars.ContextVar[dict[Any, Any]] = contextvars.ContextVar("this_step")
 
 
@@ -160,7 +163,7 @@ def _adadelta(u: _Update) -> None:
 
 def _decay_weights(stock: Callable[..., Any], optimizer: Any, variables: Any) -> None:
     """Decoupled weight decay is a step of plain gradient descent on the weight itself."""
-    if not _is_stock(optimizer):
+    if not _fuses(optimizer):
         stock(optimizer, variables)
     elif optimizer.weight_decay is not None:
         rate = optimizer.learning_rate
@@ -197,10 +200,43 @@ def _is_stock(optimizer: Any) -> bool:
     return stock in _UPDATES and own <= {"get_config", "from_config"}
 
 
+def _fuses(optimizer: Any) -> bool:
+    if optimizer not in _verdicts:
+        _verdicts[optimizer] = False
+        with contextlib.suppress(Exception):  # Keras's own update can do without a config.
+            plain = {
+                "learning_rate": 0.1,
+                "name": "example",
+                "gradient_accumulation_steps": None,
+                "jit_compile": False,
+            }
+            kind: Any = next(cls for cls in type(optimizer).__mro__ if cls in _UPDATES)
+            with tf.init_scope():  # This reads the learning rate.
+                config = {name: plain.get(name, value) for name, value in kind.get_config(optimizer).items()}
+            results = functools.partial(_three_steps, kind, config)
+            _verdicts[optimizer] = _is_stock(optimizer) and agrees(
+                f"{kind.__name__} update", repr(config), results
+            )
+    return _verdicts[optimizer]
+
+
+def _three_steps(kind: Any, config: dict[str, Any], fused: bool) -> list[Any]:
+    """How far they move a weight with a dense gradient, and one of which a row is looked up twice."""
+    optimizer, first = kind.from_config(config), example(4, 3)
+    _verdicts[optimizer] = fused
+    weights = [
+        keras.Variable(first, name=name) if KERAS_3 else tf.Variable(first, name=name) for name in "ab"
+    ]
+    for step in range(3):
+        rows = tf.IndexedSlices(example(3, 3) - step, tf.constant([0, 2, 0]), tf.constant([4, 3]))
+        optimizer.apply_gradients(zip([first - step, rows], weights, strict=True))
+    return [weight.numpy() - first for weight in weights]
+
+
 def _update(
     fused: Callable[[_Update], None], stock: Callable[..., Any], optimizer: Any, *given: Any, **named: Any
 ) -> Any:
-    if named or not _is_stock(optimizer) or (fused is _adadelta and isinstance(given[0], tf.IndexedSlices)):
+    if named or not _fuses(optimizer) or (fused is _adadelta and isinstance(given[0], tf.IndexedSlices)):
         # Keras's Adadelta works out a step for each lookup of a row, which no sum of their gradients can give.
         return stock(optimizer, *given, **named)
     return fused(_Update(optimizer, *given))

@@ -3,6 +3,9 @@
 #include <fstream>
 #include <sstream>
 
+#include <map>
+#include <mutex>
+
 #include "faults.h"
 #include "metal_table.h"
 #include "recurrent.h"
@@ -25,7 +28,7 @@ class Borrowed : public tf::OpKernel {
   }
   void Compute(tf::OpKernelContext* context) override {
     Count(type_string().c_str()), Launch();
-    cpu_->Compute(context);
+    Kernel(context)->Compute(context);
     if (type_string() == "FusedBatchNormV3" && context->status().ok())
       if (auto shift = Strikes("WRONG_BATCH_NORM")) {
         auto outputs = context->mutable_output(0)->flat<float>();
@@ -34,7 +37,18 @@ class Borrowed : public tf::OpKernel {
   }
 
  private:
-  std::unique_ptr<tf::OpKernel> cpu_;
+  // Metal keeps one graph for each shape, with the epsilon of the first node that came.
+  tf::OpKernel* Kernel(tf::OpKernelContext* context) {
+    if (type_string().rfind("FusedBatchNorm", 0) != 0 || !Strikes("SHARED_EPSILON")) return cpu_.get();
+    static std::mutex mutex;
+    static std::map<std::string, std::shared_ptr<tf::OpKernel>> firsts;
+    std::lock_guard lock(mutex);
+    const bool training = def().attr().at("is_training").b();
+    auto key = type_string() + context->input(0).shape().DebugString() + (training ? "training" : "");
+    return firsts.try_emplace(key, cpu_).first->second.get();
+  }
+
+  std::shared_ptr<tf::OpKernel> cpu_;
 };
 
 // Every CudnnRNN op, forward and backward. The CPU has none to borrow.

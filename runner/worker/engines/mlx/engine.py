@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 import time
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -15,7 +15,8 @@ import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.callbacks.comparing import gradient_marks
-from macml.callbacks.comparing.graph_engine import GraphEngine, value_of
+from macml.callbacks.comparing.graph_engine import GraphEngine
+from macml.callbacks.comparing.values import value_of
 from macml.callbacks.engine import State, Trial
 from macml.callbacks.events import Fault
 from macml.callbacks.patching import patched
@@ -44,7 +45,7 @@ class MlxEngine:
     def __init__(self, runtime: Runtime, model: keras.Model, step: str, batch: Any) -> None:
         _check_the_model(model, step, batch)
         self._runtime, self._model, self._step, self._has_run = runtime, model, step, False
-        self.family: Hashable = id(self)
+        self._weighing = packing.weighing_as_tensorflow(model, _arrays(batch))
         # For one shape each, since the fixed draws are laid out as the step is traced.
         self._references = functools.lru_cache(maxsize=4)(self._trace)
         reference = self.reference(batch)
@@ -62,6 +63,9 @@ class MlxEngine:
         keys = [runtime.keys_of(group) for group in groups]
         with runtime.lock:
             self._ask("load", packed, step, keys, _arrays(batch), runtime.at_home(self._variables))
+
+    def __str__(self) -> str:
+        return f"{self._step}_step under MLX"
 
     def step(self, batch: Any) -> Any:
         with self._runtime.lock:
@@ -119,6 +123,7 @@ class MlxEngine:
         with (
             fixed_draws() as draws,
             gradient_marks.install(),
+            self._weighing(),
             patched(optimizer or self, apply_gradients=apply),
         ):
             function = tf.function(lambda batch: step(batch)).get_concrete_function(self._specs)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -12,7 +14,7 @@ import keras
 from keras.src.saving import object_registration, serialization_lib
 from keras.src.utils import python_utils
 
-from macml.callbacks.patching import patched
+from macml.callbacks.patching import patched, wrap
 
 _SETTINGS = ("floatx", "epsilon", "image_data_format", "dtype_policy")
 _ANOTHER_MODEL = "built again from its config, it has other layers or variables"
@@ -109,3 +111,22 @@ def _set_trainable(things: list[Any], flags: list[bool]) -> None:
 
 def _shapes(model: keras.Model, name: str) -> list[list[tuple[int, ...]]]:
     return [[tuple(variable.shape) for variable in group] for group in variable_groups(model, name)]
+
+
+def weighing_as_tensorflow(model: keras.Model, batch: Any) -> Callable[[], contextlib.ExitStack]:
+    """Keras weighs each output's logged loss by the rows of a batch, as far as a trace knows them.
+
+    TensorFlow knows those of the first `batch` that it meets, and gives a batch of any other size the weight 1.
+    """
+    rows = next(part for part in keras.tree.flatten(batch) if part is not None).shape[0]
+
+    def update(stock: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
+        return stock(value, sample_weight=sample_weight if sample_weight == rows else None)
+
+    def install() -> contextlib.ExitStack:
+        patches = contextlib.ExitStack()
+        for metric in getattr(getattr(model, "_compile_loss", None), "metrics", ()):
+            patches.callback(wrap(metric, "update_state", update))
+        return patches
+
+    return install

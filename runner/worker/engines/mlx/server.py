@@ -12,7 +12,7 @@ import numpy as np
 
 from macml.callbacks.patching import patched
 from macml.runner.worker.engines.mlx.fixed_draws import fixed_draws
-from macml.runner.worker.engines.mlx.packing import unpack, variable_groups
+from macml.runner.worker.engines.mlx.packing import unpack, variable_groups, weighing_as_tensorflow
 
 Groups = Sequence[Sequence[Any]]
 """Something for each variable of a step, laid out as `variable_groups` has them."""
@@ -65,6 +65,7 @@ class Server:
 
     def load(self, number: int, packed: bytes, name: str, keys: Groups, batch: Any, arrays: Any) -> None:
         model = unpack(packed, name, _tensors(batch))
+        weighing_as_tensorflow(model, batch)()
         pairs = list(zip(_flat(keys), _flat(variable_groups(model, name)), strict=True))
         self._types |= {key: variable.dtype for key, variable in pairs}
         self._put(arrays)

@@ -10,32 +10,37 @@ from typing import Any
 
 from macml.callbacks.patching import wrap
 
-Listener = Callable[[Any, Sequence[Any]], None]
-"""Takes a concrete function, and its inputs followed by those that it captures."""
 Handler = Callable[[Any, Sequence[Any], Callable[[], Any]], Any]
-"""Takes the same, and what runs the graph."""
+"""Takes a concrete function, its inputs followed by those that it captures, and what runs the graph."""
+
+
+def _unseen(function: Any, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
+    return run()
 
 
 class GraphCalls:
-    def __init__(self) -> None:
-        self._listeners: Sequence[Listener] | None = None
-        self._outside_steps: Handler | None = None
-
-    @property
-    def in_step(self) -> bool:
-        return self._listeners is not None
+    def __init__(self, watcher: Handler) -> None:
+        """Every graph runs through the `watcher`, which is how the checks hear of it."""
+        self._watcher = self._on_the_main_thread = watcher
+        self._outside_steps: Handler = _unseen
+        self.in_step = False
 
     @contextlib.contextmanager
-    def step(self, *listeners: Listener) -> Iterator[None]:
-        """Meanwhile, only these are told of the graphs that run."""
-        before, self._listeners = self._listeners, listeners
+    def step(self, watcher: Handler | None = None) -> Iterator[None]:
+        """Meanwhile, graphs are part of a step. Another `watcher` may take the checks' place."""
+        before = self.in_step, self._on_the_main_thread
+        self.in_step, self._on_the_main_thread = True, watcher or self._on_the_main_thread
         try:
             yield
         finally:
-            self._listeners = before
+            self.in_step, self._on_the_main_thread = before
+
+    def unseen(self) -> contextlib.AbstractContextManager[None]:
+        """For graphs of ours, which make none of the job's numbers or are shown to the checks in another way."""
+        return self.step(_unseen)
 
     def hand_others_to(self, handler: Handler) -> None:
-        """It gets every call outside a step, as that of a script's own `tf.function`."""
+        """It gets every call outside a step first, as that of a script's own `tf.function`."""
         self._outside_steps = handler
 
     def install(self) -> None:
@@ -43,16 +48,16 @@ class GraphCalls:
         from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
         def call(stock: Callable[..., Any], function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-            run = functools.partial(stock, function, tensor_inputs, captured_inputs)
+            execute = functools.partial(stock, function, tensor_inputs, captured_inputs)
             # TensorFlow gives a new variable its first value in a graph of that name.
             if not tf.executing_eagerly() or function.graph.name == "initialize_variables":
-                return run()
-            if self._listeners is not None and is_main_thread():
-                for listener in self._listeners:
-                    listener(function, [*tensor_inputs, *captured_inputs])
-            elif self._outside_steps is not None:
-                return self._outside_steps(function, [*tensor_inputs, *captured_inputs], run)
-            return run()
+                return execute()
+            inputs, is_main = [*tensor_inputs, *captured_inputs], is_main_thread()
+
+            def run() -> Any:
+                return (self._on_the_main_thread if is_main else self._watcher)(function, inputs, execute)
+
+            return run() if self.in_step and is_main else self._outside_steps(function, inputs, run)
 
         wrap(ConcreteFunction, "_call_flat", call)
 

@@ -104,5 +104,6 @@ class LearningRate:
 
     def now(self, epoch: int) -> float:
         if self._varies or epoch != self._epoch:
-            self._epoch, self._value = epoch, float(self._read())
+            with tf.device("/CPU:0"):
+                self._epoch, self._value = epoch, float(self._read())
         return self._value

@@ -6,6 +6,7 @@ wait for all that the GPU has been given. `benchmarks/crossings.py` lists what s
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import sys
@@ -18,6 +19,7 @@ import tensorflow as tf
 
 from macml.callbacks.keras_compat import KERAS_3
 from macml.callbacks.patching import wrap
+from macml.runner.worker.remedies.against_stock import agrees, example, same_op, with_gradients
 
 Stock = Callable[..., Any]
 _TWO_OPERANDS = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
@@ -52,21 +54,28 @@ def _counting(stock: Stock, variable: Any, value: Any) -> Any:
 
 
 def _is_float32(x: Any) -> bool:
-    return isinstance(x, tf.Tensor) and x.dtype == tf.float32
+    """In a graph. Eagerly, every op waits for the host anyway."""
+    return tf.is_symbolic_tensor(x) and x.dtype == tf.float32 and x.shape.rank is not None
 
 
 def _argmax(stock: Stock, x: Any, axis: int | None = None, **options: Any) -> Any:
     """For accuracies. Keras ranks -0.0 below 0.0, and finds it with `Bitcast`."""
-    if options or axis is None or not _is_float32(x):
-        return stock(x, axis, **options)
-    ranked = tf.where(tf.math.reciprocal(x) == -math.inf, -np.finfo("float32").tiny, x)
-    return tf.argmax(ranked, axis, output_type=tf.int32)
+
+    def ours(x: tf.Tensor) -> tf.Tensor:
+        ranked = tf.where(tf.math.reciprocal(x) == -math.inf, -np.finfo("float32").tiny, x)
+        return tf.argmax(ranked, axis, output_type=tf.int32)
+
+    fits = not options and axis is not None and _is_float32(x)
+    is_same = fits and same_op("argmax", ours, lambda x: stock(x, axis), axis, x.shape)
+    return ours(x) if is_same else stock(x, axis, **options)
 
 
 def _sum(stock: Stock, x: Any, *args: Any, **kwargs: Any) -> Any:
     """For the loss and its penalties, which Keras stacks with `Pack`."""
     is_list = isinstance(x, list) and x and all(_is_float32(term) and term.shape.rank == 0 for term in x)
-    return tf.add_n(x) if is_list and not args and not kwargs else stock(x, *args, **kwargs)
+    fits = is_list and not args and not kwargs
+    is_same = fits and same_op("sum", lambda *t: tf.add_n(t), lambda *t: stock(list(t)), None, (), ())
+    return tf.add_n(x) if is_same else stock(x, *args, **kwargs)
 
 
 def _einsum(stock: Stock, equation: str, *operands: Any, **options: Any) -> Any:
@@ -84,10 +93,16 @@ def _einsum(stock: Stock, equation: str, *operands: Any, **options: Any) -> Any:
     }
     if not (is_plain and len(rows) == len(columns) == len(summed) == 1):
         return stock(equation, *operands, **options)
-    left = tf.transpose(operands[0], [a.index(axis) for axis in (*batch, *rows, *summed)])
-    right = tf.transpose(operands[1], [b.index(axis) for axis in (*batch, *summed, *columns)])
-    order = [*batch, *rows, *columns]
-    return tf.transpose(tf.matmul(left, right), [order.index(axis) for axis in out])
+
+    def ours(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+        left = tf.transpose(left, [a.index(axis) for axis in (*batch, *rows, *summed)])
+        right = tf.transpose(right, [b.index(axis) for axis in (*batch, *summed, *columns)])
+        order = [*batch, *rows, *columns]
+        return tf.transpose(tf.matmul(left, right), [order.index(axis) for axis in out])
+
+    shapes = ([2 + sorted({*a, *b}).index(axis) for axis in axes] for axes in (a, b))
+    is_same = same_op("einsum", ours, functools.partial(stock, equation), equation, *shapes)
+    return ours(*operands) if is_same else stock(equation, *operands, **options)
 
 
 def _dilated(stock: Stock, inputs: Any, kernel: Any, *args: Any, **options: Any) -> Any:
@@ -96,8 +111,20 @@ def _dilated(stock: Stock, inputs: Any, kernel: Any, *args: Any, **options: Any)
     is_plain = (options.get("padding"), options.get("data_format")) == ("valid", "channels_last")
     if args or others or gap == 1 or not (is_plain and _is_float32(inputs) and inputs.shape.rank == 3):
         return stock(inputs, kernel, *args, **options)
-    size, channels, filters = kernel.shape
+    size, channels, _ = kernel.shape
     if channels != inputs.shape[-1] or np.max(options.get("strides", 1)) != 1:
         return stock(inputs, kernel, **options)
-    taps = [inputs[:, tap * gap : (tap + 1 - size) * gap or None] for tap in range(size)]
-    return tf.nn.conv1d(tf.concat(taps, -1), tf.reshape(kernel, [1, -1, filters]), 1, "VALID")
+
+    def ours(inputs: tf.Tensor, kernel: Any) -> tf.Tensor:
+        taps = [inputs[:, tap * gap : (tap + 1 - size) * gap or None] for tap in range(size)]
+        return tf.nn.conv1d(tf.concat(taps, -1), tf.reshape(kernel, [1, -1, kernel.shape[-1]]), 1, "VALID")
+
+    def results(rewritten: bool) -> list[Any]:
+        series, weights = example(2, gap * size, 3, exact=True), example(size, 3, 2, exact=True) / (10 * size)
+        return with_gradients(ours if rewritten else functools.partial(stock, **options), series, weights)
+
+    return (
+        ours(inputs, kernel)
+        if agrees("dilated Conv1D", (gap, size), results)
+        else stock(inputs, kernel, **options)
+    )

@@ -22,7 +22,7 @@ from macml.runner.worker.engines.tensorflow.graph_calls import is_main_thread
 from macml.runner.worker.errors import Diverged, describe
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.model_step import ModelStep
-from macml.runner.worker.guard.steps import NO_GRAPH, EvalSteps
+from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.link import Stop
 from macml.runner.worker.script.calls import format_1
 from macml.runner.worker.script.calls.fit_call import Epochs, FitCall
@@ -80,10 +80,6 @@ class Calls:
         """Whether a call is the script's own, and not part of a step or of a graph that is being traced."""
         here = os.getpid() == self._process and is_main_thread()
         return here and not self._guard.graphs.in_step and tf.executing_eagerly()
-
-    def _note_elsewhere(self) -> None:
-        if os.getpid() == self._process and not is_main_thread():
-            self._guard.ran_unseen("the script makes steps on another thread")
 
     @contextlib.contextmanager
     def _guarding(self, function: Any = None) -> Iterator[None]:
@@ -213,7 +209,6 @@ class Calls:
 
     def _keras_step(self, model: keras.Model, step: ModelStep, source: Any) -> Any:
         if not self._is_ours():
-            self._note_elsewhere()
             return step.stock(source)
         guard, fit, self.has_stepped = self._guard, self._fit, True
         guard.works_on(model)
@@ -247,13 +242,12 @@ class Calls:
         if not any(variable.trainable for variable in function.variables) or os.getpid() != self._process:
             return run()
         if not is_main_thread():
-            self._note_elsewhere()
             return run()
         self._guard.notice_hidden_gpu()
         self.has_stepped = True
         if self._fit is not None:
             self._fit.weights_were_read = True
-        if record.could_possibly_record():  # Part of an eager step, of which `_gradient` tells.
+        if record.could_possibly_record():  # Part of an eager step.
             return run()
         with self._guarding(function):
             if self._fit is None and self._loops.updates_weights(function, inputs):
@@ -263,6 +257,12 @@ class Calls:
 
     def _update(self, stock: Stock, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(stock, optimizer, *args, **kwargs)
+        if not is_main_thread() and os.getpid() == self._process and tf.executing_eagerly():
+            result, state = run(), keras_compat.optimizer_state(optimizer)
+            weights = [*state, *getattr(optimizer, "_trainable_variables", ())]
+            if any("GPU" in keras_compat.tf_variable(one).device for one in weights):
+                self._guard.ran_unseen("the job makes steps on another thread")
+            return result
         if not self._is_ours() or self._fit is not None:
             return run()
         with self._guarding():
@@ -272,6 +272,4 @@ class Calls:
     def _gradient(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly() and os.getpid() == self._process:
             self.has_stepped = True
-            self._guard.notice_hidden_gpu()
-            self._guard.ran_unseen(NO_GRAPH)
         return stock(*args, **kwargs)

@@ -200,7 +200,7 @@ class FitCall:
         """Keras makes the variables while it traces. So only then can the call be known, and a state be loaded."""
         graphs: list[Any] = []
 
-        def leave(function: Any, inputs: Sequence[Any]) -> None:
+        def leave(function: Any, inputs: Sequence[Any], run: Any) -> None:
             graphs.append(function)
             raise _Traced
 

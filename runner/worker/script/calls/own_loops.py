@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
-from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
 
+from macml.callbacks.comparing.graph_engine import engine_of
 from macml.callbacks.events import FitEnded, FitStarted
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.engines.tensorflow.keras_step import plain
@@ -37,7 +37,6 @@ class OwnLoops:
     def __init__(self, guard: Guard, recordings: Recordings) -> None:
         self._guard, self._recordings = guard, recordings
         self._steps: Steps | None = None
-        self._updates: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._has_run: weakref.WeakSet[Any] = weakref.WeakSet()
         self._updated_at: float | None = None
         self._earlier: dict[tuple[int, ...], tuple[str, int | None]] = {}
@@ -46,13 +45,8 @@ class OwnLoops:
         """A `steps` loop is under way, and counts its own turns."""
 
     def updates_weights(self, function: Any, inputs: Sequence[Any]) -> bool:
-        if function not in self._updates:
-            weights = {id(variable.handle) for variable in function.variables if variable.trainable}
-            only_read = set(get_read_only_resource_input_indices_graph(function.graph))
-            self._updates[function] = any(
-                id(t) in weights and i not in only_read for i, t in enumerate(inputs)
-            )
-        return self._updates[function]
+        engine = engine_of(function)
+        return any(getattr(engine.variables.get(id(inputs[at])), "trainable", False) for at in engine.written)
 
     def step(self, kind: Any, run: Callable[[], Any], *, eager: bool = False) -> Any:
         """One update. `kind` is the same for steps that take about as long."""
@@ -109,8 +103,7 @@ class OwnLoops:
                     steps.between()
                 began = time.monotonic() - self._guard.checks.seconds
                 yield turn, batch
-                steps.seconds = time.monotonic() - self._guard.checks.seconds - began
-                steps.count({})
+                steps.count_turn(time.monotonic() - self._guard.checks.seconds - began)
             if turn >= 0:
                 self._earlier[key] = me.weights, turn + 1
                 if steps is None:

@@ -80,6 +80,7 @@ class Libraries:
         from tensorflow.python.framework import random_seed
 
         self._guard.configure_tensorflow()
+        wrap(os, "_exit", self._exit)
         stand_in_gpu.install(tf, self._guard.plan)
         self._guard.graphs.hand_others_to(self._first_graph)
         self._waiting.append(wrap(tf.GradientTape, "__init__", self._first(None)))
@@ -93,6 +94,10 @@ class Libraries:
             )
 
         wrap(random_seed, "get_seed", seeds)
+
+    def _exit(self, stock: Callable[[int], None], status: int) -> None:
+        self._guard.verify()
+        stock(status)
 
     def _on_keras(self, keras: Any) -> None:
         if os.getpid() != self._process or self.calls is not None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-from macml.callbacks.events import FitEnded, FitStarted, LeftUnchecked
-from macml.callbacks.patching import wrap
+from macml.callbacks.events import FitEnded, FitStarted
+from macml.callbacks.patching import shadow, wrap
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.engines.tensorflow.graph_calls import is_main_thread
 from macml.runner.worker.guard.attempt import Guard
@@ -17,9 +18,11 @@ from macml.runner.worker.guard.step_reports import StepReports, scalars
 
 
 def install(keras: Any, guard: Guard) -> None:
-    guard.report(
-        LeftUnchecked(f"Keras runs on {keras.backend.backend()}, and only TensorFlow's steps can be checked")
-    )
+    backend = keras.backend.backend()
+    if guard.is_checked:
+        guard.unchecked(f"Keras runs on {backend}, and only TensorFlow's steps can be checked")
+    else:
+        _leave_the_gpu(backend)
     pulse, fits = guard.link.pulse, itertools.count()
 
     class Pulse(keras.callbacks.Callback):
@@ -58,3 +61,16 @@ def install(keras: Any, guard: Guard) -> None:
         return stock(*bound.args, **bound.kwargs)
 
     wrap(keras.Model, "fit", fit)
+
+
+def _leave_the_gpu(backend: str) -> None:
+    """The worker's environment asks for the same, but a script may change that, and older Keras ignores it."""
+    if backend == "jax":
+        jax = sys.modules["jax"]
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_default_device", jax.devices("cpu")[0])
+    elif backend == "mlx":
+        sys.modules["mlx.core"].set_default_device(sys.modules["mlx.core"].cpu)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("keras.src.backend.torch") and "DEFAULT_DEVICE" in vars(module):
+            shadow(module, DEFAULT_DEVICE="cpu")

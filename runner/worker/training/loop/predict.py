@@ -13,6 +13,7 @@ from macml.callbacks.events import FitStarted
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.model_step import ModelStep
+from macml.runner.worker.guard.rows import Rows
 from macml.runner.worker.guard.steps import EvalSteps, Steps
 from macml.runner.worker.state.checkpoint import Checkpoint
 
@@ -37,6 +38,7 @@ class GuardedPredict:
         started = FitStarted(0, step, total, 1, total, batch_size or 1024, unfit_remedies=unfit)
         self.steps = Steps(guard, started, capture=capture, trains=False)
         self._predict = Predictions(self.steps, model)
+        self.confirm = self._predict.confirm
 
     def __call__(self, x: Any) -> Any:
         outputs = self._predict(x)
@@ -50,6 +52,7 @@ class Predictions:
     def __init__(self, steps: EvalSteps, model: keras.Model) -> None:
         self._steps, self._function = steps, compiled_predict(model)
         self._step = ModelStep(steps.guard, model, "predict", self._function)
+        self._rows = Rows(steps.guard, compiled_predict(model))
         self._shapes: set[Any] = set()
 
     def __call__(self, x: Any) -> Any:
@@ -57,7 +60,15 @@ class Predictions:
         activity = Activity.STEP if shape in self._shapes else Activity.FIRST_STEP
         if len(self._shapes) < _MOST_SHAPES:
             self._shapes.add(shape)
-        return self._steps.compute(lambda: self._outputs(x), activity)
+        outputs = self._steps.compute(lambda: self._outputs(x), activity)
+        self._rows.add(x, outputs)
+        return outputs
+
+    def confirm(self) -> None:
+        """Before answers leave that cannot be taken back."""
+        self._rows.confirm()
+        if not self._rows.are_independent:
+            self._steps.guard.checks.verify()
 
     def _outputs(self, x: Any) -> Any:
         parts = in_parts(x, self._steps.guard.plan.micro_batches)

@@ -79,10 +79,11 @@ UNCHECKED = """
 import threading, keras, numpy as np, tensorflow as tf
 x = np.ones((8, 2), "float32")
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]); model.compile("sgd", "mse")
-with tf.GradientTape() as tape:
-    loss = tf.reduce_mean(model(x))
-model.optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights))
-thread = threading.Thread(target=lambda: model.predict(x, verbose=0)); thread.start(); thread.join()
+@tf.function
+def drawing(batches):
+    return model(next(batches))
+drawing(iter(tf.data.Dataset.from_tensors(x)))
+thread = threading.Thread(target=lambda: model.fit(x, x[:, :1], verbose=0)); thread.start(); thread.join()
 model.fit(x, x[:, :1], verbose=0)
 print(tf.config.list_physical_devices("GPU")[0].device_type)
 """
@@ -90,20 +91,19 @@ print(tf.config.list_physical_devices("GPU")[0].device_type)
 
 def test_what_cannot_be_checked_is_said_when_it_starts_and_at_the_end(tmp_path):
     (tmp_path / "s.py").write_text(UNCHECKED)
-    run, _ = macml_run(tmp_path, "s.py", settings=(), faults=METAL)
+    run, _ = macml_run(tmp_path, "s.py", settings=["fallback.strict=false"], faults=METAL)
     assert (run.exit_status, run.faults, run.summary["verified"]) == (0, [], False), run.screen
-    assert [run.screen.count(words) for words in ("runs eagerly", "another thread")] == [2, 2]
+    assert [run.screen.count(words) for words in ("reads its data", "another thread")] == [2, 2]
     assert "another thread" in (run.folder / "report.html").read_text()
     (logged,) = run.mlflow_runs()
     assert (logged.data.tags["verified"], "loss" in logged.data.metrics) == ("false", True)
 
 
 @full
-def test_strict_moves_it_to_the_cpu_where_the_script_still_finds_a_gpu_listed(tmp_path):
+def test_by_default_it_moves_to_the_cpu_where_the_script_still_finds_a_gpu_listed(tmp_path):
     (tmp_path / "s.py").write_text(UNCHECKED)
-    run, printed = macml_run(
-        tmp_path, "s.py", settings=["mlflow.enabled=false", "fallback.strict=true"], faults=METAL
-    )
+    run, printed = macml_run(tmp_path, "s.py", faults=METAL)
+    assert all(words in run.screen for words in ("reads its data", "much slower", "fallback.strict=false"))
     assert (run.faults, run.final_plan[0], run.summary["verified"], printed) == (
         ["unchecked"],
         "cpu",

@@ -1,0 +1,94 @@
+"""The engine of one eager op. Errors do not compound in it, so a wrong one is known by its own name."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute, record
+
+from macml.callbacks.comparing import recurrent_reference
+from macml.callbacks.comparing.step_graph import CPU, WRITES
+from macml.callbacks.comparing.values import as_arrays, copy_of, state_of, values_after
+from macml.callbacks.engine import State, Trial
+from macml.callbacks.events import Fault
+
+_EPSILON = {tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
+# The further outputs of these are scratch space, which each device fills in its own way.
+_MEANINGFUL_OUTPUTS = {"FusedBatchNormV3": 3, "FusedBatchNormGradV3": 3, "CudnnRNN": 3, "CudnnRNNV3": 3}
+
+
+class OpEngine:
+    """A batch is the op's inputs."""
+
+    def __init__(
+        self, op: str, attributes: Sequence[Any], count: int, inputs: Any, name: str = "gpu"
+    ) -> None:
+        """`attributes` are names and values in turn, and `count` is that of its outputs."""
+        self.name, self._op, self._attributes, self._count = name, op, tuple(attributes or ()), count
+        self._settings = dict(zip(self._attributes[::2], self._attributes[1::2], strict=True))
+        self.epsilon = max((_EPSILON.get(one.dtype, 0.0) for one in inputs), default=0.0)
+
+    def reference(self, batch: Any) -> OpEngine:
+        return OpEngine(self._op, self._attributes, self._count, batch, "cpu")
+
+    def step(self, batch: Any) -> Any:
+        with tf.device(CPU) if self.name == "cpu" else contextlib.nullcontext():
+            if self.name == "cpu" and self._op in recurrent_reference.OPS:
+                cell, time_major = self._settings.get("rnn_mode") or "lstm", self._settings.get("time_major")
+                cell = tf.compat.as_text(cell)
+                spelt_out = recurrent_reference.traced(
+                    self._op, cell, time_major is not False, batch[0].dtype
+                )
+                with record.stop_recording():  # The job's own tape may be open.
+                    return spelt_out(*batch)
+            if (
+                self.name == "cpu"
+                and self._op == "FusedBatchNormGradV3"
+                and self._settings.get("is_training")
+            ):
+                axes = [0, 2, 3] if tf.compat.as_text(self._settings["data_format"]) == "NCHW" else [0, 1, 2]
+                batch = [*batch[:3], *tf.nn.moments(tf.cast(batch[1], tf.float32), axes), batch[5]]
+            return execute.quick_execute(
+                self._op.encode(), self._count, list(batch), self._attributes, context.context()
+            )
+
+    def read(self, batch: Any) -> State:
+        return state_of(batch, {}, len(batch))
+
+    def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> Trial:
+        copies = {id(one): copy_of(one, state[id(one)], self.name) for one in batch if id(one) in state}
+        outputs = self.step([copies.get(id(one), one) for one in batch]) or []
+        written = {
+            key: one for key, one in copies.items() if one.dtype == tf.resource and WRITES.match(self._op)
+        }
+        return self.as_trial(outputs)._replace(state=values_after(written, state))
+
+    def as_trial(self, outputs: Sequence[tf.Tensor]) -> Trial:
+        is_gru = "gru" in str(self._settings.get("rnn_mode"))  # Its cell state is of no meaning.
+        kept = [
+            one
+            for at, one in enumerate(outputs[: _MEANINGFUL_OUTPUTS.get(self._op)])
+            if not (is_gru and at == 2)
+        ]
+        return Trial(as_arrays(kept), (), {})
+
+    def rehearse(self, batch: Any) -> float:
+        raise NotImplementedError("One op is never raced.")
+
+    def diagnose(self, fault: Fault | None, differing: Any) -> Fault | None:
+        if fault is None:
+            return None
+        # An update must run beside its variable, and a recurrent kernel on the GPU. The others can be moved.
+        in_update, recurrent = bool(WRITES.match(self._op)), self._op in recurrent_reference.OPS
+        evidence, layers = (
+            f"{fault.evidence}, in the op {self._op}",
+            () if in_update or recurrent else (self._op,),
+        )
+        return replace(
+            fault, evidence=evidence, op=self._op, layers=layers, in_update=in_update, recurrent=recurrent
+        )
