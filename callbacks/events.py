@@ -173,7 +173,7 @@ class LeftUnchecked(Event):
 
     reason: str
     by_choice: bool = False
-    """The user has turned the checks off, so none will ever refute this work."""
+    """No check will ever refute this work, as when the user has turned them off."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def variable_type(tensor: tf.Tensor) -> Any:
     """None unless it is a variable's handle. A lookup table's, for one, is only read."""
     if tensor.dtype != tf.resource:
         return None
-    kinds = getattr(get_eager_safe_handle_data(tensor), "shape_and_type", ())
+    kinds: Any = getattr(get_eager_safe_handle_data(tensor), "shape_and_type", ())
     return tf.as_dtype(kinds[0].dtype) if len(kinds) == 1 and kinds[0].dtype else None
 
 

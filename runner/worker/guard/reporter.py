@@ -48,6 +48,10 @@ class Reporter:
             FaultSeen(Fault(FaultKind.UNCHECKED, reason)) if is_strict else LeftUnchecked(reason, by_choice),
         )
 
+    def unproved(self, reason: str) -> None:
+        """The result rests on something that no device could verify, so the run stays where it is."""
+        self._once(reason, LeftUnchecked(reason, by_choice=True))
+
     def _once(self, text: str, event: Event) -> None:
         if text not in self._said:
             self._said.add(text)

@@ -16,7 +16,7 @@ from macml.runner.records import checkpoint_files
 from macml.runner.records.files import replacing
 
 FORMAT = 1
-LATEST_FORMAT = 2
+LATEST_FORMAT = 3
 """That of a script's checkpoints, which need the record of their steps beside them."""
 
 

@@ -28,7 +28,7 @@ class Origin:
         layers = [[type(part).__name__, _digest(_computation(part))] for part in dict.fromkeys(parts)]
         self.record: dict[str, Any] = {
             "layers": layers,
-            "sources": _digest(_sources(job)),
+            "sources": sources_digest(job),
             "cpu_alone": on_the_cpu,
         }
 
@@ -81,13 +81,14 @@ def _instructions(code: types.CodeType) -> list[Any]:
     return [code.co_code.hex(), code.co_names, constants]
 
 
-def _sources(job: Job) -> list[str]:
-    """A digest of each of the user's modules, and of the saved model that the job starts from, if any."""
+def sources_digest(job: Job) -> str:
+    """Of the user's modules, and of the saved model that the job starts from, if any."""
     modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
     files = {str(vars(module).get("__file__")) for module in modules}
     files.add(str(job.arguments.get("model", {}).get("path")))
+    files.add(str(job.arguments.get("script")))  # A notebook is no module.
     own = (Path(file) for file in files if not file.startswith(LIBRARIES))
-    return sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in own if path.is_file())
+    return _digest(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in own if path.is_file()))
 
 
 def _digest(value: Any) -> str:

@@ -42,13 +42,16 @@ class KerasStep:
 
     def on_tensorflow(self, batches: list[Any], source: Any, one_at_a_time: bool) -> Any:
         """Keras's own call, on batches that have been drawn from `source`."""
-        spec, one_at_a_time = getattr(source, "element_spec", None), one_at_a_time and not self.is_eager
+        spec, stride = getattr(source, "element_spec", None), keras_compat.steps_per_execution(self.model)
         if not self._reads_an_iterator:
             return self.stock(batches)
         is_plain = all(isinstance(part, tf.TensorSpec) for part in tf.nest.flatten(spec))
-        if spec is None or (keras_compat.takes_batches(self.model) and (one_at_a_time or not is_plain)):
+        takes_batches = keras_compat.takes_batches(self.model) and (
+            one_at_a_time or stride == 1 or not is_plain
+        )
+        if spec is None or self.is_eager or takes_batches:
             return self.stock(batch for batch in batches)
-        if one_at_a_time:
+        if one_at_a_time or stride == 1:
             return self.as_one_call(list(map(self._on_one_batch(spec), batches)))
         # An iterator of the same type, so that Keras runs the very graph that it would.
         return self.stock(iter(tf.data.Dataset.from_generator(lambda: batches, output_signature=spec)))

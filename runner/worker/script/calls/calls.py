@@ -24,7 +24,7 @@ from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.model_step import ModelStep
 from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.link import Stop
-from macml.runner.worker.script.calls import format_1
+from macml.runner.worker.script.calls import format_1, reads
 from macml.runner.worker.script.calls.fit_call import Epochs, FitCall
 from macml.runner.worker.script.calls.own_loops import InnerSteps, OwnLoops
 from macml.runner.worker.script.calls.recordings import Recordings
@@ -60,6 +60,7 @@ class Calls:
         for cls, name in keras_compat.optimizer_updates():
             wrap(cls, name, self._update)
         wrap(tf.GradientTape, "gradient", self._gradient)
+        reads.install()
         self._guard.graphs.hand_others_to(self.graph_call)
 
     def finish(self) -> None:
@@ -111,15 +112,12 @@ class Calls:
         given, self.trained = bound.arguments, model
         theirs = tf.nest.flatten(getattr(given["callbacks"], "callbacks", given["callbacks"]) or [])
         call, ours = FitCall(self._guard, self._recordings, model, given), list[Any]()
-        fit = self._recordings.next_fit
-        if (old := self._recordings.of_format_1()) is not None and format_1.restores(model, given, old):
+        if isinstance(
+            earlier := format_1.take_up(call, self._recordings, given, theirs), keras.callbacks.History
+        ):
             self.has_stepped = True
-            if "finished" in old.record:
-                self._recordings.take_number()
-                return format_1.finished_history(model, theirs, given, old)
-            ours.append(continuation := format_1.Continuation(theirs, old))
-            given["initial_epoch"], call.opening = continuation.first_epoch, continuation.fill
-            self._recordings.discard_from(fit + 1)
+            return earlier
+        ours += [] if earlier is None else [earlier]
         ours.append(Epochs(call))
         with self._among(given, theirs, ours, model), self._guarding():
             self._fit = call
@@ -220,7 +218,7 @@ class Calls:
             with self._guarding():
                 return fit.step(step, source)
         if fit is not None:
-            fit.weights_were_read = True
+            fit.model_was_run()
         run = functools.partial(step, source)
         if keras_compat.has_strategy(model):
             guard.say_once("A model under a distribution strategy gets no checkpoints.")
@@ -239,6 +237,7 @@ class Calls:
 
     def graph_call(self, function: Any, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
         """A `tf.function` of the script's own."""
+        reads.note(function.variables)
         if not any(variable.trainable for variable in function.variables) or os.getpid() != self._process:
             return run()
         if not is_main_thread():
@@ -246,7 +245,7 @@ class Calls:
         self._guard.notice_hidden_gpu()
         self.has_stepped = True
         if self._fit is not None:
-            self._fit.weights_were_read = True
+            self._fit.model_was_run()
         if record.could_possibly_record():  # Part of an eager step.
             return run()
         with self._guarding(function):

@@ -1,7 +1,7 @@
 """One call of Keras's own `fit`. Its steps are guarded and recorded, and after a restart they are replayed.
 
 A replayed step draws its batch and returns its recorded logs, so that Keras and every callback do just what they
-did. Wherever a callback had looked at the weights, those are put back first.
+did. Wherever a callback had read a variable, that is put back first. Only a record that is proved is replayed.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ import functools
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager.record import VariableWatcher
 
 from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
-from macml.callbacks.comparing.step_graph import StepGraph
+from macml.callbacks.comparing.graph_engine import engine_of
 from macml.callbacks.events import DataLoaded, EpochEnded, FitEnded, FitStarted
 from macml.runner.policy.pace import LONG_RUN_SECONDS, duration
 from macml.runner.records.protocol import Activity
@@ -28,7 +28,8 @@ from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.model_step import ModelStep
 from macml.runner.worker.guard.step_reports import scalars
 from macml.runner.worker.guard.steps import EvalSteps, Steps, activity_of
-from macml.runner.worker.script.calls import identity
+from macml.runner.worker.script.calls import identity, proof
+from macml.runner.worker.script.calls.reads import Reads
 from macml.runner.worker.script.calls.recordings import (
     Entry,
     Recording,
@@ -37,6 +38,7 @@ from macml.runner.worker.script.calls.recordings import (
     from_json,
 )
 from macml.runner.worker.script.calls.step_state import StepState
+from macml.runner.worker.state import training_state
 from macml.runner.worker.state.checkpoint import Checkpoint
 from macml.runner.worker.state.training_state import Arrays, Mismatch
 
@@ -67,8 +69,9 @@ class FitCall:
         self, guard: Guard, recordings: Recordings, model: keras.Model, given: Mapping[str, Any]
     ) -> None:
         self.model, self._guard, self._recordings = model, guard, recordings
-        self._known, self._python_state = identity.fit_call(model, given), identity.python_state()
-        self._is_stream, self._batch_size = identity.content(given["x"]) is None, given["batch_size"]
+        data = [identity.content(given[name]) for name in ("x", "y", "sample_weight", "validation_data")]
+        self._data, self._python_state = identity.digest(data), identity.python_state()
+        self._is_stream, self._batch_size = data[0] is None, given["batch_size"]
         self._state = StepState(model)
         self._recording: Recording | None = None
         self._steps: Steps | None = None
@@ -76,22 +79,31 @@ class FitCall:
         self._params: Mapping[str, Any] = {}
         self._step = self._epoch = self._batch = self._test_batch = self._whole_epochs = self._trained_at = 0
         self._began, self._seconds_before = time.monotonic(), 0.0
-        self._watcher: VariableWatcher | None = None
+        self._reads: Reads | None = None
+        self._fresh: set[str] | None = None
+        """In a replay, the variables that are as they were after the last step. None for all."""
+        self._is_long_and_unedited = False
         self._epoch_end: Arrays | None = None
         """The state as the latest epoch's last step left it, until the next step."""
         self._epoch_end_was_read = self._is_whole = False
         self._load_again: Arrays | None = None
         self._scores: list[tuple[int, dict[str, float]]] = []
-        self.weights_were_read = False
-        """Since the last step. It is set from outside too, when a callback runs a graph or predicts."""
+        self._model_was_run = False
         self.evaluating = 0
         self.first_batch: Any = None
-        self.opening: Callable[[Recording], int] | None = None
-        """In place of the search for a recording: fills one, and returns the steps before its first entry."""
+        self._opening: Callable[[Recording], int] | None = None
 
     @property
     def has_begun(self) -> bool:
         return self._recording is not None
+
+    def open_with(self, fill: Callable[[Recording], int]) -> None:
+        """In place of the search for a recording, `fill` one and return the steps before its first entry."""
+        self._opening = fill
+
+    def model_was_run(self) -> None:
+        """By a callback, which may so have read any variable."""
+        self._model_was_run = True
 
     def begin_epoch(self, epoch: int, params: Mapping[str, Any]) -> None:
         self._epoch, self._batch, self._params = epoch, 0, params
@@ -118,13 +130,13 @@ class FitCall:
             assert self._recording is not None
             if self._recording.is_replaying:
                 return self._replay(step, source, batches)
-            run = (
-                functools.partial(step, source)
-                if batches is None
-                else lambda: step.on_batches(batches, source)
-            )
             try:
-                return self._train(step, run) if step.name == "train" else self._test(step, run)
+                # On the CPU, several steps in one call read their batches inside it, so only some get a digest.
+                if self._guard.is_checked or keras_compat.steps_per_execution(self.model) == 1:
+                    batches = batches or step.draw(source)
+                run = functools.partial(step.on_batches, batches, source) if batches else lambda: step(source)
+                digest = identity.batch_digest(batches) if batches else None
+                return (self._train if step.name == "train" else self._test)(step, run, digest)
             except NO_MORE_DATA:
                 self._recording.add(Entry("no data"))
                 raise
@@ -161,6 +173,7 @@ class FitCall:
             self._guard.report(FitEnded(self._step, self._final_scores(), steps.started.fit))
 
     def abandon(self) -> None:
+        self._fresh = None
         self._note_reading()
         if self._steps is not None:
             self._steps.close()
@@ -176,18 +189,26 @@ class FitCall:
         try:
             yield
         finally:
-            self._watcher = VariableWatcher().__enter__()
+            self._reads = Reads()
 
     def _note_reading(self) -> None:
-        """Whether the callbacks have looked at the weights since the last step. If so, a replay needs them."""
-        if (watcher := self._watcher) is not None:
-            self.weights_were_read |= bool(watcher.watched_variables())
-            watcher.__exit__(None, None, None)
-        was_read, self._watcher, self.weights_were_read = self.weights_were_read, None, False
-        if was_read and self._epoch_end is not None:
-            self._epoch_end_was_read = True
-        elif was_read and self._recording is not None and not self._recording.is_replaying:
-            self._recording.keep(self._recording.length - 1, self._state.capture())
+        """What the callbacks have read since the last step is kept for a replay, and must be fresh in one."""
+        read = self._state.changed_by_steps(self._reads.close()) if self._reads else {}
+        reads_all = self._model_was_run or not self._state.are_small(read)
+        self._reads, self._model_was_run = None, False
+        if (recording := self._recording) is None or not (read or reads_all):
+            return
+        if recording.is_replaying and self._fresh is not None and self._opening is None:
+            # Keras itself reads the metrics, and a replay gives it their logs.
+            stale = [name for name in read.keys() - self._fresh if not name.startswith("metrics/")]
+            if reads_all or stale:
+                self._train_again("its callbacks read variables that they did not read before")
+        if self._epoch_end is not None:
+            self._epoch_end_was_read |= reads_all
+        elif not recording.is_replaying:
+            recording.keep(
+                recording.length - 1, self._state.capture() if reads_all else training_state.read(read)
+            )
 
     def _leave_the_epoch_end(self) -> None:
         arrays, self._epoch_end = self._epoch_end, None
@@ -201,40 +222,97 @@ class FitCall:
         graphs: list[Any] = []
 
         def leave(function: Any, inputs: Sequence[Any], run: Any) -> None:
-            graphs.append(function)
+            graphs.extend([function, inputs])
             raise _Traced
 
         if not step.is_eager:
             with contextlib.suppress(_Traced), self._guard.graphs.step(leave):
-                step.on_tensorflow(batches, source, self._guard.on_gpu)
-            self._state.add_graph(step.name, graphs[0])
+                step.on_tensorflow(batches, source, one_at_a_time=True)
+            self._state.add_graph(step.name, *graphs)
         self._traced.add(step.name)
         if step.name == "train":
             self.first_batch, self._spec = batches[0], getattr(source, "element_spec", None)
-            self._open(is_exact=not step.is_eager and not StepGraph(graphs[0]).has_hidden_state)
+            engine = None if step.is_eager else engine_of(graphs[0])
+            self._proof = proof.Proof(self._guard, self._state, engine, graphs[1] if graphs else ())
+            self._is_exact = engine is not None and not engine.graph.has_hidden_state
+            self._open(step, batches, source)
 
-    def _open(self, is_exact: bool) -> None:
-        known = [self._known, identity.content(self.first_batch) if self._is_stream else None]
-        me = identity.identity(known, self._state.capture(), self._python_state, self._guard.plan)
-        self._fingerprint = me.call
-        if self.opening is not None:
+    def _open(self, step: ModelStep, batches: list[Any], source: Any) -> None:
+        me = identity.identity(self._data, self._proof.first_state, self._python_state, self._guard.plan)
+        self._fingerprint = identity.digest([self._data, identity.batch_digest(batches) * self._is_stream])
+        if self._opening is not None:
             self._recording = Recording(self._recordings, self._recordings.take_number(), me)
-            self._step = self.opening(self._recording)
+            self._step = self._opening(self._recording)
+            self._proof.goes_on_from({})
             return
         fit, stored = self._recordings.find(me)
-        self._recording = Recording(self._recordings, fit, me)
-        if stored is not None and not self._takes_up(self._recording, stored, is_exact):
+        recorded = identity.Identity(**stored.record["identity"]) if stored else me
+        recording = self._recording = Recording(self._recordings, fit, replace(recorded, call=me.call))
+        if stored is None:
+            return
+        first_step = functools.partial(self._step_outside_the_record, step, batches, source)
+        if self._takes_up(recording, stored) and self._is_proved(
+            stored, recorded.weights == me.weights, batches, first_step
+        ):
+            self._seconds_before = stored.record["seconds"]
+            self._proof.goes_on_from(stored.record)
+        else:
             self._recordings.discard_from(fit)
             self._recording = Recording(self._recordings, fit, me)
 
-    def _takes_up(self, recording: Recording, stored: Checkpoint, is_exact: bool) -> bool:
+    def _is_proved(
+        self, stored: Checkpoint, same_weights: bool, batches: list[Any], first_step: Callable[[], Any]
+    ) -> bool:
+        assert self._recording is not None
+        first, cause = self._recording.to_replay[0], "its steps give other numbers"
+        if first.batch not in (None, identity.batch_digest(batches)):
+            if self._may_meet_other_batches():
+                return True
+            cause = "it is given other batches"
+        else:
+            is_edited = self._recordings.is_edited_since(stored)
+            verdict = self._proof.verdict(stored, from_json(first.logs), same_weights, is_edited, first_step)
+            if verdict is True:
+                return True
+            if verdict is None and self._is_long_and_unedited:
+                self._goes_on_unproved("could not be computed again, since its steps draw random numbers")
+                return True
+            cause = "its record cannot be proved" if verdict is None else cause
+        if "train has run" in self._traced:
+            self._train_again(cause)
+        self._guard.say_once(self._recordings.why_again(self._recording.fit, cause))
+        return False
+
+    def _may_meet_other_batches(self) -> bool:
+        """A pipeline may draw what no seed fixes, and that must not cost a long run its progress."""
+        if self._is_long_and_unedited and self._is_stream:
+            self._goes_on_unproved("is given other batches than before the restart")
+        elif self._is_long_and_unedited:
+            self._guard.say_once(
+                "The same data gives other batches than before the restart, as another seed would."
+            )
+        return self._is_long_and_unedited
+
+    def _goes_on_unproved(self, why: str) -> None:
+        assert self._recording is not None
+        self._guard.unproved(
+            f"fit call {self._recording.fit + 1} goes on from its checkpoint, though it {why}"
+        )
+
+    def _step_outside_the_record(self, step: ModelStep, batches: list[Any], source: Any) -> Any:
+        self._traced.add(f"{step.name} has run")
+        run = functools.partial(step.on_batches, batches, source)
+        return plain(EvalSteps(self._guard).compute(run, Activity.FIRST_STEP, eager=step.is_eager))
+
+    def _takes_up(self, recording: Recording, stored: Checkpoint) -> bool:
         name, say = f"Fit call {recording.fit + 1}", self._guard.say_once
-        self._seconds_before = stored.record["seconds"]
-        if not (is_exact or stored.record["whole"]):
+        is_long = stored.record["seconds"] >= LONG_RUN_SECONDS
+        self._is_long_and_unedited = is_long and not self._recordings.is_edited_since(stored)
+        if not (self._is_exact or stored.record["whole"]):
             cause = (
                 f"{name} has steps that depend on more than its variables, such as on tf.random or on Python"
             )
-            if self._seconds_before < LONG_RUN_SECONDS:
+            if not is_long:
                 say(f"{cause}. So that it ends as an unbroken run would, it trains from the start.")
                 return False
             say(
@@ -253,13 +331,9 @@ class FitCall:
             self._next_recorded("no data")
             raise
         assert self._recording is not None
-        if (
-            step.is_eager and f"{step.name} has run" not in self._traced
-        ):  # With no graph, only that makes the variables.
-            self._traced.add(f"{step.name} has run")
-            EvalSteps(self._guard).compute(
-                lambda: step.on_batches(batches, source), Activity.FIRST_STEP, eager=True
-            )
+        # With no graph, only a step makes the variables.
+        if step.is_eager and f"{step.name} has run" not in self._traced:
+            self._step_outside_the_record(step, batches, source)
         if (
             self._recording.to_replay[self._recording.length].kind == "no data"
         ):  # It ran out within this call.
@@ -268,7 +342,11 @@ class FitCall:
                 step.draw(source)
                 self._train_again("its data is longer than it was")
             raise StopIteration
+        if step.name == "train":
+            self._fresh = set()
         entry, arrays = self._next_recorded(step.name)
+        if entry.batch not in (None, identity.batch_digest(batches)) and not self._may_meet_other_batches():
+            self._train_again("it is given other batches")
         self._step, self._batch = self._step + entry.steps, self._batch + entry.steps
         if step.name == "train":
             self._trained_at = self._recording.length - 1
@@ -288,9 +366,11 @@ class FitCall:
             if entry.kind != kind:
                 raise Mismatch("its steps come in another order")
             if arrays is not None:
-                if kind == "end" and self.opening is None and self._state.rate_differs_from(arrays):
-                    raise Mismatch("its callbacks set another learning rate")
+                if kind == "end" and self._opening is None and self._state.set_otherwise_than(arrays):
+                    raise Mismatch("its callbacks set another learning rate, or another variable")
                 self._state.load(arrays)
+                is_whole = self._fresh is None or self._state.is_whole(arrays)
+                self._fresh = None if is_whole else {*(self._fresh or ()), *arrays}
         except Mismatch as error:
             self._train_again(str(error))
         return entry, arrays
@@ -299,7 +379,7 @@ class FitCall:
         assert self._recording is not None
         self._recordings.start_again(self._recording.fit, cause)
 
-    def _train(self, step: ModelStep, run: Callable[[], Any]) -> Any:
+    def _train(self, step: ModelStep, run: Callable[[], Any], digest: int | None) -> Any:
         steps, in_epoch = self._guarded_steps(), self._params.get("steps")
         first = self._batch if self._step == steps.started.first_step else 0
         logs = steps.take(
@@ -310,16 +390,17 @@ class FitCall:
         stride, flat = keras_compat.steps_per_execution(self.model), plain(logs)
         count = max(1, min(stride, in_epoch - self._batch)) if in_epoch else stride
         self._step, self._batch = self._step + count, self._batch + count
-        self._trained_at = self._record(Entry("train", count, flat))
+        self._trained_at = self._record(Entry("train", count, flat, digest))
+        self._proof.saw_a_step(flat)
         steps.count(flat, count, step.latest_batch)
         steps.between(loss if isinstance(loss := flat.get("loss"), float) else None)
         return logs
 
-    def _test(self, step: ModelStep, run: Callable[[], Any]) -> Any:
+    def _test(self, step: ModelStep, run: Callable[[], Any], digest: int | None) -> Any:
         steps = self._guarded_steps()
         logs = steps.compute(run, steps.eval_activity(self._test_batch), eager=step.is_eager)
         self._test_batch += 1
-        self._record(Entry("test", 0, plain(logs)))
+        self._record(Entry("test", 0, plain(logs), digest))
         steps.after_eval_step()
         return logs
 
@@ -372,7 +453,12 @@ class FitCall:
         assert self._recording is not None
         arrays = self._epoch_end or self._state.capture()
         seconds = self._seconds_before + time.monotonic() - self._began
-        return self._recording.checkpoint(arrays, self._trained_at, whole=self._is_whole, seconds=seconds)
+        facts = {
+            "seconds": seconds,
+            "sources": self._recordings.sources,
+            "witnesses": self._proof.witnesses(arrays),
+        }
+        return self._recording.checkpoint(arrays, self._trained_at, whole=self._is_whole, **facts)
 
     def _final_scores(self) -> dict[str, float]:
         """Those of the epoch whose weights the model now has, as after `restore_best_weights`, or else the last."""

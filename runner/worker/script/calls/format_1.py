@@ -14,20 +14,38 @@ from macml.callbacks import keras_compat
 from macml.runner.data.batching.foreign import as_batches, is_stream
 from macml.runner.data.source import fingerprint
 from macml.runner.worker.script.calls import identity
-from macml.runner.worker.script.calls.recordings import Entry, Recording
+from macml.runner.worker.script.calls.fit_call import FitCall
+from macml.runner.worker.script.calls.recordings import Entry, Recording, Recordings
 from macml.runner.worker.state import training_state
 from macml.runner.worker.state.callback_state import CallbackState, continue_csv_logs
 from macml.runner.worker.state.checkpoint import Checkpoint
 
 _RANDOM = "callbacks/keras_random"
+_SHAPING = ("epochs", "initial_epoch", "batch_size", "steps_per_epoch", "shuffle", "class_weight")
+_INCIDENTAL = ("name", "jit_compile", "use_cudnn", "is_legacy_optimizer", "shared_object_id", "build_config")
 
 
-def restores(model: keras.Model, given: dict[str, Any], stored: Checkpoint) -> bool:
+def take_up(call: FitCall, recordings: Recordings, given: dict[str, Any], callbacks: list[Any]) -> Any:
+    """The History of a call that had finished, the callback that continues one that had not, or else None."""
+    stored = recordings.of_format(1)
+    if stored is None or not _restores(call.model, given, stored):
+        return None
+    if "finished" in stored.record:
+        recordings.take_number()
+        return _finished_history(call.model, callbacks, given, stored)
+    continuation = Continuation(callbacks, stored)
+    given["initial_epoch"] = continuation.first_epoch
+    call.open_with(continuation.fill)
+    recordings.discard_from(recordings.next_fit + 1)
+    return continuation
+
+
+def _restores(model: keras.Model, given: dict[str, Any], stored: Checkpoint) -> bool:
     """Whether the checkpoint is this very call's. If so, the model has its state."""
     try:
         batches, arrays = _data_as_it_was_known(given)
         data = f"{batches.steps} {fingerprint(*arrays)}"
-        known = [*identity.structure(model), [given[name] for name in identity.SHAPING], data]
+        known = [*_structure(model), [given[name] for name in _SHAPING], data]
         if identity.digest(known) != stored.record["fingerprint"]:
             return False
         training_state.create_variables(model, batches.dataset(0).element_spec)
@@ -35,6 +53,31 @@ def restores(model: keras.Model, given: dict[str, Any], stored: Checkpoint) -> b
     except Exception:  # When in doubt, train again.
         return False
     return True
+
+
+def _structure(model: Any) -> list[Any]:
+    layers = [layer for layer in keras_compat.all_layers(model) if not hasattr(layer, "layers")]
+    return [
+        type(model).__name__,
+        [(type(layer).__name__, _settings(layer)) for layer in layers],
+        (type(model.optimizer).__name__, _settings(model.optimizer)),
+        tf.nest.map_structure(lambda loss: getattr(loss, "__name__", None) or _settings(loss), model.loss),
+    ]
+
+
+def _settings(thing: Any) -> Any:
+    try:
+        return _plain(thing.get_config())
+    except Exception:  # Users' classes often have no config, and its absence is no error.
+        return thing if isinstance(thing, str) else None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [(key, _plain(item)) for key, item in value.items() if key not in _INCIDENTAL]
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, str | int | float | np.generic | None) else type(value).__name__
 
 
 def _data_as_it_was_known(given: dict[str, Any]) -> tuple[Any, list[Any]]:
@@ -54,7 +97,7 @@ def _data_as_it_was_known(given: dict[str, Any]) -> tuple[Any, list[Any]]:
     return batches, tf.nest.flatten(batches.columns)
 
 
-def finished_history(
+def _finished_history(
     model: keras.Model, callbacks: list[Any], given: dict[str, Any], stored: Checkpoint
 ) -> Any:
     history = keras.callbacks.History()

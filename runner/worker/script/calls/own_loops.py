@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import time
 import weakref
@@ -12,11 +13,12 @@ import numpy as np
 
 from macml.callbacks.comparing.graph_engine import engine_of
 from macml.callbacks.events import FitEnded, FitStarted
+from macml.runner.policy.pace import LONG_RUN_SECONDS
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.engines.tensorflow.keras_step import plain
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.steps import EvalSteps, Steps
-from macml.runner.worker.script.calls import identity
+from macml.runner.worker.script.calls import identity, proof
 from macml.runner.worker.script.calls.identity import Identity
 from macml.runner.worker.script.calls.recordings import Recordings, checkpoint_of
 from macml.runner.worker.script.calls.step_state import variables_in
@@ -41,6 +43,8 @@ class OwnLoops:
         self._updated_at: float | None = None
         self._earlier: dict[tuple[int, ...], tuple[str, int | None]] = {}
         """For the things that a `steps` loop was given: what its first weights stand for, and its length."""
+        self._batches_seen = 0
+        self._first_turn: Any = None
         self.is_resumable = False
         """A `steps` loop is under way, and counts its own turns."""
 
@@ -82,7 +86,7 @@ class OwnLoops:
         stands_for, length = self._earlier.get(key, (None, None))
         length = _length_of(batches) or length
         steps: Steps | None = None
-        turn, stored = -1, None
+        turn, stored, self._batches_seen = -1, None, 0
         self.is_resumable = True
         try:
             for turn, batch in enumerate(batches):
@@ -91,9 +95,19 @@ class OwnLoops:
                     fit, stored = self._recordings.find(me)
                     me = Identity(**stored.record["identity"]) if stored else me
                     self._earlier[key] = me.weights, length
+                    self._first_turn = stored and stored.record.get("first_turn")
+                    before = training_state.read(variables_in(things))
+                with contextlib.suppress(Exception):  # A batch may be any object at all.
+                    self._batches_seen = identity.batch_digest(batch, self._batches_seen)
                 if stored is not None and turn < stored.record["turn"]:
-                    if not turn and stored.arrays.keys() != variables_in(things).keys():
-                        yield turn, batch  # An optimizer makes its variables in its first step.
+                    is_edited = not turn and self._recordings.is_edited_since(stored)
+                    # An optimizer makes its variables in its first step.
+                    if is_edited or (not turn and stored.arrays.keys() != variables_in(things).keys()):
+                        yield turn, batch
+                    if is_edited and not (
+                        self._first_turn and proof.agree(self._witness(before, things), self._first_turn)
+                    ):
+                        self._recordings.start_again(fit, "its first turn gives other numbers")
                     continue
                 if steps is None:
                     steps = self._begin(fit, turn, length, me, things, stored)
@@ -103,6 +117,8 @@ class OwnLoops:
                     steps.between()
                 began = time.monotonic() - self._guard.checks.seconds
                 yield turn, batch
+                if not turn:
+                    self._first_turn, before = self._witness(before, things), {}
                 steps.count_turn(time.monotonic() - self._guard.checks.seconds - began)
             if turn >= 0:
                 self._earlier[key] = me.weights, turn + 1
@@ -113,6 +129,9 @@ class OwnLoops:
             if steps is not None:
                 steps.close()
                 self._guard.report(FitEnded(steps.step, {}, steps.started.fit))
+
+    def _witness(self, before: training_state.Arrays, things: Sequence[Any]) -> proof.Witness:
+        return proof.witness(self._guard, (), before, training_state.read(variables_in(things)))
 
     def _identity(self, batches: Any, first: Any, things: Sequence[Any], stands_for: str | None) -> Identity:
         call = [
@@ -135,6 +154,12 @@ class OwnLoops:
         stored: Checkpoint | None,
     ) -> Steps:
         if stored is not None and turn:
+            if stored.record.get("batches", self._batches_seen) != self._batches_seen:
+                if stored.record["seconds"] < LONG_RUN_SECONDS or self._recordings.is_edited_since(stored):
+                    self._recordings.start_again(fit, "it is given other batches")
+                self._guard.unproved(
+                    "a loop goes on from its checkpoint, though it is given other batches than before"
+                )
             try:
                 training_state.write(variables_in(things), stored.arrays)
             except training_state.Mismatch:
@@ -153,6 +178,10 @@ class OwnLoops:
             is_counted, (name, keys, *rest) = True, np.random.get_state()
             facts = {
                 "turn": steps.step,
+                "batches": self._batches_seen,
+                "first_turn": self._first_turn,
+                "sources": self._recordings.sources,
+                "seconds": self._guard.age + (stored.record.get("seconds", 0.0) if stored else 0.0),
                 "python": random.getstate(),
                 "numpy": [name, np.asarray(keys).tolist(), *rest],
             }

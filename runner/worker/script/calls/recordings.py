@@ -16,9 +16,11 @@ import numpy as np
 from macml.callbacks.events import JobEnded
 from macml.runner.records import checkpoint_files, file_names
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.script.calls.identity import Identity
+from macml.runner.worker.script.calls import format_2
+from macml.runner.worker.script.calls.identity import Identity, digest
 from macml.runner.worker.state import checkpoint
 from macml.runner.worker.state.checkpoint import Checkpoint
+from macml.runner.worker.state.origin import sources_digest
 from macml.runner.worker.state.training_state import Arrays, Mismatch
 
 MOST_FITS = 500
@@ -33,6 +35,8 @@ class Entry(NamedTuple):
     """A "train" or "test" step, "no data" where one found none, or the "end" of a pass."""
     steps: int = 0
     logs: Any = None
+    batch: int | None = None
+    """The digest of what the step was given."""
 
 
 class Recordings:
@@ -41,6 +45,7 @@ class Recordings:
     def __init__(self, guard: Guard) -> None:
         self._guard, self.folder = guard, guard.folder / file_names.STEPS
         self.next_fit = 0
+        self._sources: str | None = None
         self._bytes = sum(path.stat().st_size for path in self._files())
         self._budget = min(
             MOST_BYTES, _MOST_OF_THE_DISK * (shutil.disk_usage(guard.folder).free + self._bytes)
@@ -55,18 +60,30 @@ class Recordings:
             {fit for fit, _ in checkpoint_files.on_disk(self._guard.folder) if fit >= self.next_fit}
         )
 
-    def stored(self, fit: int) -> Checkpoint | None:
-        return checkpoint.load_latest(self._guard.folder, fit, self._guard.report)
+    @property
+    def sources(self) -> str:
+        """A digest of the user's code, as far as it had been imported at its first fit call."""
+        self._sources = self._sources or digest(
+            [sources_digest(job := self._guard.assignment.job), job.traits]
+        )
+        return self._sources
 
-    def of_format_1(self) -> Checkpoint | None:
-        """The next call's checkpoint, if an earlier release wrote it."""
+    def is_edited_since(self, stored: Checkpoint) -> bool:
+        return stored.record.get("sources", self.sources) != self.sources
+
+    def stored(self, fit: int) -> Checkpoint | None:
+        found = checkpoint.load_latest(self._guard.folder, fit, self._guard.report)
+        return found and Checkpoint(format_2.upgraded(found.record), found.arrays)
+
+    def of_format(self, version: int) -> Checkpoint | None:
+        """The next call's checkpoint, if it has that format."""
         paths = [
             path
             for (fit, _), path in checkpoint_files.on_disk(self._guard.folder).items()
             if fit == self.next_fit
         ]
         head = checkpoint.read(paths[-1], prefix=_NO_ARRAYS) if paths else None
-        return self.stored(self.next_fit) if head and head.record["format"] == 1 else None
+        return self.stored(self.next_fit) if head and head.record["format"] == version else None
 
     def find(self, identity: Identity) -> tuple[int, Checkpoint | None]:
         """The call's number, and its checkpoint. A script may skip calls that it had made, so later ones count."""
@@ -99,11 +116,12 @@ class Recordings:
                 self._bytes -= path.stat().st_size
                 path.unlink()
 
+    def why_again(self, fit: int, cause: str) -> str:
+        return f"Fit call {fit + 1} is not as it was before the restart ({cause}), so it trains again."
+
     def start_again(self, fit: int, cause: str) -> NoReturn:
         """The script has already been shown a past that was not this call's, so only a new process will do."""
-        self._guard.say_once(
-            f"Fit call {fit + 1} is not as it was before the restart ({cause}), so it trains again."
-        )
+        self._guard.say_once(self.why_again(fit, cause))
         self.discard_from(fit)
         self._guard.link.leave(JobEnded(finished=False, again=True))
 
@@ -189,7 +207,7 @@ class Recording:
             if self._unwritten_bytes > _MOST_BYTES_IN_MEMORY:
                 self._write_part()
 
-    def checkpoint(self, arrays: Arrays, state_at: int, *, whole: bool, seconds: float) -> Checkpoint | None:
+    def checkpoint(self, arrays: Arrays, state_at: int, *, whole: bool, **more: Any) -> Checkpoint | None:
         """Unless it is `whole`, what follows the entry `state_at` will be computed again."""
         self._is_open = self._is_open and self._recordings.has_room(self.fit, arrays if whole else {})
         if not self._is_open:
@@ -200,11 +218,11 @@ class Recording:
             "entries": self.length if whole else state_at + 1,
             "state_at": state_at,
         }
-        return checkpoint_of(self._identity, arrays, seconds=seconds, whole=whole, **facts)
+        return checkpoint_of(self._identity, arrays, whole=whole, **facts, **more)
 
     def _write_part(self) -> None:
         arrays = {f"{index}/{name}": a for index, state in self._states.items() for name, a in state.items()}
-        entries = [(kind, steps, _as_json(logs)) for kind, steps, logs in self._entries]
+        entries = [entry._replace(logs=_as_json(entry.logs)) for entry in self._entries]
         record = {"first": self.length - len(entries), "entries": entries, "states": list(self._states)}
         checkpoint.write(
             Checkpoint({"format": checkpoint.LATEST_FORMAT, **record}, arrays), self._path(self._parts)

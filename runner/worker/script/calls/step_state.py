@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from macml.callbacks import keras_compat
+from macml.callbacks.comparing.graph_engine import engine_of
 from macml.runner.worker.remedies.fused_updates import SCRATCH
 from macml.runner.worker.state import training_state
 from macml.runner.worker.state.training_state import Arrays
@@ -21,12 +23,18 @@ class StepState:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._own: dict[str, tf.Variable] = {}
+        self._written: set[int] | None = None
+        """The variables that a training step changes, if it has a graph to tell."""
 
-    def add_graph(self, name: str, function: Any) -> None:
+    def add_graph(self, name: str, function: Any, inputs: Sequence[Any]) -> None:
         """What the graph touches beside the model's own, such as a script's `tf.Variable`."""
         known = [*self.variables().values(), getattr(self._model, "_steps_per_execution", None)]
         others = _others(function.variables, known)
         self._own |= {f"{name}/{index}": variable for index, variable in enumerate(others)}
+        if name == "train":
+            engine = engine_of(function)
+            handles = {id(inputs[at]) for at in engine.written}
+            self._written = {_id_of(one) for handle, one in engine.variables.items() if handle in handles}
 
     def variables(self) -> dict[str, Any]:
         return training_state.variables_of(self._model) | self._own
@@ -35,6 +43,20 @@ class StepState:
         """`small` is what a callback may read without reading a weight: metrics, counters, rates and seeds."""
         variables = self.variables()
         return training_state.read({n: v for n, v in variables.items() if not small or self._is_small(n, v)})
+
+    def changed_by_steps(self, ids: set[int]) -> dict[str, Any]:
+        """Those of these variables that a replay would leave stale."""
+        ids = ids if self._written is None else ids & self._written
+        rate = keras_compat.rate_variable(self._model.optimizer)
+        return (
+            {n: v for n, v in self.variables().items() if v is not rate and _id_of(v) in ids} if ids else {}
+        )
+
+    def is_whole(self, arrays: Arrays) -> bool:
+        return all(name in arrays for name in self.variables() if name.startswith("model/"))
+
+    def are_small(self, variables: dict[str, Any]) -> bool:
+        return all(self._is_small(name, variable) for name, variable in variables.items())
 
     def small_part(self, arrays: Arrays) -> Arrays:
         variables = self.variables()
@@ -52,11 +74,19 @@ class StepState:
             raise training_state.Mismatch("the model has other variables")
         training_state.write({name: variables[name] for name in arrays}, arrays)
 
-    def rate_differs_from(self, arrays: Arrays) -> bool:
-        """Callbacks set the learning rate, and no step does. So it shows whether they act as they did."""
+    def set_otherwise_than(self, arrays: Arrays) -> bool:
+        """What no step changes, such as the learning rate, shows whether the callbacks act as they did."""
         rate = keras_compat.rate_variable(self._model.optimizer)
-        names = [name for name, variable in self.variables().items() if variable is rate and name in arrays]
-        return any(arrays[name] != rate.numpy() for name in names)
+        theirs = {
+            name: one
+            for name, one in self.variables().items()
+            if one is rate
+            or (name in self._own and self._written is not None and _id_of(one) not in self._written)
+        }
+        now = training_state.read({name: one for name, one in theirs.items() if name in arrays})
+        return not all(
+            np.array_equal(one, arrays[name]) or _are_close(one, arrays[name]) for name, one in now.items()
+        )
 
 
 def variables_in(things: Iterable[Any]) -> dict[str, Any]:
@@ -79,8 +109,15 @@ def variables_in(things: Iterable[Any]) -> dict[str, Any]:
     return {f"model/{index}": variable for index, variable in enumerate(found)}
 
 
+def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
+    """Another device may have computed one of them."""
+    return a.shape == b.shape and a.dtype.kind == "f" and np.allclose(a, b, rtol=1e-5, atol=0, equal_nan=True)
+
+
+def _id_of(variable: Any) -> int:
+    return id(keras_compat.plain_variable(keras_compat.tf_variable(variable)))
+
+
 def _others(variables: Iterable[tf.Variable], known: Iterable[Any]) -> list[tf.Variable]:
-    ids = {
-        id(keras_compat.plain_variable(keras_compat.tf_variable(v))) for v in known if hasattr(v, "assign")
-    }
-    return [v for v in variables if id(keras_compat.plain_variable(v)) not in ids and SCRATCH not in v.name]
+    ids = {_id_of(one) for one in known if hasattr(one, "assign")}
+    return [one for one in variables if _id_of(one) not in ids and SCRATCH not in one.name]
