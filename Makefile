@@ -5,7 +5,7 @@ LEGACY := .venv-legacy/bin
 PYTEST := -m pytest -q -n 2 --dist worksteal
 # On Apple silicon, an Intel Python that happens to be installed must not be chosen.
 ARM := $(if $(filter 1,$(shell sysctl -n hw.optional.arm64 2>/dev/null)),-macos-aarch64)
-ON_THE_OLDEST_KERAS := tests/recovery/test_ladder.py tests/callbacks/test_private_names.py tests/worker/script/calls
+ON_THE_OLDEST_KERAS := tests/recovery/test_ladder.py tests/callbacks/test_private_names.py tests/worker/script/calls tests/worker/guard
 
 .PHONY: run quick test test-full test-metal bench lint clean bytecode
 

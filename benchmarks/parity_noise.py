@@ -141,6 +141,41 @@ def measure_generative(name: str, seeds: range) -> int:
     return len(alarms)
 
 
+def measure_whole_runs() -> int:
+    """Eager loops, bursts and predictions are checked by a run's own guard, so these are real runs."""
+    import numpy as np
+
+    import harness
+
+    noisy, quiet, runs = {"metal": True, "noise": True}, ["mlflow.enabled=false", "fallback.race=false"], {}
+    with tempfile.TemporaryDirectory() as scratch:
+        cwd = Path(scratch)
+        os.environ["MACML_HOME"] = scratch
+        loop = Path(__file__).parent / "speed" / "plain" / "tape_loop.py"
+        runs["1,500 steps of an eager loop"] = harness.macml_run(
+            cwd / "loop", loop, settings=quiet, faults=noisy
+        )[0]
+        np.save(cwd / "x.npy", np.random.default_rng(0).random((8000, 8, 8, 1), "float32"))
+        for model in ("mlp", "resnet"):
+            run = runs[f"{model}, in bursts"] = harness.train(
+                cwd / model, f"model={model}", "train.epochs=2", *quiet, faults=noisy
+            )
+            line = (
+                f"run={run.folder}",
+                f"input={cwd / 'x.npy'}",
+                "output=y.npy",
+                "batch_size=8",
+                "hydra.run.dir=by",
+                quiet[1],
+            )
+            process = harness.start(run.cwd, *line, faults=noisy, program="macml-predict")
+            runs[f"{model}, 1,000 batches predicted"] = harness.finish(process, run.cwd, "by")
+        for name, run in runs.items():
+            counts = len(run.events("ParityChecked")), len(run.faults), len(run.summary["not_checked"])
+            print(f"| {name} | 1 | {' | '.join(map(str, counts))} | | | | |")
+        return sum(len(run.faults) for run in runs.values())
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=50)
@@ -149,7 +184,8 @@ def main() -> int:
     if "TEST_DEVICE_STATE" not in os.environ:
         with tempfile.TemporaryDirectory() as folder:
             environment = os.environ | device.environment(Path(folder), metal=True, noise=True)
-            return subprocess.run([sys.executable, *sys.argv], env=environment, check=False).returncode
+            status = subprocess.run([sys.executable, *sys.argv], env=environment, check=False).returncode
+        return int(status + (0 if arguments.only else measure_whole_runs()) > 0)
 
     started, names = time.monotonic(), arguments.only or [*MODELS, *GENERATIVE]
     print(

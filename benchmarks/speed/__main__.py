@@ -4,6 +4,7 @@ from pathlib import Path
 from workbench import scratch, verdict
 
 from speed import (
+    checking,
     counting,
     engines,
     learning,
@@ -22,6 +23,10 @@ ROWS = {
     "small": stepping.small_models,
     "counts": counting.main_rows,
     "shipped_counts": counting.shipped,
+    "masked": counting.masked,
+    "checks": checking.share_of_a_long_run,
+    "eager": checking.eager_loop,
+    "checked_prediction": checking.long_prediction,
     "mlx": engines.through_the_child,
     "cifar_fast": learning.cifar_fast,
     "startup": starting.bare_run,

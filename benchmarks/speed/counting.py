@@ -30,9 +30,9 @@ def counts(bench, job, faults=METAL):
     return ours, plain
 
 
-def rows(name, sides, launches=1.0, waits=math.inf):
+def rows(name, sides, launches=1.0, waits=math.inf, copies=1.0):
     """Waits vary with the order in which threads launch and copy, so most rows set them no goal."""
-    for kind, goal in (("launches", launches), ("copies", 1.0), ("waits", waits)):
+    for kind, goal in (("launches", launches), ("copies", copies), ("waits", waits)):
         yield ratio(f"{kind} in a step: {name}", *([side[kind]] for side in sides), "{:,.2f}", goal)
 
 
@@ -54,3 +54,9 @@ def main_rows(bench):
 def shipped(bench):
     for name, job in JOBS.items():
         yield from rows(name, counts(bench, [*job(bench.folder()), "train.batch_size=4"]))
+
+
+def masked(bench):
+    for name in ("lstm on text", "gru on text"):
+        sides = counts(bench, [*JOBS[name](bench.folder()), "train.batch_size=4"])
+        yield from rows(name, sides, launches=0.1, copies=0.01)

@@ -78,6 +78,7 @@ class Plan:
             return Plan("cpu" if remedy == "cpu" else self.device, (*shared, remedy))
         kept = self.without("micro_batch") if name_of(remedy) == "micro_batch" else self
         kept = kept.without("gpu_tuning") if remedy in _UNTUNING else kept
+        kept = kept.without("pack_masks") if remedy in (*_UNTUNING, "cudnn_off") else kept
         return Plan(self.device, (*kept.remedies, remedy))
 
     def without(self, remedy: str) -> Plan:

@@ -32,6 +32,9 @@ REMEDIES = {
     "cudnn_off": Remedy(
         "Running recurrent layers without their cuDNN kernel", ("family",), patch="remedies.pinning"
     ),
+    "pack_masks": Remedy(
+        "Packing masked steps for the recurrent kernel", ("family",), patch="remedies.packed_masks"
+    ),
     "legacy_optimizer": Remedy(
         "Switching to the legacy optimizer's fused update", ("optimizer",), patch="remedies.fused_updates"
     ),

@@ -22,6 +22,9 @@ def _passes_off(*names: str) -> str:
 
 _NO_GPU = 'tf.config.set_visible_devices([], "GPU")'
 
+_PLAIN_LOOPS = Snippet(
+    after_loading="for layer in model._flatten_layers(): layer.use_cudnn = layer._could_use_gpu_kernel = False"
+)
 SNIPPETS = {
     "xla_off": Snippet(
         before_loading="type(tf.function(lambda: 0))._jit_compile = property(lambda f: None, lambda f, on: None)"
@@ -32,9 +35,8 @@ SNIPPETS = {
     ),
     "arithmetic_off": Snippet(before_loading=_passes_off("arithmetic_optimization")),
     "folding_off": Snippet(before_loading=_passes_off("constant_folding")),
-    "cudnn_off": Snippet(
-        after_loading="for layer in model._flatten_layers(): layer.use_cudnn = layer._could_use_gpu_kernel = False"
-    ),
+    "cudnn_off": _PLAIN_LOOPS,
+    "pack_masks": _PLAIN_LOOPS,
     "legacy_optimizer": Snippet(
         after_loading="# Keras's own optimizers failed on this GPU. Train it further with macml-run, or on the CPU."
     ),

@@ -4,6 +4,7 @@ import os
 import random
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -166,6 +167,15 @@ def scene_what_cannot_be_compared_is_not_a_fault():
     )
     assert "not finite" in checker(mlp(), X * np.nan).check(0, training=False).not_checked
     assert "no batch" in checker(mlp(), []).check(0).not_checked
+
+
+def scene_a_loop_that_never_ends_meets_the_deadline():
+    def for_ever(x):
+        return tf.while_loop(lambda x: tf.reduce_min(tf.abs(x)) >= 0, lambda x: [-x], [x])[0]
+
+    model = keras.Sequential([keras.Input((8,)), layers.Lambda(for_ever, output_shape=(8,))])
+    with mock.patch("macml.callbacks.comparing.graph_copy._DEADLINE_SECONDS", 0.2):
+        assert "has not ended" in checker(model, X).check(0, training=False).not_checked
 
 
 def scene_alone_it_warns_once_in_evaluate_and_in_predict():

@@ -60,7 +60,7 @@ def assembled_as_on_a_mac(names):
     from macml.runner.worker.remedies import effects, precautions
 
     effects.apply(Plan(remedies=("fusion_off", "gpu_tuning")))
-    precautions.install(lambda remedy: None)
+    precautions.install(lambda *_: None, packs_masks=True)
     for name in names or JOBS:
         tf.config.optimizer.set_experimental_options({"constant_folding": True})
         with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
+import device
 import macml.runner
 from harness import environment, finish, start, train, wait_for
 
@@ -72,6 +73,16 @@ def test_a_predictor_outlives_a_leak_of_75_mb_a_call(tmp_path, trained, monkeypa
     assert 1000 < peak < 2000
     np.testing.assert_allclose(np.concatenate(answers), expected, atol=1e-5)
     assert psutil.Process().children() == []
+
+
+def test_no_wrong_answer_leaves_a_predictor_whose_gpu_turns_wrong(tmp_path, trained, monkeypatch):
+    for name, value in environment(tmp_path, {"metal": True, "wrong_relu": {"relu": 40}}).items():
+        monkeypatch.setenv(name, value)
+    folder, source, expected = trained
+    with macml.runner.Predictor(folder, ["fallback.race=false"]) as predictor:
+        answers = [predictor(batch) for batch in np.load(source)[:480].reshape(60, 8, 8, 8, 1)]
+    np.testing.assert_allclose(np.concatenate(answers), expected[:480], atol=1e-5)
+    assert device.kernel_calls(tmp_path / "device-state")["Relu"] >= 40
 
 
 def megabytes(process):

@@ -7,9 +7,8 @@ from data import samples
 from device.counting import Counting
 from macml.runner.worker.remedies import precautions
 
-precautions.install(
-    lambda remedy: None
-)  # Without it, masked attention does not run on Metal's kernels at all.
+# Without it, masked attention does not run on Metal's kernels at all.
+precautions.install(lambda *_: None)
 parts = samples.assembled(*sys.argv[1:])
 data = parts.train.dataset(0)
 parts.model.fit(data, epochs=2, verbose=0, shuffle=False, callbacks=[Counting()])

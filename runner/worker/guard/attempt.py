@@ -167,7 +167,9 @@ class Guard(Reporter):
         self.report_plan()
         chooses = self.settings.fallback.enabled and self.settings.fallback.start_with is None
         if self.on_gpu and chooses and machine.installed("tensorflow-metal"):
-            precautions.install(self._take_precaution)
+            precautions.install(
+                self._take_precaution, self.plan.has("gpu_tuning") and not self.plan.has("cudnn_off")
+            )
 
     def _take_precaution(self, remedy: str, reason: str) -> None:
         if self.on_gpu and not self.plan.has(remedy):

@@ -65,7 +65,7 @@ def _pin_ops(names: frozenset[str]) -> None:
 def on_keras(plan: Plan, by_kind: bool = False) -> None:
     """micro_batch needs the model, so `Guard.adopt` applies it."""
     # Only now, since a script chooses its Keras after it has imported TensorFlow.
-    from macml.runner.worker.remedies import fused_updates, pinning
+    from macml.runner.worker.remedies import fused_updates, packed_masks, pinning
     from macml.runner.worker.remedies.tuning import fewer_crossings, fused_batch_norm
 
     def tune() -> None:
@@ -75,6 +75,7 @@ def on_keras(plan: Plan, by_kind: bool = False) -> None:
 
     effects: dict[str, Callable[[], None]] = {
         "cudnn_off": pinning.without_cudnn,
+        "pack_masks": packed_masks.install,
         "legacy_optimizer": fused_updates.install,
         "gpu_tuning": tune,
         "pin_to_cpu": lambda: pinning.pin(plan.pinned_layers, by_kind),

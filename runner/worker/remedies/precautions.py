@@ -14,15 +14,16 @@ import tensorflow as tf
 from macml.callbacks.keras_compat import KERAS_3, avoid_cudnn
 from macml.callbacks.patching import shadow
 from macml.runner.policy.plan import Plan
-from macml.runner.worker.remedies import effects
+from macml.runner.worker.remedies import effects, packed_masks
 
 
-def install(taken: Callable[[str, str], None]) -> None:
+def install(taken: Callable[[str, str], None], packs_masks: bool = False) -> None:
     """`taken` hears the remedy and its reason at each call of a layer that needs one."""
 
     def recurrent(layer: keras.layers.Layer) -> None:
-        avoid_cudnn(layer)
-        taken("cudnn_off", "tensorflow-metal's LSTM and GRU kernels ignore masks")
+        packs = packs_masks and KERAS_3
+        packed_masks.install() if packs else avoid_cudnn(layer)
+        taken("pack_masks" if packs else "cudnn_off", "tensorflow-metal's LSTM and GRU kernels ignore masks")
 
     def attention(layer: keras.layers.Layer) -> None:
         effects.on_tensorflow(Plan(remedies=("folding_off",)))

@@ -75,3 +75,15 @@ def test_a_loss_that_runs_away_asks_for_one_check_and_nan_for_one_more():
     schedule.checked(0.0, 100.0)
     losses = [2.0, 0.5, 1.5, 40.0, 900.0, None, math.nan, math.inf]
     assert [str(loss) for loss in losses if schedule.due(1.0, loss)] == ["40.0", "nan"]
+
+
+def test_a_large_column_does_not_hide_a_small_one():
+    cpu = np.stack([3e5 + VALUES, np.full_like(VALUES, 0.5)], 1)
+    assert wrong([{OUTPUT: cpu * [1, 1.2]}], {OUTPUT: cpu}) == [OUTPUT]
+    assert wrong([{OUTPUT: cpu * (1 + 1e-5)}], {OUTPUT: cpu}) == []
+
+
+def test_labels_are_compared_and_a_near_tie_in_one_run_is_no_fault():
+    for right, other in ([1, 2], [1, 3]), ([True, False], [True, True]), ([b"cat", b"dog"], [b"cat", b"cat"]):
+        cpu, gpu = {OUTPUT: np.array(right)}, {OUTPUT: np.array(other)}
+        assert (wrong([gpu, gpu, gpu], cpu), wrong([gpu, cpu, cpu], cpu)) == ([OUTPUT], [])

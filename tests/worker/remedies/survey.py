@@ -117,7 +117,7 @@ def main(remedies, *only):
     plan = Plan("gpu", tuple(remedies.split(",")))
     effects.apply(plan)
     if plan.has("precautions"):
-        precautions.install(lambda remedy: None)
+        precautions.install(lambda *_: None)
     next_remedies = {}
     for name, arguments in cases():
         if only and name not in only:

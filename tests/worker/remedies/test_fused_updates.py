@@ -116,3 +116,17 @@ def test_a_subclass_with_a_rate_for_each_layer_keeps_its_maths(install):
     expected, _ = trajectory(Layerwise(0.05, **options))
     install()
     np.testing.assert_array_equal(trajectory(Layerwise(0.05, **options))[0], expected)
+
+
+def test_a_fused_update_that_differs_from_kerass_is_left_out(install, monkeypatch):
+    import keras
+
+    from macml.runner.worker.remedies import fused_updates
+
+    def made():
+        return keras.optimizers.SGD(0.05, momentum=0.37)
+
+    expected, _ = trajectory(made())
+    monkeypatch.setattr(fused_updates._Update, "settings", lambda update, **_: {"momentum": 0.9})
+    install()
+    np.testing.assert_allclose(trajectory(made())[0], expected, atol=1e-6)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -30,11 +31,13 @@ def predicted(cwd, lines, faults):
 @pytest.mark.parametrize(
     ("model", "remedy"),
     [
-        pytest.param("lstm", "cudnn_off", marks=[pytest.mark.legacy, pytest.mark.full]),
+        pytest.param("lstm", "pack_masks", marks=[pytest.mark.legacy, pytest.mark.full]),
         ("transformer", "folding_off"),
     ],
 )
 def test_a_shipped_model_starts_with_the_remedy_that_it_needs(tmp_path, model, remedy):
+    if model == "lstm" and metadata.version("keras") < "3":
+        remedy = "cudnn_off"
     run = train(tmp_path, *text(tmp_path), f"model={model}", *SHORT, faults=METAL)
     assert (run.exit_status, run.faults, run.final_plan) == (
         0,

@@ -164,7 +164,7 @@ def test_tf_keras_is_chosen_by_the_scripts_first_line_and_is_guarded(tmp_path):
 
 
 @pytest.mark.full
-def test_another_back_end_gets_restarts_and_is_not_verified(tmp_path):
+def test_another_back_end_gets_restarts_and_runs_on_the_cpu(tmp_path):
     (tmp_path / "s.py").write_text(
         "import os; os.environ['KERAS_BACKEND'] = 'jax'\n"
         "import keras, numpy as np\n"
@@ -174,5 +174,11 @@ def test_another_back_end_gets_restarts_and_is_not_verified(tmp_path):
         "print(keras.backend.backend())\n"
     )
     run, printed = macml_run(tmp_path, "s.py", PYTHONPATH=with_other_libraries(tmp_path))
-    assert (printed, run.faults, run.summary["steps"]) == ("jax\n", ["native_crash"], 6), run.screen
-    assert (run.summary["verified"], "jax" in run.summary["not_checked"][0]) == (False, True)
+    assert (printed, run.faults, run.summary["steps"]) == ("jax\n", ["unchecked", "native_crash"], 6), (
+        run.screen
+    )
+    assert (run.summary["verified"], run.final_plan[0], "Keras runs on jax" in run.screen) == (
+        True,
+        "cpu",
+        True,
+    )
