@@ -34,6 +34,7 @@ ROWS = {
     "crashes": recovering.long_run,
     "script": scripting.start_to_exit,
     "script_crash": scripting.going_on,
+    "script_files": scripting.beside_many_images,
     "sweep": starting.sweep,
     "predictor": predicting.small_batches,
     "help": starting.answers,

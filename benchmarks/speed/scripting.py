@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -41,3 +42,42 @@ def start_to_exit(bench):
         lambda: _seconds(cwd, sys.executable, SCRIPT, "64"),
     )
     yield ratio("a script, start to exit", *figures, "{:.0f} s", 1.05)
+
+
+WRITES_AND_DIES = """
+import os
+for number in range(100):
+    open(f"images/mine-{number}.txt", "x").close()
+if not os.path.exists("run/logs/attempt-2.log"):
+    os.abort()
+"""
+
+
+def beside_many_images(bench, images=100_000):
+    """The script writes among the images, and is restarted once. It needs no TensorFlow, which would hide the cost."""
+
+    def project(count):
+        cwd = bench.folder()
+        (cwd / "images").mkdir(parents=True)
+        (cwd / "s.py").write_text(WRITES_AND_DIES)
+        for number in range(count):
+            (cwd / "images" / f"{number}.jpg").touch()
+        return cwd
+
+    def restarted(cwd):
+        seconds = _seconds(
+            cwd, harness.command("macml-run"), "--out=run", "--set=mlflow.enabled=false", "s.py"
+        )
+        shutil.rmtree(cwd / "run")
+        for number in range(100):
+            (cwd / "images" / f"mine-{number}.txt").unlink()
+        return seconds
+
+    full, empty = project(images), project(0)
+    figures = alternately(bench.rounds, lambda: restarted(full), lambda: restarted(empty))
+    yield ratio(
+        f"a restart that sets 100 files aside, beside {images:,} images and beside none",
+        *figures,
+        "{:.2f} s",
+        1.1,
+    )

@@ -90,8 +90,9 @@ class Watch:
             self._handle_interrupts()
             self._check_usage()
             self._each_second()
-        if self._job_ended is None and self._result.error is None:
-            self._worker.kill()  # A crash leaves its children running, and writing.
+        error = self._result.error
+        if (self._worker.return_code or 0) < 0 or (error is not None and error.origin != "python"):
+            self._worker.kill()  # A fault leaves its children running, and writing.
         self._log.add_native(self._worker.read(0).native)
         return self._conclude()
 

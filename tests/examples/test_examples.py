@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from data.samples import write_reviews
 
-from harness import shown
+from harness import results, shown
 from macml.runner.codec.tokens import SPECIAL
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.full]
@@ -45,6 +45,14 @@ def test_it_trains_and_predicts(enter, name):
     shell(*enter(name))
     assert accuracy() > 0.85
     assert len(Path("predictions.csv").read_text().splitlines()) > 100
+
+
+def test_sweep_a_script(enter):
+    shell(*enter("sweep_a_script"))
+    assert [row["lr"] for row in results(Path("grid"))] == ["0.01", "0.001"]
+    assert float(results(Path("book"))[0]["accuracy"]) > 0.85
+    assert Path("grid/0/files/best.keras").exists() and not Path("best.keras").exists()
+    assert "image/png" in Path("book/1/digits.ipynb").read_text()
 
 
 def test_plain_script(enter):

@@ -69,3 +69,12 @@ def test_a_gpu_step_that_would_take_minutes_is_cut_short():
     racing = Expectations(racing_against=0.1, warm_up_seconds=2.0)
     assert first_finding(Activity.CHECKING, expected=racing) == (30, "slow")
     assert first_finding(Activity.FIRST_STEP, IN_USER_CODE, racing)[1] == "hang"
+
+
+def test_a_script_that_waits_at_a_figure_has_not_hung():
+    watchdog, waiting = Watchdog(hang_seconds=1), Beat(1, Activity.USER_CODE, 0)
+    for second in range(100):
+        watchdog.saw(waiting, float(second))
+    frames = '(most recent call first):\n  File "/env/matplotlib/pyplot.py", line 614 in show\n'
+    assert "a figure's window" in watchdog.judge(frames, Expectations()).text
+    assert watchdog.judge(frames.replace("show", "plot"), Expectations()).kind == "hang"

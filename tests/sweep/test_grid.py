@@ -1,3 +1,4 @@
+import json
 import shlex
 
 import pytest
@@ -159,3 +160,35 @@ def test_trials_that_saw_different_data_are_named_and_secrets_are_not(sweep):
     holders = [p for p in run.folder.rglob("*") if p.is_file() and b"hunter" in p.read_bytes()]
     assert holders
     assert [path for path in holders if path.stat().st_mode & path.parent.stat().st_mode & 0o77] == []
+
+
+def test_a_refit_without_folds_trains_on_all_but_the_test_part(sweep):
+    run = sweep("-m", "optimizer.learning_rate=0.1,0.2", "data.test=0.1", "sweep.refit=true")
+    (refit,) = run.folder.glob("refit-*/job.json")
+    data = json.loads(refit.read_text())["arguments"]["data"]
+    assert (data["validation"], data["test"]) == (0.0, 0.1)
+
+
+def test_a_trial_that_comes_back_from_a_cluster_always_has_the_checkpoint_that_its_events_name(
+    tmp_path, monkeypatch
+):
+    from macml.runner.sweep import dask_launcher
+
+    for name in ("old", "new"):
+        (tmp_path / name / "checkpoints").mkdir(parents=True)
+        (tmp_path / name / "checkpoints" / name).write_text("whole")
+        (tmp_path / name / "events.jsonl").write_text(name)
+    packed, folder, stock, seen = (
+        dask_launcher._packed(tmp_path / "new"),
+        tmp_path / "old",
+        dask_launcher.replacing,
+        [],
+    )
+
+    def look(*args, **options):
+        seen.append((folder / "checkpoints" / (folder / "events.jsonl").read_text()).read_text())
+        return stock(*args, **options)
+
+    monkeypatch.setattr(dask_launcher, "replacing", look)
+    dask_launcher._unpack(packed, folder)
+    assert (seen, [path.name for path in (folder / "checkpoints").iterdir()]) == (["whole"] * 2, ["new"])

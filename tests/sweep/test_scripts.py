@@ -20,7 +20,7 @@ unused = 1
 twice = 2 * RATE
 found = os.path.exists("model.h5")
 open("model.h5", "w").write(str(RATE))
-print(RATE, file=open("log.txt", "a"))
+log = open("log.txt", "a"); print(RATE, file=log)  # It is never closed.
 lines, drawn, epochs = len(open("log.txt").readlines()), random.random(), 3
 loss = twice + found + float(sys.argv[1] if sys.argv[1:] else 0)
 """
@@ -219,7 +219,10 @@ def under_python(cwd, source, *arguments):
 @pytest.mark.tensorflow
 @pytest.mark.parametrize(
     "shape",
-    [pytest.param(name, marks=[] if name == "only literals" else pytest.mark.full) for name in SHAPES],
+    [
+        pytest.param(name, marks=pytest.mark.legacy if name == "only literals" else pytest.mark.full)
+        for name in SHAPES
+    ],
 )
 def test_a_trial_equals_the_file_edited_by_hand(sweep, tmp_path, shape):
     name, text, original, (value,) = SHAPES[shape]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import functools
 import io
@@ -31,6 +32,7 @@ def record(folder: Path, shared: Path, on_stale_read: Callable[[str], None] | No
     recorder = Recorder(folder, shared, on_stale_read)
     _hear_audit_events(recorder)
     _hear_closing(recorder)
+    atexit.register(recorder.will_exit)
     after_import({"pyarrow": functools.partial(_hear_arrow_files, recorder)})
     after_import(
         {name: functools.partial(_wrap_all, arounds) for name, arounds in _native_writers(recorder).items()}
@@ -73,8 +75,10 @@ def _hear_audit_events(recorder: Recorder) -> None:
         "tempfile.mkdtemp": recorder.made_temporary,
     }
 
+    is_finalizing = sys.is_finalizing
+
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in handlers and not sys.is_finalizing():
+        if event in handlers and not is_finalizing():
             handlers[event](*arguments)
 
     sys.addaudithook(hook)
@@ -82,11 +86,11 @@ def _hear_audit_events(recorder: Recorder) -> None:
 
 def _hear_closing(recorder: Recorder) -> None:
     """No audit event says how the script left a file, and only that tells its writing from another program's."""
-    stock = io.open
+    stock, is_finalizing = io.open, sys.is_finalizing
 
     def opening(file: Any, *args: Any, **kwargs: Any) -> Any:
         opened = stock(file, *args, **kwargs)
-        raw = getattr(getattr(opened, "buffer", opened), "raw", None)
+        raw = None if is_finalizing() else getattr(getattr(opened, "buffer", opened), "raw", None)
         if raw is not None and raw.writable() and (path := recorder.watched(file)) is not None:
             _follow(raw, path, recorder)
         return opened
@@ -97,30 +101,35 @@ def _hear_closing(recorder: Recorder) -> None:
 
 
 def _follow(raw: io.FileIO, path: str, recorder: Recorder) -> None:
+    # A file that is never closed is flushed as Python exits, when this module's globals may be gone.
+    own, stock, is_finalizing = vars(raw), io.FileIO, sys.is_finalizing
+
     def write(data: Any) -> int | None:
+        if is_finalizing():
+            return stock.write(raw, data)
         recorder.will_write(path)
         try:
-            return io.FileIO.write(raw, data)
+            return stock.write(raw, data)
         finally:
             recorder.wrote(path)
 
     def fileno() -> int:
-        if vars(raw).pop("write", None):  # With the descriptor, anything may write.
+        if own.pop("write", None) and not is_finalizing():  # With the descriptor, anything may write.
             recorder.will_write(path)
-        return io.FileIO.fileno(raw)
+        return stock.fileno(raw)
 
     def close() -> None:
-        was_exact = vars(raw).pop("write", None)
-        del vars(raw)["close"], vars(raw)["fileno"]
+        was_exact = own.pop("write", None)
+        del own["close"], own["fileno"]
         raw.close()
         recorder.held_open[path] -= 1
-        if not (was_exact or recorder.held_open[path] or sys.is_finalizing()):
+        if not (was_exact or recorder.held_open[path] or is_finalizing()):
             recorder.wrote(path)
 
-    shadow(raw, close=close, fileno=fileno)
+    own.update(close=close, fileno=fileno)
     # Logs are what programs share, often while they hold them open. So each append is recorded.
     if "a" in raw.mode and not recorder.held_open[path]:
-        shadow(raw, write=write)
+        own["write"] = write
         recorder.wrote(path)
     recorder.held_open[path] += 1
 

@@ -145,13 +145,18 @@ class Recorder:
             if (found := stamp_of(path)) is None or found.kind != "file":
                 return
             is_data = path.startswith(self._directory) and not path.endswith((".py", ".ipynb"))
-            is_of_that_age = any(
-                began < found.modified_ns / 1e9 <= ended for began, ended in leftovers.periods
-            )
+            written = found.modified_ns / 1e9
+            is_new = written > leftovers.periods[0][0]
+            is_of_that_age = is_new and any(began < written <= ended for began, ended in leftovers.periods)
             if path in leftovers.paths or (is_data and is_of_that_age and path not in self._own):
                 leftovers.paths.discard(path)
                 self._own.add(path)
                 self._on_stale_read(path.removeprefix(self._directory))
+
+    def will_exit(self) -> None:
+        """Python flushes the files that are still open, too late for us to hear."""
+        for path in list(+self.held_open):
+            self._begin(path, in_place=True)
 
     def mark(self) -> None:
         """The supervisor may go back to this moment, so each file's next change needs a copy again."""

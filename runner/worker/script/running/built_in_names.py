@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import numbers
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -98,9 +99,8 @@ class BuiltInNames:
 
 
 def _has_schedule(optimizer: Any) -> bool:
-    return not isinstance(
-        getattr(optimizer, "inner_optimizer", optimizer).get_config().get("learning_rate"), float
-    )
+    config = getattr(optimizer, "inner_optimizer", optimizer).get_config()
+    return not isinstance(config.get("learning_rate"), numbers.Real)
 
 
 def _ignores_the_rate(schedule: Any) -> bool:
