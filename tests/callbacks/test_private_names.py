@@ -24,12 +24,16 @@ BOTH = {
     "shuffled": "_reshuffle_each_iteration",
     "batched": "_batch_size",
     "spec": "_unbatch _batch",
+    "script_ops": "_py_funcs",
+    "py_function": "_func",
+    "context": "_set_device _rng",
+    "op_library": "_apply_op_helper",
 }
 KERAS_3 = {
     "model": "_compile_metrics _compile_loss _loss_tracker _distribute_strategy _get_metrics_result_or_logs "
     "_symbolic_build",
     "metrics": "_user_metrics _user_weighted_metrics",
-    "adam": "_get_variable_index _get_current_learning_rate",
+    "adam": "_get_variable_index _get_current_learning_rate _trainable_variables",
     "draws": "_cast_seed",
     "stopping": "_set_monitor_op",
 }
@@ -50,7 +54,7 @@ KERAS_2 = {
 OPTIONAL = "_make_function"
 NOT_OF_THESE_LIBRARIES = (
     "_target_ _fields _exit _getframe _shutdown _mmap _reconstruct _replace _asdict _tf_keras _function _step "
-    "_class _noinline _input_shapes _output_shapes"
+    "_class _noinline _input_shapes _output_shapes _run_exitfuncs _run_code _run_module_as_main _recorded_path _hl _spent"
 )
 
 
@@ -70,6 +74,9 @@ def test_the_lists_hold_every_private_name_in_the_source():
 def test_each_is_there():
     import keras
     import tensorflow as tf
+    from tensorflow.python.eager import context
+    from tensorflow.python.framework import op_def_library
+    from tensorflow.python.ops import script_ops
 
     from macml.callbacks import keras_compat
 
@@ -77,7 +84,12 @@ def test_each_is_there():
     model.compile("sgd", "mse", metrics=["mae"], jit_compile=False)
     slices, function = tf.data.Dataset.from_tensor_slices([1.0]), tf.function(lambda: 1)
     variable, optimizers = tf.Variable(1.0), keras.optimizers
+    tf.random.set_seed(0)
     things = {
+        "script_ops": script_ops,
+        "py_function": script_ops.EagerFunc(print, [], False),
+        "context": context.context(),
+        "op_library": op_def_library,
         "model": model,
         "tensor": model.outputs[0],
         "softmax": keras.activations.softmax(tf.ones((1, 2))),

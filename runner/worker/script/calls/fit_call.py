@@ -1,8 +1,4 @@
-"""One call of Keras's own `fit`. Its steps are guarded and recorded, and after a restart they are replayed.
-
-A replayed step draws its batch and returns its recorded logs, so that Keras and every callback do just what they
-did. Wherever a callback had read a variable, that is put back first. Only a record that is proved is replayed.
-"""
+"""One call of Keras's own `fit`. Its steps are guarded, and recorded so that a restart can replay them."""
 
 from __future__ import annotations
 
@@ -11,24 +7,22 @@ import functools
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
-from macml.callbacks.comparing.graph_engine import engine_of
+from macml.callbacks.comparing.graph_engine import GraphEngine, engine_of
 from macml.callbacks.events import DataLoaded, EpochEnded, FitEnded, FitStarted
-from macml.runner.policy.pace import LONG_RUN_SECONDS, duration
-from macml.runner.records.protocol import Activity
 from macml.runner.worker.engines.tensorflow.keras_step import LearningRate, plain
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.model_step import ModelStep
 from macml.runner.worker.guard.step_reports import scalars
-from macml.runner.worker.guard.steps import EvalSteps, Steps, activity_of
-from macml.runner.worker.script.calls import identity, proof
+from macml.runner.worker.guard.steps import Steps, activity_of
+from macml.runner.worker.script.calls import identity
+from macml.runner.worker.script.calls.proof import Proof
 from macml.runner.worker.script.calls.reads import Reads
 from macml.runner.worker.script.calls.recordings import (
     Entry,
@@ -37,13 +31,11 @@ from macml.runner.worker.script.calls.recordings import (
     can_be_recorded,
     from_json,
 )
+from macml.runner.worker.script.calls.replay import NO_MORE_DATA, Replay
 from macml.runner.worker.script.calls.step_state import StepState
 from macml.runner.worker.state import training_state
 from macml.runner.worker.state.checkpoint import Checkpoint
-from macml.runner.worker.state.training_state import Arrays, Mismatch
-
-NO_MORE_DATA = (StopIteration, tf.errors.OutOfRangeError)
-_SLOW_REPLAY_SECONDS = 30.0
+from macml.runner.worker.state.training_state import Arrays
 
 
 class _Traced(BaseException):
@@ -73,20 +65,17 @@ class FitCall:
         self._data, self._python_state = identity.digest(data), identity.python_state()
         self._is_stream, self._batch_size = data[0] is None, given["batch_size"]
         self._state = StepState(model)
+        self._replay = Replay(guard, recordings, self._state, self._is_stream)
         self._recording: Recording | None = None
         self._steps: Steps | None = None
         self._traced: set[str] = set()
         self._params: Mapping[str, Any] = {}
         self._step = self._epoch = self._batch = self._test_batch = self._whole_epochs = self._trained_at = 0
-        self._began, self._seconds_before = time.monotonic(), 0.0
+        self._began = time.monotonic()
         self._reads: Reads | None = None
-        self._fresh: set[str] | None = None
-        """In a replay, the variables that are as they were after the last step. None for all."""
-        self._is_long_and_unedited = False
         self._epoch_end: Arrays | None = None
         """The state as the latest epoch's last step left it, until the next step."""
         self._epoch_end_was_read = self._is_whole = False
-        self._load_again: Arrays | None = None
         self._scores: list[tuple[int, dict[str, float]]] = []
         self._model_was_run = False
         self.evaluating = 0
@@ -129,7 +118,11 @@ class FitCall:
                 self._leave_the_epoch_end()
             assert self._recording is not None
             if self._recording.is_replaying:
-                return self._replay(step, source, batches)
+                entry = self._replay.step(step, source, batches)
+                self._step, self._batch = self._step + entry.steps, self._batch + entry.steps
+                if step.name == "train":
+                    self._trained_at = self._recording.length - 1
+                return from_json(entry.logs)
             try:
                 # On the CPU, several steps in one call read their batches inside it, so only some get a digest.
                 if self._guard.is_checked or keras_compat.steps_per_execution(self.model) == 1:
@@ -148,7 +141,7 @@ class FitCall:
         with self._between_callbacks():
             self._test_batch, arrays = 0, None
             if recording.is_replaying:
-                arrays = self._next_recorded("end")[1]
+                arrays = self._replay.next("end")[1]
             else:
                 recording.add(Entry("end"))
                 if self.evaluating:
@@ -164,7 +157,7 @@ class FitCall:
         self._note_reading()
         if self._recording is not None and self._recording.is_replaying:
             if as_planned:
-                self._train_again("it ends sooner than it did")
+                self._replay.train_again("it ends sooner than it did")
             while self._recording.is_replaying:  # The script must not be left with stale weights.
                 self._state.load(self._recording.replay()[1] or {})
         if (steps := self._steps) is not None:
@@ -173,19 +166,15 @@ class FitCall:
             self._guard.report(FitEnded(self._step, self._final_scores(), steps.started.fit))
 
     def abandon(self) -> None:
-        self._fresh = None
-        self._note_reading()
+        if self._reads is not None:
+            self._reads.close()
         if self._steps is not None:
             self._steps.close()
 
     @contextlib.contextmanager
     def _between_callbacks(self) -> Iterator[None]:
         self._note_reading()
-        if (
-            self._load_again is not None
-        ):  # That state was taken after the callbacks had acted, and they now have.
-            self._state.load(self._load_again)
-            self._load_again = None
+        self._replay.after_callbacks()
         try:
             yield
         finally:
@@ -198,11 +187,7 @@ class FitCall:
         self._reads, self._model_was_run = None, False
         if (recording := self._recording) is None or not (read or reads_all):
             return
-        if recording.is_replaying and self._fresh is not None and self._opening is None:
-            # Keras itself reads the metrics, and a replay gives it their logs.
-            stale = [name for name in read.keys() - self._fresh if not name.startswith("metrics/")]
-            if reads_all or stale:
-                self._train_again("its callbacks read variables that they did not read before")
+        self._replay.callbacks_have_read(read.keys(), reads_all)
         if self._epoch_end is not None:
             self._epoch_end_was_read |= reads_all
         elif not recording.is_replaying:
@@ -233,151 +218,20 @@ class FitCall:
         if step.name == "train":
             self.first_batch, self._spec = batches[0], getattr(source, "element_spec", None)
             engine = None if step.is_eager else engine_of(graphs[0])
-            self._proof = proof.Proof(self._guard, self._state, engine, graphs[1] if graphs else ())
-            self._is_exact = engine is not None and not engine.graph.has_hidden_state
-            self._open(step, batches, source)
+            self._open(engine, graphs[1] if graphs else (), step, batches, source)
 
-    def _open(self, step: ModelStep, batches: list[Any], source: Any) -> None:
-        me = identity.identity(self._data, self._proof.first_state, self._python_state, self._guard.plan)
+    def _open(
+        self, engine: GraphEngine | None, inputs: Any, step: ModelStep, batches: list[Any], source: Any
+    ) -> None:
+        self._proof = Proof(self._guard, self._state, engine, inputs)
         self._fingerprint = identity.digest([self._data, identity.batch_digest(batches) * self._is_stream])
+        me = identity.identity(self._data, self._proof.first_state, self._python_state, self._guard.plan)
         if self._opening is not None:
-            self._recording = Recording(self._recordings, self._recordings.take_number(), me)
-            self._step = self._opening(self._recording)
+            self._recording, self._step = self._replay.open_with(me, self._opening)
             self._proof.goes_on_from({})
-            return
-        fit, stored = self._recordings.find(me)
-        recorded = identity.Identity(**stored.record["identity"]) if stored else me
-        recording = self._recording = Recording(self._recordings, fit, replace(recorded, call=me.call))
-        if stored is None:
-            return
-        first_step = functools.partial(self._step_outside_the_record, step, batches, source)
-        if self._takes_up(recording, stored) and self._is_proved(
-            stored, recorded.weights == me.weights, batches, first_step
-        ):
-            self._seconds_before = stored.record["seconds"]
-            self._proof.goes_on_from(stored.record)
         else:
-            self._recordings.discard_from(fit)
-            self._recording = Recording(self._recordings, fit, me)
-
-    def _is_proved(
-        self, stored: Checkpoint, same_weights: bool, batches: list[Any], first_step: Callable[[], Any]
-    ) -> bool:
-        assert self._recording is not None
-        first, cause = self._recording.to_replay[0], "its steps give other numbers"
-        if first.batch not in (None, identity.batch_digest(batches)):
-            if self._may_meet_other_batches():
-                return True
-            cause = "it is given other batches"
-        else:
-            is_edited = self._recordings.is_edited_since(stored)
-            verdict = self._proof.verdict(stored, from_json(first.logs), same_weights, is_edited, first_step)
-            if verdict is True:
-                return True
-            if verdict is None and self._is_long_and_unedited:
-                self._goes_on_unproved("could not be computed again, since its steps draw random numbers")
-                return True
-            cause = "its record cannot be proved" if verdict is None else cause
-        if "train has run" in self._traced:
-            self._train_again(cause)
-        self._guard.say_once(self._recordings.why_again(self._recording.fit, cause))
-        return False
-
-    def _may_meet_other_batches(self) -> bool:
-        """A pipeline may draw what no seed fixes, and that must not cost a long run its progress."""
-        if self._is_long_and_unedited and self._is_stream:
-            self._goes_on_unproved("is given other batches than before the restart")
-        elif self._is_long_and_unedited:
-            self._guard.say_once(
-                "The same data gives other batches than before the restart, as another seed would."
-            )
-        return self._is_long_and_unedited
-
-    def _goes_on_unproved(self, why: str) -> None:
-        assert self._recording is not None
-        self._guard.unproved(
-            f"fit call {self._recording.fit + 1} goes on from its checkpoint, though it {why}"
-        )
-
-    def _step_outside_the_record(self, step: ModelStep, batches: list[Any], source: Any) -> Any:
-        self._traced.add(f"{step.name} has run")
-        run = functools.partial(step.on_batches, batches, source)
-        return plain(EvalSteps(self._guard).compute(run, Activity.FIRST_STEP, eager=step.is_eager))
-
-    def _takes_up(self, recording: Recording, stored: Checkpoint) -> bool:
-        name, say = f"Fit call {recording.fit + 1}", self._guard.say_once
-        is_long = stored.record["seconds"] >= LONG_RUN_SECONDS
-        self._is_long_and_unedited = is_long and not self._recordings.is_edited_since(stored)
-        if not (self._is_exact or stored.record["whole"]):
-            cause = (
-                f"{name} has steps that depend on more than its variables, such as on tf.random or on Python"
-            )
-            if not is_long:
-                say(f"{cause}. So that it ends as an unbroken run would, it trains from the start.")
-                return False
-            say(
-                f"{cause}. It goes on from its checkpoint, but may draw other numbers than an unbroken run would."
-            )
-        if not recording.take_up(stored):
-            say(f"The record of the steps of {name.lower()} is damaged, so it trains from the start.")
-            return False
-        return True
-
-    def _replay(self, step: ModelStep, source: Any, batches: list[Any] | None) -> Any:
-        self._guard.link.pulse.beat(Activity.USER_CODE)
-        try:
-            batches = batches or step.draw(source)
-        except NO_MORE_DATA:
-            self._next_recorded("no data")
-            raise
-        assert self._recording is not None
-        # With no graph, only a step makes the variables.
-        if step.is_eager and f"{step.name} has run" not in self._traced:
-            self._step_outside_the_record(step, batches, source)
-        if (
-            self._recording.to_replay[self._recording.length].kind == "no data"
-        ):  # It ran out within this call.
-            self._next_recorded("no data")
-            with contextlib.suppress(*NO_MORE_DATA):
-                step.draw(source)
-                self._train_again("its data is longer than it was")
-            raise StopIteration
-        if step.name == "train":
-            self._fresh = set()
-        entry, arrays = self._next_recorded(step.name)
-        if entry.batch not in (None, identity.batch_digest(batches)) and not self._may_meet_other_batches():
-            self._train_again("it is given other batches")
-        self._step, self._batch = self._step + entry.steps, self._batch + entry.steps
-        if step.name == "train":
-            self._trained_at = self._recording.length - 1
-        if arrays is not None and self._recording.is_replaying:
-            self._load_again = arrays
-        if time.monotonic() - self._began > _SLOW_REPLAY_SECONDS:
-            self._guard.say_once(
-                f"To go on exactly, fit call {self._recording.fit + 1} draws the batches of its finished steps again. "
-                f"Its input is slow, so that takes over {duration(_SLOW_REPLAY_SECONDS)}."
-            )
-        return from_json(entry.logs)
-
-    def _next_recorded(self, kind: str) -> tuple[Entry, Arrays | None]:
-        assert self._recording is not None
-        try:
-            entry, arrays = self._recording.replay()
-            if entry.kind != kind:
-                raise Mismatch("its steps come in another order")
-            if arrays is not None:
-                if kind == "end" and self._opening is None and self._state.set_otherwise_than(arrays):
-                    raise Mismatch("its callbacks set another learning rate, or another variable")
-                self._state.load(arrays)
-                is_whole = self._fresh is None or self._state.is_whole(arrays)
-                self._fresh = None if is_whole else {*(self._fresh or ()), *arrays}
-        except Mismatch as error:
-            self._train_again(str(error))
-        return entry, arrays
-
-    def _train_again(self, cause: str) -> NoReturn:
-        assert self._recording is not None
-        self._recordings.start_again(self._recording.fit, cause)
+            is_exact = engine is not None and not engine.graph.has_hidden_state
+            self._recording = self._replay.open(me, self._proof, is_exact, step, batches, source)
 
     def _train(self, step: ModelStep, run: Callable[[], Any], digest: int | None) -> Any:
         steps, in_epoch = self._guarded_steps(), self._params.get("steps")
@@ -452,7 +306,7 @@ class FitCall:
     def _capture(self) -> Checkpoint | None:
         assert self._recording is not None
         arrays = self._epoch_end or self._state.capture()
-        seconds = self._seconds_before + time.monotonic() - self._began
+        seconds = self._replay.seconds + time.monotonic() - self._began
         facts = {
             "seconds": seconds,
             "sources": self._recordings.sources,

@@ -114,10 +114,10 @@ class Proof:
     def verdict(
         self,
         stored: Checkpoint,
-        logs: Mapping[str, Any],
         same_weights: bool,
-        is_edited: bool,
         step: Callable[[], Any],
+        logs: Mapping[str, Any],
+        is_edited: bool,
     ) -> bool | None:
         """None if it cannot be told. `logs` are the record's first, and `step` makes the first for real."""
         recorded = stored.record.get("witnesses")
