@@ -57,6 +57,7 @@ else:
     h = layers.Dense(2, "relu", name="pinned")(layers.Flatten()(pictures))
 model = keras.Model(pictures, layers.Dense(2, "softmax")(h))
 model.compile(keras.optimizers.AdamW(), "sparse_categorical_crossentropy", metrics=["accuracy"])
+vars(model.optimizer).update({"jit_compile": True} if keras.__version__ < "3" else {})
 model.fit(
     x, y, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.get_weights())]
 )

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import filelock
@@ -20,6 +21,8 @@ TOGETHER = """
 no_weights eager_loop run_eagerly direct_strings_and_columns integer_output lookup_in_model text_layer_in_model
 lookup_at_the_output python_metric rate_for_each_layer two_epsilons loss_for_each_output spell rejection_sampling os_exit
 """
+if metadata.version("keras") < "3":  # The others are written for Keras 3.
+    TOGETHER = "no_weights run_eagerly lookup_in_model text_layer_in_model python_metric spell rejection_sampling os_exit"
 ALL_IN_ONE = """
 import runpy, sys
 for name in sys.argv[2:]:

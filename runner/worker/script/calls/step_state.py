@@ -24,17 +24,17 @@ class StepState:
         self._model = model
         self._own: dict[str, tf.Variable] = {}
         self._written: set[int] | None = None
-        """The variables that a training step changes, if it has a graph to tell."""
+        """The variables that steps change, if there is a graph to tell."""
 
     def add_graph(self, name: str, function: Any, inputs: Sequence[Any]) -> None:
         """What the graph touches beside the model's own, such as a script's `tf.Variable`."""
         known = [*self.variables().values(), getattr(self._model, "_steps_per_execution", None)]
         others = _others(function.variables, known)
         self._own |= {f"{name}/{index}": variable for index, variable in enumerate(others)}
-        if name == "train":
-            engine = engine_of(function)
-            handles = {id(inputs[at]) for at in engine.written}
-            self._written = {_id_of(one) for handle, one in engine.variables.items() if handle in handles}
+        engine = engine_of(function)
+        handles = {id(inputs[at]) for at in engine.written}
+        written = {_id_of(one) for handle, one in engine.variables.items() if handle in handles}
+        self._written = written | (self._written or set())
 
     def variables(self) -> dict[str, Any]:
         return training_state.variables_of(self._model) | self._own
