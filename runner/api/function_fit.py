@@ -71,7 +71,7 @@ def fit(
     if "tensorflow" not in sys.modules and (last["device"] == "cpu" or last["engine"] == "mlx"):
         importlib.import_module("macml.runner.worker.remedies.plugin_block").block_plugins()
     return Fitted(
-        *importlib.import_module("macml.runner.worker.entries.function").rebuild(build_model, result)
+        *importlib.import_module("macml.runner.worker.entries.function").rebuild(build_model, result, folder)
     )
 
 

@@ -71,5 +71,25 @@ def interrupted():
         print("left at a step")
 
 
+def random_constants():
+    def seeded():
+        shift = np.random.normal(size=4).astype("float32")
+        model = keras.Sequential([keras.layers.Lambda(lambda t: t + shift), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    def unseeded():
+        model = keras.Sequential(
+            [keras.layers.Rescaling(np.random.default_rng().random()), keras.layers.Dense(1)]
+        )
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    for build_model in (seeded, unseeded):
+        model, history = macml.runner.fit(build_model, x, y, validation_data=(x, y), **QUIET)
+        assert np.isclose(model.evaluate(x, y, verbose=0), history.history["val_loss"][-1])
+    print("the same model")
+
+
 if __name__ == "__main__" and "ipykernel" not in sys.modules:
     globals()[sys.argv[1]]()

@@ -82,12 +82,15 @@ def test_two_calls_on_a_live_model_in_a_kernel_give_the_weights_of_plain_keras(t
 @pytest.mark.full
 @pytest.mark.legacy
 @pytest.mark.tensorflow
-def test_an_interrupt_leaves_a_live_model_at_a_step_of_plain_keras(tmp_path):
+@pytest.mark.parametrize(
+    ("scene", "said"), [("interrupted", "left at a step"), ("random_constants", "the same model")]
+)
+def test_the_caller_gets_the_model_that_was_trained(tmp_path, scene, said):
     options = {
         "cwd": tmp_path,
         "env": environment(tmp_path) | SAME_MATHS,
         "capture_output": True,
         "text": True,
     }
-    done = subprocess.run([sys.executable, LIVE_MODELS, "interrupted"], **options)
-    assert done.stdout.endswith("left at a step\n"), done.stderr[-3000:]
+    done = subprocess.run([sys.executable, LIVE_MODELS, scene], **options)
+    assert done.stdout.rstrip().endswith(said), done.stderr[-3000:]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import sys
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -12,9 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from macml.callbacks import keras_compat
-from macml.runner.errors import BadInput
+from macml.runner.errors import BadInput, RunFailed
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
+from macml.runner.records.run_folder import our_file
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.script import live_model
 from macml.runner.worker.script.calls.calls import Calls
@@ -25,12 +28,13 @@ from macml.runner.worker.state.export import export
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     sys.path[:] = dict.fromkeys([*arguments["path"], *sys.path])
     if not guard.settings.debug:  # Otherwise this is the caller's own process.
-        watch_files(guard.assignment.job, guard.folder, guard.link)
+        watch_files(guard)
     calls = Calls(guard)
     calls.install()
     keras_compat.start_afresh(arguments["seed"])
     with (guard.folder / file_names.CALL).open("rb") as file:
         build_model, options = pickle.load(file)
+    built_from = live_model.random_state()
     model = build_model()
     if is_live := isinstance(build_model, live_model.Packed):
         # A callback that holds the caller's model must hold this one.
@@ -50,6 +54,14 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     result |= {"epoch": history.epoch, "params": history.params}
     if is_live:
         result |= {"weights": None, "state": live_model.read_state(model), "random_state": random_state}
+    else:
+        # Twice, since a model that draws or keeps state as it answers cannot be known by its answers.
+        answers = _answers(model, inputs)
+        result |= {
+            "built_from": built_from,
+            "answers": answers if _agree(answers, _answers(model, inputs)) else None,
+        }
+        calls.finish()
     with replacing(guard.folder / file_names.RESULT) as scratch:
         scratch.write_bytes(pickle.dumps(result))
 
@@ -72,14 +84,66 @@ def update(model: keras.Model, result: dict[str, Any], *, with_random_state: boo
     return _history(model, result)
 
 
-def rebuild(build_model: Any, result: dict[str, Any]) -> tuple[keras.Model, keras.callbacks.History]:
-    """In the caller's process, which must not be brought down, and so on the CPU."""
+def rebuild(
+    build_model: Any, result: dict[str, Any], folder: Path
+) -> tuple[keras.Model, keras.callbacks.History]:
+    """In the caller's process, which must not be brought down, and so on the CPU.
+
+    A model may hold random constants beside its weights, so it is built from the worker's random state.
+    """
+    inputs, answers = result["inputs"], result["answers"]
     with tf.device("/CPU:0"):
-        model = build_model()
-        if not model.built or len(model.get_weights()) != len(result["weights"]):
-            model(tf.nest.map_structure(np.asarray, result["inputs"]))
-        model.set_weights(result["weights"])
+        with live_model.drawing_from(result["built_from"]):
+            model = build_model()
+            if not model.built or len(model.get_weights()) != len(result["weights"]):
+                model(inputs)
+        with contextlib.suppress(ValueError):  # Other shapes, which the answers then show.
+            model.set_weights(result["weights"])
+        has_its_weights = _agree(model.get_weights(), result["weights"])
+        if not has_its_weights or (answers is not None and not _agree(answers, _answers(model, inputs))):
+            model = _exported(folder, like=model)
+            if model is None or (answers is not None and not _agree(answers, _answers(model, inputs))):
+                raise RunFailed(
+                    "build_model gives another model here than the one that was trained, as it does if it draws from "
+                    "an unseeded generator. Seed that, or pass fit the model itself. The trained weights are in "
+                    f"{folder}."
+                )
     return model, _history(model, result)
+
+
+def _exported(folder: Path, like: keras.Model) -> keras.Model | None:
+    try:
+        with keras.saving.custom_object_scope(live_model.custom_objects(like)):
+            model = keras.models.load_model(our_file(folder, file_names.MODEL), safe_mode=False)
+            model.compile_from_config(like.get_compile_config())
+    except Exception:  # Keras refuses in many ways.
+        return None
+    return model
+
+
+def _answers(model: keras.Model, inputs: Any) -> list[np.ndarray] | None:
+    """None for a model that can be trained but not called."""
+    with contextlib.suppress(Exception), tf.device("/CPU:0"):
+        outputs = model(tf.nest.map_structure(tf.convert_to_tensor, inputs), training=False)
+        return list(map(np.asarray, tf.nest.flatten(outputs)))
+    return None
+
+
+def _agree(ours: list[np.ndarray] | None, theirs: list[np.ndarray] | None) -> bool:
+    """Up to rounding, since the two processes may use other kernels."""
+
+    def is_close(one: np.ndarray, other: np.ndarray) -> bool:
+        if one.shape != other.shape or one.dtype.kind in "OSU":
+            return np.array_equal(one, other)
+        share = 1e-3 if one.dtype.itemsize > 2 else 3e-2
+        one, other = one.astype(float), other.astype(float)
+        return np.allclose(
+            one, other, share, share * np.abs(one[np.isfinite(one)]).max(initial=0), equal_nan=True
+        )
+
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return False
+    return all(map(is_close, map(np.asarray, ours), map(np.asarray, theirs)))
 
 
 def _history(model: keras.Model, result: dict[str, Any]) -> keras.callbacks.History:

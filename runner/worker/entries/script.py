@@ -21,7 +21,7 @@ from macml.runner.worker.script.running.libraries import Libraries
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     job = guard.assignment.job
-    files = watch_files(job, guard.folder, guard.link)
+    files = watch_files(guard)
     names = BuiltInNames(arguments.get("built_in", {}), guard.link)
     ctrl_c = CtrlC(guard.link, lambda: libraries.calls is not None and libraries.calls.can_save)
     libraries: Libraries = Libraries(guard, arguments["seed"], files, names, ctrl_c.raise_if_held_back)

@@ -47,8 +47,8 @@ class Packed:
     random_state: dict[str, Any] | None
 
     def __call__(self) -> keras.Model:
-        def load_function(code: str, *_: Any, **__: Any) -> Any:
-            return pickle.loads(base64.b64decode(code))
+        def load_function(code: Any, *_: Any, **__: Any) -> Any:
+            return pickle.loads(base64.b64decode(code if isinstance(code, str) else code[0]))
 
         try:
             with _scratch_file() as path, patched(_lambda_codec(), func_load=load_function):
@@ -89,7 +89,7 @@ def pack(model: keras.Model, x: Any, dumps: Callable[[Any], bytes], *, with_rand
         raise BadInput(f"The model cannot be sent to a worker ({_gist(error)}). {_WAY_OUT}") from None
     attributes = [_plain_attributes(part) for part in _parts(model)]
     trainable = [weight.trainable for weight in model.weights]
-    return Packed(archive, _custom_objects(model), attributes, trainable, read_state(model), state)
+    return Packed(archive, custom_objects(model), attributes, trainable, read_state(model), state)
 
 
 def read_state(model: keras.Model) -> Arrays:
@@ -143,6 +143,25 @@ def set_random_state(state: dict[str, Any]) -> None:
     np.random.set_state(state["numpy"])
 
 
+@contextlib.contextmanager
+def drawing_from(state: dict[str, Any]) -> Iterator[None]:
+    """Afterwards the caller's generators are as they were."""
+    before = random_state()
+    with contextlib.ExitStack() as held:
+        if keras_compat.KERAS_3:  # Keras makes its own generator from Python's, when it first needs it.
+            attributes = importlib.import_module("keras.src.backend.common.global_state")
+            name = "global_seed_generator"
+            held.callback(attributes.set_global_attribute, name, attributes.get_global_attribute(name))
+            attributes.set_global_attribute(name, None)
+        set_random_state(state)
+        try:
+            yield
+        finally:
+            if before["tensorflow"] is None:
+                tf.random.set_seed(None)
+            set_random_state(before | {"keras": None})
+
+
 def _first_inputs(x: Any) -> Any:
     if callable(x):
         batch = next(iter(x()))
@@ -173,7 +192,7 @@ def _plain_attributes(part: Any) -> dict[str, Any]:
     }
 
 
-def _custom_objects(model: keras.Model) -> dict[str, Any]:
+def custom_objects(model: keras.Model) -> dict[str, Any]:
     """The caller's classes and functions that the model holds, under each name that a config may use."""
     found: dict[str, Any] = {}
     seen, waiting = set(), list[Any]([model])

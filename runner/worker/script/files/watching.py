@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from macml.callbacks import events as e
-from macml.runner.records.job import Job
 from macml.runner.records.run_folder import shared_folder
-from macml.runner.worker.link import Link, overhear
+from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.link import overhear
 from macml.runner.worker.script.files.hooks import record
 from macml.runner.worker.script.files.recorder import Recorder
 
 
-def watch_files(job: Job, folder: Path, link: Link) -> Recorder:
+def watch_files(guard: Guard) -> Recorder:
     def on_stale_read(name: str) -> None:
         reason = (
             f"the script reads {name}, which has changed since it first started and could not be put back"
         )
-        link.send(e.LeftUnchecked(reason))
+        guard.unproved(reason)
 
-    recorder = record(folder, shared_folder(job, folder), on_stale_read)
+    recorder = record(guard.folder, shared_folder(guard.assignment.job, guard.folder), on_stale_read)
     has_an_own_loop = False
 
     def on_event(event: e.Event) -> None:
@@ -29,5 +27,5 @@ def watch_files(job: Job, folder: Path, link: Link) -> Recorder:
         if has_an_own_loop and isinstance(event, e.ParityChecked | e.CheckpointSaved):
             recorder.mark()
 
-    overhear(link, on_event)
+    overhear(guard.link, on_event)
     return recorder
