@@ -300,6 +300,8 @@ class JobEnded(Event):
     """It cannot go on from what was stored, has discarded that, and asks for a fresh start."""
     paused: bool = False
     """It has reached the epoch that it was given, and has saved."""
+    stays: bool = False
+    """The worker is as good as new, and waits for another job under the same plan."""
 
 
 # From the supervisor.

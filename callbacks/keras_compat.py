@@ -30,7 +30,8 @@ def all_layers(model: keras.Model) -> list[keras.layers.Layer]:
 def model_state(model: keras.Model) -> list[Any]:
     """The weights and the state of the random layers, without the metrics' counters."""
     counters = {id(variable) for variable in metric_state(model)}
-    variables = [variable for variable in model.variables if id(variable) not in counters]
+    # Keras 2 lists a lookup layer's vocabulary too, which no step changes.
+    variables = [one for one in model.variables if id(one) not in counters and hasattr(one, "assign")]
     if not KERAS_3:
         generators = (getattr(layer, "_random_generator", None) for layer in all_layers(model))
         inner = (getattr(generator, "_generator", None) for generator in generators)

@@ -5,16 +5,32 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 _ABSENT = object()
+_lasting: dict[Callable[[], None], None] = {}
 
 
 def shadow(target: Any, **attributes: Any) -> Callable[[], None]:
     """Set them on an object, a class or a module, unseen by Keras's tracking. Returns what takes them off."""
     before = {name: vars(target).get(name, _ABSENT) for name in attributes}
     _put(target, attributes)
-    return functools.partial(_put, target, before)
+
+    def undo() -> None:
+        _put(target, before)
+        before.clear()
+        _lasting.pop(undo, None)
+
+    if isinstance(target, (type, ModuleType)):
+        _lasting[undo] = None
+    return undo
+
+
+def take_all_off() -> None:
+    """Leave every class and module as it was, for a process that goes on to another job."""
+    for undo in reversed(list(_lasting)):
+        undo()
 
 
 @contextmanager

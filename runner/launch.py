@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -68,10 +69,12 @@ def run(
     interrupts: Interrupts | None = None,
     files: Mapping[str, bytes] | None = None,
     pause_at: int | None = None,
+    later: Callable[[Callable[[], object]], object] | None = None,
 ) -> Summary:
     """A series of runs may share `workers` and `interrupts`. `files` are what the worker needs in the folder.
 
-    A job that is given `pause_at` ends as "paused" after so many epochs.
+    A job that is given `pause_at` ends as "paused" after so many epochs. `later` is handed the writing of the
+    report and the last of MLflow, which then need not hold up the next run.
 
     Raises BadInput, and leaves all as it was, if the folder cannot be had or the run in it cannot go on.
     """
@@ -115,7 +118,12 @@ def run(
         supervisor = Supervisor(job, journal, workers, interrupts, pause_at)
         with _shown(job, journal, view):
             resumed = before if _has_begun(journal) else None
-            mlflow_problem = _supervise(job, resumed, journal, supervisor, interrupts)
+            close = _supervise(job, resumed, journal, supervisor, interrupts)
+            if later is not None:
+                summary = journal.story.summary(str(folder))
+                later(functools.partial(_close_within, held.pop_all(), close))
+                return summary
+            mlflow_problem = close()
         if view.summary:
             print_summary(view.console, journal.story, folder, mlflow_problem)
         return journal.story.summary(str(folder))
@@ -195,8 +203,8 @@ def _shown(job: Job, journal: Journal, view: View) -> contextlib.AbstractContext
 
 def _supervise(
     job: Job, before: Job | None, journal: Journal, supervisor: Supervisor, interrupts: Interrupts
-) -> str | None:
-    """Returns what is wrong with MLflow, if anything."""
+) -> Callable[[], str | None]:
+    """Returns what closes the run's records, and says what is wrong with MLflow, if anything."""
     folder, story, mlflow = journal.folder, journal.story, None
     was_paused = story.status == "paused"
     if before is not None:
@@ -232,12 +240,23 @@ def _supervise(
         supervisor.run(
             opening_plan(job, report) if before is None else resumed_plan(job, before, story, report)
         )
-    if story.status != "paused":
-        _write_report(job, journal)
-    if mlflow is None:
-        return None
-    was_interrupted = interrupts.signal is not None
-    return mlflow.finish(give_up=lambda: interrupts.insisted if was_interrupted else bool(interrupts.signal))
+
+    def close() -> str | None:
+        if story.status != "paused":
+            _write_report(job, journal)
+        if mlflow is None:
+            return None
+        was_interrupted = interrupts.signal is not None
+        return mlflow.finish(
+            give_up=lambda: interrupts.insisted if was_interrupted else bool(interrupts.signal)
+        )
+
+    return close
+
+
+def _close_within(held: contextlib.ExitStack, close: Callable[[], object]) -> None:
+    with held:
+        close()
 
 
 def _import_the_report() -> None:

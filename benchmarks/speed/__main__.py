@@ -36,6 +36,7 @@ ROWS = {
     "script_crash": scripting.going_on,
     "script_files": scripting.beside_many_images,
     "sweep": starting.sweep,
+    "short_trials": starting.short_trials,
     "predictor": predicting.small_batches,
     "help": starting.answers,
     "supervisor": supervising.a_million_steps,

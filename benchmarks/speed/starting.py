@@ -57,3 +57,13 @@ def sweep(bench):
     yield ratio(f"{TRIALS} isolated trials", *times, "{:.0f} s", 1.0)
     growth = f"{statistics.median(growth for _, growth in plain):.2f}x"
     yield Result("the sweep's memory, late over early", [growth for _, growth in ours], 1.1, baseline=growth)
+
+
+def short_trials(bench):
+    def ours():
+        cwd = bench.folder()
+        done = harness.finish(harness.start(cwd, "-m", "seed=range(16)", "train.epochs=10"), cwd)
+        assert done.exit_status == 0, done.screen
+
+    figures = alternately(bench.rounds, timed(ours), timed(lambda: bench.plain("fit_loop.py")))
+    yield ratio("16 trials of an MLP on digits, start to exit", *figures, "{:.0f} s", 0.7)

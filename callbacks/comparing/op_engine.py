@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,8 +30,12 @@ class OpEngine:
         self, op: str, attributes: Sequence[Any], count: int, inputs: Any, name: str = "gpu"
     ) -> None:
         """`attributes` are names and values in turn, and `count` is that of its outputs."""
-        self.name, self._op, self._attributes, self._count = name, op, tuple(attributes or ()), count
-        self._settings = dict(zip(self._attributes[::2], self._attributes[1::2], strict=True))
+        self.name, self._op, self._count, given = name, op, count, tuple(attributes or ())
+        # None stands for a default, which only TensorFlow's fast path fills in.
+        self._settings = {
+            key: value for key, value in zip(given[::2], given[1::2], strict=True) if value is not None
+        }
+        self._attributes = tuple(itertools.chain(*self._settings.items()))
         self.epsilon = max((_EPSILON.get(one.dtype, 0.0) for one in inputs), default=0.0)
 
     def reference(self, batch: Any) -> OpEngine:
@@ -49,9 +54,13 @@ class OpEngine:
             if (
                 self.name == "cpu"
                 and self._op == "FusedBatchNormGradV3"
-                and self._settings.get("is_training")
+                and self._settings.get("is_training", True)
             ):
-                axes = [0, 2, 3] if tf.compat.as_text(self._settings["data_format"]) == "NCHW" else [0, 1, 2]
+                axes = (
+                    [0, 2, 3]
+                    if tf.compat.as_text(self._settings.get("data_format", "")) == "NCHW"
+                    else [0, 1, 2]
+                )
                 batch = [*batch[:3], *tf.nn.moments(tf.cast(batch[1], tf.float32), axes), batch[5]]
             return execute.quick_execute(
                 self._op.encode(), self._count, list(batch), self._attributes, context.context()

@@ -99,6 +99,11 @@ class Job:
     def kind(self) -> Entry:
         return ENTRIES.get(self.entry, Entry())
 
+    @property
+    def may_share_a_worker(self) -> bool:
+        """With other such jobs, one after another. The user's own code may keep state in its modules."""
+        return self.kind.from_config and _is_all_ours(self.arguments)
+
     def moved_to(self, directory: str) -> Job:
         """The same job in a project folder that has moved, or in its copy on another machine."""
         record = rebased(self.to_json(), self.directory, directory)
@@ -123,3 +128,11 @@ def rebased(value: Any, old: str, new: str) -> Any:
         if isinstance(value, str) and f"{value}/".startswith(f"{scheme}{old}/"):
             return scheme + new + value.removeprefix(scheme + old)
     return value
+
+
+def _is_all_ours(config: Any) -> bool:
+    if isinstance(config, dict):
+        target = str(config.get("_target_") or "macml.")
+        is_ours = target.startswith(("macml.", "keras.")) and target != "macml.runner.models.saved.build"
+        return is_ours and all(map(_is_all_ours, config.values()))
+    return not isinstance(config, list) or all(map(_is_all_ours, config))

@@ -25,7 +25,7 @@ Stored = TypeVar("Stored")
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder. The system frees the lock when its holder dies, so none is ever stale."""
-    lock = filelock.FileLock(folder / file_names.LOCK)
+    lock = filelock.FileLock(folder / file_names.LOCK, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)

@@ -20,7 +20,7 @@ from macml.callbacks.events import Event, decode
 from macml.callbacks.measuring.system import reading
 from macml.runner.policy.plan import Plan
 from macml.runner.reaper import Reaper
-from macml.runner.records.protocol import Early, Pulse
+from macml.runner.records.protocol import Activity, Assignment, Early, Pulse
 
 # A fresh interpreter for each attempt: a forked child cannot use Metal. The working directory leaves the
 # path, so that a user's `random.py` cannot shadow what TensorFlow imports.
@@ -183,8 +183,19 @@ class Workers:
         self._environment, self._shares_stdout = {**os.environ, **(environment or {})}, shares_stdout
         self._for_a_script = for_a_script
         self._standby: WorkerProcess | None = None
+        self._used: tuple[WorkerProcess, object] | None = None
 
-    def take(self, plan: Plan) -> WorkerProcess:
+    def give_back(self, worker: WorkerProcess, served: Assignment) -> None:
+        """It may serve the next job, if that has the same plan and threads."""
+        self._used = worker, _setup_of(served)
+
+    def take(self, assignment: Assignment) -> WorkerProcess:
+        plan, used, self._used = assignment.plan, self._used, None
+        if used is not None:
+            if used[1] == _setup_of(assignment) and used[0].return_code is None:
+                used[0].pulse.beat(Activity.USER_CODE, 0)
+                return used[0]
+            used[0].close()
         standby, self._standby = self._standby, None
         if standby is not None:
             if standby.early == EarlyPlan.of(plan, self._for_a_script) and standby.return_code is None:
@@ -194,7 +205,8 @@ class Workers:
 
     def prepare(self, plan: Plan) -> None:
         if self._standby is not None and self._standby.early != EarlyPlan.of(plan, self._for_a_script):
-            self.close()
+            self._standby.close()
+            self._standby = None
         memory = reading(psutil.virtual_memory)
         if self._standby is None and memory is not None and memory.available > _SPARE_MEMORY_BYTES:
             self._standby = self._start(plan)
@@ -203,6 +215,11 @@ class Workers:
         return WorkerProcess(EarlyPlan.of(plan, self._for_a_script), self._environment, self._shares_stdout)
 
     def close(self) -> None:
-        if self._standby is not None:
-            self._standby.close()
-            self._standby = None
+        for worker in filter(None, [self._standby, self._used and self._used[0]]):
+            worker.close()
+        self._standby = self._used = None
+
+
+def _setup_of(assignment: Assignment) -> object:
+    """What cannot be changed in a process once TensorFlow has run in it."""
+    return assignment.plan, assignment.threads, assignment.job.directory

@@ -174,10 +174,13 @@ class Supervisor:
             except OSError as error:
                 self._journal.disk_error = error
                 return AttemptResult()
-            with contextlib.closing(log), contextlib.closing(self._workers.take(plan)) as worker:
-                result = Watch(
-                    worker, assignment, log, self._journal, self._interrupts, hooks
-                ).until_the_end()
+            with contextlib.closing(log), contextlib.ExitStack() as ending:
+                worker = ending.enter_context(contextlib.closing(self._workers.take(assignment)))
+                watch = Watch(worker, assignment, log, self._journal, self._interrupts, hooks)
+                result = watch.until_the_end()
+                if watch.worker_stays:
+                    ending.pop_all()
+                    self._workers.give_back(worker, assignment)
         self._files.note_alive(for_the_last_time=True)
         if result.finished and story.trust.unverified and settings.is_strict:
             evidence = f"the job ended before a check of {min(story.trust.unverified)}"

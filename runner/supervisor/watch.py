@@ -80,12 +80,16 @@ class Watch:
         self._said_it_waits = False
         self._tolerated: set[FaultKind] = set()
 
+    @property
+    def worker_stays(self) -> bool:
+        return self._job_ended is not None and self._job_ended.stays and not (self._killed or self._stop_sent)
+
     def until_the_end(self) -> AttemptResult:
         self._worker.tell(self._assignment.to_line())
         while not self._killed:
             exited = self._worker.return_code is not None
             self._take(self._worker.read(0 if exited else _TICK_SECONDS))
-            if exited:
+            if exited or self.worker_stays:
                 break
             self._handle_interrupts()
             self._check_usage()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hydra.core.plugins import Plugins
@@ -14,7 +15,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, open_dict
 
 from macml.callbacks import events as e
-from macml.runner import machine
+from macml.runner import launch, machine
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
 from macml.runner.records import file_names
@@ -27,28 +28,40 @@ from macml.runner.sweep.trial import Task, run_trial
 
 
 class SerialLauncher:
-    """Hydra's basic launcher, with the next trial's worker importing TensorFlow while this one trains."""
+    """Hydra's basic launcher, but a trial's report is written while the next trains, and its worker is ready."""
 
     def __init__(self, folder: Path, follower: Follower, interrupts: Interrupts, of_a_script: bool) -> None:
         self._folder, self._follower, self._interrupts = folder, follower, interrupts
         self._workers = None if of_a_script else Workers()  # A script imports TensorFlow itself.
-        self._plan = Plan()
+        self._plan, self._shares = Plan(), False
         self.more_to_come = False
 
     def run(self, names: Sequence[str], pause_at: int | None = None) -> None:
         self._left = list(names)
+        with ThreadPoolExecutor(1, "closing") as closer:
+            self._run_all(pause_at, closer)
+        self._follower.look()
+
+    def _run_all(self, pause_at: int | None, closer: ThreadPoolExecutor) -> None:
+        def later(close: Callable[[], object]) -> None:
+            closer.submit(int).result()  # One at a time, so that none piles up.
+            closer.submit(close)
+
         while self._left and self._interrupts.signal is None and not stop_marker(self._folder).exists():
             ended = self._follower.ended.values()
             # Before giving up, try the last trial: it differs in every key, so it shows if all would fail.
             doubtful = len(ended) == FAILURES_TO_GIVE_UP - 1 and shared_error(ended) is not None
             name = self._left.pop(-1 if doubtful else 0)
             self._follower.follow_first(name)
+            with contextlib.suppress(BadInput):  # The trial says so itself.
+                self._shares = launch.stored_job(self._folder / name).may_share_a_worker
             run_trial(
                 self._folder / name,
                 self._interrupts,
                 workers=self._workers,
                 readers=[self._stand_by],
                 pause_at=pause_at,
+                later=later if self._workers else None,
             )
             self._follower.look()
 
@@ -56,7 +69,9 @@ class SerialLauncher:
         if isinstance(event, e.AttemptStarted):
             self._plan = Plan(event.device, event.remedies)
         elif isinstance(event, e.PlanApplied) and self._workers and (self._left or self.more_to_come):
-            self._workers.prepare(self._plan)
+            is_needed = not self._shares or event.device == "gpu"  # A worker on the GPU is often retired.
+            if is_needed:
+                self._workers.prepare(self._plan)
 
     def close(self) -> None:
         if self._workers is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import signal
@@ -36,6 +37,8 @@ def run_trial(
     readers: Sequence[e.Report] = (),
     pause_at: int | None = None,
     takes_turns: bool = False,
+    in_a_pool: bool = False,
+    later: Callable[[Callable[[], object]], object] | None = None,
 ) -> None:
     """Start it or go on with it. How it ended is in its folder, and the driver tells of that."""
     try:
@@ -50,12 +53,19 @@ def run_trial(
                     folder,
                     resume=True,
                     view=view,
-                    workers=workers,
+                    workers=_workers_of_this_process() if in_a_pool and job.may_share_a_worker else workers,
                     interrupts=interrupts,
                     pause_at=pause_at,
+                    later=later,
                 )
     except BadInput as error:
         print(error, file=sys.stderr)
+
+
+@functools.cache
+def _workers_of_this_process() -> Workers:
+    """A pool's process runs many trials. Its worker ends with it."""
+    return Workers()
 
 
 @contextlib.contextmanager
@@ -125,6 +135,7 @@ class Task:
                 interrupts,
                 pause_at=self.pause_at,
                 takes_turns=self.takes_turns,
+                in_a_pool=True,
             )
         if os.getppid() != parent:
             os._exit(1)  # The driver was killed, and nobody else would end this process.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import enum
 import faulthandler
 import importlib
 import logging
@@ -13,6 +14,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from os import _exit
 from typing import TextIO
 
@@ -21,11 +23,19 @@ from macml.runner.records.notices import send_notices_to
 from macml.runner.records.protocol import Activity, Assignment, Early
 from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
+from macml.runner.worker.guard.reuse import Reuse
 from macml.runner.worker.link import Link, Pause, PipeLink, Stop
 from macml.runner.worker.remedies.plugin_block import block_plugins
 from macml.runner.worker.remedies.tuning.quick_import import import_ahead, import_keras
 
 _OPEN_FILES = 10_240  # The most that every macOS grants. It starts a process with 256.
+
+
+class Ending(enum.Enum):
+    BY_THE_JOB = enum.auto()
+    BY_US = enum.auto()
+    STAYS = enum.auto()
+    """The process waits for another job."""
 
 
 def main() -> None:
@@ -45,7 +55,11 @@ def main() -> None:
         _split_stderr(os.fdopen(stderr, "w", buffering=1, encoding="utf-8", errors="backslashreplace"))
         return link.assignment()
 
-    if not attempt(link, Early(early), take_assignment):
+    reuse = Reuse()
+    ending = attempt(link, Early(early), take_assignment, reuse)
+    while ending is Ending.STAYS:
+        ending = attempt(link, Early(early), link.assignment, reuse)
+    if ending is Ending.BY_US:
         sys.stderr.flush()
         _exit(0)  # The supervisor knows all; TensorFlow's teardown would only delay the next attempt.
     if Early.IMPORT_KERAS not in Early(early):
@@ -64,13 +78,16 @@ def _allow_more_open_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def attempt(link: Link, early: Early, take_assignment: Callable[[], Assignment]) -> bool:
-    """Run one attempt and report its end. Returns whether the user's code ended it, well or badly."""
+def attempt(
+    link: Link, early: Early, take_assignment: Callable[[], Assignment], reuse: Reuse | None = None
+) -> Ending:
+    """Run one attempt and report its end."""
     guard = None
     try:
-        if Early.LOAD_PLUGIN not in early:
+        is_fresh = reuse is None or not reuse.has_served
+        if is_fresh and Early.LOAD_PLUGIN not in early:
             block_plugins()
-        if Early.IMPORT_KERAS in early:
+        if is_fresh and Early.IMPORT_KERAS in early:
             import_keras()
         assignment = take_assignment()
         guard = Guard(link, assignment)
@@ -85,17 +102,24 @@ def attempt(link: Link, early: Early, take_assignment: Callable[[], Assignment])
         entry.run(assignment.job.arguments, guard)
         guard.verify()
     except Stop as stop:
-        link.send(JobEnded(finished=False, paused=isinstance(stop, Pause)))
-        return False
+        return _end(link, JobEnded(finished=False, paused=isinstance(stop, Pause)), guard, reuse)
     except BaseException as error:
         raised = describe(error, importing=guard is None, model=guard and guard.model)
         if guard is not None and raised.origin == "python":  # Wrong numbers may be what it has tripped over.
             with contextlib.suppress(Exception):
                 guard.verify()
         link.send(raised)
-        return raised.origin == "python"
-    link.send(JobEnded(finished=True))
-    return True
+        return Ending.BY_THE_JOB if raised.origin == "python" else Ending.BY_US
+    return _end(link, JobEnded(finished=True), guard, reuse)
+
+
+def _end(link: Link, ended: JobEnded, guard: Guard | None, reuse: Reuse | None) -> Ending:
+    if guard and reuse and (ended.finished or ended.paused) and reuse.is_safe_after(guard):
+        guard.close()
+        link.send(replace(ended, stays=True))
+        return Ending.STAYS
+    link.send(ended)
+    return Ending.BY_THE_JOB if ended.finished else Ending.BY_US
 
 
 def _split_stderr(users: TextIO) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from harness import Run, finish, free_port, results, serving, start, wait_for
+from harness import Run, finish, free_port, results, serving, start, train, wait_for
 from macml.runner.machine import compute_threads
 
 pytestmark = pytest.mark.tensorflow
@@ -177,3 +177,21 @@ def test_a_cluster_finishes_the_sweep_after_losing_a_worker(tmp_path):
         assert [attempt["first_step"] for attempt in survivor.attempts] == [0, 45]
         tags = [client.get_run(row["mlflow_run_id"]).data.tags["status"] for row in results(run.folder)]
         assert tags == ["finished", "pruned"]
+
+
+@pytest.mark.parametrize(
+    "faults", [None, pytest.param({"metal": True}, marks=pytest.mark.full)], ids=["cpu", "gpu"]
+)
+def test_trials_that_share_a_worker_end_on_the_bits_of_a_fresh_one(tmp_path, faults):
+    job = ["train.epochs=1", "model.dropout=0.2", "mlflow.enabled=false"]
+    sweep = finish(
+        start(tmp_path, "-m", "hydra.sweep.dir=run", *job, "model.units=8,16", faults=faults), tmp_path
+    )
+    first, second = (Run(tmp_path, sweep.folder / name) for name in "01")
+    assert (sweep.exit_status, first.events("JobEnded")[0]["stays"]) == (0, True), sweep.screen
+    assert "TensorFlow binary" not in (second.folder / "logs" / "attempt-1.log").read_text()
+    assert (second.folder / "report.html").exists() and second.summary["verified"]
+    assert (
+        second.weights_digest
+        == train(tmp_path / "fresh", *job, "model.units=16", faults=faults).weights_digest
+    )

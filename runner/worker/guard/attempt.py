@@ -20,6 +20,7 @@ from macml.callbacks.events import (
     Notice,
     PlanApplied,
 )
+from macml.callbacks.patching import take_all_off
 from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
@@ -114,6 +115,12 @@ class Guard(Reporter):
         """However the job ends, all that it has run on the GPU is checked first."""
         if "checks" in vars(self) and os.getpid() == self._process and is_main_thread():
             self.checks.verify()
+
+    def close(self) -> None:
+        """Before the process takes another job."""
+        atexit.unregister(self.verify)
+        self.checks.ops.stop()
+        take_all_off()
 
     def _watch_graph(self, function: Any, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
         if self.on_gpu and not self.graphs.in_step:

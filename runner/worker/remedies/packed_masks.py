@@ -21,10 +21,10 @@ Stock = Callable[..., Any]
 _EXAMPLE_MASK = [[0, 0, 1, 1, 1], [1, 1, 0, 0, 0], [1, 0, 1, 0, 1], [0, 0, 0, 0, 0]]
 
 
-@functools.cache
 def install() -> None:
     for kind in (keras.layers.LSTM, keras.layers.GRU) if KERAS_3 else ():
-        wrap(kind, "inner_loop", functools.partial(_inner_loop, kind))
+        if not hasattr(kind.inner_loop, "__wrapped__"):
+            wrap(kind, "inner_loop", functools.partial(_inner_loop, kind))
 
 
 def _inner_loop(

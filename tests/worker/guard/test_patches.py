@@ -13,8 +13,8 @@ TABLE = (TESTS.parent / "runner/worker/guard/patches.md").read_text()
 ROWS = [
     [cell.strip() for cell in line.split("|")[1:-1]] for line in TABLE.splitlines() if line.startswith("| ")
 ][1:]
-# These patch Python itself, matplotlib or our own objects.
-OF_OTHER_THINGS = {"after_import", "figures", "link", "notebook", "swept_constants"}
+# These patch Python itself, matplotlib or our own objects, or only take patches off.
+OF_OTHER_THINGS = {"attempt", "after_import", "figures", "link", "notebook", "swept_constants"}
 REMEDIES = "fallback.start_with=[xla_off,'pin_to_cpu:pinned/Relu',micro_batch:2]"
 
 
