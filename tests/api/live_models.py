@@ -13,6 +13,7 @@ import macml.runner
 x = np.random.default_rng(0).normal(size=(96, 4)).astype("float32")
 y = np.abs(x).sum(1, keepdims=True)
 SHIFT = np.float32(0.5)
+KERAS_3 = keras.__version__ >= "3"
 QUIET = {"overrides": ["mlflow.enabled=false"]}
 
 
@@ -25,6 +26,22 @@ class Scaled(keras.layers.Layer):
         return self.by * x
 
 
+class Block(keras.Model):
+    """As the tutorials write one: with arguments, and no get_config."""
+
+    def __init__(self, units):
+        super().__init__()
+        self.inner, self._twice = [keras.layers.Dense(units, "tanh") for _ in range(2)], 2.0
+
+    def build(self, shape):
+        self.shift = self.add_weight(
+            name="shift", shape=(shape[-1],), initializer="ones", regularizer="l2" if KERAS_3 else None
+        )
+
+    def call(self, x):
+        return self._twice * self.inner[1](self.inner[0](x + self.shift))
+
+
 def pinball(true, answer):
     return tf.maximum(0.3 * (true - answer), -0.7 * (true - answer))
 
@@ -32,8 +49,14 @@ def pinball(true, answer):
 def build():
     keras.utils.set_random_seed(0)
     # Keras 2's dropout keeps its state inside an op, which cannot leave its process.
-    dropout = keras.layers.Dropout(0.2 * (keras.__version__ >= "3"))
-    middle = [keras.layers.Lambda(lambda t: t + SHIFT), keras.layers.Dense(8, "relu"), dropout, Scaled()]
+    dropout = keras.layers.Dropout(0.2 * KERAS_3)
+    middle = [
+        keras.layers.Lambda(lambda t: t + SHIFT),
+        keras.layers.Dense(8, "relu"),
+        dropout,
+        Scaled(),
+        Block(3),
+    ]
     model = keras.Sequential([*middle, keras.layers.BatchNormalization(), keras.layers.Dense(1)])
     model.layers[3].by = 2.0  # No config holds this.
     model.compile(keras.optimizers.Adam(0.01), pinball, metrics=["mae"], jit_compile=False)

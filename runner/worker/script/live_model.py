@@ -27,12 +27,13 @@ from tensorflow.python.eager import context
 from macml.callbacks import keras_compat
 from macml.callbacks.patching import patched
 from macml.runner.errors import BadInput
+from macml.runner.worker.script import subclassed
 from macml.runner.worker.state import checkpoint, training_state
 from macml.runner.worker.state.training_state import Arrays
 
 _LIBRARIES = ("keras", "tensorflow", "builtins", "collections", "numpy")
 _PLAIN = (bool, int, float, str, bytes, type(None), np.ndarray, np.generic, types.FunctionType)
-_WAY_OUT = "Give its own layers a get_config, or pass fit a function that builds the model."
+_WAY_OUT = "Pass fit a function that builds the model."
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Packed:
 
     archive: bytes
     custom_objects: dict[str, Any]
+    without_config: set[type]
     attributes: list[dict[str, Any]]
     trainable: list[bool]
     arrays: Arrays
@@ -51,7 +53,11 @@ class Packed:
             return pickle.loads(base64.b64decode(code if isinstance(code, str) else code[0]))
 
         try:
-            with _scratch_file() as path, patched(_lambda_codec(), func_load=load_function):
+            with (
+                _scratch_file() as path,
+                patched(_lambda_codec(), func_load=load_function),
+                subclassed.loading(self.without_config),
+            ):
                 path.write_bytes(self.archive)
                 model = keras.models.load_model(path, self.custom_objects, safe_mode=False)
             for part, attributes in zip(_parts(model), self.attributes, strict=True):
@@ -81,15 +87,20 @@ def pack(model: keras.Model, x: Any, dumps: Callable[[Any], bytes], *, with_rand
         return base64.b64encode(dumps(function)).decode(), None, None
 
     state = random_state() if with_random_state else None
+    classes = subclassed.classes_without_config(model)
     try:
-        with _scratch_file() as path, patched(_lambda_codec(), func_dump=dump_function):
+        with (
+            _scratch_file() as path,
+            patched(_lambda_codec(), func_dump=dump_function),
+            subclassed.saving(classes, dumps),
+        ):
             model.save(path)
             archive = path.read_bytes()
     except Exception as error:
         raise BadInput(f"The model cannot be sent to a worker ({_gist(error)}). {_WAY_OUT}") from None
     attributes = [_plain_attributes(part) for part in _parts(model)]
     trainable = [weight.trainable for weight in model.weights]
-    return Packed(archive, custom_objects(model), attributes, trainable, read_state(model), state)
+    return Packed(archive, custom_objects(model), classes, attributes, trainable, read_state(model), state)
 
 
 def read_state(model: keras.Model) -> Arrays:
@@ -101,9 +112,12 @@ def write_state(model: keras.Model, arrays: Arrays) -> None:
         keras_compat.build_optimizer(model.optimizer, model.trainable_variables)
     # Loading may have built an optimizer that had made no step. Its new variables are as they should be.
     variables = _variables(model)
-    unused = {name for name in variables.keys() - arrays.keys() if name.startswith("optimizer/")}
-    if len(unused) and not keras_compat.KERAS_3:  # There the rate comes last, and is in the config too.
-        unused = {name for name in variables if name.startswith("optimizer/")}
+    missing = variables.keys() - arrays.keys()
+    unused = {name for name in missing if name.startswith("optimizer/")}
+    if not keras_compat.KERAS_3:
+        # There the rate comes last, and is in the config too. Only a worker's dropout has variables, which come last.
+        unused = {name for name in variables if unused and name.startswith("optimizer/")}
+        unused |= {name for name in missing if variables[name].dtype.is_integer}
     training_state.write({name: one for name, one in variables.items() if name not in unused}, arrays)
 
 
@@ -208,7 +222,13 @@ def custom_objects(model: keras.Model) -> dict[str, Any]:
             if _is_the_callers(named):
                 found |= dict.fromkeys((named.__name__, keras.saving.get_registered_name(named)), named)
         if type(thing).__module__.startswith("keras") or hasattr(type(thing), "get_config"):
-            waiting += (value for name, value in getattr(thing, "__dict__", {}).items() if name != "history")
+            # Keras shadows methods with wrappers, which would pass for the caller's functions.
+            held = getattr(thing, "__dict__", {}).items()
+            waiting += (
+                value
+                for name, value in held
+                if name != "history" and not callable(getattr(type(thing), name, None))
+            )
     return found
 
 
