@@ -46,7 +46,7 @@ def pinball(true, answer):
     return tf.maximum(0.3 * (true - answer), -0.7 * (true - answer))
 
 
-def build():
+def build(loss=pinball):
     keras.utils.set_random_seed(0)
     # Keras 2's dropout keeps its state inside an op, which cannot leave its process.
     dropout = keras.layers.Dropout(0.2 * KERAS_3)
@@ -59,7 +59,7 @@ def build():
     ]
     model = keras.Sequential([*middle, keras.layers.BatchNormalization(), keras.layers.Dense(1)])
     model.layers[3].by = 2.0  # No config holds this.
-    model.compile(keras.optimizers.Adam(0.01), pinball, metrics=["mae"], jit_compile=False)
+    model.compile(keras.optimizers.Adam(0.01), loss, metrics=["mae"], jit_compile=False)
     return model
 
 
@@ -81,14 +81,14 @@ def two_calls():
 
 
 def interrupted():
-    caller, model = os.getpid(), build()
+    caller, model = os.getpid(), build("mse")
     press = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda epoch, logs: epoch == 1 and model.built and os.kill(caller, signal.SIGINT)
     )
     try:
         macml.runner.fit(model, x, y, batch_size=96, epochs=10**6, shuffle=False, callbacks=[press], **QUIET)
     except KeyboardInterrupt:
-        plain, steps = build(), int(model.optimizer.iterations.numpy())
+        plain, steps = build("mse"), int(model.optimizer.iterations.numpy())
         plain.fit(x, y, batch_size=96, epochs=steps, shuffle=False, verbose=0)
         assert steps >= 2 and state(model) == state(plain)
         print("left at a step")

@@ -61,7 +61,8 @@ class Packed:
                 path.write_bytes(self.archive)
                 model = keras.models.load_model(path, self.custom_objects, safe_mode=False)
             for part, attributes in zip(_parts(model), self.attributes, strict=True):
-                vars(part).update(attributes)
+                if attributes:  # A loss may be only a name.
+                    vars(part).update(attributes)
             for weight, is_trainable in (
                 zip(model.weights, self.trainable, strict=True) if keras_compat.KERAS_3 else ()
             ):
