@@ -54,7 +54,9 @@ def run(argv: list[str]) -> int:
 
 def _check_up(probe: bool) -> dict[str, Any]:
     facts = dict(machine.stack())
-    facts |= {name: version for name in ("pyarrow", "scipy") if (version := machine.installed(name))}
+    facts |= {
+        name: version for name in ("pyarrow", "scipy", "keras-hub") if (version := machine.installed(name))
+    }
     facts |= {"rosetta": "yes"} if machine.is_under_rosetta() else {}
     problems, probes, races = stacks.problems(facts), [], []
     if probe:

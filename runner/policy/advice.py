@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 
 from macml.callbacks.events import Fault
@@ -16,6 +17,13 @@ _MAY_BE_WRONG = (
     "Wrong numbers from the GPU may be the cause, or the learning rate may be too high. To find out, run the "
     "script with macml-run, which compares the GPU with the CPU, or run it on the CPU and see if the loss rises there."
 )
+_ON_MLX = {
+    Kind.OUT_OF_MEMORY: "MLX has run out of memory or of buffers. Take a smaller batch, call mx.eval at every step, and "
+    "pad batches to a few lengths, since each shape is compiled and kept.",
+    Kind.COMMAND_BUFFER: "Metal dropped MLX's work. Take a smaller batch, and call mx.eval more often, so that no "
+    "command runs for long.",
+}
+_FROM_MLX = re.compile(r"\[metal::malloc\]|\[METAL\] Command buffer|mlx::core")
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,8 @@ def explain(log: str) -> Explanation:
     match = signatures.find(fault.evidence)
     if match is not None and match.advice is not None:
         return Explanation(fault.kind.value, fault.evidence, [], match.advice)
+    if fault.kind in _ON_MLX and _FROM_MLX.search(fault.evidence):
+        return Explanation(fault.kind.value, fault.evidence, [], _ON_MLX[fault.kind])
     advice = _MAY_BE_WRONG if fault.kind is Kind.WRONG_RESULT else FAULTS[fault.kind].advice
     return Explanation(fault.kind.value, fault.evidence, remedies_for(fault), advice)
 

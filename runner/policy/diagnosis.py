@@ -11,7 +11,7 @@ from macml.callbacks.events import ErrorRaised, Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import signatures
 from macml.runner.policy.faults import FAULTS, Shows, shown_in
-from macml.runner.policy.pasted_log import COLOUR, explosion, readings
+from macml.runner.policy.pasted_log import COLOUR, explosion, readings, traceback_of_import
 
 _SHAPE_ERROR = re.compile(
     r"Incompatible shapes|must be \d+-dimensional|must have the same shape", re.IGNORECASE
@@ -62,12 +62,22 @@ def was_the_users(on_gpu: Fault, on_cpu: Fault) -> bool:
 
 
 def _from_log(log: str) -> Fault:
-    found = [(match, text) for text in readings(log) if (match := signatures.find(text))]
+    texts = readings(log)
+    found = [(match, text) for text in texts if (match := signatures.find(text))]
     if all(match.kind is Kind.HARMLESS for match, _ in found) and (rise := explosion(log)):
         return Fault(Kind.WRONG_RESULT, rise)
+    if all(match.kind is Kind.HARMLESS for match, _ in found) and (
+        cut_short := traceback_of_import(texts[0])
+    ):
+        return Fault(Kind.INSTALL, cut_short.strip().rpartition("\n")[2].strip()[:400])
     if not found:
         return Fault(Kind.UNKNOWN)
     match, text = min(found, key=lambda pair: pair[0].row)
+    arose_in_import = match.line in (traceback_of_import(texts[0]) or "") or (
+        match.kind is Kind.USER_ERROR and traceback_of_import(texts[0])
+    )
+    if arose_in_import and match.kind not in (Kind.PLUGIN_LOAD, Kind.INSTALL):
+        return Fault(Kind.INSTALL, match.line)
     return replace(parse_error(text), kind=match.kind, evidence=match.line)
 
 
@@ -86,7 +96,10 @@ def _from_error(error: ErrorRaised, on_gpu: bool) -> Fault:
         return Fault(Kind.WRONG_RESULT if on_gpu else Kind.USER_ERROR, gist, diverged=True)
     if error.origin == "internal":
         return Fault(Kind.INTERNAL, gist, patch=error.located.patch if error.located else None)
-    if error.origin != "op":
+    if error.origin != "op" and traceback_of_import(error.traceback):
+        return Fault(Kind.INSTALL, gist)
+    # TensorFlow raises the same error for too many files as for a lack of memory.
+    if error.origin != "op" or signatures.OPEN_FILES in error.message:
         return Fault(Kind.USER_ERROR, gist)
     place = error.located or parse_error(error.message)
     match = signatures.find(error.message, among=shown_in(Shows.GPU_ERROR if on_gpu else Shows.CPU_ERROR))

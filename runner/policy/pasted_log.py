@@ -54,6 +54,26 @@ def _unwrapped(lines: list[str], between_words: bool) -> str:
     return "".join(pieces)
 
 
+_LIBRARY = r"(?:tensorflow|keras|tf_keras|mlx|keras_mlx)"
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\)|Fatal Python error")
+# A module's own code runs only while it is imported. IPython gives such a frame no name.
+_MODULE_FRAME = re.compile(
+    rf"-packages[/\\]{_LIBRARY}[/\\]\S*\.py(?:\"?(?:, line \d+,?|:\d+,)? in <module>|:\d+[ \t]*$)",
+    re.MULTILINE,
+)
+# A compiled module has no frame, so the error comes straight after the statement.
+_LAST_STATEMENT = re.compile(
+    rf"^\s+(?:import|from) {_LIBRARY}\b.*\n(?:[ ~^]+\n)?(?:Import|Runtime|OS|System)Error: (?!cannot import name)",
+    re.MULTILINE,
+)
+
+
+def traceback_of_import(log: str) -> str | None:
+    """The last traceback, if it arose inside the import of TensorFlow, Keras or MLX."""
+    last = _TRACEBACK.split(log)[-1]
+    return last if _MODULE_FRAME.search(last) or _LAST_STATEMENT.search(last) else None
+
+
 _NEW_FIT_OR_LOSS = re.compile(r"Epoch 1/|(?<![\w])loss: (-?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf))")
 _RISE = 10
 

@@ -13,9 +13,76 @@ _KERAS_2_ADAMW = (
     'optimizer=keras.optimizers.AdamW(), and not the name "adamw". If that fails too, upgrade to Keras 2.15 or 3.'
 )
 
+_MLX_AGAIN = (
+    "MLX needs Apple silicon, an arm64 Python and macOS 14, and each wheel is built for one release of macOS. "
+    "Install it again on this Mac: pip install --force-reinstall --no-cache-dir mlx mlx-metal"
+)
+KERAS_HUB_FIX = 'pip install --no-deps "keras-hub==0.25.1" && pip install kagglehub regex'
+OPEN_FILES = "Too many open files"
+
 # Where several rows match, the first wins: a cause stands above the messages that it drags along.
 # A third part is advice, for a message that none of our remedies answers.
 _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
+    (
+        Kind.INSTALL,
+        r"-packages/keras_hub/\S+ line \d+, in <module>|keras.hub \S+ (requires|depends on) tensorflow",
+        "The latest keras-hub wants TensorFlow 2.20, which tensorflow-metal cannot load into. This one works, but "
+        f"for its tokenizers, which need tensorflow-text: {KERAS_HUB_FIX}",
+    ),
+    (
+        Kind.INSTALL,
+        r"Failed to load the default metallib|Unable to build metal library from source",
+        _MLX_AGAIN,
+    ),
+    (
+        Kind.INSTALL,
+        r"libmlx\.(dylib|so)\b.{0,40}(no such file|cannot open)|not loaded: \S*libmlx",
+        _MLX_AGAIN,
+    ),
+    (Kind.INSTALL, r"(distribution found for|satisfies the requirement|No module named) '?mlx\b", _MLX_AGAIN),
+    (Kind.INSTALL, r"::eval_cpu\] Currently only supports float32|without metal backend", _MLX_AGAIN),
+    (
+        Kind.INSTALL,
+        r"\[Compile::eval_cpu\] Failed to compile",
+        "On the CPU, MLX calls a C++ compiler. Run xcode-select --install, or set MLX_DISABLE_COMPILE=1.",
+    ),
+    (
+        Kind.INSTALL,
+        r"\[metal::\w+\] No Metal device|Failed to load device",
+        "MLX cannot reach the GPU, as in a virtual machine or a sandbox. Run it from a terminal of the Mac itself, or "
+        "call mx.set_default_device(mx.cpu).",
+    ),
+    (
+        Kind.MISSING_KERNEL,
+        r"\[metal::Device\] Unable to load (kernel|function)|float64 is not supported on the GPU"
+        r"|not yet supported on the GPU|::eval_gpu\].{0,60}(NYI|not supported|does not support)",
+        "MLX has no GPU kernel for this op and type. Cast to float32, pass stream=mx.cpu to that op, or upgrade MLX.",
+    ),
+    (
+        Kind.INSTALL,
+        r"CERTIFICATE_VERIFY_FAILED",
+        "This Python does not trust the server's certificate. python.org's comes with none: run "
+        '"Install Certificates.command" in its folder under /Applications. Behind a proxy, set SSL_CERT_FILE.',
+    ),
+    (
+        Kind.INSTALL,
+        r"OMP: Error #15|found lib\w*omp\w*\.dylib already initialized",
+        "Two packages have each brought an OpenMP runtime, as when conda's and pip's are mixed. Install them all from "
+        "one source, in a new environment. KMP_DUPLICATE_LIB_OK only hides this, and may give wrong numbers.",
+    ),
+    (
+        Kind.USER_ERROR,
+        OPEN_FILES,
+        "The process has reached its limit of open files, which on a Mac is 256. Raise it first, as macml-run does: "
+        "ulimit -n 10240",
+    ),
+    (
+        Kind.NATIVE_CRASH,
+        r"in progress in another thread when fork\(\) was called|process has forked and you cannot use"
+        r"|crashed on child side of fork",
+        "Apple's frameworks do not survive a fork. Start child processes with "
+        'multiprocessing.get_context("spawn"), or use threads.',
+    ),
     (
         Kind.INSTALL,
         r"(distribution found for|satisfies the requirement|No module named|requires|dlopen\(\S*/) ?[`']?"
@@ -113,7 +180,10 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
         Kind.COMMAND_BUFFER,
         r"command buffer (exited with error|execution failed)|kIOGPUCommandBufferCallbackError",
     ),
-    (Kind.COMMAND_BUFFER, r"Execution of the command buffer was aborted|\(IOAF code \d+\)"),
+    (
+        Kind.COMMAND_BUFFER,
+        r"Execution of the command buffer was aborted|\(IOAF code \d+\)|gpu::check_error\(MTL",
+    ),
     (Kind.COLOCATION, r"Cannot assign a device for operation|Cannot place the graph because"),
     (Kind.MISSING_KERNEL, r"No registered '\w+' OpKernel for '?GPU|No OpKernel was registered to support"),
     (Kind.MISSING_KERNEL, r"Could not satisfy device specification|Could not find device for node"),

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
+from macml.runner.policy.signatures import KERAS_HUB_FIX
+
 Release = tuple[int, ...]
 
 TENSORFLOWS = ("tensorflow", "tensorflow-macos", "tensorflow-cpu")
@@ -82,6 +84,8 @@ def _around_tensorflow(facts: Mapping[str, str], tensorflow: Release) -> Iterato
         yield Problem("keras", f"{name} needs Keras 2.15.", 'pip install "keras==2.15.0"')
     elif tensorflow > (2, 15) and keras < (3,):
         yield Problem("keras", f"{name} needs Keras 3.", 'pip install "keras>=3.5"')
+    if tensorflow < (2, 20) and _release(facts.get("keras-hub", "0")) >= (0, 32):
+        yield Problem("keras-hub", f"keras-hub {facts['keras-hub']} needs TensorFlow 2.20.", KERAS_HUB_FIX)
     if tensorflow <= (2, 17) and numpy >= (2,):
         yield Problem("numpy", f"{name} was built against NumPy 1.", 'pip install "numpy<2" "pyarrow<26"')
     elif numpy < (2,) and pyarrow >= (26,):

@@ -74,6 +74,19 @@ def saved(name):
         (saved("mps_float64"), "missing_kernel", "float32"),
         (saved("jax_legalize"), "missing_kernel", "JAX_PLATFORMS=cpu"),
         (saved("jax_memory_space"), "install", "jax==0.5.0"),
+        (saved("import_fails"), "install", "macml-doctor"),
+        (saved("mlx_metallib"), "install", "mlx-metal"),
+        (saved("mlx_on_intel"), "install", "arm64 Python"),
+        (saved("mlx_no_kernel"), "missing_kernel", "stream=mx.cpu"),
+        (saved("certificates"), "install", "Install Certificates.command"),
+        (saved("two_openmp"), "install", "OpenMP"),
+        (saved("two_openmp") + "zsh: abort      python fit.py", "install", "OpenMP"),
+        (saved("open_files"), "user_error", "ulimit -n"),
+        (saved("fork_abort"), "native_crash", "spawn"),
+        ("RuntimeError: [metal::malloc] Resource limit (499000) exceeded.", "out_of_memory", "mx.eval"),
+        ("libc++abi: terminating: [Compile::eval_cpu] Failed to compile function", "install", "xcode-select"),
+        ("9   libmlx.dylib   mlx::core::gpu::check_error(MTL::CommandBuffer*)", "command_buffer", "mx.eval"),
+        ("keras-hub 0.32.0 depends on tensorflow>=2.20", "install", "keras-hub==0.25.1"),
         ("RuntimeError: MPS backend out of memory (MPS allocated: 9.0 GB)", "out_of_memory", "PyTorch"),
         ("ERROR: No matching distribution found for tensorflow-text", "install", "tensorflow-text==2.18.1"),
         ("ModuleNotFoundError: No module named 'tensorflow_text'", "install", "tensorflow-text==2.18.1"),
@@ -98,6 +111,26 @@ def test_legacy_optimizers_in_keras_3_get_the_answer_that_a_run_gives(explain):
     message = "ImportError: `keras.optimizers.legacy` is not supported in Keras 3."
     in_a_run = diagnose(Evidence(device="gpu", error=ErrorRaised("python", message)))
     assert (explain(message)["kind"], explain(message)["remedies"]) == (in_a_run.kind, [])
+
+
+@pytest.mark.parametrize(
+    ("frames", "kind"),
+    [
+        ('  File "/e/site-packages/keras/src/api.py", line 3, in <module>\n    x()\nKeyError: 1', "install"),
+        ("File ~/e/site-packages/tensorflow/__init__.py:38\n---> 38 x()\n\nKeyError: 1", "install"),
+        ("~/e/site-packages/tensorflow/__init__.py in <module>\n---> 38 x()\n\nKeyError: 1", "install"),
+        ('  File "/e/site-packages/tensorflow/__init__.py", line 3, in <module>\n    from goo', "install"),
+        ("    import mlx.core as mx\nImportError: something new", "install"),
+        ('  File "/e/site-packages/keras/src/api.py", line 3, in fit\n    x()\nKeyError: 1', "user_error"),
+        ('  File "/home/keras/mine.py", line 3, in <module>\n    x()\nKeyError: 1', "user_error"),
+        ("    from keras.layers import Dens\nImportError: cannot import name 'Dens'", "user_error"),
+    ],
+    ids=range(8),
+)
+def test_an_error_is_judged_by_where_it_arose(explain, frames, kind):
+    log = f'Traceback (most recent call last):\n  File "fit.py", line 1, in <module>\n{frames}\n'
+    error = ErrorRaised("python", log.splitlines()[-1], traceback=log)
+    assert explain(log)["kind"] == diagnose(Evidence(device="gpu", error=error)).kind == kind
 
 
 def test_an_exploding_loss_may_be_the_gpus_doing(explain):

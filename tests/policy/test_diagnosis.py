@@ -87,6 +87,7 @@ def op_error(message, **place):
         (op_error("something new"), "unknown", "user_error"),
         (op_error("something new", in_update=True), "optimizer", "user_error"),
         (op_error("bad row\n\t [[{{node IteratorGetNext}}]]"), "user_error", "user_error"),
+        (op_error("ResourceExhaustedError: a.tfrecord; Too many open files"), "user_error", "user_error"),
         (op_error("OOM when allocating"), "out_of_memory", "out_of_memory"),
         (
             ErrorRaised("python", "ValueError: Cannot assign a device for operation x"),
