@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import hashlib
 import importlib.metadata
 import os
 import platform
@@ -17,7 +18,10 @@ from macml.callbacks.measuring.system import reading
 
 _TENSORFLOWS = ("tensorflow", "tensorflow-macos", "tensorflow-cpu")
 _PACKAGES = (*_TENSORFLOWS, "tensorflow-metal", "keras", "numpy", "keras-mlx", "mlx")
-_ASK_MLX = "import sys, mlx.core as mx; sys.exit(not mx.metal.is_available())"
+# On a Mac `is_available` is a constant, so the default device, which is then the GPU, must also compute.
+_ASK_MLX = (
+    "import sys, mlx.core as mx; sys.exit(not (mx.metal.is_available() and mx.ones(8).sum().item() == 8))"
+)
 _NONE = ctypes.c_size_t(0)
 
 
@@ -41,6 +45,19 @@ def _sysctl_number(name: str) -> int:
 
 def is_under_rosetta() -> bool:
     return _sysctl_number("sysctl.proc_translated") == 1
+
+
+@functools.cache
+def identity() -> str:
+    """Tells apart machines of one name, as Macs often are. A hash, since it is sent to a tracking server."""
+    return hashlib.sha256(reading(_hardware_id) or platform.node().encode()).hexdigest()[:12]
+
+
+def _hardware_id() -> bytes:
+    if sys.platform != "darwin":
+        return Path("/etc/machine-id").read_bytes() + platform.node().encode()
+    uuid, wait = ctypes.create_string_buffer(16), (ctypes.c_long * 2)(1, 0)
+    return b"" if _libc().gethostuuid(uuid, wait) else uuid.raw
 
 
 def installed(package: str) -> str | None:

@@ -55,6 +55,35 @@ def test_a_run_whose_supervisor_died_is_not_left_running(supervise):
     assert first.mlflow.get_run(orphan).info.status == "KILLED"
 
 
+def test_a_run_is_ended_by_its_own_machine_alone_in_whichever_experiment(tmp_path, monkeypatch):
+    from macml.runner import machine
+    from macml.runner.tracking.mlflow import owners, store
+
+    client, first = store.open_experiment(f"sqlite:///{tmp_path}/mlflow.db", "first")
+    client.create_experiment("later")
+    runs = [
+        client.create_run(first, tags={owners.SUPERVISOR_TAG: f"{host} 1 0"}).info.run_id
+        for host in (machine.identity(), "0123456789ab")
+    ]
+    search = client.search_experiments
+    monkeypatch.setattr(client, "search_experiments", lambda **page: search(max_results=1, **page))
+    store.end_orphaned_runs(client)
+    assert [client.get_run(run).info.status for run in runs] == ["KILLED", "RUNNING"]
+    assert not owners.is_gone(f"{socket.gethostname()} 1 0", store_is_local=False)
+
+
+def test_a_deleted_experiment_stays_deleted_and_the_run_is_logged(tmp_path, capsys):
+    from macml.runner.tracking.mlflow import store
+
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    client, deleted = store.open_experiment(uri, "macml")
+    client.delete_experiment(deleted)
+    (experiment,) = {store.open_experiment(uri, "macml")[1] for _ in range(2)}
+    assert client.get_experiment(client.create_run(experiment).info.experiment_id).name == "macml-2"
+    assert client.get_experiment(deleted).lifecycle_stage == "deleted"
+    assert "logged to macml-2" in capsys.readouterr().err
+
+
 def test_secrets_stay_out_and_odd_names_get_in(supervise, monkeypatch, tmp_path):
     monkeypatch.setenv("HUB_TOKEN", "from-the-environment")
     arguments = {"data": {"api_key": "from-the-config", "url": "https://me:in-a-uri@host/x", "top@5(%)": 1}}

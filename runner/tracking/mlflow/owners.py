@@ -11,6 +11,7 @@ import time
 import psutil
 
 from macml.callbacks.measuring.system import reading
+from macml.runner import machine
 
 SUPERVISOR_TAG = "macml.supervisor"
 SCRIPT_TAG = "macml.script_of"
@@ -18,9 +19,9 @@ SCRIPT_TAG = "macml.script_of"
 
 @functools.cache
 def this_process() -> str:
-    """Cached, since a Mac's host name changes with its network, and a start time when its clock is set."""
+    """Cached, since a start time changes when the clock is set."""
     created = reading(lambda: psutil.Process().create_time()) or time.time()
-    return f"{socket.gethostname()} {os.getpid()} {created:.0f}"
+    return f"{machine.identity()} {os.getpid()} {created:.0f}"
 
 
 def for_own_runs() -> dict[str, str]:
@@ -29,10 +30,11 @@ def for_own_runs() -> dict[str, str]:
     return {} if name in os.environ else {name: json.dumps({SCRIPT_TAG: this_process()})}
 
 
-def is_gone(owner: str | None) -> bool:
+def is_gone(owner: str | None, store_is_local: bool) -> bool:
     """False for a process on another machine, of which nothing can be known."""
     host, _, rest = (owner or "").partition(" ")
-    if host != socket.gethostname():
+    # Earlier releases stored the host's name, which on a server may be another machine's too.
+    if host != machine.identity() and not (store_is_local and host == socket.gethostname()):
         return False
     pid, created = map(int, rest.split())
     try:

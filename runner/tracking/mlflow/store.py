@@ -64,7 +64,7 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
         database.parent.mkdir(parents=True, exist_ok=True)
     with _opening, filelock.FileLock(f"{database}.lock") if database else contextlib.nullcontext():
         client = _open_sqlite(database) if database else mlflow.MlflowClient(uri)
-        experiment = client.get_experiment_by_name(name)
+        name, experiment = _not_deleted(client, name)
         # Beside the database, so that the two can be found together from any folder.
         artifacts = database and database.parent / "mlruns" / re.sub(r"\W", "_", name)
         if experiment is None:
@@ -74,6 +74,19 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
         if database and artifacts:
             _follow_a_move(database, experiment.artifact_location, artifacts)
         return client, experiment.experiment_id
+
+
+def _not_deleted(client: Any, wanted: str) -> tuple[str, Any]:
+    """A deleted experiment keeps its name and takes no runs. Restoring it would bring back all that it held."""
+    name, number = wanted, 1
+    while (experiment := client.get_experiment_by_name(name)) and experiment.lifecycle_stage == "deleted":
+        number += 1
+        name = f"{wanted}-{number}"
+    if name != wanted:
+        tell(
+            f"MLflow's experiment {wanted} was deleted, so this is logged to {name}. mlflow.experiment names another."
+        )
+    return name, experiment
 
 
 def _open_sqlite(database: Path) -> Any:
@@ -161,10 +174,18 @@ def take_run(client: Any, experiment_id: str, key: str, began: float, name: str,
 
 def end_orphaned_runs(client: Any, script_has_ended: bool = False) -> None:
     """Mark as KILLED the runs whose supervisor is gone, and those that a script's killed attempts began."""
-    experiments = [experiment.experiment_id for experiment in client.search_experiments(max_results=100)]
-    for run in client.search_runs(experiments, "attributes.status = 'RUNNING'"):
+    experiments = [experiment.experiment_id for experiment in _all_pages(client.search_experiments)]
+    is_local = sqlite_file(client.tracking_uri) is not None
+    for run in _all_pages(client.search_runs, experiments, "attributes.status = 'RUNNING'"):
         script = run.data.tags.get(SCRIPT_TAG)
-        if is_gone(run.data.tags.get(SUPERVISOR_TAG) or script) or (
+        if is_gone(run.data.tags.get(SUPERVISOR_TAG) or script, is_local) or (
             script_has_ended and script == this_process()
         ):
             client.set_terminated(run.info.run_id, "KILLED")
+
+
+def _all_pages(search: Any, *arguments: Any) -> list[Any]:
+    found = list(page := search(*arguments))
+    while page.token:
+        found += (page := search(*arguments, page_token=page.token))
+    return found

@@ -211,3 +211,8 @@ def test_the_doctor_races_all_three(tmp_path):
     rows = json.loads(subprocess.check_output([sys.executable, "-c", program], env=env))
     assert "| a small MLP " in doctor_page.check_up({**EMPTY_CHECK_UP, "race": rows})
     assert len(rows) == 4 and all(rows[0][name] > 0 for name in ("cpu", "gpu", "mlx")), rows
+
+
+def test_batches_of_many_lengths_fill_neither_the_cache_nor_the_limit_on_buffers():
+    script = Path(__file__).with_name("varying_lengths.py")
+    subprocess.run([sys.executable, script], env=os.environ | {"KERAS_BACKEND": "mlx"}, check=True)

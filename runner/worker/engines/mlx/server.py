@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,11 @@ Groups = Sequence[Sequence[Any]]
 class _Step:
     def __init__(self, model: keras.Model, name: str, keys: Groups) -> None:
         self.model, self.name, self.keys = model, name, keys
-        self.run = self._compiled(getattr(model, f"{name}_step"))
+        self.compile()
+
+    def compile(self) -> None:
+        """Afresh, which frees the traces so far."""
+        self.run = self._compiled(getattr(self.model, f"{self.name}_step"))
         self.trial = self._compiled(self._trial)
 
     def _compiled(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -62,6 +67,7 @@ class Server:
         self._values: dict[int, Any] = {}
         """Of each variable, by the worker's key for it. Models that share a layer thus share its values."""
         self._types: dict[int, str] = {}
+        self._shapes: list[Any] = []
 
     def load(self, number: int, packed: bytes, name: str, keys: Groups, batch: Any, arrays: Any) -> None:
         model = unpack(packed, name, _tensors(batch))
@@ -81,7 +87,8 @@ class Server:
     def step(self, number: int, batch: Any, arrays: Mapping[int, np.ndarray], keep: bool) -> Any:
         self._put(arrays)
         step, values = self._steps[number], self._values
-        outputs, state = step.run([[values[key] for key in group] for group in step.keys], _tensors(batch))
+        before = [[values[key] for key in group] for group in step.keys]
+        outputs, state = self._computed(lambda: step.run(before, _tensors(batch)), batch)
         if keep:
             values.update(zip(_flat(step.keys), _flat(state), strict=True))
         return _arrays(outputs)
@@ -89,8 +96,8 @@ class Server:
     def trial(self, number: int, batch: Any, arrays: Sequence[np.ndarray]) -> Any:
         """The outputs, the gradients and the state after one step from `arrays`. Nothing of it is kept."""
         step, given = self._steps[number], iter(arrays)
-        state = [[self._tensor(key, next(given)) for key in group] for group in step.keys]
-        (outputs, own), state = step.trial(state, _tensors(batch))
+        before = [[self._tensor(key, next(given)) for key in group] for group in step.keys]
+        (outputs, own), state = self._computed(lambda: step.trial(before, _tensors(batch)), batch)
         return _arrays((outputs, own, list(_flat(state))))
 
     def get(self, key: int) -> np.ndarray:
@@ -101,6 +108,24 @@ class Server:
             self._steps.pop(key, None)
             self._values.pop(key, None)
             self._types.pop(key, None)
+
+    def _computed(self, step: Callable[[], Any], batch: Any) -> Any:
+        # On Metal, freed buffers are cached until most of the RAM is spent, and serve only their own size.
+        # With batches of varying length that would pass for a leak.
+        if (shapes := [np.shape(array) for array in keras.tree.flatten(batch)]) != self._shapes:
+            self._shapes = shapes
+            mx.clear_cache()
+        try:
+            return step()
+        except RuntimeError as error:
+            if "Resource limit" not in str(error):
+                raise
+        # Metal allows only so many buffers, and each shape's trace keeps some. A step has no state to undo.
+        for each in self._steps.values():
+            each.compile()
+        gc.collect()
+        mx.clear_cache()
+        return step()
 
     def _put(self, arrays: Mapping[int, np.ndarray]) -> None:
         self._values.update((key, self._tensor(key, array)) for key, array in arrays.items())
