@@ -7,7 +7,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 ARM := $(if $(filter 1,$(shell sysctl -n hw.optional.arm64 2>/dev/null)),-macos-aarch64)
 ON_THE_OLDEST_KERAS := tests/recovery/test_ladder.py tests/callbacks/test_private_names.py tests/worker/script/calls tests/worker/guard
 
-.PHONY: run quick test test-full test-metal bench lint clean bytecode
+.PHONY: run quick test test-full test-lowest test-metal bench lint clean bytecode
 
 run: .venv/ready
 	$(BIN)/macml-train $(ARGS)
@@ -19,11 +19,18 @@ test: .venv/mlx .venv-legacy/ready bytecode
 	$(BIN)/python $(PYTEST) -m "not full"
 	$(LEGACY)/python $(PYTEST) -m "legacy and not full"
 
-test-full: test build/oldest-keras build/other-libraries
+test-full: test test-lowest build/oldest-keras build/other-libraries
 	$(UV) pip install --quiet --python .venv --compile-bytecode --editable ".[test-full]"
 	$(BIN)/python $(PYTEST) -m full
 	$(LEGACY)/python $(PYTEST) -m "legacy and full"
 	PYTHONPATH=$(CURDIR)/build/oldest-keras $(BIN)/python $(PYTEST) -m "not full" $(ON_THE_OLDEST_KERAS)
+
+# With each dependency at its lower bound in pyproject.toml: the quick tests, and the main job.
+test-lowest: build/lowest/ready
+	PYTHONDONTWRITEBYTECODE= build/lowest/bin/python $(PYTEST) -m "not tensorflow and not full"
+	rm -rf build/lowest/job && mkdir build/lowest/job
+	cd build/lowest/job && ../bin/macml-train train.epochs=2 hydra.run.dir=run
+	cd build/lowest/job && test -s run/report.html && grep -q '"mlflow_run_id": "' run/summary.json
 
 # On the GPU that TensorFlow finds. tests/metal is no part of the other targets.
 test-metal: .venv/mlx bytecode
@@ -46,7 +53,12 @@ clean:
 bytecode: .venv/ready
 	$(BIN)/python -m compileall -q runner callbacks configs
 
-# The lower bound in pyproject.toml.
+build/lowest/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python cpython-3.11$(ARM) build/lowest
+	$(UV) pip install --quiet --python build/lowest --resolution lowest-direct --upgrade --editable ".[test]"
+	touch $@
+
+# The lower bound of Keras 3.
 build/oldest-keras: | .venv/ready
 	$(UV) pip install --quiet --python .venv --compile-bytecode --no-deps --target $@ keras==3.5.0
 

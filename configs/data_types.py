@@ -54,6 +54,9 @@ class Published(Source):
 class Images(Source):
     _target_: str = "macml.runner.data.images.load"
     root: Existing = MISSING
+    labels: Existing | None = None
+    """A table that gives each image its class, in place of a folder for each."""
+    target: str | None = None
     size: list[Count] | None = None
     channels: Annotated[int, OneOf(1, 3)] = 3
     crop_padding: Whole = 0
@@ -78,8 +81,10 @@ class Tabular(Source):
     """From 1, or 0 for a file with no header."""
     date_format: str | None = None
     sheet: str | None = None
+    missing: list[str] | None = None
+    """Marks for a missing value, beside the usual ones. Unless it is set, a number that looks like one stops the run."""
     drop_unlabelled: bool = False
-    format: Annotated[int, OneOf(1, 2)] = 2
+    format: Annotated[int, OneOf(1, 2, 3)] = 3
     """The rules by which cells are read. A stored job without this key was trained by those of format 1."""
 
 

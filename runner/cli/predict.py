@@ -25,7 +25,8 @@ macml-predict run=RUN_DIR input=PATH output=FILE [KEY=VALUE ...]
   hydra.run.dir  where the logs go (under RUN_DIR/predictions/)
 
 A table is read as in training. Where this one differs, set data.delimiter, data.decimal, data.encoding,
-data.header_row, data.date_format or data.sheet. If it holds the target, the predictions are scored.
+data.header_row, data.date_format, data.sheet or data.missing. If it holds the target, the
+predictions are scored.
 device, fallback.*, monitor.* and checkpoint.* work as in macml-train.
 After a kill or Ctrl-C, the same command goes on from where it stopped."""
 

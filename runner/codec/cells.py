@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NoReturn
@@ -14,9 +14,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from . import dates, numbers
-from .messages import BadInput
-from .reading import Column, Dialect, Kind, Notes, Reading
+from . import dates, missing, numbers
+from .messages import Ambiguous, BadInput
+from .reading import FORMAT, Column, Dialect, Kind, Notes, Reading, setting
 from .text_cells import (
     MISSING_NUMBER,
     TEXT,
@@ -34,10 +34,17 @@ _LARGEST = float(np.finfo(np.float32).max)
 _PADDED = r"0\d\d+"
 _NOUNS = {"number": "a number", "date": "a date", "clock": "a time of day"}
 _ORDERS = {"DMY": ("day", "%d/%m/%Y"), "MDY": ("month", "%m/%d/%Y"), "YMD": ("year", "%y-%m-%d")}
+_YES, _NO = "true|yes", "false|no"
+_FEWEST_MEASURES = 10
+"""With more different numbers than this, a column is no list of grades such as 0, 1, 2 and 3+."""
 
 
 class _NotPlain(Exception):
-    """Why a column whose kind was only guessed is text after all."""
+    """Why a column whose kind was only guessed is text after all, and the key that would make it numbers."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason)
+        self.advice = advice
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,9 @@ class Cells:
     trained: Reading | None = None
     strict: bool = False
     """Always use the decimal mark of the training file, since a few rows are too little to detect another."""
+    format: int = FORMAT
+    decided: dict[str, Column] = field(default_factory=dict)
+    """How each column has been read."""
 
     @classmethod
     def of(
@@ -64,7 +74,7 @@ class Cells:
     ) -> Cells:
         proven = set()
         for _, column in frame.items():
-            if typed_numbers(column) is None:
+            if typed_numbers(column := missing.blanked(column, dialect.missing)) is None:
                 text = sample(text_of(column))
                 text = text.filter(is_present(text))
                 if numbers.fits(text).sum() >= (1 - _TYPOS) * len(text):
@@ -72,8 +82,15 @@ class Cells:
         proven.discard(None)
         return cls(where, dialect, proven.pop() if len(proven) == 1 else None, delimiter, notes or Notes())
 
-    def read(self, column: pd.Series, known: Column | None = None) -> tuple[Column, Any]:
+    def read(
+        self, column: pd.Series, known: Column | None = None, is_target: bool = False
+    ) -> tuple[Column, Any]:
         """How the column is read, and its values: text for labels, or else float64 with NaN for a gap."""
+        how, values = self._read(missing.blanked(column, self.dialect.missing), known, is_target)
+        self.decided[column.name] = how
+        return how, missing.blanked_numbers(values, self.dialect.missing) if how.kind == "number" else values
+
+    def _read(self, column: pd.Series, known: Column | None, is_target: bool) -> tuple[Column, Any]:
         if known and known.kind == "label":
             return known, pd.array(text_of(column), TEXT)
         typed = typed_numbers(column)
@@ -113,12 +130,10 @@ class Cells:
         try:
             how, values = readers.get(how.kind, self._numbers)(column, text, how, known is None)
         except _NotPlain as reason:
-            advice = self.notes.advise(
-                "numeric", f" If it holds numbers, set 'data.numeric=[{column.name}]'."
-            )
-            self.notes.warn(
-                f"Reading {column.name} as text, since {reason}.{advice * (how.kind == 'number')}"
-            )
+            if is_target and self.format > 2:  # As text, it would turn a regression into a classification.
+                self._refuse_measures_as_classes(column, text)
+            advice = reason.advice and f" If it holds numbers, set {reason.advice}."
+            self.notes.warn(f"Reading {column.name} as text, since {reason}.{advice}")
             return Column("label"), pd.array(whole, TEXT)
         if len(values) < len(whole):
             values = np.where(present, values[np.cumsum(present) - 1], np.nan)
@@ -126,7 +141,7 @@ class Cells:
 
     def kind(self, column: pd.Series) -> Kind:
         """What the column looks like, before all its cells are read."""
-        if typed_numbers(column) is not None:
+        if typed_numbers(column := missing.blanked(column, self.dialect.missing)) is not None:
             return "number"
         text = text_of(column)
         if len(text) and is_present(few := sample(text)).all():
@@ -139,9 +154,13 @@ class Cells:
     def _kind(self, text: pa.Array) -> Kind:
         """A quarter of the cells is enough: if the rest do not fit, the user is told why the column is text."""
         layout = self.dialect.date_format
-        is_number = numbers.fits(text)
+        is_number = numbers.fits(self._without_suffixes(text, True)[0])
         if is_number.all():
             return "number"
+        if self.format > 2 and not layout:
+            if dates.are_dotted_times(text):
+                return "clock"
+            text = dates.with_colons(text, after_a_date=True)
         is_date = ~np.isnan(dates.DateParts.of(text).numbers[2])
         is_clock = ~np.isnan(dates.clock_times(text))
         if layout:
@@ -154,13 +173,27 @@ class Cells:
         kind = max(shares, key=shares.__getitem__)
         return kind if shares[kind] > 0.25 else "label"
 
-    def _row(self, column: pd.Series, cell: str) -> Any:
-        return column.index[flags(pc.equal(text_of(column), cell)).argmax()]
+    def _without_suffixes(self, text: pa.Array, guessed: bool) -> tuple[pa.Array, np.ndarray | float]:
+        return numbers.without_suffixes(text, guessed) if self.format > 2 else (text, 1.0)
 
-    def refuse(self, column: pd.Series, cell: str, problem: str) -> NoReturn:
-        raise BadInput(
-            f"{self.where}, row {self._row(column, cell)}, column {column.name}: {cell[:60]!r} {problem}"
-        )
+    def _row(self, column: pd.Series, cell: str) -> Any:
+        """`cell` may have lost its suffix."""
+        found = flags(pc.equal(text := text_of(column), cell))
+        return column.index[(found if found.any() else flags(pc.starts_with(text, cell))).argmax()]
+
+    def _place(self, column: pd.Series, cell: str) -> str:
+        return f"row {self._row(column, cell)}, column {column.name}: {cell[:60]!r}"
+
+    def refuse(
+        self, column: pd.Series, cell: str, problem: str, error: type[BadInput] = BadInput
+    ) -> NoReturn:
+        raise error(f"{self.where}, {self._place(column, cell)} {problem}")
+
+    def _refuse_measures_as_classes(self, column: pd.Series, text: pa.Array) -> None:
+        cells = pc.unique(text)
+        is_number = numbers.fits(cells)
+        if is_number.sum() > max(_FEWEST_MEASURES, 2 * (~is_number).sum()) and not is_number.all():
+            self._refuse_odd_cells(column, text, ~numbers.fits(text), "number", False, may_be_labels=True)
 
     def _checked(self, column: pd.Series, values: np.ndarray) -> np.ndarray:
         if (too_big := (values > _LARGEST) | (values < -_LARGEST)).any():
@@ -169,29 +202,61 @@ class Cells:
         return values
 
     def _refuse_odd_cells(
-        self, column: pd.Series, text: pa.Array, odd: np.ndarray, kind: str, guessed: bool, more: str = ""
+        self,
+        column: pd.Series,
+        text: pa.Array,
+        odd: np.ndarray,
+        kind: str,
+        guessed: bool,
+        more: str = "",
+        may_be_labels: bool = False,
     ) -> None:
         if not odd.any():
             return
         cell = text[int(odd.argmax())].as_py()
+        marks = pc.unique(text.filter(odd))[: missing.MOST_MARKS + 1]
+        may_be_marks = kind == "number" and self.format > 2 and len(marks) <= missing.MOST_MARKS
+        # One under the other decimal mark is a number all the same.
+        may_be_marks = may_be_marks and not numbers.fits(marks).any()
+        as_missing = (
+            self.notes.advise("missing", missing.advice(self.dialect, marks.to_pylist())) * may_be_marks
+        )
         if guessed and (odd.sum() > max(1, _TYPOS * len(text)) or odd.mean() >= 0.5):
-            raise _NotPlain(f"{cell[:40]!r} in row {self._row(column, cell)} is not {_NOUNS[kind]}")
-        advice = self.notes.advise("categorical", f", or set 'data.categorical=[{column.name}]'") * guessed
-        self.refuse(column, cell, f"is not {_NOUNS[kind]}{more}. Correct or empty the cell{advice}.")
+            raise _NotPlain(
+                f"{cell[:40]!r} in row {self._row(column, cell)} is not {_NOUNS[kind]}", as_missing
+            )
+        problem = f"is not {_NOUNS[kind]}{more}. Correct or empty the cell"
+        if as_missing:
+            problem += f", or if it marks a missing value set {as_missing}"
+        if may_be_labels:
+            problem += ". If the column holds classes, set data.task=classification"
+        elif guessed and "categorical" in self.notes.keys:
+            problem += f". If the column holds labels, set {setting('categorical', [column.name])}"
+        if as_missing:
+            place = self._place(column, cell)
+            raise missing.Marked(f"{self.where}, {place} {problem}.", place, marks.to_pylist())
+        self.refuse(column, cell, f"{problem}.")
 
     def _numbers(
         self, column: pd.Series, text: pa.Array, how: Column, guessed: bool
     ) -> tuple[Column, np.ndarray]:
+        is_flag = f"{_YES}|{_NO}"
+        if self.format > 2 and matches(text[:1], is_flag).all() and matches(text, is_flag).all():
+            return how, matches(text, _YES).astype(np.float64)
+        written, (text, factors) = text, self._without_suffixes(text, guessed)
         if guessed and not numbers.fits(few := sample(text)).all():
             # Before the decimal mark is asked for, which a column of codes does not have.
             odd = ~numbers.fits(text) & ~matches(text, "[-+]?inf(?:inity)?")
-            self._refuse_odd_cells(column, text, odd, "number", guessed)
+            self._refuse_odd_cells(column, written, odd, "number", guessed)
         if guessed and (padded := matches(few, _PADDED)).any():
-            raise _NotPlain(f"{few.filter(padded)[0].as_py()!r} begins with a zero, as a code does")
+            raise _NotPlain(
+                f"{few.filter(padded)[0].as_py()!r} begins with a zero, as a code does",
+                self.notes.advise("numeric", setting("numeric", [column.name])),
+            )
         mark = self.dialect.decimal or self._decimal_mark(column, text, how.decimal)
         values, units = numbers.parse(text, mark or ".")
         more = f" with the decimal mark {mark!r}" if mark else ""
-        self._refuse_odd_cells(column, text, np.isnan(values), "number", guessed, more)
+        self._refuse_odd_cells(column, written, np.isnan(values), "number", guessed, more)
         if how.unit == "%" and not units:
             self.notes.warn(
                 f"{column.name} had percent signs in training and has none here, so 0.12 stands for 12%."
@@ -204,7 +269,7 @@ class Cells:
                 f"{self.where}, column {column.name}: amounts in {' and '.join(units)} cannot be compared. "
                 f"Convert them to {how.unit or units[0]}."
             )
-        return Column("number", mark, units[0] if units else None), values
+        return Column("number", mark, units[0] if units else None), values * factors
 
     def _decimal_mark(self, column: pd.Series, text: pa.Array, trained: str | None) -> str | None:
         if trained and self.strict:
@@ -225,7 +290,10 @@ class Cells:
         if "," in marks.doubtful or self.delimiter == ";" or trained == ",":
             advice = self.notes.advise("decimal", "Set data.decimal=. or data.decimal=, to say which.")
             self.refuse(
-                column, marks.doubtful, f"may have decimals or thousands. {advice or 'Pass a number.'}"
+                column,
+                marks.doubtful,
+                f"may have decimals or thousands. {advice or 'Pass a number.'}",
+                Ambiguous,
             )
         if self.delimiter not in (",", ""):
             self.notes.warn(
@@ -238,7 +306,7 @@ class Cells:
         self, column: pd.Series, text: pa.Array, how: Column, guessed: bool
     ) -> tuple[Column, np.ndarray]:
         cells, places = distinct(text)
-        values = dates.clock_times(cells)[places]
+        values = dates.clock_times(dates.with_colons(cells, False) if self.format > 2 else cells)[places]
         self._refuse_odd_cells(column, text, np.isnan(values), "clock", guessed)
         return how, values
 
@@ -250,7 +318,7 @@ class Cells:
         undated = np.zeros(len(text), bool)
         if values is None:
             cells, places = distinct(text)
-            cut = dates.DateParts.of(cells)
+            cut = dates.DateParts.of(dates.with_colons(cells, True) if self.format > 2 else cells)
             is_settled = how.date_order and not (cut.marks == {"."} and how.date_mark != ".")
             orders = [how.date_order] if how.date_order and is_settled else cut.orders()
             last_year = how.last_year or cut.last_year(orders[0])
@@ -294,6 +362,7 @@ class Cells:
                     cell,
                     f"may begin with the {_ORDERS[orders[0]][0]} or the {_ORDERS[other][0]}. "
                     f"{advice or 'Write it as 2024-03-15.'}",
+                    Ambiguous,
                 )
 
 

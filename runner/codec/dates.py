@@ -52,6 +52,20 @@ def clock_times(text: pa.Array) -> np.ndarray:
     return np.where(seconds <= DAY, seconds - zone, np.nan)
 
 
+def with_colons(text: pa.Array, after_a_date: bool) -> pa.Array:
+    """`18.00.00` as `18:00:00`."""
+    before = r"\d[T ]+" if after_a_date else "^"
+    return pc.replace_substring_regex(text, rf"({before}\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3")
+
+
+def are_dotted_times(text: pa.Array) -> bool:
+    """`18.03.21` could be either, so a fair share of them must be no date."""
+    if matches(text, r"(?:[01]?\d|2[0-3])\.[0-5]\d\.[0-5]\d").mean() < 0.9:
+        return False
+    cut = DateParts.of(pc.utf8_lpad(text, 8, "0"))
+    return bool(np.isnan(cut.seconds(cut.orders()[0])).mean() > 0.1)
+
+
 def iso_dates(text: pa.Array) -> np.ndarray | None:
     """Seconds since 1970 if every cell is an ISO date with no zone, which is the usual and quick case."""
     with contextlib.suppress(pa.ArrowInvalid):

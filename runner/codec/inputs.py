@@ -134,7 +134,9 @@ def encode_frame(frame: pd.DataFrame, kind: str, encoding: dict[str, Any]) -> ne
     if frame.empty:
         raise BadInput("The input has no rows.")
     read = new_rows.of_table if kind == "table" else new_rows.of_series
-    return read(frame, _cells(frame, encoding), encoding, _NOTES)
+    rows = read(frame, _cells(frame, encoding), encoding, unseen := new_rows.Unseen())
+    unseen.warn(_NOTES)
+    return rows
 
 
 def _cells(frame: pd.DataFrame, encoding: dict[str, Any]) -> AnyCells:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,7 @@ def cells_of(
     """The reader for a table's cells. `changes` are fields of `Cells`, which format 1 does without."""
     if format == 1:
         return format_1.Cells.of(frame, where, dialect, delimiter)
-    return dataclasses.replace(Cells.of(frame, where, dialect, delimiter, notes), **changes)
+    return dataclasses.replace(Cells.of(frame, where, dialect, delimiter, notes), format=format, **changes)
 
 
 def read_times(column: pd.Series, cells: AnyCells, known: Column | None = None) -> tuple[Column, np.ndarray]:
@@ -68,14 +69,14 @@ def read_inputs(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any]) 
     return columns
 
 
-def of_table(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], notes: Notes) -> NewRows:
+def of_table(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], unseen: Unseen) -> NewRows:
     columns = read_inputs(frame, cells, encoding)
     x, rows = features.encode(columns, encoding["features"]), np.arange(len(frame))
-    _warn_of_unseen_values(columns, x, encoding["features"], notes)
+    unseen.count(columns, x, encoding["features"])
     return NewRows(x, rows, rows)
 
 
-def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], notes: Notes) -> NewRows:
+def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], unseen: Unseen) -> NewRows:
     """Each row gets the window that ends at it."""
     reading, group, time = Reading.of_run(encoding), encoding["group"], encoding["time"]
     groups = np.zeros(len(frame), np.int64)
@@ -95,7 +96,7 @@ def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], no
 
     columns = {name: column.iloc[order] for name, column in read_inputs(frame, cells, encoding).items()}
     values = features.encode(columns, encoding["features"], groups if reading.format > 1 else None)
-    _warn_of_unseen_values(columns, values, encoding["features"], notes)
+    unseen.count(columns, values, encoding["features"])
     (position, sizes), window, horizon = sequence.positions(groups), encoding["window"], encoding["horizon"]
     ends = np.flatnonzero(position >= window - 1)
     if not len(ends):
@@ -107,19 +108,34 @@ def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], no
     return NewRows(sequence.Windows(values, ends - window + 1, window), places, answer_rows)
 
 
-def _warn_of_unseen_values(
-    columns: dict[str, pd.Series], x: features.Encoded, recipe: features.Recipe, notes: Notes
-) -> None:
-    for step, part in zip(recipe, x.parts, strict=True):
-        name = step["name"]
-        if step["kind"] == "label" and (unseen := part < 0).any():
+class Unseen:
+    """Counts what training never met, over all the pieces of an input."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._counts: Counter[str] = Counter()
+        self._labels: dict[str, str] = {}
+
+    def count(self, columns: dict[str, pd.Series], x: features.Encoded, recipe: features.Recipe) -> None:
+        self._rows += len(x)
+        for step, part in zip(recipe, x.parts, strict=True):
+            name = step["name"]
+            if step["kind"] == "label" and (unseen := part < 0).any():
+                self._counts[name] += int(unseen.sum())
+                self._labels.setdefault(name, columns[name].iloc[unseen.argmax()][:40])
+            elif (
+                step["kind"] != "label" and not step["flag_missing"] and (gaps := columns[name].isna().sum())
+            ):
+                self._counts[name] += int(gaps)
+
+    def warn(self, notes: Notes) -> None:
+        for name, count in self._counts.items():
+            share = f"{count:,} of {self._rows:,} rows"
             notes.warn(
-                f"In {name}, {unseen.sum():,} of {len(part):,} rows have a label that the model did not learn, such as "
-                f"{columns[name].iloc[unseen.argmax()][:40]!r}. They count as none of its labels."
-            )
-        elif step["kind"] != "label" and not step["flag_missing"] and (gaps := columns[name].isna().sum()):
-            notes.warn(
-                f"{name} is missing in {gaps:,} of {len(part):,} rows, which it never was in training."
+                f"In {name}, {share} have a label that the model did not learn, such as {self._labels[name]!r}. "
+                "They count as none of its labels."
+                if name in self._labels
+                else f"{name} is missing in {share}, which it never was in training."
             )
 
 

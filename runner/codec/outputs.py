@@ -24,6 +24,8 @@ def columns(description: Description, as_text_cell: Callable[[str], str] = str) 
             )
         if "classes" in head:
             names += [f"{prefix}class", *(f"{prefix}probability_{name}" for name in head["classes"])]
+        elif head.get("task") == "multilabel":
+            names += [f"probability_{name}" for name in head["targets"]]
         else:
             names += head.get("targets") or [
                 f"{prefix}output_{index}" for index in range(int(np.prod(shape)))
@@ -55,6 +57,8 @@ def as_array(outputs: Any, description: Description) -> np.ndarray:
 
 def classes(description: Description) -> list[str | None] | None:
     """The class of each column of `as_array`, with None for a value. None if there are no classes at all."""
+    if description.get("task") == "multilabel":
+        return list(description["targets"])
     if not any("classes" in head for head in _heads(description)):
         return None
     return [
@@ -89,6 +93,8 @@ def _arrays(outputs: Any, description: Description) -> list[np.ndarray]:
 
 def _interpret(values: np.ndarray, head: dict[str, Any]) -> np.ndarray:
     values = values[:, None] if values.ndim == 1 else values
+    if head.get("task") == "multilabel" and head["outputs"] == "logits":
+        return np.exp(-np.logaddexp(0, -values))
     if "classes" not in head:
         return values
     logits = head["outputs"] == "logits"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import re
+import shlex
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from typing import Any, Literal
 from .messages import BadInput, tell
 from .text_cells import clean
 
-FORMAT = 2
+FORMAT = 3
 _MOST_LINES = 200
 Kind = Literal["number", "date", "clock", "label", "empty"]
 
@@ -27,6 +28,7 @@ class Dialect:
     header_row: int | None = None
     date_format: str | None = None
     sheet: str | None = None
+    missing: list[str] | None = None
 
 
 DIALECT_KEYS = tuple(each.name for each in dataclasses.fields(Dialect))
@@ -61,7 +63,10 @@ class Reading:
     format: int = FORMAT
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        record = dataclasses.asdict(self)
+        if self.said.missing is None:  # As format 2 has it.
+            del record["said"]["missing"]
+        return record
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Reading:
@@ -89,17 +94,29 @@ class Reading:
 class Notes:
     """Warnings about a table. Each is given once, and advises only `data.` keys that the command takes."""
 
-    def __init__(self, keys: Collection[str] = DIALECT_KEYS) -> None:
-        self.keys = keys
+    def __init__(self, keys: Collection[str] = DIALECT_KEYS, quiet: bool = False) -> None:
+        self.keys, self._quiet = keys, quiet
         self.lines: list[str] = []
 
     def warn(self, line: str) -> None:
-        if line not in self.lines and len(self.lines) < _MOST_LINES:
+        if not self._quiet and line not in self.lines and len(self.lines) < _MOST_LINES:
             self.lines.append(line)
             tell(line)
 
     def advise(self, key: str, advice: str) -> str:
         return advice if key in self.keys else ""
+
+
+def setting(key: str, value: str | Iterable[str]) -> str:
+    """`data.KEY=VALUE`, as it must be typed to get through both the shell and Hydra."""
+
+    def item(text: str) -> str:
+        is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z_]\w*|-?[1-9]\d*|\*+", text, re.I | re.A)
+        return text if is_plain else '"{}"'.format(text.replace('"', '\\"'))
+
+    return shlex.quote(
+        f"data.{key}={item(value) if isinstance(value, str) else '[' + ','.join(map(item, value)) + ']'}"
+    )
 
 
 def loose(name: str) -> str:

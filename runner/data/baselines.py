@@ -69,8 +69,18 @@ class Baselines:
         return self.target.labels is not None
 
     @property
+    def _is_logistic(self) -> bool:
+        return self._classifies or self.target.is_multilabel
+
+    @property
     def metric(self) -> str:
-        return "accuracy" if self._classifies else "mae"
+        return "accuracy" if self._is_logistic else "mae"
+
+    def score(self, truth: np.ndarray, answers: np.ndarray) -> float:
+        """By `metric`, for probabilities or values. With several labels, each of an example's counts once."""
+        if self.target.is_multilabel:
+            return float((truth == (answers > 0.5)).mean())
+        return score(truth, answers.argmax(axis=1) if self._classifies else answers)
 
     def scores(self, split: str, linear: Linear | None) -> dict[str, dict[str, Any]]:
         """The name and the score of each baseline, on `validation` or `test`."""
@@ -80,13 +90,16 @@ class Baselines:
         elif self._classifies:
             name, answers = "the commonest class", np.bincount(y[self.parts.train]).argmax()
         else:
-            name, answers = "the mean", y[self.parts.train].mean(axis=0, dtype=np.float64)
-        found = {"trivial": {"name": name, "score": score(y[rows], answers)}}
+            name = "the commoner answer for each label" if self.target.is_multilabel else "the mean"
+            answers = y[self.parts.train].mean(axis=0, dtype=np.float64)
+        found = {
+            "trivial": {"name": name, "score": (score if self._classifies else self.score)(y[rows], answers)}
+        }
         if linear is not None:
             outputs = np.concatenate([block @ linear.kernel + linear.bias for block in self._blocks(rows)])
             found["linear"] = {
-                "name": "logistic regression" if self._classifies else "ridge regression",
-                "score": score(y[rows], outputs.argmax(axis=1) if self._classifies else outputs),
+                "name": "logistic regression" if self._is_logistic else "ridge regression",
+                "score": self.score(y[rows], outputs > 0 if self.target.is_multilabel else outputs),
             }
         return found
 
@@ -114,11 +127,11 @@ class Baselines:
         kernel, bias = self._anchor(width)
         design = x @ basis
         design = design.toarray() if design.nnz > 0.1 * np.prod(design.shape) or width <= 200 else design
-        if not self._classifies:
+        if not self._is_logistic:
             y = y - x @ kernel - bias
         weights = np.ones(len(y)) if class_weights is None else class_weights[y]
         [(slopes, offsets)] = self._fits(design, y, weights, [self._penalty(design, y, weights)])
-        error = np.ones(1) if self._classifies else (y - design @ slopes - offsets).std(axis=0)
+        error = np.ones(1) if self._is_logistic else (y - design @ slopes - offsets).std(axis=0)
         return Linear(kernel + basis @ slopes, bias + offsets, error)
 
     def _places(self) -> dict[str, tuple[int, dict[str, Any]]]:
@@ -146,7 +159,7 @@ class Baselines:
     def _anchor(self, width: int) -> tuple[np.ndarray, np.ndarray]:
         """The weights that repeat a window's last value. The fit then only has the change to explain."""
         kernel, bias = np.zeros((width, self.target.size)), np.zeros(self.target.size)
-        if self.past and not self._classifies:
+        if self.past and not self._is_logistic:
             places = self._places()
             for output, name in enumerate(self.past.targets):
                 if name in places:
@@ -165,7 +178,7 @@ class Baselines:
             return 1.0
         folds = list((KFold(4) if self.times is None else TimeSeriesSplit(3)).split(y))
         folds = folds[-1:] if len(y) > 4000 else folds
-        penalties = _LOGISTIC_PENALTIES if self._classifies else _RIDGE_PENALTIES
+        penalties = _LOGISTIC_PENALTIES if self._is_logistic else _RIDGE_PENALTIES
         errors = np.zeros(len(penalties))
         for kept, held in folds:
             unseen = x[held]
@@ -173,6 +186,8 @@ class Baselines:
                 outputs = unseen @ slopes + offsets
                 if self._classifies:
                     errors[index] -= log_softmax(outputs, 1)[np.arange(len(held)), y[held]] @ weights[held]
+                elif self.target.is_multilabel:
+                    errors[index] += (np.logaddexp(0, outputs) - y[held] * outputs).sum()
                 else:
                     errors[index] += np.abs(outputs - y[held]).sum()
         return penalties[errors.argmin()]
@@ -184,16 +199,22 @@ class Baselines:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That a fit has not quite converged.
             if self._classifies:
-                return [self._logistic(x, y, weights, penalty) for penalty in penalties]
+                return [self._logistic(x, y, weights, penalty, size) for penalty in penalties]
+            if self.target.is_multilabel:
+                return [self._logistic_for_each(x, y, weights, penalty) for penalty in penalties]
             # As the targets of one fit, all penalties share the product that takes most of its time.
             ridge = Ridge(np.repeat(penalties, size)).fit(x, np.tile(y, count))
         slopes, offsets = ridge.coef_.reshape(count, size, -1), np.reshape(ridge.intercept_, (count, size))
         return [(one.T, offset) for one, offset in zip(slopes, offsets, strict=True)]
 
-    def _logistic(self, x: Any, y: np.ndarray, weights: np.ndarray, penalty: float) -> _Fit:
+    def _logistic_for_each(self, x: Any, y: np.ndarray, weights: np.ndarray, penalty: float) -> _Fit:
+        fits = [self._logistic(x, label.astype(int), weights, penalty, 2) for label in y.T]
+        slopes, offsets = (np.stack(part, axis=-1) for part in zip(*fits, strict=True))
+        return slopes[:, 1] - slopes[:, 0], offsets[1] - offsets[0]
+
+    def _logistic(self, x: Any, y: np.ndarray, weights: np.ndarray, penalty: float, size: int) -> _Fit:
         from sklearn.linear_model import LogisticRegression
 
-        size = self.target.size
         slopes, offsets, seen = np.zeros((x.shape[1], size)), np.full(size, _UNSEEN_LOGIT), np.unique(y)
         offsets[seen] = 0
         if len(seen) > 1:

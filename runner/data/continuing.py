@@ -38,6 +38,7 @@ def settings_as_trained(node: dict[str, Any], trained: dict[str, Any], new_head:
     if source in _SOURCES:
         reading = Reading.of_run(encoding)
         shaping |= {"format": reading.format, "date_format": node["date_format"] or reading.said.date_format}
+        shaping["missing"] = reading.said.missing if node.get("missing") is None else node["missing"]
     if node.get("task") == "auto" and trained["task"] in ("classification", "regression") and not new_head:
         shaping["task"] = trained["task"]
     return node | shaping
@@ -76,6 +77,8 @@ def _outline(description: dict[str, Any]) -> str:
         return f"the outputs {', '.join(each)}"
     if description["task"] == "regression":
         return f"the values {', '.join(description.get('targets') or ['of an array'])}"
+    if description["task"] == "multilabel":
+        return f"the labels {', '.join(description['targets'])}"
     return "classes" if "classes" in description else "no targets"
 
 

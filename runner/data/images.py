@@ -14,7 +14,7 @@ from macml.runner.codec.pictures import BROKEN
 from macml.runner.data.batching.array_batches import Transform, cut
 from macml.runner.data.batching.batches import Batch
 from macml.runner.data.disk import image_files
-from macml.runner.data.disk.class_folders import list_classes
+from macml.runner.data.disk.class_folders import Listing, list_classes
 from macml.runner.data.source import Data, Request, fingerprint, spread, statistics
 from macml.runner.data.splits import Population, Split, split
 from macml.runner.errors import BadInput
@@ -41,14 +41,26 @@ class Pictures:
 
 def load(config: Images, request: Request) -> Data:
     root = Path(config.root)
-    pictures = read_folder(root, config.size, config.channels, config.skip_broken, config.cache_limit_gb)
+    listing = None
+    if config.labels:
+        from macml.runner.data.tabular.image_labels import list_labelled  # Which imports pandas.
+
+        listing = list_labelled(root, Path(config.labels), config.target)
+    pictures = read_folder(
+        root, config.size, config.channels, config.skip_broken, config.cache_limit_gb, listing
+    )
     return as_data(root.name, pictures, config, request)
 
 
 def read_folder(
-    root: Path, size: list[int] | None, channels: int, skip_broken: bool = False, cache_limit_gb: float = 8
+    root: Path,
+    size: list[int] | None,
+    channels: int,
+    skip_broken: bool = False,
+    cache_limit_gb: float = 8,
+    listing: Listing | None = None,
 ) -> Pictures:
-    listing = list_classes(root, image_files.SUFFIXES, "images")
+    listing = listing or list_classes(root, image_files.SUFFIXES, "images")
     if size is not None and len(size) != 2:
         raise BadInput(f"data.size must be a height and a width, as in 'data.size=[128,128]', not {size}.")
     height, width = size or _native_size(listing.paths)

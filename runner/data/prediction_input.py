@@ -3,33 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import io
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from macml.runner.codec import new_rows
 from macml.runner.codec.inputs import (
     Description,
     conform,
     is_single,
     tokenizer_of,
 )
-from macml.runner.codec.new_rows import cells_of
 from macml.runner.codec.pictures import decode_batch
-from macml.runner.codec.reading import Dialect, Notes, Reading, find_column, id_column
-from macml.runner.codec.text_cells import text_of
+from macml.runner.codec.reading import Notes, Reading
+from macml.runner.data import prediction_rows
 from macml.runner.data.arrays import pick
 from macml.runner.data.disk import image_files
 from macml.runner.data.disk.archives import is_archive, unpack
 from macml.runner.data.disk.array_files import read_arrays
-from macml.runner.data.tabular.table_file import TableFile, read_text
+from macml.runner.data.tabular.text_file import read_text
 from macml.runner.errors import BadInput
-from macml.runner.records.notices import tell
 
 Block = tuple[list[str], Any]
 ARRAY_SUFFIXES = (".npy", ".npz", "-ubyte", "-ubyte.gz", ".idx")
@@ -70,8 +66,10 @@ def open_input(
     said = dataclasses.replace(stored, **keys or {})
     if kind == "text" and path.suffix.lower() != ".xlsx" and (path.is_dir() or is_archive(path)):
         return _open_files(path, description, batch_size, said.encoding)
-    is_lines = kind == "text" and path.suffix.lower() == ".txt"
-    return (_open_lines if is_lines else _open_table)(path, description, said, batch_size, key)
+    rows = prediction_rows.read(path, description, said)
+    return Input(
+        len(rows.unanswered), key, functools.partial(rows.batches, batch_size), rows.unanswered, rows.truth
+    )
 
 
 def _open_arrays(path: Path, description: Description, batch_size: int, key: str) -> Input:
@@ -123,94 +121,3 @@ def _open_files(path: Path, description: Description, batch_size: int, encoding:
             yield [str(file.relative_to(folder)) for file in chosen], x
 
     return Input(len(paths), image_files.listing_key(paths), batches)
-
-
-def _open_lines(path: Path, description: Description, said: Dialect, batch_size: int, key: str) -> Input:
-    """One text a line, with the line's number as its id."""
-    lines = io.StringIO(read_text(path, said.encoding), newline=None).read().rstrip().split("\n")
-    is_blank = np.array([not line.strip() for line in lines])
-    if is_blank.all():
-        raise BadInput(f"{path} has no rows.")
-    places = np.where(is_blank, -1, np.arange(len(lines)))
-    ids = pa.array(np.arange(1, len(lines) + 1))
-    return _rows_input(ids, _Texts(pa.array(lines), description), places, None, description, batch_size, key)
-
-
-def _open_table(path: Path, description: Description, said: Dialect, batch_size: int, key: str) -> Input:
-    encoding, kind, notes = description["encoding"], description["kind"], Notes()
-    reading = Reading.of_run(encoding)
-    names = (
-        [encoding.get("text") or "text"]
-        if kind == "text"
-        else [step["name"] for step in encoding["features"]]
-    )
-    file = TableFile(path, said, names, notes, reading, reading.format)
-    whole = file.read()
-    # pandas saves the places of such columns as a header.
-    if (
-        not file.has_header
-        and len(names) > 1
-        and text_of(whole.iloc[0]).to_pylist() in (names, list(whole.columns))
-    ):
-        tell(f"Taking row {whole.index[0]} of {path.name} for a header, since it numbers the columns.")
-        whole, file.empty = whole.iloc[1:], file.empty[1:]
-    if not file.has_header and len(whole.columns) == reading.unnamed - len(reading.targets):
-        whole.columns = [name for name in map(str, range(reading.unnamed)) if name not in reading.targets]
-    elif not file.has_header and reading.unnamed not in (0, len(whole.columns)):
-        raise BadInput(
-            f"{path} has {len(whole.columns)} columns and no header. It needs the {reading.unnamed} of the training "
-            "file, with or without the target."
-        )
-    frame, filled = whole[~file.empty] if file.empty.any() else whole, np.flatnonzero(~file.empty)
-    if frame.empty:
-        raise BadInput(f"{path} has no rows.")
-    cells = cells_of(frame, str(path), said, file.delimiter, notes, reading.format, trained=reading)
-    if kind == "text":
-        texts = text_of(frame[find_column(names[0], frame.columns, "The text column", str(path))])
-        rows = new_rows.NewRows(_Texts(texts, description), np.arange(len(frame)), np.arange(len(frame)))
-    else:
-        rows = (new_rows.of_table if kind == "table" else new_rows.of_series)(frame, cells, encoding, notes)
-
-    places, truth = np.full(len(whole), -1), None
-    places[filled] = rows.places
-    if (targets := new_rows.truth(frame, cells, description, notes)) is not None:
-        truth = np.full((len(whole), *targets.shape[1:]), np.nan)
-        truth[filled[rows.answer_rows >= 0]] = targets[rows.answer_rows[rows.answer_rows >= 0]]
-    own = id_column(encoding.get("id"), whole.columns)
-    ids = text_of(whole[own]) if own else pa.array(np.arange(len(whole)))
-    return _rows_input(ids, rows.x, places, truth, description, batch_size, key)
-
-
-class _Texts:
-    def __init__(self, texts: pa.Array, description: Description) -> None:
-        self._texts, self._tokenizer = texts, tokenizer_of(description)
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self._tokenizer.encode(self._texts.take(rows).to_pylist())
-
-
-def _rows_input(
-    ids: pa.Array,
-    x: Any,
-    places: np.ndarray,
-    truth: np.ndarray | None,
-    description: Description,
-    batch_size: int,
-    key: str,
-) -> Input:
-    """`places` has each row's place in `x`, or -1 for a row that can have no answer."""
-    if "reading" not in description["encoding"]:  # Format 1 writes no row for those.
-        kept = np.flatnonzero(places >= 0)
-        ids, places, truth = ids.take(kept), places[kept], None if truth is None else truth[kept]
-    if (unanswered := places < 0).any():
-        window = description["encoding"].get("window")
-        why = f"are empty, undated or not at the end of a window of {window} rows" if window else "are empty"
-        tell(f"Rows that {why} get an empty answer: {unanswered.sum():,}.")
-        places = np.where(unanswered, places.max(), places)
-
-    def batches(start: int) -> Iterator[Block]:
-        for first in range(start, len(places), batch_size):
-            rows = slice(first, first + batch_size)
-            yield [str(own) for own in ids[rows].to_pylist()], x[places[rows]]
-
-    return Input(len(places), key, batches, unanswered, truth)

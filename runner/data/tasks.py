@@ -1,4 +1,4 @@
-"""Whether targets are classes or values, and their encoding for the loss."""
+"""Whether targets are classes, labels or values, and their encoding for the loss."""
 
 from __future__ import annotations
 
@@ -25,6 +25,26 @@ class Target:
     def labels(self) -> np.ndarray | None:
         """What a split can be stratified by."""
         return self.values if "classes" in self.description and self.values.ndim == 1 else None
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.description["task"] == "multilabel"
+
+
+def several(y: np.ndarray, task: str, names: Sequence[str]) -> Target:
+    """For several columns. If all hold 0 and 1, each is a label that an example may or may not have."""
+    if task != "regression" and np.isin(y, (0, 1)).all():
+        if task == "auto":
+            tell(
+                f"Treating {', '.join(names)} as labels, each with a probability. "
+                "Set data.task=regression if that is wrong."
+            )
+        return Target(y.astype(np.float32), len(names), {"task": "multilabel", "targets": list(names)})
+    if task == "classification":
+        raise BadInput(
+            "Several columns in data.target must hold only 0 and 1, or make a regression. For classes, name one."
+        )
+    return target(y, "regression", names)
 
 
 def is_one_hot(y: np.ndarray) -> bool:

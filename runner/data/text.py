@@ -17,7 +17,7 @@ from macml.runner.data.disk.class_folders import list_classes
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import Population, split
 from macml.runner.data.tabular import labelled_table
-from macml.runner.data.tabular.table_file import read_text
+from macml.runner.data.tabular.text_file import read_text
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 
@@ -46,6 +46,8 @@ def load(config: Text, request: Request) -> Data:
         texts, y, size = as_text(table.frame[name]).tolist(), table.target.values, table.target.size
         if not any(texts):
             raise BadInput(f"The column {name} of {config.path} is empty. Name another with data.text.")
+        if others := [each for each in table.frame.columns if each not in (name, *table.reserved)]:
+            tell(f"Learning from the text of {name} alone, and leaving out the columns {', '.join(others)}.")
         parts, ids = split(table.population, config), table.ids
         description = table.description("text", text=name)
 

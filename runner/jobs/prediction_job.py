@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
 from macml.configs.spelling import suggestion
 from macml.configs.supervision import Mlflow
 from macml.runner.errors import BadInput
-from macml.runner.jobs.composition import unquoted
+from macml.runner.jobs.composition import tidy, unquoted
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.overrides import with_overrides
 from macml.runner.records import file_names
@@ -18,7 +22,8 @@ from macml.runner.records.run_folder import stored_job
 from macml.runner.records.trained_run import run_in
 
 READING_KEYS = [
-    f"data.{key}" for key in ("delimiter", "decimal", "encoding", "header_row", "date_format", "sheet")
+    f"data.{key}"
+    for key in ("delimiter", "decimal", "encoding", "header_row", "date_format", "sheet", "missing")
 ]
 
 
@@ -60,7 +65,9 @@ def _reading_keys(overrides: list[str]) -> dict[str, Any]:
         key, _, value = item.lstrip("+").partition("=")
         if key not in READING_KEYS:
             raise BadInput(f"{key} is not a setting of a prediction.{suggestion(key, READING_KEYS)}")
-        keys[key.removeprefix("data.")] = None if value == "null" else unquoted(value)
+        keys[key.removeprefix("data.")] = (
+            None if value == "null" else _marks(item) if key == "data.missing" else unquoted(value)
+        )
     if keys.get("decimal") not in (None, ".", ","):
         raise BadInput(f"data.decimal must be . or a comma, not {keys['decimal']}.")
     if (row := keys.get("header_row")) is not None:
@@ -68,3 +75,11 @@ def _reading_keys(overrides: list[str]) -> dict[str, Any]:
             raise BadInput(f"data.header_row must be a whole number, not {row}.")
         keys["header_row"] = int(row)
     return keys
+
+
+def _marks(item: str) -> list[str]:
+    with contextlib.suppress(HydraException):
+        override = OverridesParser.create().parse_override(tidy([item])[0])
+        if isinstance(marks := override.value(), list):
+            return list(map(str, marks))
+    raise BadInput("data.missing must be a list, as in 'data.missing=[-200,***]'.")

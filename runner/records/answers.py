@@ -29,6 +29,8 @@ class Answers:
     predicted: np.ndarray
     probabilities: np.ndarray | None = None
     """A column for each class, unless there were too many to store."""
+    are_labels: bool = False
+    """The targets are 0 or 1, and what is predicted is the probability of each."""
 
     @property
     def classifies(self) -> bool:
@@ -36,6 +38,11 @@ class Answers:
 
     def errors(self, metric: str) -> np.ndarray:
         """Each example's share in that metric if it is the accuracy or `mae`, and otherwise in the usual loss."""
+        if self.are_labels and metric.endswith("accuracy"):
+            return ((self.predicted > 0.5) != self.truth).mean(axis=1)
+        if self.are_labels:
+            right = np.where(self.truth, self.predicted, 1 - self.predicted)
+            return -np.log(right.clip(_SMALLEST_PROBABILITY)).mean(axis=1)
         if not self.classifies:
             return (np.abs if metric.endswith("mae") else np.square)(self.predicted - self.truth).mean(axis=1)
         if self.probabilities is None or metric.endswith("accuracy"):
@@ -67,7 +74,13 @@ def read_answers(folder: Path) -> Answers | None:
     if not np.isfinite(numbers).all():
         return None
     if not classes:
-        return Answers(table[0], targets, numbers[:, : len(targets)], numbers[:, len(targets) :])
+        return Answers(
+            table[0],
+            targets,
+            numbers[:, : len(targets)],
+            numbers[:, len(targets) :],
+            are_labels=description.get("task") == "multilabel",
+        )
     cells = pa.array([as_text_cell(name) for name in classes])
     truth, predicted = (compute.index_in(table[place], cells).to_numpy() for place in (words - 2, words - 1))
     return Answers(table[0], classes, truth, predicted, numbers if numbers.shape[1] == len(classes) else None)

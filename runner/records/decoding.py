@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import charset_normalizer
-
 from macml.runner.errors import BadInput
 
 WESTERN = "cp1252"
 """What Excel on Windows saves as CSV."""
-_CANDIDATES = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", WESTERN]
 
 
 def decode(content: bytes, where: object, encoding: str | None = None, fix: str = "") -> tuple[str, str]:
     """The text, without a byte order mark, and the name of its encoding. `fix` ends the error's message."""
     try:
-        if encoding:
-            return content.decode(encoding).removeprefix("\ufeff"), encoding
+        if encoding or not content:
+            return content.decode(encoding or "utf-8").removeprefix("\ufeff"), encoding or "utf-8"
     except (LookupError, UnicodeError) as error:
         raise BadInput(f"{where} cannot be read as {encoding} ({error}). {fix}".strip()) from None
-    # Tables and logs look like noise beside prose, so no candidate is dropped for how it looks.
-    found = charset_normalizer.from_bytes(
-        content, cp_isolation=_CANDIDATES, threshold=10.0, preemptive_behaviour=False
-    ).best()
-    if found is None:
+    from bs4 import UnicodeDammit
+
+    # A byte order mark decides, or else the first of these that fits. Any other answer is a guess.
+    found = UnicodeDammit(content, user_encodings=["utf-8", WESTERN])
+    text, name = found.unicode_markup, found.original_encoding
+    is_guess = name not in (found.detector.sniffed_encoding, "utf-8", WESTERN)
+    if text is None or name is None or is_guess or (text and found.contains_replacement_characters):
         raise BadInput(f"{where} is not UTF-8, UTF-16 or Western text. {fix or 'Save it as UTF-8.'}")
-    return str(found), found.encoding
+    return text, name

@@ -9,7 +9,14 @@ WESTERN = [
     "nom,ville\nHélène,Besançon\n",
     "a,b\n" + "1,x\n" * 3000 + "2,café\n" + "1,x\n" * 3000,
 ]
-OTHERS = ["a,b\nहिन्दी,中文\n", "\x1b[1m━━━━━━━━\x1b[0m \b\b\b\b 3/3\n" * 30, "✓→★😀,$#@!\n" * 20, "1,2\n", ""]
+OTHERS = [
+    "a,b\nहिन्दी,中文\n",
+    "\x1b[1m━━━━━━━━\x1b[0m \b\b\b\b 3/3\n" * 30,
+    "✓→★😀,$#@!\n" * 20,
+    "1,2\n",
+    "\n",
+    "a,b\n✓,1\n✗,0\n",
+]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +67,7 @@ def list_classes(root: Path, suffixes: tuple[str, ...], noun: str) -> Listing:
             if len(classes) < 2:
                 raise BadInput(
                     f"{folder} needs a folder of {noun} for each class, and at least two classes. "
-                    f"It has {len(classes)}."
+                    f"It has {len(classes)}.{_table_beside(top) * (noun == 'images')}"
                 )
         elif not found:
             tell(f"Leaving out {folder}, which has no class folders.")
@@ -81,3 +82,15 @@ def list_classes(root: Path, suffixes: tuple[str, ...], noun: str) -> Listing:
             labels += [classes.index(name)] * len(files)
         rows[part] = np.arange(first, len(paths))
     return Listing(paths, np.array(labels, np.int32), classes, rows)
+
+
+def _table_beside(top: Path) -> str:
+    tables = [
+        file
+        for folder in (top, top.parent)
+        for file in sorted(folder.glob("*.csv"))
+        if not is_stray(file.name)
+    ]
+    likely = [file for file in tables if any(word in file.name.lower() for word in ("label", "train"))]
+    path = next(iter(likely or [file for file in tables if file.parent == top]), "FILE")
+    return f" If a table holds the classes, set {shlex.quote(f'data.labels={path}')}."

@@ -21,10 +21,25 @@ from macml.runner.errors import BadInput
 _BLOCK = 1 << 20
 _LONGEST_CELL = 1 << 26
 _BLANK = "".join(letter for letter in map(chr, range(0x3001)) if letter.isspace()) + "\ufeff\u200b"
+_HALF_QUOTED = re.compile(r'(?<![^\t\r\n])"(?![^"\t\r\n]*(?:""[^"\t\r\n]*)*"(?![^\t\r\n]))[^\t\r\n]*')
 
 
-def parse(text: str, delimiter: str, layout: Layout, where: object) -> tuple[pd.DataFrame, dict[int, int]]:
-    """The rows below the header, by their number, and how many cells each has that is shorter than the header."""
+class StrayQuote(BadInput):
+    pass
+
+
+def with_plain_quotes(text: str) -> str:
+    """Tabbed text from a program that never quotes, so that a quote at a cell's start is just a character."""
+    return _HALF_QUOTED.sub(lambda cell: '"{}"'.format(cell[0].replace('"', '""')), text)
+
+
+def parse(
+    text: str, delimiter: str, layout: Layout, where: object, before: int = 0
+) -> tuple[pd.DataFrame, dict[int, int]]:
+    """The rows below the header, by their number, and how many cells each has that is shorter than the header.
+
+    `before` counts the file's rows above this text.
+    """
     text = text if text.isascii() else unicodedata.normalize("NFC", text)
     if delimiter == SPACES:
         text, delimiter = "".join(map(tabbed, io.StringIO(text, newline=""))), "\t"
@@ -37,15 +52,15 @@ def parse(text: str, delimiter: str, layout: Layout, where: object) -> tuple[pd.
         except pa.ArrowInvalid:  # A row must fit in a block.
             table, odd = _arrow_table(text, delimiter, layout.width, _LONGEST_CELL)
     except pa.ArrowInvalid as error:
-        _check_quotes(text, delimiter, layout.skip, where)
+        _check_quotes(text, delimiter, layout.skip, where, before)
         raise BadInput(f"{where} cannot be read as a table ({error}). Save it again.") from None
     count = len(table) + len(odd)
     if '"' in text and count < max(text.count("\n"), text.count("\r")):
-        _check_quotes(text, delimiter, layout.skip, where)
+        _check_quotes(text, delimiter, layout.skip, where, before)
     cells = {place: pd.array(_trimmed(column), TEXT) for place, column in enumerate(table.columns)}
-    lines = pd.RangeIndex(1, count + 1).delete([line - 1 for line in odd])
+    lines = pd.RangeIndex(before + 1, before + count + 1).delete([line - 1 for line in odd])
     frame = pd.DataFrame(cells, index=lines).loc[layout.skip + 1 :]
-    below = {line: row for line, row in odd.items() if line > layout.skip}
+    below = {before + line: row for line, row in odd.items() if before + line > layout.skip}
     return _with_odd_rows(frame, below, delimiter, layout, where)
 
 
@@ -107,12 +122,11 @@ def _with_odd_rows(
     return frame, {line: 1 if count > width else count for line, count in short.items()}
 
 
-def _check_quotes(text: str, delimiter: str, skip: int, where: object) -> None:
+def _check_quotes(text: str, delimiter: str, skip: int, where: object, row: int) -> None:
     """Some cell runs over several lines. Arrow would let an unclosed quote swallow the rows below it."""
     csv.field_size_limit(_LONGEST_CELL)
     # In a TSV file a quote is often just a character, so only the others are held to the standard.
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=delimiter != "\t")
-    row = 0
     while True:
         row, before = row + 1, reader.line_num
         try:
@@ -123,6 +137,6 @@ def _check_quotes(text: str, delimiter: str, skip: int, where: object) -> None:
                 raise csv.Error("a quote runs on into the next rows")
         except csv.Error as error:
             if row > skip:
-                raise BadInput(
+                raise StrayQuote(
                     f"{where}, row {row}, has a stray quote ({error}). Close or double it."
                 ) from None

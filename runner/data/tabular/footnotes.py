@@ -17,7 +17,12 @@ _WORDS = re.compile(r"[^\W\d].* ")
 
 
 def find(
-    frame: pd.DataFrame, short: np.ndarray, predicting: bool, format: int, tell: Callable[[int, str], None]
+    frame: pd.DataFrame,
+    short: np.ndarray,
+    predicting: bool,
+    format: int,
+    tell: Callable[[int, str], None],
+    has_foot: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which rows are empty, and which are remarks. `short` marks the rows that have too few cells."""
     texts = [text_of(column) for _, column in frame.items()]
@@ -31,7 +36,11 @@ def find(
     remarks = sparse & flags(pc.starts_with(first, "#"))
 
     foot = len(frame)
-    while foot and (empty[foot - 1] or sparse[foot - 1] or TOTAL.fullmatch(first[foot - 1].as_py())):
+    while (
+        has_foot
+        and foot
+        and (empty[foot - 1] or sparse[foot - 1] or TOTAL.fullmatch(first[foot - 1].as_py()))
+    ):
         foot -= 1
     above = [cell for cell in first[:foot][-200:].to_pylist() if cell]
     under_figures = sum(map(is_figure, above)) > len(above) / 2

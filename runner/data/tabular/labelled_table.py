@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,21 @@ import pandas as pd
 from macml.configs.data_types import Table, Tabular
 from macml.runner.codec.cells import Cells
 from macml.runner.codec.new_rows import AnyCells, cells_of, read_times, require
-from macml.runner.codec.reading import DIALECT_KEYS, Column, Dialect, Notes, Reading, find_column, id_column
+from macml.runner.codec.reading import (
+    DIALECT_KEYS,
+    Column,
+    Dialect,
+    Notes,
+    Reading,
+    column_named,
+    find_column,
+    id_column,
+)
 from macml.runner.codec.text_cells import TEXT, folded, labels, matches, text_of
 from macml.runner.data import tasks
 from macml.runner.data.splits import Population
 from macml.runner.data.tabular import parsed_cache
+from macml.runner.data.tabular.marks import Marks
 from macml.runner.data.tabular.table_file import TableFile
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
@@ -82,9 +93,14 @@ def read(
     inputs = {step["name"] for step in trained["features"]} if trained else ()
     earlier = {name: how for name, how in Reading.of_run(trained or {}).columns.items() if name in inputs}
     settings = [*(getattr(config, key, None) for key in _PARSING_KEYS), earlier]
-    frame, facts = parsed_cache.cached(
-        Path(config.path), settings, lambda: _parse(config, keep_unanswered, notes, earlier)
-    )
+    try:
+        frame, facts = parsed_cache.cached(
+            Path(config.path), settings, lambda: _parse(config, keep_unanswered, notes, earlier)
+        )
+    except MemoryError:  # A smaller batch, which is the usual advice, would not help.
+        raise BadInput(
+            f"{config.path} does not fit in memory, as a table must. Train on a part of it."
+        ) from None
     for line in facts["told"]:
         notes.warn(line)
 
@@ -100,7 +116,7 @@ def read(
     return LabelledTable(
         part("input:"),
         Reading.from_json(facts["reading"]),
-        _target(answers, answered, config.task),
+        _target(answers, answered, config),
         answered,
         facts["roles"],
         facts["listed"],
@@ -121,6 +137,9 @@ def _parse(
     cells = cells_of(frame, str(file.path), dialect, file.delimiter, notes, config.format)
 
     def named(name: str, key: str) -> str:
+        from_the_end = re.fullmatch(r"-[1-9]\d*", name) and -int(name) <= len(frame.columns)
+        if from_the_end and column_named(name, frame.columns) is None:
+            return frame.columns[int(name)]
         return find_column(name, frame.columns, f"data.{key}", where)
 
     names = [named(name, "target") for name in wanted]
@@ -130,20 +149,21 @@ def _parse(
         listed["categorical"], Column("label")
     )
     known |= earlier
-    if len(names) > 1 and config.task == "classification":
-        raise BadInput("Several columns in data.target make a regression. For classes, name one column.")
     task = "regression" if len(names) > 1 else config.task
     targets, columns, values = {}, {}, {}
+    marks = Marks(
+        where, dialect, notes, config.format, () if keep_unanswered or config.drop_unlabelled else names
+    )
     for name in names:
-        targets[name], values[f"target:{name}"] = _read_target(
-            frame[name], cells, task, known.get(name), notes
+        targets[name], values[f"target:{name}"] = marks.watching(
+            _read_target, frame[name], cells, task, known.get(name), notes
         )
     gaps = [_gaps(pd.Series(each)) for each in values.values()]
     own = id_column(roles["id"], frame.columns)
     values["id"] = pd.array(text_of(frame[own]), TEXT) if own else np.arange(len(frame))
     if not (config.drop_unlabelled or keep_unanswered):
-        for name, missing in zip(names, gaps, strict=True):
-            require(frame[name], missing, where, "Fill it in, or set data.drop_unlabelled=true.")
+        for name, absent in zip(names, gaps, strict=True):
+            require(frame[name], absent, where, "Fill it in, or set data.drop_unlabelled=true.")
     kept = ~np.any(gaps, axis=0)
     if not kept.any():
         raise BadInput(f"{where} has no row with a value for {', '.join(names)}.")
@@ -167,9 +187,10 @@ def _parse(
             columns[name], values[f"input:{name}"] = targets[name], values[f"target:{name}"]
         # The dates that put a series in order are needed whether or not they are inputs.
         elif name in (listed["features"] or [name]):
-            columns[name], values[f"input:{name}"] = cells.read(frame[name], known.get(name))
+            columns[name], values[f"input:{name}"] = marks.watching(cells.read, frame[name], known.get(name))
         elif keep_unanswered and isinstance(cells, Cells) and cells.kind(frame[name]) in ("date", "clock"):
             columns[name], values[f"input:{name}"] = cells.read(frame[name])
+    marks.settle()
     unnamed = 0 if file.has_header else len(frame.columns)
     reading = Reading(dialect, file.delimiter, cells.decimal, unnamed, columns, targets, config.format)
     facts = {"reading": reading.to_json(), "roles": roles, "listed": listed, "told": list(notes.lines)}
@@ -193,7 +214,9 @@ def _read_target(
         return cells.read(column, label)
     if task == "classification" and not matches(text_of(column), r"[-\d.,]*").all():
         return cells.read(column, label)
-    how, values = cells.read(column)
+    how, values = (
+        cells.read(column, is_target=task == "auto") if isinstance(cells, Cells) else cells.read(column)
+    )
     if how.kind == "number" and isinstance(cells, Cells):
         counts = (pd.Series(some).nunique() for some in (values[:1000], values))
         if task == "classification" or all(count <= tasks.MOST_NUMBERED_CLASSES for count in counts):
@@ -210,7 +233,7 @@ def _read_target(
     return how, values
 
 
-def _classes(column: pd.Series) -> np.ndarray:
+def classes_of(column: pd.Series) -> np.ndarray:
     """Each class in its commonest spelling."""
     places, names = labels(column)
     usual: dict[str, str] = {}
@@ -221,13 +244,17 @@ def _classes(column: pd.Series) -> np.ndarray:
     return np.array([spellings[label] for label in names], dtype=object)[places]
 
 
-def _target(answers: pd.DataFrame, answered: np.ndarray, task: str) -> tasks.Target:
-    columns = [_classes(each) if each.dtype == TEXT else each.to_numpy() for _, each in answers.items()]
+def _target(answers: pd.DataFrame, answered: np.ndarray, config: Tabular) -> tasks.Target:
+    columns = [classes_of(each) if each.dtype == TEXT else each.to_numpy() for _, each in answers.items()]
     names = list(answers.columns)
     y = np.stack(columns, axis=1)
-    target = tasks.target(
-        y if answered.all() else y[answered], "regression" if len(names) > 1 else task, names
-    )
+    given = y if answered.all() else y[answered]
+    if len(names) == 1:
+        target = tasks.target(given, config.task, names)
+    else:
+        target = tasks.several(
+            given, config.task if config.format > 2 or config.task != "auto" else "regression", names
+        )
     if answered.all():
         return target
     values = np.zeros((len(answered), *target.values.shape[1:]), target.values.dtype)

@@ -52,7 +52,9 @@ def of_rows(head: Sequence[list[str]], header_row: int | None, expected: Sequenc
     filled = sorted(sum(map(bool, cells)) for _, cells in rows)[len(rows) // 2]
     full = [row for row in rows if sum(map(bool, row[1])) >= max(min(2, filled), filled - 1)]
     # A small number may be a column's place, and would be found in the data too.
-    wanted = {loose(name) for name in expected if not (name.isdecimal() and int(name) < width)}
+    wanted = {
+        loose(name) for name in expected if not (name.removeprefix("-").isdecimal() and int(name) < width)
+    }
     named = next((row for row in full if header_row != 0 and wanted & set(map(loose, row[1]))), None)
     line, header = rows[0] if header_row else named or full[0]
     below = [cells for at, cells in rows if at > line and cells != header]

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from macml.configs.data_types import Table
 from macml.runner.codec.features import Recipe
-from macml.runner.codec.reading import Reading
-from macml.runner.codec.text_cells import labels, text_of
+from macml.runner.codec.reading import Reading, setting
+from macml.runner.codec.text_cells import labels, matches, sample, text_of
 from macml.runner.data.tabular.labelled_table import LabelledTable
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
@@ -51,12 +51,29 @@ def _fit(table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[s
     """One step for each column that is an input. `reserved` columns are not, unless `data.features` says so."""
     chosen, recipe = table.listed["features"], []
     insisted = chosen + table.listed["categorical"] + table.listed["numeric"]
-    for name in chosen or [name for name in table.frame.columns if name not in reserved]:
+    names = chosen or [name for name in table.frame.columns if name not in reserved]
+    # A lone column is what the user means to learn from, and a forecast needs its target's past.
+    may_count = config.format > 2 and len(set(names) - set(table.listed["drop"])) > 1
+    counters = [
+        name
+        for name in names
+        if may_count
+        and name not in table.target_names
+        and table.reading.columns[name].kind == "number"
+        and _counts_rows(table.frame[name])
+    ]
+    for name in names:
         if name in table.listed["drop"]:
             continue
         kind, column = table.reading.columns[name].kind, table.frame[name]
-        if name not in insisted and (reason := _useless(name, kind, column, config.format)):
-            tell(f"Leaving out the column {name}, which {reason}. List it in data.features to keep it.")
+        reason = None if name in insisted else _useless(name, kind, column, config.format)
+        if name not in insisted and name in counters:
+            reason = "numbers the rows"
+        if reason:
+            advice = _as_text(column) if kind == "label" else ""
+            tell(
+                f"Leaving out the column {name}, which {reason}.{advice or ' List it in data.features to keep it.'}"
+            )
         elif kind == "label":
             recipe.append({"name": name, **_fit_labels(column, rows, config.max_categories)})
         else:
@@ -83,6 +100,23 @@ def _useless(name: str, kind: str, column: pd.Series, format: int) -> str | None
     return None
 
 
+def _counts_rows(column: pd.Series) -> bool:
+    """From 0 or 1, a step for each row, whatever its name. Rows that were left out leave gaps in both."""
+    if len(column) <= 20 or column.min() not in (0, 1) or column.max() < len(column) - 1:
+        return False
+    steps = np.diff(column.to_numpy())
+    return bool((np.abs(steps) == 1).all() and column.is_unique) or bool(
+        (steps == np.diff(column.index)).all()
+    )
+
+
+def _as_text(column: pd.Series) -> str:
+    """Advice for a column of sentences, which as labels would teach nothing."""
+    if matches(sample(text_of(column)), r"(?s:\S+(?:\s+\S+){3,})").mean() < 0.5:
+        return ""
+    return f" To learn from its words instead, set data=text {setting('text', column.name)}."
+
+
 def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> dict[str, Any]:
     places, names = labels(column, fold=True)
     counts = np.bincount(places[rows], minlength=len(names)).tolist()
@@ -90,7 +124,7 @@ def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> dic
     if len(ranked) > max_categories:
         tell(
             f"{column.name} has {len(ranked):,} values. All but the commonest {max_categories} "
-            "count as one (data.max_categories)."
+            f"count as one (data.max_categories).{_as_text(column)}"
         )
     return {"kind": "label", "categories": [name for _, name in ranked[:max_categories]]}
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import gzip
 import io
 import itertools
 import json
 import re
 import warnings
 import zipfile
-import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,39 +19,15 @@ import pyarrow.compute as pc
 
 from macml.configs.spelling import suggestion
 from macml.runner.codec.cells import typed_numbers
-from macml.runner.codec.reading import FORMAT, Dialect, Notes, Reading
+from macml.runner.codec.reading import FORMAT, Dialect, Notes, Reading, column_named
 from macml.runner.codec.text_cells import TEXT, clean, flags, text_of
-from macml.runner.data.tabular import delimited, footnotes, layout
+from macml.runner.data.tabular import delimited, footnotes, layout, text_file
 from macml.runner.data.tabular.layout import HEAD_ROWS, Layout
+from macml.runner.data.tabular.text_file import NeedsWhole, check_size, read_text
 from macml.runner.errors import BadInput
-from macml.runner.records.decoding import WESTERN, decode
 
-LARGEST_UNPACKED = 4 << 30
+PIECE_ROWS = 50_000
 _HEAD_LETTERS = 1 << 20
-
-
-def read_text(path: Path, encoding: str | None = None, notes: Notes | None = None) -> str:
-    notes = notes or Notes()
-    try:
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):
-            with gzip.open(path) as file:
-                blocks = itertools.islice(iter(lambda: file.read(1 << 20), b""), LARGEST_UNPACKED >> 20)
-                content = b"".join(blocks)
-            _check_size(path, len(content))
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadInput(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    fix = notes.advise("encoding", "Save it as UTF-8, or name its encoding with data.encoding.")
-    text, found = decode(content, path, encoding, fix)
-    if found == WESTERN and not encoding:
-        advice = notes.advise("encoding", " If accents look wrong, set data.encoding, say to mac_roman.")
-        notes.warn(f"Reading text that is not UTF-8 as {found}, which Excel on Windows writes.{advice}")
-    return text
-
-
-def _check_size(path: Path, unpacked: int) -> None:
-    if unpacked >= LARGEST_UNPACKED:
-        raise BadInput(f"{path} unpacks to over {LARGEST_UNPACKED >> 30} GB. Save the table as Parquet.")
 
 
 class TableFile:
@@ -76,6 +50,43 @@ class TableFile:
 
     def read(self) -> pd.DataFrame:
         """Indexed by the row's number in the file, as a spreadsheet counts."""
+        readers = {b"PAR1": lambda: next(self._parquet(None)), b"PK\x03\x04": self._workbook}
+        frame = readers.get(self._magic(), self._text)()
+        if frame.empty:
+            raise BadInput(f"{self.path} has no rows below its header.")
+        if len(self.empty) != len(frame):
+            self.empty = np.zeros(len(frame), bool)
+        return frame
+
+    def pieces(self) -> Iterator[pd.DataFrame]:
+        """The same rows, a few megabytes at a time. `empty` is the latest piece's. May raise NeedsWhole."""
+        if (magic := self._magic()) == b"PK\x03\x04":
+            raise NeedsWhole
+        for frame in self._parquet(PIECE_ROWS) if magic == b"PAR1" else self._pieces_of_text():
+            if len(self.empty) != len(frame):
+                self.empty = np.zeros(len(frame), bool)
+            if self.empty.all():
+                raise NeedsWhole
+            yield frame
+
+    def has_columns(self) -> bool:
+        """Whether a text file is laid out as the training table was, and is not just one text a line."""
+        assert self._trained is not None
+        head = text_file.head(self.path, self._dialect.encoding, _HEAD_LETTERS)
+        if self._is_json(head):
+            return True
+        if not head.strip():
+            return False
+        delimiter, shape = self._layout(head)
+        if self._trained.unnamed:
+            return delimiter == self._trained.delimiter and shape.width == self._trained.unnamed
+        return (
+            shape.is_expected
+            and (len(shape.header) > 1 or shape.skip == 1)
+            and (delimiter != layout.SPACES or self._trained.delimiter == layout.SPACES)
+        )
+
+    def _magic(self) -> bytes:
         try:
             with self.path.open("rb") as file:
                 magic = file.read(4)
@@ -83,25 +94,65 @@ class TableFile:
             raise BadInput(f"{self.path} cannot be read as a table: {error.strerror}.") from None
         if magic == b"\xd0\xcf\x11\xe0":
             raise BadInput(f"{self.path} is an old or a locked workbook. Save it as .xlsx or CSV.")
-        frame = {b"PAR1": self._parquet, b"PK\x03\x04": self._workbook}.get(magic, self._text)()
-        if frame.empty:
-            raise BadInput(f"{self.path} has no rows below its header.")
-        if len(self.empty) != len(frame):
-            self.empty = np.zeros(len(frame), bool)
-        return frame
+        return magic
+
+    def _is_json(self, text: str) -> bool:
+        return self.path.suffix.lower() in (".jsonl", ".ndjson") or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
     def _text(self) -> pd.DataFrame:
         text = read_text(self.path, self._dialect.encoding, self._notes)
-        if self.path.suffix.lower() in (".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        if self._is_json(text):
             return self._json(text)
+        self.delimiter, shape = self._layout(text := self._tidied(text))
+        frame, short = self._parse(text, shape)
+        return self._body(frame, shape, short)
+
+    def _pieces_of_text(self) -> Iterator[pd.DataFrame]:
+        head = text_file.head(self.path, self._dialect.encoding, _HEAD_LETTERS)
+        if self._is_json(head):
+            yield from self._pieces_of_json(head)
+            return
+        self.delimiter, shape = self._layout(self._tidied(head))
+        before = 0
+        for text, is_last in text_file.pieces(self.path, self._dialect.encoding, self._notes, self.delimiter):
+            frame, short = self._parse(self._tidied(text, is_last), shape, before)
+            body = self._body(frame, shape, short, is_last)
+            # Whether it is a total depends on all the rows above it.
+            if before and is_last and any(map(footnotes.TOTAL.fullmatch, body.iloc[-10:, 0])):
+                raise NeedsWhole
+            yield body
+            before = frame.index[-1]
+
+    def _pieces_of_json(self, head: str) -> Iterator[pd.DataFrame]:
+        if head.lstrip().startswith("["):
+            raise NeedsWhole
+        before, names = 0, None
+        for text, _ in text_file.pieces(self.path, self._dialect.encoding, self._notes):
+            frame = self._json(text, before)
+            names = frame.columns if names is None else names
+            # A record may leave out a key, so only all of them show what the columns are.
+            if not set(frame.columns) <= set(names) or None in (
+                column_named(name, names) for name in self._expected
+            ):
+                raise NeedsWhole
+            yield frame.reindex(columns=names)
+            before += sum(1 for _ in io.StringIO(text, newline=None))
+
+    def _tidied(self, text: str, is_last: bool = True) -> str:
         if text.count("\0", 0, 4096) > min(len(text), 4096) / 20:
-            raise BadInput(f"{self.path} is not text. Save the table as CSV, .xlsx, JSON Lines or Parquet.")
+            raise BadInput(
+                f"{self.path} is not text. Save the table as CSV, .xlsx, JSON Lines or Parquet. "
+                "If it is UTF-16 with no byte order mark, set data.encoding=utf-16-le."
+            )
         if self._format > 1:
             text = text.replace("\0", "") if "\0" in text else text  # Fixed-width exports pad with it.
         if "\r" in text:
             text = text.replace("\r\r\n", "\r\n")
-        if not text.endswith("\n") or text[-4:].replace("\r", "").endswith("\n\n"):
+        if is_last and (not text.endswith("\n") or text[-4:].replace("\r", "").endswith("\n\n")):
             text = text.rstrip("\r\n\x1a") + "\n"
+        return text
+
+    def _layout(self, text: str) -> tuple[str, Layout]:
         said = self._dialect
         lines = io.StringIO(text[:_HEAD_LETTERS], newline="")
         head = list(itertools.islice(lines, HEAD_ROWS + (said.header_row or 0)))
@@ -109,11 +160,19 @@ class TableFile:
         found = layout.of_lines(head, said.delimiter, said.header_row, self._expected, likely)
         if found is None:
             raise BadInput(f"{self.path} is empty.")
-        self.delimiter, shape = found
-        frame, short = delimited.parse(text, self.delimiter, shape, self.path)
-        return self._body(frame, shape, short)
+        return found
 
-    def _body(self, frame: pd.DataFrame, shape: Layout, short: dict[int, int]) -> pd.DataFrame:
+    def _parse(self, text: str, shape: Layout, before: int = 0) -> tuple[pd.DataFrame, dict[int, int]]:
+        try:
+            return delimited.parse(text, self.delimiter, shape, self.path, before)
+        except delimited.StrayQuote:
+            if self.delimiter != "\t" or self._format < 3:
+                raise
+        return delimited.parse(delimited.with_plain_quotes(text), self.delimiter, shape, self.path, before)
+
+    def _body(
+        self, frame: pd.DataFrame, shape: Layout, short: dict[int, int], has_foot: bool = True
+    ) -> pd.DataFrame:
         """The named columns of the rows that are data."""
         header, name = shape.header, self.path.name
         if repeated := [each for each, count in Counter(header).items() if each and count > 1]:
@@ -135,6 +194,7 @@ class TableFile:
             lambda row, cell: self._notes.warn(
                 f"Leaving out row {row} of {name}, a total or a note: {cell[:40]}"
             ),
+            has_foot,
         )
         if (broken := is_short & ~empty & ~remarks).any():
             line = frame.index[broken.argmax()]
@@ -149,13 +209,13 @@ class TableFile:
             self._notes.warn(f"Leaving out the columns of {name} that have no name.")
         return frame.loc[:, [bool(each) for each in header]] if unnamed else frame
 
-    def _json(self, text: str) -> pd.DataFrame:
+    def _json(self, text: str, before: int = 0) -> pd.DataFrame:
         records, line = {}, 0
         try:
             if text.lstrip().startswith("["):
                 records = dict(enumerate(json.loads(text), 1))
             else:
-                for line, row in enumerate(io.StringIO(text, newline=None), 1):
+                for line, row in enumerate(io.StringIO(text, newline=None), before + 1):
                     if row.strip():
                         records[line] = json.loads(row)
         except (ValueError, RecursionError) as error:
@@ -173,7 +233,7 @@ class TableFile:
     def _workbook(self) -> pd.DataFrame:
         try:
             with zipfile.ZipFile(self.path) as archive:
-                _check_size(self.path, sum(member.file_size for member in archive.infolist()))
+                check_size(self.path, sum(member.file_size for member in archive.infolist()))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # About styles, which are not read.
                 sheets = pd.read_excel(
@@ -202,16 +262,18 @@ class TableFile:
         frame = sheets[name].set_axis(sheets[name].index + 1)
         return self._body(frame.iloc[shapes[name].skip :], shapes[name], {})
 
-    def _parquet(self) -> pd.DataFrame:
+    def _parquet(self, rows: int | None) -> Iterator[pd.DataFrame]:
         from pyarrow import parquet
 
+        first = 1
         try:
-            frame = parquet.ParquetFile(self.path).read().to_pandas(ignore_metadata=True)
+            file = parquet.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False)
+            for table in file.iter_batches(rows) if rows else [file.read()]:
+                frame = table.to_pandas(ignore_metadata=True)
+                indices = [name for name in frame.columns if name.startswith("__index_level_")]
+                frame = frame.set_axis(range(first, first := first + len(frame))).drop(columns=indices)
+                for name in [name for name, column in frame.items() if typed_numbers(column) is None]:
+                    frame[name] = pd.array(text_of(frame[name]), TEXT)
+                yield frame
         except (pa.ArrowException, OSError) as error:
             raise BadInput(f"{self.path} is a damaged Parquet file ({error}). Save it again.") from None
-        indices = [name for name in frame.columns if name.startswith("__index_level_")]
-        frame = frame.set_axis(range(1, len(frame) + 1)).drop(columns=indices)
-        texts = [name for name, column in frame.items() if typed_numbers(column) is None]
-        for name in texts:
-            frame[name] = pd.array(text_of(frame[name]), TEXT)
-        return frame

@@ -26,13 +26,17 @@ def review_of(folder: Path) -> dict[str, Any]:
         return {}
     stored = json.loads(file.read_text(encoding="utf-8"))
     importance = stored["importance"]
+    if answers.are_labels:
+        figures = _of_labels(answers)
+    else:
+        figures = _of_classes(answers) if answers.classifies else _of_values(answers, stored["timeline"])
     return {
         "split": stored["split"],
         "examples": len(answers.truth),
         "mistakes": stored["mistakes"],
         "importance": importance
         and importance | {"figure": review_figures.importance(importance["columns"])},
-        **(_of_classes(answers) if answers.classifies else _of_values(answers, stored["timeline"])),
+        **figures,
     }
 
 
@@ -61,6 +65,24 @@ def _of_classes(answers: Answers) -> dict[str, Any]:
             "baseline": support.max() / support.sum(),
         },
         "thresholds": _of_thresholds(answers, support) if has_curves else None,
+    }
+
+
+def _of_labels(answers: Answers) -> dict[str, Any]:
+    """A label counts as given where its probability is over a half."""
+    precision, recall, f1, support = metrics.precision_recall_fscore_support(
+        answers.truth > 0.5, answers.predicted > 0.5, zero_division=np.nan
+    )
+    count = len(answers.names)
+    shown = (
+        range(count) if count <= _MOST_CLASSES else np.lexsort((-support, f1, support == 0))[:_MOST_CLASSES]
+    )
+    return {
+        "class_count": count,
+        "classes": [
+            (answers.names[each], precision[each], recall[each], int(support[each])) for each in shown
+        ],
+        "thresholds": None,
     }
 
 

@@ -6,6 +6,7 @@ import csv
 import io
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ import numpy as np
 import pandas as pd
 
 from macml.runner.codec import outputs as prediction_output
-from macml.runner.data.baselines import score
 from macml.runner.data.prediction_input import Input
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
 from macml.runner.records.spreadsheet import as_text_cell
+
+_SCORED_CELLS = 100_000
 
 
 class PredictionFile:
@@ -89,19 +91,38 @@ class PredictionFile:
         truth, classifies = self._truth, "classes" in self._description
         if truth is None or self._description.get("heads"):
             return {}
-        if self._is_table:
-            places = range(1 + classifies, len(prediction_output.columns(self._description)))
-            values = pd.read_csv(self._output, usecols=places, skip_blank_lines=False).to_numpy(np.float64)
-        else:
-            values = np.load(self._output).reshape(self.rows, -1)
-        known = ~np.isnan(np.column_stack([truth, values])).any(axis=1)
-        if not known.any() or not (classifies or truth.shape == values.shape):
+        are_labels = self._description.get("task") == "multilabel"
+        first, count, sums = 0, 0, np.zeros(3)
+        for values in self._published(skip=1 + classifies):
+            right, first = truth[first : first + len(values)], first + len(values)
+            if not (classifies or right.shape == values.shape):
+                return {}
+            known = ~np.isnan(np.column_stack([right, values])).any(axis=1)
+            right, values, count = right[known], values[known], count + int(known.sum())
+            if classifies:
+                sums[0] += (right == values.argmax(axis=1)).sum()
+            else:
+                cells = (right == (values > 0.5), np.abs(right - values), np.square(right - values))
+                sums += [each.mean(axis=1).sum() for each in cells]
+        if not count:
             return {}
-        truth, values = truth[known], values[known]
-        if classifies:
-            return {"scored_rows": len(truth), "accuracy": score(truth, values.argmax(axis=1))}
-        rmse = float(np.sqrt(np.square(truth - values).mean()))
-        return {"scored_rows": len(truth), "mae": score(truth, values), "rmse": rmse}
+        accuracy, mae, mse = (sums / count).tolist()
+        scores = {"accuracy": accuracy} if classifies or are_labels else {"mae": mae, "rmse": mse**0.5}
+        return {"scored_rows": count, **scores}
+
+    def _published(self, skip: int) -> Iterator[np.ndarray]:
+        """The numbers, some rows at a time. `skip` counts the columns of text in a table."""
+        if self._is_table:
+            places = range(skip, len(prediction_output.columns(self._description)))
+            size = 1 + _SCORED_CELLS // len(places)
+            with pd.read_csv(self._output, usecols=places, skip_blank_lines=False, chunksize=size) as frames:
+                yield from (frame.to_numpy(np.float64) for frame in frames)
+            return
+        with self._output.open("rb") as file:
+            np.lib.format.read_magic(file)
+            width = int(np.prod(np.lib.format.read_array_header_1_0(file)[0][1:]))
+            while block := file.read(4 * width * (1 + _SCORED_CELLS // width)):
+                yield np.frombuffer(block, "<f4").reshape(-1, width)
 
     def _write_rows(self, rows: list[list[Any]]) -> None:
         text = io.StringIO()

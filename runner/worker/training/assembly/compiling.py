@@ -89,7 +89,7 @@ def _adds_loss(model: keras.Model, data: Data) -> bool:
 
 
 def _meaning(task: str, output: Output) -> str:
-    if task != "classification":
+    if task not in ("classification", "multilabel"):
         return "values"
     return "probabilities" if output.probabilities else "logits"
 

@@ -42,14 +42,14 @@ def objective(
     chosen = own_loss(loss, output)
     smoothing, from_logits = loss.get("label_smoothing", 0.0), not output.probabilities
     encode: Callable[[tf.Tensor], tf.Tensor] | None = None
-    if task != "classification":
+    if task not in ("classification", "multilabel"):
         if smoothing and chosen is None:
             raise BadInput("loss.label_smoothing is for classes, and this task is a regression.")
         default, shown = keras.losses.MeanSquaredError(), keras.metrics.MeanAbsoluteError(name="mae")
-    elif binary:
+    elif binary or task == "multilabel":
         default = keras.losses.BinaryCrossentropy(from_logits, smoothing)
         shown = keras.metrics.BinaryAccuracy("accuracy", threshold=0.0 if from_logits else 0.5)
-        encode = _as_column if output.shape else None
+        encode = _as_column if binary and output.shape else None
     elif (smoothing and chosen is None) or _takes_one_hot(chosen):
         default = keras.losses.CategoricalCrossentropy(from_logits, smoothing)
         shown = keras.metrics.CategoricalAccuracy("accuracy")
@@ -60,7 +60,8 @@ def objective(
     if metrics is None:
         return Objective(chosen or default, [shown], encode)
     built = [shown if item == shown.name else metric(item) for item in metrics]
-    if task == "classification":
+    if task in ("classification", "multilabel"):
+        width = 1 if task == "multilabel" else width  # Each unit speaks for itself.
         built = [
             item if item is shown else _on_probabilities(item, wanted, width, from_logits) for item in built
         ]

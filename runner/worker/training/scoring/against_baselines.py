@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from macml.callbacks.events import BaselinesScored, Notice
 from macml.runner.codec.outputs import as_array
-from macml.runner.data.baselines import score
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.training.assembly.assembling import Assembly
@@ -27,7 +26,7 @@ def report_baselines(guard: Guard, parts: Assembly, metrics: Mapping[str, float]
             with tf.device("/CPU:0"):
                 outputs = [as_array(parts.model(batch[0]), parts.description) for batch in batches.dataset(0)]
             truth, answers = baselines.target.values[getattr(baselines.parts, split)], np.concatenate(outputs)
-            own = score(truth, answers.argmax(axis=1) if truth.ndim == 1 else answers)
+            own = baselines.score(truth, answers)
         scores = baselines.scores(split, baselines.linear or baselines.fit_linear())
         guard.report(BaselinesScored(step, prefix + baselines.metric, own, scores))
     except Exception as error:  # A comparison must not fail a finished training.

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from macml.runner.codec.outputs import as_array
-from macml.runner.data.baselines import score
 from macml.runner.data.source import spread
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard.attempt import Guard
@@ -46,7 +45,7 @@ def column_importance(guard: Guard, parts: Assembly, split: str) -> dict[str, An
             values = np.concatenate(
                 [as_array(parts.model(x, training=False), parts.description) for x in batches]
             )
-        return score(truth, values.argmax(axis=1)) if truth.ndim == 1 else -score(truth, values)
+        return baselines.score(truth, values) * (1 if baselines.metric == "accuracy" else -1)
 
     # Row numbers are shuffled in place of cells, so that the inputs made from one column move together.
     sources, truth = np.repeat(rows[:, None], len(names), axis=1), baselines.target.values[rows]

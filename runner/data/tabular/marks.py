@@ -1,0 +1,64 @@
+"""Gathers the marks for a missing value that `data.missing` does not list, for one message about them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from macml.runner.codec import missing
+from macml.runner.codec.reading import Column, Dialect, Notes
+from macml.runner.errors import BadInput
+
+_MOST_PLACES = 20
+
+
+class Marks:
+    def __init__(
+        self, where: str, dialect: Dialect, notes: Notes, format: int, required: Collection[str]
+    ) -> None:
+        """`required` are the columns in which a gap would be an error."""
+        self._where, self._dialect, self._notes, self._required = where, dialect, notes, required
+        self._searches_numbers = format > 2 and dialect.missing != []
+        self._words: dict[str, missing.Marked] = {}
+        self._numbers: dict[str, list[str]] = {}
+
+    def watching(
+        self, read: Callable[..., tuple[Column, Any]], column: pd.Series, *more: Any
+    ) -> tuple[Column, Any]:
+        """What `read` makes of the column, or else zeros that stand in until `settle` refuses the table."""
+        try:
+            how, values = read(column, *more)
+        except missing.Marked as error:
+            self._words[column.name] = error
+            return Column("number"), np.zeros(len(column))
+        if self._searches_numbers and how.kind == "number" and (found := missing.among_numbers(values)):
+            self._numbers[column.name] = found
+        return how, values
+
+    def settle(self) -> None:
+        words, numbers = self._words, self._numbers
+        if not (words or numbers):
+            return
+        marks = [
+            mark for each in (*(error.marks for error in words.values()), *numbers.values()) for mark in each
+        ]
+        keys = missing.advice(self._dialect, marks)
+        more = " data.drop_unlabelled=true" * any(name in self._required for name in (*words, *numbers))
+        if len(words) == 1 and not numbers:
+            [error] = words.values()
+            raise BadInput(str(error).replace(keys, keys + more))
+        lines = [f"{error.place} is not a number" for error in words.values()][:_MOST_PLACES]
+        if others := list(words)[_MOST_PLACES:]:
+            lines.append(f"nor are cells of {', '.join(others)}")
+        for found in dict.fromkeys(map(tuple, numbers.values())):
+            names = ", ".join(name for name, own in numbers.items() if tuple(own) == found)
+            lines.append(f"{' and '.join(found)} lies far below the other values of {names}")
+        message = f"{self._where}, {'; '.join(lines)}. If such cells mark a missing value, set {keys}{more}."
+        if words:
+            raise BadInput(f"{message} Otherwise correct them.")
+        if self._dialect.missing is None:
+            raise BadInput(f"{message} If they are real, set 'data.missing=[]'.")
+        self._notes.warn(message)
