@@ -52,7 +52,8 @@ def blanked_numbers(values: np.ndarray, marks: Sequence[str] | None) -> np.ndarr
 
 def among_numbers(values: np.ndarray) -> list[str]:
     """Negative numbers that are plainly marks. A positive one, such as 99999, may well be a cap."""
-    if np.fmin.reduce(values, initial=0) > -9:
+    lowest = f"{np.fmin.reduce(values, initial=0):.10g}"
+    if not (_NINES.fullmatch(lowest) or _USUAL.fullmatch(lowest)):
         return []
     negatives, counts = np.unique(values[values < 0], return_counts=True)
     names = [f"{value:.10g}" for value in negatives[: MOST_MARKS + 1]]
