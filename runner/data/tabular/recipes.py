@@ -52,23 +52,16 @@ def _fit(table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[s
     chosen, recipe = table.listed["features"], []
     insisted = chosen + table.listed["categorical"] + table.listed["numeric"]
     names = chosen or [name for name in table.frame.columns if name not in reserved]
-    # A lone column is what the user means to learn from, and a forecast needs its target's past.
-    may_count = config.format > 2 and len(set(names) - set(table.listed["drop"])) > 1
-    counters = [
-        name
-        for name in names
-        if may_count
-        and name not in table.target_names
-        and table.reading.columns[name].kind == "number"
-        and _counts_rows(table.frame[name])
-    ]
-    for name in names:
-        if name in table.listed["drop"]:
-            continue
-        kind, column = table.reading.columns[name].kind, table.frame[name]
-        reason = None if name in insisted else _useless(name, kind, column, config.format)
-        if name not in insisted and name in counters:
-            reason = "numbers the rows"
+    kinds = {name: table.reading.columns[name].kind for name in names if name not in table.listed["drop"]}
+    doubted = {name: kind for name, kind in kinds.items() if name not in insisted}
+    reasons = {name: _useless(name, kind, table.frame[name], config.format) for name, kind in doubted.items()}
+    numbers = [name for name, kind in doubted.items() if kind == "number" and name not in table.target_names]
+    counters = [name for name in numbers if config.format > 2 and _counts_rows(table.frame[name])]
+    # With nothing else to learn from, a counter is what the user means.
+    if any(name not in counters and not reasons.get(name) for name in kinds):
+        reasons |= dict.fromkeys(counters, "numbers the rows")
+    for name, kind in kinds.items():
+        column, reason = table.frame[name], reasons.get(name)
         if reason:
             advice = _as_text(column) if kind == "label" else ""
             tell(

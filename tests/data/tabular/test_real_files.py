@@ -162,6 +162,11 @@ def test_format_2_reads_its_columns_as_it_did(kind, name, target, changed, befor
     ]
 
 
+def test_a_counter_stays_if_nothing_else_is_left(tmp_path):
+    path = write_table(tmp_path / "t.csv", [["step", "note", "y"], *([n, "", n / 7] for n in range(30))])
+    assert kinds(load("table", path, "y")) == {"step": "number"}
+
+
 def test_a_quote_in_a_file_that_never_quotes_is_a_character():
     lines = (CASES / "open_quote.tsv").read_text().splitlines()[1:]
     assert load("text", "open_quote.tsv", "good").texts == [line.partition("\t")[0] for line in lines]
