@@ -260,7 +260,7 @@ def _close_within(held: contextlib.ExitStack, close: Callable[[], object]) -> No
 
 
 def _import_the_report() -> None:
-    """While the worker trains, since Matplotlib and scikit-learn would add two seconds to the end of the run."""
+    """While the worker trains, since Matplotlib would add a second to the end of the run."""
     with contextlib.suppress(Exception):  # Writing the report meets the same error, and says so.
         importlib.import_module("macml.runner.tracking.report.run_report")
 

@@ -45,7 +45,7 @@ KERAS_2 = {
     "scaling": "_loss_scale",
     "scale": "_weights",
     "lstm": "_could_use_gpu_kernel",
-    "dropout": "_random_generator",
+    "dropout": "_random_generator _callable_losses",
     "generator": "_generator _seed",
     "mixed": "_variable",
     "stopping": "_supports_tf_logs",

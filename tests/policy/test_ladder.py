@@ -144,10 +144,10 @@ def test_giving_up_says_what_would_have_helped():
 
 def test_every_rung_offers_a_remedy_of_the_table_and_every_remedy_has_a_rung():
     facts = {"layers": ("a",), "recurrent": True, "made_by_arithmetic_pass": True, "patch": "tuning.bursts"}
-    facts |= {"op": "BroadcastTo"}
-    offered = {remedy for kind in Kind for remedy in remedies_for(Fault(kind, **facts))}
-    # MLX is for those who have it, and the tuning is a first plan's.
-    assert offered | {"mlx", "gpu_tuning", "gpu_tuning_off"} == set(REMEDIES)
+    faults = [Fault(kind, op=op, **facts) for kind in Kind for op in (None, "BroadcastTo")]
+    offered = {remedy for fault in faults for remedy in remedies_for(fault)}
+    # MLX is for those who have it, and the tuning and the packed masks are a first plan's.
+    assert offered | {"mlx", "gpu_tuning", "gpu_tuning_off", "pack_masks"} == set(REMEDIES)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ from macml.runner.policy.proven import proven_remedies
 
 WITH_MLX = Rules(has_mlx=True)
 GPU, MLX, CPU = Plan(), Plan("gpu", ("mlx",)), Plan("cpu", ("cpu",))
-ENDING_ON_THE_CPU = [kind for kind, row in FAULTS.items() if row.ladder and kind is not Kind.UNPORTABLE]
+ENDING_ON_THE_CPU = [
+    kind for kind, row in FAULTS.items() if row.ladder and kind not in (Kind.UNPORTABLE, Kind.UNCHECKED)
+]
 
 
 @pytest.mark.parametrize("kind", ENDING_ON_THE_CPU)

@@ -1,4 +1,7 @@
-"""What the model gets right and wrong: scikit-learn's figures for the answers in `validation.csv`."""
+"""What the model gets right and wrong: figures for the answers in `validation.csv`.
+
+scikit-learn is imported only where there is more to do than count, since that would make a short run a fifth longer.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn import metrics
 
 from macml.runner.records import file_names
 from macml.runner.records.answers import Answers, read_answers
@@ -43,9 +45,11 @@ def review_of(folder: Path) -> dict[str, Any]:
 def _of_classes(answers: Answers) -> dict[str, Any]:
     truth, predicted, names = answers.truth, answers.predicted, answers.names
     numbers = np.arange(len(names))
-    precision, recall, f1, support = metrics.precision_recall_fscore_support(
-        truth, predicted, labels=numbers, zero_division=np.nan
+    support, given, right = (
+        np.bincount(one, minlength=len(names)) for one in (truth, predicted, truth[truth == predicted])
     )
+    with np.errstate(invalid="ignore"):
+        precision, recall, f1 = right / given, right / support, 2 * right / (given + support)
     is_whole = len(names) <= _MOST_CLASSES
     shown = numbers if is_whole else np.lexsort((-support, f1, support == 0))[:_MOST_CLASSES]
     wrong = truth != predicted
@@ -56,11 +60,15 @@ def _of_classes(answers: Answers) -> dict[str, Any]:
         "classes": [(names[each], precision[each], recall[each], int(support[each])) for each in shown],
         "confusion": {
             "classes": names * is_whole,
-            "matrix": metrics.confusion_matrix(truth, predicted, labels=numbers).tolist() if is_whole else [],
+            "matrix": [
+                np.bincount(predicted[truth == row], minlength=len(names)).tolist()
+                for row in numbers
+                if is_whole
+            ],
             "mistakes": [
                 (names[a], names[b], count) for (a, b), count in pairs.most_common(_MOST_CONFUSIONS)
             ],
-            "accuracy": metrics.accuracy_score(truth, predicted),
+            "accuracy": right.sum() / support.sum(),
             "commonest": names[support.argmax()],
             "baseline": support.max() / support.sum(),
         },
@@ -70,6 +78,8 @@ def _of_classes(answers: Answers) -> dict[str, Any]:
 
 def _of_labels(answers: Answers) -> dict[str, Any]:
     """A label counts as given where its probability is over a half."""
+    from sklearn import metrics
+
     precision, recall, f1, support = metrics.precision_recall_fscore_support(
         answers.truth > 0.5, answers.predicted > 0.5, zero_division=np.nan
     )
@@ -88,6 +98,8 @@ def _of_labels(answers: Answers) -> dict[str, Any]:
 
 def _of_thresholds(answers: Answers, support: np.ndarray) -> dict[str, Any]:
     """For finding the rarer class, where precision tells the most."""
+    from sklearn import metrics
+
     assert answers.probabilities is not None
     positive = int(support[1] <= support[0])
     truth, scores = answers.truth == positive, answers.probabilities[:, positive]
@@ -103,6 +115,8 @@ def _of_thresholds(answers: Answers, support: np.ndarray) -> dict[str, Any]:
 
 
 def _of_values(answers: Answers, timeline: dict[str, Any] | None) -> dict[str, Any]:
+    from sklearn import metrics
+
     targets = []
     for name, truth, predicted in zip(
         answers.names[:_MOST_TARGETS], answers.truth.T, answers.predicted.T, strict=False

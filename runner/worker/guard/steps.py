@@ -158,7 +158,7 @@ class Steps(EvalSteps):
         """`compute` for a step that counts. Call `count` next, and then `between`."""
         if self._pace is not None:
             self._pace.on_train_batch_begin(self._batch)
-        self.guard.checks.expect(races=self._race is not None)
+        self.guard.checks.expect(races=self._race is not None and self.step == self.started.first_step)
         try:
             return self.compute(step, activity, eager=eager)
         finally:
