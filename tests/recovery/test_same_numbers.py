@@ -117,7 +117,6 @@ def test_a_check_that_falls_due_in_validation_puts_off_no_checkpoint(tmp_path):
     faults = {"metal": True, "delay": {"amount": 5}, "abort": {"step": 1, "times": 1}}
     run = train(tmp_path, *job, "mlflow.enabled=false", faults=faults)
     assert (run.faults, run.final_plan[0]) == (["native_crash"], "gpu"), run.screen
-    checked, saved = (
-        {event["step"] for event in run.events(name)} for name in ("ParityChecked", "CheckpointSaved")
-    )
-    assert checked - {0} <= saved
+    checked = {event["step"] for event in run.events("ParityChecked") if event["covers"]}
+    saved = {event["step"] for event in run.events("CheckpointSaved")}
+    assert len(checked) > 1 and checked <= saved
