@@ -14,11 +14,13 @@ from types import TracebackType
 from typing import Any
 
 import macml.callbacks
+import macml.configs
 import macml.runner
 from macml.callbacks.events import ErrorRaised, Fault, FaultKind
 from macml.runner.errors import BadInput
 
-OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (macml.runner, macml.callbacks))
+_PACKAGES = (macml.runner, macml.callbacks, macml.configs)
+OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in _PACKAGES)
 _OUR_TOOLS = re.compile(
     rf"{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages|importlib|inspect|runpy)|.*/(numpy|pandas|pyarrow)/"
 )

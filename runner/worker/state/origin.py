@@ -24,8 +24,10 @@ _IGNORED = ("name", "seed", "use_cudnn", "fused", "layers", "input_layers", "out
 class Origin:
     def __init__(self, job: Job, model: keras.Model, on_the_cpu: bool, report: Report) -> None:
         self._job, self._report = job, report
-        parts = [*model._flatten_layers(), *getattr(model, "operations", ())]
-        layers = [[type(part).__name__, _digest(_computation(part))] for part in dict.fromkeys(parts)]
+        parts = dict.fromkeys([*model._flatten_layers(), *getattr(model, "operations", ())])
+        layers = [[type(part).__name__, _digest(_computation(part))] for part in parts]
+        # Its scale is fitted to the data, which has its own fingerprint, and differs in the last bits by processor.
+        self._fitted = {place for place, part in enumerate(parts) if part.name == "target_units"}
         self.record: dict[str, Any] = {
             "layers": layers,
             "sources": sources_digest(job),
@@ -38,8 +40,9 @@ class Origin:
         # Layers may differ with no edit, if their settings hold a random number or a time. That stops no run.
         if "layers" not in stored or stored["sources"] == self.record["sources"]:
             return
-        pairs = itertools.zip_longest(self.record["layers"], stored["layers"])
-        if not (changed := [(now or before)[0] for now, before in pairs if now != before]):
+        pairs = enumerate(itertools.zip_longest(self.record["layers"], stored["layers"]))
+        changed = [(now or old)[0] for place, (now, old) in pairs if now != old and place not in self._fitted]
+        if not changed:
             return
         change = (
             f"The code now builds another model than the checkpoint's: they first differ in a {changed[0]}."
