@@ -183,7 +183,9 @@ def test_a_signal_to_the_whole_group_saves_the_childs_state(tmp_path):
 
 @full
 @pytest.mark.parametrize(
-    ("mlx", "words", "end"), [({}, "; MLX takes", "cpu"), ({"abort": 0}, "MLX is out of the race", "cpu")]
+    ("mlx", "words", "end"),
+    # An MLX whose very first sum aborts has no GPU, and is not raced.
+    [({}, "; MLX takes", "cpu"), ({"abort": 3}, "MLX is out of the race", "cpu")],
 )
 def test_the_race_takes_all_three(tmp_path, mlx, words, end):
     faults = {"metal": True, "delay": {"amount": 30}, "mlx": {"slow": 0, **mlx}}
