@@ -170,7 +170,7 @@ def test_another_back_end_gets_restarts_and_runs_on_the_cpu(tmp_path):
         "import keras, numpy as np\n"
         "model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]); model.compile('sgd', 'mse')\n"
         "model.fit(np.ones((64, 2)), np.ones(64), epochs=3, verbose=0)\n"
-        "if not os.path.exists('run/logs/attempt-2.log'): os.abort()\n"
+        "if not os.path.exists('run/logs/attempt-3.log'): os.abort()\n"
         "print(keras.backend.backend())\n"
     )
     run, printed = macml_run(tmp_path, "s.py", PYTHONPATH=with_other_libraries(tmp_path))
