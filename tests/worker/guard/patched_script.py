@@ -52,6 +52,8 @@ pictures = keras.Input((4, 4, 2))
 if sys.argv[1] == "tuning":
     h = layers.Reshape((8, 4))(layers.BatchNormalization()(pictures))
     h = layers.Conv1D(2, 2, dilation_rate=2, kernel_regularizer="l2")(layers.Dropout(0.1)(h))
+    if keras.__version__.startswith("3.5."):  # Its attention has no need of `tf.einsum`.
+        h = layers.EinsumDense("abc,cd->adb", (2, 6))(h)
     h = layers.GRU(2)(layers.Masking()(layers.MultiHeadAttention(1, 2)(h, h)))
 else:
     h = layers.Dense(2, "relu", name="pinned")(layers.Flatten()(pictures))

@@ -33,7 +33,7 @@ def install() -> None:
     # Counters and seeds are int64, which Metal can hold but not add, and a schedule needs `Cos` and branches.
     wrap(keras.optimizers.Optimizer, "__init__", _on_the_host)
     wrap(keras.optimizers.Optimizer, "_get_current_learning_rate", _on_the_host)
-    wrap(keras.Variable, "assign_add", _counting)
+    wrap(backend.Variable, "assign_add", _counting)  # In Keras 3.5, `keras.Variable` is only a subclass.
     wrap(keras.random.SeedGenerator, "__init__", _on_the_host)
     wrap(keras.random.SeedGenerator, "next", _on_the_host)
     wrap(sys.modules[backend.random.dropout.__module__], "_cast_seed", _on_the_host)
