@@ -32,7 +32,7 @@ EAGER = "eager ops"
 # The scheduled checks take 0.7% of the time. These are for new shapes, and for the ends of short calls.
 _SPARE_SECONDS, _SPARE_SHARE = 1.5, 0.001
 # What samples may take in the foreground, before they come less often than they should.
-_SAMPLE_SECONDS, _SAMPLE_SHARE = 3.0, 0.025
+_SAMPLE_SECONDS, _SAMPLE_SHARE = 3.0, 0.02
 _MOST_AWAITING = 16
 _MOST_SHAPES = 1000
 
