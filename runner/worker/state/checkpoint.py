@@ -63,13 +63,13 @@ def load_latest(folder: Path, fit: int, report: Report) -> Checkpoint | None:
 
 
 class Interval:
-    """When to save: for under 1% of the time, and as often as that allows once faults appear."""
+    """When to save: for under 1% of the time, or 2% if `often`, and as often as that allows once faults appear."""
 
     def __init__(
         self, every_seconds: float | None, after_fault: bool, size_bytes: int, now: float, often: bool = False
     ) -> None:
         self._every_seconds, self._after_fault = every_seconds, after_fault
-        self._began, self._rest = now, 120 if often else 400
+        self._began, self._rest = now, 60 if often else 400
         self._cost = 0.01 + size_bytes / 300e6
         self.saved(now, self._cost)
 
@@ -79,7 +79,7 @@ class Interval:
         if self._every_seconds is not None:
             wait = self._every_seconds
         elif self._after_fault:
-            wait = max(0.5, 120 * self._cost)
+            wait = max(0.5, min(120, self._rest) * self._cost)
         else:
             # A long healthy run has little to fear, and spares the disk.
             wait = max(1.0, self._rest * self._cost, min(300.0, (now - self._began) / 20))

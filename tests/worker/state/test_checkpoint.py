@@ -44,11 +44,12 @@ def saves_in_an_hour(cost, **settings):
 
 
 @pytest.mark.parametrize("cost", [0.002, 0.1, 2.0])
-def test_saving_takes_under_1_percent_and_comes_sooner_after_a_fault(cost):
+@pytest.mark.parametrize(("often", "share"), [(False, 0.01), (True, 0.02)])
+def test_saving_keeps_to_its_share_of_the_time_and_comes_sooner_after_a_fault(cost, often, share):
     healthy, troubled = (
-        saves_in_an_hour(cost, every_seconds=None, after_fault=fault) for fault in (False, True)
+        saves_in_an_hour(cost, every_seconds=None, after_fault=fault, often=often) for fault in (False, True)
     )
-    assert healthy < troubled < 36 / cost
+    assert healthy < troubled < 3600 * share / cost
 
 
 def test_an_explicit_interval_holds():
