@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import json
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,12 @@ class Assignment:
     """A config job saves and leaves once it has made so many epochs."""
     seconds_to_last_fault: float = 0.0
     """How long the latest attempt with a fault made steps."""
+    last_reported: Sequence[int] = (0, -1)
+    """The latest fit call and epoch whose end the journal has."""
+
+    def lacks_the_end_of(self, fit: int, epoch: int) -> bool:
+        """A checkpoint may be written again after its epoch's end, just as a kill loses the events on their way."""
+        return (fit, epoch) > tuple(self.last_reported)
 
     def to_line(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -144,6 +144,7 @@ class Supervisor:
             and not self._has_raced(plan),
             pause_at=self._pause_at,
             seconds_to_last_fault=lasted[-1] if lasted else 0.0,
+            last_reported=(story.scored_fit, story.epochs - 1),
         )
         if self._job.kind.puts_files_back:
             try:

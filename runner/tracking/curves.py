@@ -47,6 +47,9 @@ class Curves:
                 for step, metrics in event.points:
                     self._hold(event.fit, step, metrics | state, event.time)
             case e.EpochEnded():
+                # After a rollback to just before it, a validation is made again. The first may have been wrong.
+                again = {(event.fit, self._name(event.fit, name), event.step) for name in event.metrics}
+                self._pending = [(fit, p) for fit, p in self._pending if (fit, p.name, p.step) not in again]
                 self._hold(event.fit, event.step, event.metrics | {"epoch": event.epoch + 1}, event.time)
             case e.Committed():
                 return self._release((event.fit, event.step))

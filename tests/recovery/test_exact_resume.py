@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from harness import custom, resume, train
+from harness import custom, macml_run, resume, train
 
 pytestmark = pytest.mark.tensorflow
 
@@ -74,3 +74,34 @@ def test_a_finished_run_trains_on_but_not_on_changed_data(tmp_path):
     assert (refused.exit_status, refused.summary) == (2, summary)
     assert "The data has changed" in refused.screen
     assert refused.weights_digest == longer.weights_digest
+
+
+SCRIPT = """
+import keras, numpy as np
+keras.utils.set_random_seed(0)
+x = np.linspace(0, 1, 64)[:, None]
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+model.fit(x, x, epochs=2, validation_data=(x, x), verbose=0)
+"""
+
+
+@pytest.mark.parametrize("kind", ["config", pytest.param("script", marks=pytest.mark.full)])
+def test_an_epoch_whose_events_a_kill_has_lost_is_reported_from_its_checkpoint(tmp_path, kind):
+    settings = ["device=cpu", "mlflow.enabled=false", "checkpoint.every_seconds=0"]
+    if kind == "config":
+        whole = train(tmp_path, "train.epochs=2", *settings)
+    else:
+        (tmp_path / "s.py").write_text(SCRIPT + "typo()")  # A finished run keeps no record of its steps.
+        whole, _ = macml_run(tmp_path, "s.py", settings=settings)
+        (tmp_path / "s.py").write_text(SCRIPT)
+    ends = [(end["epoch"], end["step"], end["metrics"]) for end in whole.events("EpochEnded")]
+    metrics, journal = whole.summary["metrics"], whole.folder / "events.jsonl"
+    lines = journal.read_text().splitlines(keepends=True)
+    lost = max(at for at, line in enumerate(lines) if json.loads(line)["event"] == "EpochEnded")
+    journal.write_text("".join(lines[:lost]))
+    assert whole.events("CheckpointSaved")[-1]["step"] == ends[-1][1]
+
+    resumed = resume(tmp_path)
+    assert [(end["epoch"], end["step"], end["metrics"]) for end in resumed.events("EpochEnded")] == ends
+    assert (len(ends), resumed.exit_status, resumed.summary["metrics"]) == (2, 0, metrics)

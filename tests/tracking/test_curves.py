@@ -37,3 +37,8 @@ def test_steps_redone_after_a_damaged_checkpoint_are_logged_once():
 def test_the_last_point_is_the_score_of_the_exported_weights():
     assert losses(fit_from(0), at(10, 1.0), e.FitEnded(10, {"loss": 1.0})) == [(10, 1.0)]
     assert losses(fit_from(0), at(10, 1.0), e.FitEnded(10, {"loss": 0.7})) == [(10, 1.0), (11, 0.7)]
+
+
+def test_a_validation_that_is_made_again_replaces_the_refuted_one():
+    refuted = [fit_from(0), e.Committed(10), e.EpochEnded(0, 10, {"loss": 99.0})]
+    assert losses(*refuted, fit_from(10), e.EpochEnded(0, 10, {"loss": 1.0}), e.Committed(20)) == [(10, 1.0)]

@@ -104,8 +104,10 @@ class FitCall:
             self._steps is not None and self._batch <= self._step - self._steps.started.first_step
         )
         self._scores.append((_mark_of(self._epoch_end or {}), logs))
-        if self._steps is not None:
-            self._guard.report(EpochEnded(epoch, self._step, logs, self._steps.started.fit))
+        if (recording := self._recording) is not None and (
+            self._steps is not None or self._guard.assignment.lacks_the_end_of(recording.fit, epoch)
+        ):
+            self._guard.report(EpochEnded(epoch, self._step, logs, recording.fit))
 
     def step(self, step: ModelStep, source: Any) -> Any:
         """In place of one call of `train_function` or `test_function`."""

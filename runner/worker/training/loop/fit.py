@@ -137,6 +137,8 @@ class _Fit:
         self._callbacks.on_train_begin()
         self._callback_state = CallbackState([*self._also, *call.callbacks, model.history])
         self._restore()
+        if not at.batch and self._guard.assignment.lacks_the_end_of(0, at.epoch - 1):
+            self._guard.report(EpochEnded(at.epoch - 1, at.step, at.logs))
         while at.epoch < call.epochs and not at.stopped:
             if at.epoch >= (self._guard.assignment.pause_at or call.epochs):
                 self._steps.settle()
