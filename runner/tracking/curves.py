@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from macml.callbacks import events as e
-from macml.runner.policy.trust import Trust, after
+from macml.runner.policy.trust import Place, Trust, after
 
 
 class Point(NamedTuple):
@@ -21,7 +21,7 @@ class Curves:
         that gives the run's metrics get the plain names too, once the run has finished."""
         self._numbers_every_fit = numbers_every_fit
         self._released: list[Point] = []
-        self._pending: list[tuple[int, Point]] = []
+        self._pending: dict[tuple[Place, str], Point] = {}
         self._last_step: dict[str, int] = {}
         self._last_value: dict[str, float] = {}
         self._last_fit: e.FitEnded | None = None
@@ -39,17 +39,13 @@ class Curves:
                 self._on_gpu = float(event.device == "gpu")
             case e.FitStarted():
                 self._unverified = [ended for ended in self._unverified if ended.fit < event.fit]
-                self._pending = [
-                    (fit, p) for fit, p in self._pending if (fit, p.step) <= (event.fit, event.first_step)
-                ]
+                start = event.fit, event.first_step
+                self._pending = {key: point for key, point in self._pending.items() if key[0] <= start}
             case e.StepsEnded():
                 state = {"on_gpu": self._on_gpu} | ({"memory_mb": self._memory_mb} if self._memory_mb else {})
                 for step, metrics in event.points:
                     self._hold(event.fit, step, metrics | state, event.time)
             case e.EpochEnded():
-                # After a rollback to just before it, a validation is made again. The first may have been wrong.
-                again = {(event.fit, self._name(event.fit, name), event.step) for name in event.metrics}
-                self._pending = [(fit, p) for fit, p in self._pending if (fit, p.name, p.step) not in again]
                 self._hold(event.fit, event.step, event.metrics | {"epoch": event.epoch + 1}, event.time)
             case e.Committed():
                 return self._release((event.fit, event.step))
@@ -83,7 +79,7 @@ class Curves:
         return []
 
     def uncommitted(self) -> list[Point]:
-        return [point for _, point in self._pending]
+        return list(self._pending.values())
 
     def _release_fits(self) -> list[Point]:
         ended, self._unverified = self._unverified, []
@@ -106,13 +102,15 @@ class Curves:
         return f"fit_{fit + 1}/{metric}" if fit or self._numbers_every_fit else metric
 
     def _hold(self, fit: int, step: int, metrics: dict[str, float], time: float) -> None:
-        self._pending += [
-            (fit, Point(self._name(fit, name), value, step, time)) for name, value in metrics.items()
-        ]
+        """A new value replaces the one held, as when a refuted validation is made again. The same value keeps its
+        first time, since MLflow takes a point with another time for another point."""
+        for name, value in metrics.items():
+            key = (fit, step), name
+            if key not in self._pending or self._pending[key].value != value:
+                self._pending[key] = Point(self._name(fit, name), value, step, time)
 
     def _release(self, place: tuple[int, int]) -> list[Point]:
-        ready = [point for fit, point in self._pending if (fit, point.step) <= place]
-        self._pending = [(fit, point) for fit, point in self._pending if (fit, point.step) > place]
+        ready = [self._pending.pop(key) for key in list(self._pending) if key[0] <= place]
         return [point for point in ready if self._is_new(point)]
 
     def _is_new(self, point: Point) -> bool:

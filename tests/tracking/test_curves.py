@@ -42,3 +42,9 @@ def test_the_last_point_is_the_score_of_the_exported_weights():
 def test_a_validation_that_is_made_again_replaces_the_refuted_one():
     refuted = [fit_from(0), e.Committed(10), e.EpochEnded(0, 10, {"loss": 99.0})]
     assert losses(*refuted, fit_from(10), e.EpochEnded(0, 10, {"loss": 1.0}), e.Committed(20)) == [(10, 1.0)]
+
+
+def test_a_point_that_the_epochs_end_repeats_keeps_the_time_that_a_store_already_has():
+    step, curves = at(10, 1.0), Curves()
+    events = [fit_from(0), step, e.EpochEnded(0, 10, {"loss": 1.0}, time=step.time + 5), e.Committed(10)]
+    assert [p.time for event in events for p in curves.add(event) if p.name == "loss"] == [step.time]
