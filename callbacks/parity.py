@@ -35,6 +35,24 @@ class ParityCheck(keras.callbacks.Callback):
 
     Attributes:
         closest: The largest gap so far, as a share of its tolerance. Above 1 is a fault.
+
+    Example:
+
+    ```python
+    import keras
+    import numpy as np
+
+    from macml.callbacks import ParityCheck
+
+    x = np.random.default_rng(0).normal(size=(64, 4))
+    y = x.sum(axis=1)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+
+    check = ParityCheck((x, y))
+    model.fit(x, y, verbose=0, callbacks=[check])
+    assert check.closest <= 1, "The GPU's numbers differ from the CPU's."
+    ```
     """
 
     def __init__(self, batches: Any, *, report: Report = warn) -> None:

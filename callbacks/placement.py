@@ -36,6 +36,25 @@ class PlacementMonitor(keras.callbacks.Callback):
 
     Attributes:
         found: The result, or None before the first step, without a GPU, or for a model that runs eagerly.
+
+    Example:
+
+    ```python
+    import keras
+    import numpy as np
+
+    from macml.callbacks import PlacementMonitor
+
+    x = np.random.default_rng(0).normal(size=(64, 4))
+    y = x.sum(axis=1)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+
+    monitor = PlacementMonitor()
+    model.fit(x, y, verbose=0, callbacks=[monitor])
+    print(monitor.summary())
+    assert monitor.found is None or "dense" not in monitor.found.cpu_ops
+    ```
     """
 
     def __init__(self, *, report: Report = warn) -> None:
@@ -45,30 +64,35 @@ class PlacementMonitor(keras.callbacks.Callback):
         self._inspected: keras.Model | None = None
 
     def summary(self) -> str:
-        """One line for each layer that leaves the GPU."""
+        """Return one line for each layer with ops that run on the CPU, or a sentence that says there is none."""
         if self.found is None:
             return "No step has been traced for a GPU."
         lines = [f"{layer}: {', '.join(ops)}" for layer, ops in self.found.cpu_ops.items()]
         return "\n".join(lines) or "Every op of the step has a GPU kernel."
 
     def explain(self, error: BaseException | str) -> Fault:
-        """The op, dtype and layer that a placement error is about."""
+        """Return a `Fault` that names the op, the dtype and the layer that a placement error is about."""
         return locate(str(error), self.model)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """After a model's first step, look for ops without a GPU kernel in its training graph."""
         self._inspect_once("train_function")
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        """After a model's first step, look for ops without a GPU kernel in its evaluation graph."""
         self._inspect_once("test_function")
 
     def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        """After a model's first step, look for ops without a GPU kernel in its prediction graph."""
         self._inspect_once("predict_function")
 
     def _inspect_once(self, function: str) -> None:
+        """Report the ops without a GPU kernel in the model's step function of this name, once for each model."""
         model = self.model
         if self._inspected is model:
             return
-        self._inspected, self.found = model, None
+        self._inspected = model
+        self.found = None
         # This leans on TensorFlow's internals, and is not worth a failed run.
         with contextlib.suppress(Exception):
             graphs = traced_graphs(getattr(model, function)) if tf.config.get_visible_devices("GPU") else []
@@ -86,6 +110,7 @@ class PlacementMonitor(keras.callbacks.Callback):
 
 
 def placement_of(model: keras.Model, graph: tf.Graph) -> PlacementFound:
+    """Return the ops of a model's graph that have no GPU kernel, grouped by layer."""
     tree = layer_tree(model)
     names = tuple(dict.fromkeys(layer.name for layer in blamable_layers(model)))
     ops: dict[str, set[str]] = {name: set() for name in (*names, OUTSIDE_LAYERS)}
@@ -96,6 +121,7 @@ def placement_of(model: keras.Model, graph: tf.Graph) -> PlacementFound:
 
 
 def _nodes(graph: tf.Graph) -> Iterator[Any]:
+    """Yield every node of a graph, those inside its functions included."""
     definition = graph.as_graph_def()
     yield from definition.node
     for function in definition.library.function:
@@ -103,6 +129,7 @@ def _nodes(graph: tf.Graph) -> Iterator[Any]:
 
 
 def _lacks_gpu_kernel(node: Any) -> bool:
+    """Return whether a node's op has kernels, but none for the GPU that takes its dtypes."""
     registered = _kernels(node.op)
     # What has no kernel at all is a call to a function, or is rewritten before it runs.
     return bool(registered) and not any(
@@ -113,10 +140,12 @@ def _lacks_gpu_kernel(node: Any) -> bool:
 
 @functools.cache
 def _kernels(op: str) -> list[Any]:
+    """Return the kernels that TensorFlow has registered for an op."""
     return list(kernels.get_registered_kernels_for_op(op).kernel)
 
 
 def _allows(rule: Any, node: Any) -> bool:
+    """Return whether a kernel's dtype constraint accepts the node's dtypes."""
     allowed = rule.allowed_values.list.type
     if not allowed or rule.name not in node.attr:
         return True

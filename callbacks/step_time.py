@@ -23,7 +23,8 @@ from macml.callbacks.detectors.step_time import (
 from macml.callbacks.events import FaultSeen, Report, warn
 from macml.callbacks.measuring.system import MachineLoad
 
-_LISTEN_CALLS, _LISTEN_SECONDS = 10, 1.0
+_LISTEN_CALLS = 10
+_LISTEN_SECONDS = 1.0
 
 
 class StepTimeMonitor(keras.callbacks.Callback):
@@ -33,6 +34,27 @@ class StepTimeMonitor(keras.callbacks.Callback):
         report: Receives `Notice`, and at most one `FaultSeen` a call of `fit`, `evaluate` or `predict`.
         varying_shapes: Whether batches differ in shape, so that some steps are rightly slower than others.
         lasting_seconds: How long steps must stay slow. Where there are epochs, they must also outlast one.
+
+    Raises:
+        ValueError: If `lasting_seconds` is not above 0.
+
+    Example:
+
+    ```python
+    import keras
+    import numpy as np
+
+    from macml.callbacks import StepTimeMonitor
+
+    x = np.random.default_rng(0).normal(size=(64, 4))
+    y = x.sum(axis=1)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+
+    events = []
+    model.fit(x, y, verbose=0, callbacks=[StepTimeMonitor(lasting_seconds=60, report=events.append)])
+    assert events == []  # No step has turned slow.
+    ```
     """
 
     def __init__(
@@ -42,59 +64,71 @@ class StepTimeMonitor(keras.callbacks.Callback):
         if not lasting_seconds > 0:
             raise ValueError(f"lasting_seconds must be above 0, such as 30. Received: {lasting_seconds!r}")
         self._report = report
-        self._varying_shapes, self._lasting_seconds = varying_shapes, lasting_seconds
+        self._varying_shapes = varying_shapes
+        self._lasting_seconds = lasting_seconds
         self._load = MachineLoad()
         self._listener: InputWait | None = None
         self._fitting = False
         self._last = self._learnt_steps = 0
-        self._begin()
+        self._reset()
 
     def on_train_begin(self, logs: Any = None) -> None:
+        """Start watching a new fit, with no memory of earlier step times."""
         self._fitting = True
-        self._begin()
+        self._reset()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Remember the epoch, to tell later whether a slowdown has outlasted one."""
         self._epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Start timing a training step."""
         self._step_begins(batch)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Finish timing a training step, and report a spike or a slowdown."""
         self._step_ended(batch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        """Note how many steps an epoch has, and end any profiling of the input pipeline."""
         self._learnt_steps = max(self._learnt_steps, self._last + 1)
-        self._stop_listening()
+        self._finish_input_profile()
 
     def on_train_end(self, logs: Any = None) -> None:
+        """Note that the fit has ended, and end any profiling of the input pipeline."""
         self._fitting = False
-        self._stop_listening()
+        self._finish_input_profile()
 
     def on_test_begin(self, logs: Any = None) -> None:
+        """Start watching a new evaluation or prediction or, inside a fit, only end any profiling."""
         # Validation has its own pace and its own input, and is left out of a fit's.
         if self._fitting:
-            self._stop_listening()
+            self._finish_input_profile()
         else:
-            self._begin()
+            self._reset()
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Start timing a step of evaluation or prediction, unless it is a fit's validation."""
         if not self._fitting:
             self._step_begins(batch)
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Finish timing a step of evaluation or prediction, unless it is a fit's validation."""
         if not self._fitting:
             self._step_ended(batch)
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._stop_listening()
+        """End any profiling of the input pipeline."""
+        self._finish_input_profile()
 
     on_predict_begin = on_test_begin
     on_predict_batch_begin = on_test_batch_begin
     on_predict_batch_end = on_test_batch_end
     on_predict_end = on_test_end
 
-    def _begin(self) -> None:
-        self._stop_listening()
+    def _reset(self) -> None:
+        """Forget all step times and findings, for a new call of fit, evaluate or predict."""
+        self._finish_input_profile()
         self._detector = StepTimeDetector(self._varying_shapes, self._lasting_seconds)
         self._started = time.monotonic()
         self._epoch = self._first = self._last = self._learnt_steps = 0
@@ -103,48 +137,60 @@ class StepTimeMonitor(keras.callbacks.Callback):
         self._input_judged = self._faulted = False
 
     def _step_begins(self, batch: int) -> None:
+        """Note when a step starts, and begin to profile the input pipeline if the run is long or has slowed down."""
         # Once in a long run, and whenever it has slowed down, find out how much of a step is input.
         long_run = not self._input_judged and self._detector.seconds > self._lasting_seconds
         if (long_run or self._suspect) and self._listener is None:
-            self._listener, self._heard = InputWait(), []
-        self._first, self._started = batch, time.monotonic()
+            self._listener = InputWait()
+            self._heard = []
+        self._first = batch
+        self._started = time.monotonic()
 
     def _step_ended(self, batch: int) -> None:
+        """Give the step's time to the detector, report a spike, and keep a slowdown until the input has been profiled."""
         now = time.monotonic()
-        seconds, self._last = now - self._started, batch
+        seconds = now - self._started
+        self._last = batch
         if self._listener is not None:
             self._heard.append(seconds)
             if len(self._heard) >= _LISTEN_CALLS or sum(self._heard) >= _LISTEN_SECONDS:
-                self._stop_listening()
+                self._finish_input_profile()
         if self._faulted:
             return
         # One call makes `steps_per_execution` steps.
         steps = max(1, batch - self._first + 1)
-        seen = self._detector.saw(seconds / steps, self._epochs_done(batch), self._load.others(now), steps)
+        seen = self._detector.add_step_time(
+            seconds / steps, self._epochs_done(batch), self._load.others(now), steps
+        )
         if isinstance(seen, Spike):
-            if batch + 1 < (self._steps() or batch + 2):  # A short last batch is traced anew.
+            if batch + 1 < (self._steps_per_epoch() or batch + 2):  # A short last batch is traced anew.
                 self._report(describe_spike(seen))
         elif seen is not None:
             self._suspect = seen
 
-    def _steps(self) -> int:
+    def _steps_per_epoch(self) -> int:
+        """Return the number of steps in an epoch, as Keras gives it or as counted, or 0 if it is unknown."""
         return (self.params or {}).get("steps") or self._learnt_steps
 
     def _epochs_done(self, batch: int) -> float | None:
+        """Return the fractional number of epochs done after `batch`, or None outside a fit of several epochs."""
         if not self._fitting or ((self.params or {}).get("epochs") or 1) < 2:
             return None
-        steps = self._steps()
+        steps = self._steps_per_epoch()
         return self._epoch + (batch + 1) / steps if steps else None
 
-    def _stop_listening(self) -> None:
+    def _finish_input_profile(self) -> None:
+        """Stop profiling the input pipeline, and report whether it or the device is to blame for slow steps."""
         if self._listener is None:
             return
-        waited, self._listener = self._listener.stop(), None
+        waited = self._listener.stop()
+        self._listener = None
         if not self._heard:
             return
         share = None if waited is None else min(1.0, waited / sum(self._heard))
         finding = judge_input(share) if self._suspect is None else judge_slowdown(self._suspect, share)
-        self._suspect, self._input_judged = None, True
+        self._suspect = None
+        self._input_judged = True
         self._faulted = isinstance(finding, FaultSeen)
         if finding is not None:
             self._report(finding)
@@ -161,6 +207,7 @@ class InputWait:
     """
 
     def __init__(self) -> None:
+        """Start TensorFlow's profiler, unless one is running already."""
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         with contextlib.suppress(Exception):
             folder = tempfile.TemporaryDirectory(prefix="macml-input-")
@@ -169,7 +216,7 @@ class InputWait:
             self._folder = folder
 
     def stop(self) -> float | None:
-        """The seconds spent waiting, if they could be measured."""
+        """Stop the profiler, and return the seconds spent waiting for batches, or None if they could not be measured."""
         if self._folder is None:
             return None
         with contextlib.suppress(Exception), self._folder as folder:
@@ -179,6 +226,7 @@ class InputWait:
 
 
 def _seconds_waited(profile: Path) -> float:
+    """Return the total seconds that a profiler trace shows as spent fetching batches."""
     from tensorflow.core.profiler.protobuf.xplane_pb2 import XSpace
 
     waits = []

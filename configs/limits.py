@@ -10,17 +10,21 @@ from typing import Annotated, Any
 
 @dataclass(frozen=True)
 class Range:
+    """Limits a number to the values for which `holds` is true. `wording` describes them in an error message."""
+
     wording: str
     holds: Callable[[float], bool]
 
 
 class OneOf:
+    """Limits a key to a few choices."""
+
     def __init__(self, *choices: object) -> None:
         self.choices = choices
 
 
 class Exists:
-    """A path, unless it is one of `words`."""
+    """Limits a key to a path that exists, or to one of `words`."""
 
     def __init__(self, *words: str) -> None:
         self.words = words
@@ -41,21 +45,25 @@ Existing = Annotated[str, Exists()]
 
 
 def limits_of(kind: Any, prefix: str = "") -> dict[str, Limit]:
-    """By dotted key, over a dataclass, its subclasses and the dataclasses inside. A list's is its items'."""
+    """Return the limit of each dotted key of a dataclass, of its subclasses and of the dataclasses inside it.
+
+    The limit of a list is that of its items.
+    """
     found: dict[str, Limit] = {}
     for name, hint in typing.get_type_hints(kind, include_extras=True).items():
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             found |= limits_of(hint, f"{prefix}{name}.")
-        elif limit := next(_within(hint), None):
+        elif limit := next(_limits_within(hint), None):
             found[prefix + name] = limit
     for subclass in kind.__subclasses__():
         found |= limits_of(subclass, prefix)
     return found
 
 
-def _within(hint: Any) -> Iterator[Limit]:
+def _limits_within(hint: Any) -> Iterator[Limit]:
+    """Yield every limit that is annotated anywhere inside a type hint."""
     for part in typing.get_args(hint):
         if isinstance(part, Limit):
             yield part
         else:
-            yield from _within(part)
+            yield from _limits_within(part)

@@ -26,8 +26,12 @@ _NONE = ctypes.c_size_t(0)
 
 
 def _sysctl(name: str) -> bytes:
-    """Empty for an unknown name. Asked in this process, since a child may not share its translation."""
-    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    """Return the raw value of a macOS sysctl, or empty bytes for an unknown name or on another system.
+
+    It is asked in this process, since a child may not share its Rosetta translation.
+    """
+    value = ctypes.create_string_buffer(256)
+    size = ctypes.c_size_t(256)
     if sys.platform != "darwin":
         return b""
     status = reading(lambda: _libc().sysctlbyname(name.encode(), value, ctypes.byref(size), None, _NONE))
@@ -36,31 +40,40 @@ def _sysctl(name: str) -> bytes:
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
+    """Return the C library of this process."""
     return ctypes.CDLL(None)
 
 
 def _sysctl_number(name: str) -> int:
+    """Return the value of a macOS sysctl as an integer, or 0 if it is unknown."""
     return int.from_bytes(_sysctl(name), "little")
 
 
 def is_under_rosetta() -> bool:
+    """Return whether this is an Intel process that Rosetta translates on Apple silicon."""
     return _sysctl_number("sysctl.proc_translated") == 1
 
 
 @functools.cache
 def identity() -> str:
-    """Tells apart machines of one name, as Macs often are. A hash, since it is sent to a tracking server."""
+    """Return a short id that tells this machine from others of the same name, as Macs often are.
+
+    It is a hash, since it is sent to a tracking server.
+    """
     return hashlib.sha256(reading(_hardware_id) or platform.node().encode()).hexdigest()[:12]
 
 
 def _hardware_id() -> bytes:
+    """Return a Mac's hardware UUID, or elsewhere the machine id and the host name."""
     if sys.platform != "darwin":
         return Path("/etc/machine-id").read_bytes() + platform.node().encode()
-    uuid, wait = ctypes.create_string_buffer(16), (ctypes.c_long * 2)(1, 0)
+    uuid = ctypes.create_string_buffer(16)
+    wait = (ctypes.c_long * 2)(1, 0)
     return b"" if _libc().gethostuuid(uuid, wait) else uuid.raw
 
 
 def installed(package: str) -> str | None:
+    """Return the installed version of a package, or None if it is not installed."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -68,7 +81,7 @@ def installed(package: str) -> str | None:
 
 
 def plugins() -> list[Path]:
-    """The device plugins that `import tensorflow` would load."""
+    """Return the paths of the device plugins that `import tensorflow` would load."""
     folders = [Path(entry, "tensorflow-plugins") for entry in sys.path if "site-packages" in entry]
     found = [path for folder in folders for suffix in ("*.dylib", "*.so") for path in folder.glob(suffix)]
     named = os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
@@ -76,12 +89,16 @@ def plugins() -> list[Path]:
 
 
 def has_mlx() -> bool:
+    """Return whether Keras's MLX back end is installed."""
     return installed("keras-mlx") is not None
 
 
 @functools.cache
 def mlx_has_a_gpu() -> bool:
-    """Asked in a process of its own, since opening Metal is what may go wrong."""
+    """Return whether MLX is installed and can compute on a GPU.
+
+    It is asked in a process of its own, since opening Metal is what may go wrong.
+    """
     if not has_mlx():
         return False
     try:
@@ -93,7 +110,7 @@ def mlx_has_a_gpu() -> bool:
 
 
 def could_have_mlx() -> bool:
-    """Whether the extra would install here, and find a GPU."""
+    """Return whether MLX is not installed, but would install on this machine and find a GPU."""
     release = (reading(lambda: platform.mac_ver()[0]) or "0").partition(".")[0]
     is_new = int(release) >= 14 and sys.version_info >= (3, 11)
     return is_new and platform.machine() == "arm64" and not has_mlx()
@@ -101,7 +118,7 @@ def could_have_mlx() -> bool:
 
 @functools.cache
 def stack() -> dict[str, str]:
-    """The OS, the chip and the versions: all that an upgrade could change."""
+    """Return the OS, the chip, the plugins and the package versions: all that an upgrade could change."""
     mac = reading(lambda: platform.mac_ver()[0])
     facts = {
         "os": f"macOS {mac}" if mac else f"{platform.system()} {platform.release()}",
@@ -116,7 +133,10 @@ def stack() -> dict[str, str]:
 
 
 def compute_threads() -> int:
-    """One for each fast core, since an op waits for its slowest thread."""
+    """Return how many threads TensorFlow should compute with: the user's choice, or else one for each fast core.
+
+    Slow cores are left out, since an op waits for its slowest thread.
+    """
     chosen = os.environ.get("TF_NUM_INTRAOP_THREADS") or str(_fast_cores())
     if chosen.isdecimal() and int(chosen) > 0:
         return int(chosen)
@@ -124,7 +144,10 @@ def compute_threads() -> int:
 
 
 def _fast_cores() -> int:
-    """An M5 Pro has Super and Performance cores, where earlier chips have Performance and Efficiency ones."""
+    """Count a Mac's physical cores that are not Efficiency cores.
+
+    An M5 Pro has Super and Performance cores, where earlier chips have Performance and Efficiency ones.
+    """
     levels = (f"hw.perflevel{level}" for level in range(_sysctl_number("hw.nperflevels")))
     fast = (level for level in levels if not _sysctl(f"{level}.name").startswith(b"Efficiency"))
     return sum(_sysctl_number(f"{level}.physicalcpu") for level in fast)
@@ -132,7 +155,7 @@ def _fast_cores() -> int:
 
 @contextlib.contextmanager
 def kept_awake() -> Iterator[None]:
-    """Hold off idle sleep meanwhile, and no longer than this process lives. A closed lid still sleeps."""
+    """Keep a Mac from idle sleep during the block, and no longer than this process lives. A closed lid still sleeps."""
     with contextlib.ExitStack() as held:
         if sys.platform == "darwin":
             with contextlib.suppress(OSError):

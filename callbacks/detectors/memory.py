@@ -17,11 +17,16 @@ _FEWEST = 4
 _LEAST_GROWTH_SHARE = 0.01
 # Under the default limit this lies above Metal's buffer cache, which looks like a leak while it fills.
 _NOTICE_SHARE = 0.5
-_MARGIN_SHARE, _MARGIN_RISES, _WIDEST_MARGIN_SHARE = 0.05, 3.0, 0.4
+_MARGIN_SHARE = 0.05
+_MARGIN_RISES = 3.0
+_WIDEST_MARGIN_SHARE = 0.4
 
 
 class MemoryDetector:
-    """`enforced` says that the user chose the limit, so that passing it is a fault even with no trend."""
+    """Finds a steady growth in samples of memory, and says when it will reach the limit.
+
+    `enforced` says that the user chose the limit, so that passing it is a fault even with no trend.
+    """
 
     def __init__(self, limit_mb: float, enforced: bool = False) -> None:
         self.limit_mb = limit_mb
@@ -31,7 +36,7 @@ class MemoryDetector:
         self._spacing = 1
         self._noticed = self._faulted = False
 
-    def saw(
+    def add_sample(
         self,
         batches: int,
         megabytes: float,
@@ -39,7 +44,10 @@ class MemoryDetector:
         step: int = 0,
         steps_a_batch: float = 1,
     ) -> FaultSeen | Notice | None:
-        """Take one sample. `step` and `steps_a_batch` serve only to name the step in a forecast."""
+        """Record one sample of memory, and return a notice or a fault if it is growing towards the limit.
+
+        `step` and `steps_a_batch` serve only to name the step in a forecast.
+        """
         self._remember((batches, megabytes))
         if self._faulted or megabytes < _NOTICE_SHARE * self.limit_mb:
             return None
@@ -47,7 +55,7 @@ class MemoryDetector:
         near = room < self._margin()
         if self._noticed and not near:
             return None
-        rate = self._rate(near)
+        rate = self._growth_rate(near)
         held = f"{megabytes:,.0f} MB of the {self.limit_mb:,.0f} MB allowed"
         if rate is None:
             if room < 0 and self._enforced:
@@ -64,10 +72,12 @@ class MemoryDetector:
         )
 
     def _fault(self, kind: FaultKind, evidence: str) -> FaultSeen:
+        """Return a fault of this kind, and report nothing more after it."""
         self._faulted = True
         return FaultSeen(Fault(kind, evidence))
 
     def _remember(self, sample: Sample) -> None:
+        """Add a sample to the recent ones and to the long history, which is thinned when it is full."""
         self._recent.append(sample)
         if not self._history or sample[0] - self._history[-1][0] >= self._spacing:
             self._history.append(sample)
@@ -76,14 +86,18 @@ class MemoryDetector:
             self._spacing = max(1, (sample[0] - self._history[0][0]) // len(self._history))
 
     def _margin(self) -> float:
-        """Room for the next few rises, and for the checkpoint that must be written before a fresh start."""
+        """Return the megabytes to keep free: room for the next few rises, and for the checkpoint before a fresh start."""
         rise = max((after[1] - before[1] for before, after in itertools.pairwise(self._recent)), default=0.0)
         margin = _MARGIN_SHARE * self.limit_mb + _MARGIN_RISES * max(rise, 0.0)
         return min(margin, _WIDEST_MARGIN_SHARE * self.limit_mb)
 
-    def _rate(self, near: bool) -> float | None:
-        """Megabytes a batch. Near the limit a short trend must do."""
-        history, recent = self._history, list(self._recent)
+    def _growth_rate(self, near: bool) -> float | None:
+        """Return the fastest steady growth in megabytes a batch, or None if there is none.
+
+        Near the limit a short trend must do.
+        """
+        history = self._history
+        recent = list(self._recent)
         spans = [history[len(history) // 8 :], history[len(history) // 2 :]]
         if near:
             spans += [history[-len(history) // 8 :], recent, recent[-_FEWEST:]]
@@ -92,7 +106,10 @@ class MemoryDetector:
 
 
 def _steady_rate(samples: Sequence[Sample], least_growth: float) -> float | None:
-    """The rate, if each quarter lies above the last and growth is not dying down, as a cache's does."""
+    """Return the growth in megabytes a batch if it is steady, or else None.
+
+    It is steady if each quarter lies above the last and growth is not dying down, as a cache's does.
+    """
     if len(samples) < _FEWEST:
         return None
     cuts = [len(samples) * quarter // 4 for quarter in range(5)]

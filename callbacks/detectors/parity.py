@@ -53,11 +53,15 @@ class Excess:
 
     @property
     def ratio(self) -> float:
+        """Return the gap as a multiple of its tolerance. Above 1 is a mismatch."""
         return self.gap / self.tolerance
 
 
 def gaps(other: Numbers, cpu: Numbers, least: Mapping[Key, float] | None = None) -> Gaps:
-    """A tensor counts as no smaller than `least`. Numbers that are not finite on the CPU are left out."""
+    """Return how far each of another device's tensors lies from the CPU's, as a share of its size.
+
+    A tensor counts as no smaller than `least`. Numbers that are not finite on the CPU are left out.
+    """
     floats = {key: pair for key, one in cpu.items() if is_float(one) and (pair := _finite(other[key], one))}
     norms = {key: _norm(right) for key, (_, right) in floats.items()}
     largest = max((size for (part, _), size in norms.items() if part == "gradient"), default=0.0)
@@ -75,10 +79,10 @@ def gaps(other: Numbers, cpu: Numbers, least: Mapping[Key, float] | None = None)
 
 
 def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 0.0) -> list[Excess]:
-    """Each tensor's median gap over some runs, beside its tolerance. A ratio above 1 is a mismatch.
+    """Return each tensor's median gap over some runs, beside its tolerance. A ratio above 1 is a mismatch.
 
-    `noise` holds the gaps that mere rounding gave on the CPU, and `epsilon` is the precision of the
-    coarsest type that the model computes in.
+    `noise` holds the gaps that mere rounding gave on the CPU, and `epsilon` is the precision of the coarsest
+    type that the model computes in.
     """
     found = []
     for key in seen[0]:
@@ -101,6 +105,7 @@ def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 
 
 
 def _worst_column(key: Key, seen: list[Any], noise: list[Any], epsilon: float) -> Excess:
+    """Return the gap and the tolerance of the output column that exceeds its tolerance the most."""
     gap = np.median(seen, axis=0) if len(seen) > 1 else seen[0]
     least = np.full(gap.shape, _COLUMN_FACTOR * max(_LEAST_TOLERANCES["output"]["distance"], 10 * epsilon))
     tolerance = np.max([least, *(_NOISE_FACTOR * one for one in noise if np.shape(one) == gap.shape)], axis=0)
@@ -109,12 +114,13 @@ def _worst_column(key: Key, seen: list[Any], noise: list[Any], epsilon: float) -
 
 
 def worst_mismatch(found: Sequence[Excess]) -> Excess | None:
-    """The worst in the earliest part, since a wrong output spoils all that follows."""
+    """Return the worst mismatch in the earliest part of the step, or None. A wrong output spoils all that follows."""
     wrong = (excess for excess in found if excess.ratio > 1)
     return min(wrong, key=lambda excess: (_PARTS.index(excess.key[0]), -excess.ratio), default=None)
 
 
 def sentence(wrong: Excess, other: str = "the GPU") -> str:
+    """Describe a mismatch in words: which tensor is how far off the CPU's, and how much rounding explains."""
     part, name = wrong.key
     what = "loss or metric" if part == "loss" else f"{part} {name.partition('#')[0]}".strip()
     if math.isinf(wrong.gap):
@@ -123,18 +129,25 @@ def sentence(wrong: Excess, other: str = "the GPU") -> str:
 
 
 def is_float(values: np.ndarray) -> bool:
+    """Return whether an array holds floating-point or complex numbers, bfloat16 included."""
     return values.dtype.kind in "fVc"  # "V" is bfloat16.
 
 
 def wide(values: np.ndarray) -> np.ndarray:
-    """Floats in a type that NumPy computes well in. All else stays as it is."""
+    """Convert half-precision floats to float32, and complex numbers to their two parts.
+
+    Other arrays stay as they are.
+    """
     if values.dtype.kind == "c":
         return np.stack([values.real, values.imag])
     return values.astype(np.float32) if is_float(values) and values.dtype.itemsize < 4 else values
 
 
 def least_change(part: str, before: np.ndarray) -> float:
-    """A variable's change is known only to a few times the precision of the variable itself."""
+    """Return the size below which a change in this variable is too small to judge.
+
+    A variable's change is known only to a few times the precision of the variable itself.
+    """
     precision = {2: 2.0**-7, 4: 2.0**-23}.get(before.dtype.itemsize, 2.0**-52)
     size = _norm(wide(before))
     return 10 * precision * size / min(_LEAST_TOLERANCES[part].values())
@@ -154,6 +167,7 @@ class Schedule:
     def checked(
         self, now: float, cost: float, since_a_crash: float | None = None, before_it: float = 0.0
     ) -> None:
+        """Record a check that took `cost` seconds, and set the time of the next, which comes sooner after a crash."""
         rest = max(self._LEAST_SECONDS, self._REST * cost)
         if since_a_crash is not None:
             # A crash loses what was not checked. This rest makes the sum of both costs least (Young 1974), if
@@ -163,6 +177,7 @@ class Schedule:
         self._next = now + rest
 
     def due(self, now: float, loss: float | None) -> bool:
+        """Return whether a check is due: its time has come, or the loss has just exploded or stopped being finite."""
         if loss is not None:
             if not math.isfinite(loss):
                 if not self._diverged:
@@ -177,16 +192,18 @@ class Schedule:
 
 
 def _norm(values: np.ndarray) -> float:
+    """Return the Euclidean norm of all the values, summed in float64."""
     return math.sqrt(_dot(values, values))
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Return the dot product of two arrays as flat vectors, summed in float64."""
     # einsum sums in float64 without a copy, and wakes no BLAS threads to compete with training.
     return float(np.einsum("i,i->", a.ravel(), b.ravel(), dtype=np.float64))
 
 
 def _finite(other: np.ndarray, cpu: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Both, with zeros where the CPU has no number. None if it has none at all."""
+    """Return both arrays with zeros wherever the CPU's is not finite, or None if it has no finite value at all."""
     if cpu.size and math.isfinite(_norm(cpu)):
         return other, cpu
     if not (known := np.isfinite(cpu)).any():
@@ -195,6 +212,7 @@ def _finite(other: np.ndarray, cpu: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def _gap(other: np.ndarray, cpu: np.ndarray, size: float, by_column: bool) -> Gap:
+    """Measure how far `other` lies from `cpu`, as a share of `size`. The gap is infinite for another shape or a NaN."""
     if other.shape == cpu.shape:
         with np.errstate(all="ignore"):
             error = other - cpu
@@ -205,6 +223,7 @@ def _gap(other: np.ndarray, cpu: np.ndarray, size: float, by_column: bool) -> Ga
 
 
 def _column_gaps(error: np.ndarray, cpu: np.ndarray) -> np.ndarray:
+    """Return the norm of each column of `error`, as a share of the norm of that column on the CPU."""
     rows = [one.reshape(-1, cpu.shape[-1]) for one in (error, cpu)]
     distances, sizes = (np.sqrt(np.einsum("ij,ij->j", one, one, dtype=np.float64)) for one in rows)
     # A column that happens to lie near zero is judged by the size of the smaller columns around it.

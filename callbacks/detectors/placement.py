@@ -33,11 +33,14 @@ _SUFFIX = re.compile(r"_\d+$")
 
 
 def parse_error(text: str) -> Fault:
-    """What an error's text says of its place. The kind is left to `diagnose`."""
+    """Return a `Fault` with the op, the dtype and the part of the step that an error's text names.
+
+    Its kind is left to `diagnose`.
+    """
     nodes = nodes_in(text)
     node = nodes[0] if nodes else ""
-    op = _first(_NAMED_OP, text) or _first(_EAGER_OP, text) or _op_of(node)
-    dtype = _first(_DTYPE, text)
+    op = _first_capture(_NAMED_OP, text) or _first_capture(_EAGER_OP, text) or _op_of(node)
+    dtype = _first_capture(_DTYPE, text)
     return Fault(
         FaultKind.UNKNOWN,
         op=op,
@@ -51,14 +54,14 @@ def parse_error(text: str) -> Fault:
 
 
 def nodes_in(text: str) -> tuple[str, ...]:
-    """The graph nodes that an error names, the failing one first."""
+    """Return the graph nodes that an error's text names, the failing one first."""
     names = (match[match.lastindex or 0] for match in _NODE.finditer(text))
     # A transfer between devices fails along with the real culprit, and is named after a bystander.
     return tuple(dict.fromkeys(name for name in names if not _TRANSFER.search(name)))
 
 
 def layer_of(node: str, model_name: str, layers: LayerTree) -> str | None:
-    """The innermost layer whose name scope holds a node, in the forward or the backward pass."""
+    """Return the innermost layer whose name scope holds a node, in the forward or the backward pass, or None."""
     scopes = node.split("/")[:-1]
     # TensorFlow adds a suffix to a scope that is opened again, and some releases of Keras 3 open
     # every scope twice. Then `dense_1` is the layer `dense`, and the model's own scope shows it.
@@ -68,16 +71,18 @@ def layer_of(node: str, model_name: str, layers: LayerTree) -> str | None:
         bare = _SUFFIX.sub("", scope)
         name = next((name for name in ((bare, scope) if doubled else (scope, bare)) if name in layers), None)
         if name is not None:
-            found, layers = name, layers[name]
+            found = name
+            layers = layers[name]
     return found
 
 
-def _first(pattern: re.Pattern[str], text: str) -> str | None:
+def _first_capture(pattern: re.Pattern[str], text: str) -> str | None:
+    """Return the captured text of a pattern's first match, or None if there is no match."""
     match = pattern.search(text)
     return None if match is None else match[match.lastindex or 0]
 
 
 def _op_of(node: str) -> str | None:
-    """A node is named after its op, unless its maker named it."""
+    """Return the op type that a node is named after, or None if its maker gave it another name."""
     name = _SUFFIX.sub("", node.rpartition("/")[2])
     return name if name[:1].isupper() else None

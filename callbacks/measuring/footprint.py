@@ -20,14 +20,14 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def footprint_mb(pid: int) -> float | None:
-    """The megabytes that the system charges to a process, or None once it is gone."""
+    """Return the megabytes of memory that the system charges to a process, or None once it is gone."""
     read = {"darwin": _phys_footprint, "linux": _resident_and_swapped}.get(sys.platform, _resident)
     size = reading(lambda: read(pid))
     return size / _MB if size else None
 
 
 def default_limit_mb() -> float:
-    """What one process may hold: most of the machine's memory, or of its container's."""
+    """Return the megabytes that one process may hold: most of the machine's memory, or of its container's."""
     total = reading(lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) or math.inf
     for path in _CGROUP_LIMITS:
         try:
@@ -39,10 +39,12 @@ def default_limit_mb() -> float:
 
 @functools.cache
 def _libproc() -> ctypes.CDLL:
+    """Load macOS's libproc, once."""
     return ctypes.CDLL("/usr/lib/libproc.dylib")
 
 
 def _phys_footprint(pid: int) -> int:
+    """Return a process's physical footprint in bytes on macOS, or 0 if it cannot be read."""
     # RSS leaves out compressed pages and can miss Metal's buffers. This is `rusage_info_v0`.
     usage = (ctypes.c_uint64 * 12)()
     failed = _libproc().proc_pid_rusage(pid, 0, usage)
@@ -50,9 +52,11 @@ def _phys_footprint(pid: int) -> int:
 
 
 def _resident_and_swapped(pid: int) -> int:
+    """Return the bytes of a Linux process that are resident or swapped out."""
     lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith((b"VmRSS:", b"VmSwap:")))
 
 
 def _resident(pid: int) -> int:
+    """Return the bytes of a process that are resident in memory."""
     return psutil.Process(pid).memory_info().rss

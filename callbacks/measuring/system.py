@@ -12,6 +12,7 @@ _T = TypeVar("_T")
 
 
 def reading(read: Callable[[], _T]) -> _T | None:
+    """Return what `read` returns, or None if it raises any exception."""
     try:
         return read()
     # Not only psutil.Error: on macOS 27, `psutil.virtual_memory()` raises RuntimeError.
@@ -23,13 +24,18 @@ _EVERY_SECONDS = 1.0
 
 
 class MachineLoad:
+    """Measures how much of the machine's CPU time other processes take."""
+
     def __init__(self) -> None:
         self._share = 0.0
         self._next = 0.0
         self._last: tuple[float, float] | None = None
 
     def others(self, now: float) -> float:
-        """Their share of all CPU time lately. It reads the system's counters once a second at most."""
+        """Return the share of all CPU time that other processes took lately.
+
+        It reads the system's counters once a second at most.
+        """
         if now >= self._next:
             self._next = now + _EVERY_SECONDS
             if (times := reading(psutil.cpu_times)) is None:

@@ -10,48 +10,108 @@ import pickle
 import random
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 
 import cloudpickle
 
 from macml.runner import launch
-from macml.runner.api.runs import Overrides, as_list, finished
+from macml.runner.api.runs import Overrides, override_list, require_finished
 from macml.runner.errors import BadInput
 from macml.runner.jobs.code_job import code_job, new_folder
 from macml.runner.records import checkpoint_files, file_names
 from macml.runner.records.run_folder import holds_a_run, story_of
-from macml.runner.records.story import Summary
+from macml.runner.summary import Summary
+
+if TYPE_CHECKING:
+    import keras
+
+
+class CompiledModel(Protocol):
+    """What tells a Keras model from a function that builds one, since both can be called."""
+
+    def compile(self, *args: Any, **kwargs: Any) -> Any:
+        """Configure the model for training, as `keras.Model.compile` does."""
 
 
 class Fitted(NamedTuple):
-    model: Any
-    history: Any
+    """What `fit` returns for a function: the trained model, and Keras's record of its epochs."""
+
+    model: keras.Model
+    history: keras.callbacks.History
 
 
+@overload
 def fit(
-    build_model: Any,
+    build_model: CompiledModel,
     x: Any,
     y: Any = None,
     *,
     overrides: Overrides = (),
     out: str | os.PathLike[str] | None = None,
     **fit_options: Any,
-) -> Any:
-    """`model.fit(x, y, **fit_options)` under the supervisor.
+) -> keras.callbacks.History: ...
+@overload
+def fit(
+    build_model: Callable[[], keras.Model],
+    x: Any,
+    y: Any = None,
+    *,
+    overrides: Overrides = (),
+    out: str | os.PathLike[str] | None = None,
+    **fit_options: Any,
+) -> Fitted: ...
+def fit(
+    build_model: CompiledModel | Callable[[], keras.Model],
+    x: Any,
+    y: Any = None,
+    *,
+    overrides: Overrides = (),
+    out: str | os.PathLike[str] | None = None,
+    **fit_options: Any,
+) -> keras.callbacks.History | Fitted:
+    """Run `model.fit(x, y, **fit_options)` in a supervised worker, which is restarted if the GPU fails.
 
-    A compiled model is trained in place, and Keras's History is returned. After an interrupt it is left at its last
-    verified step. Given a function, this returns the model and the History.
+    A compiled model is trained in place, its optimizer included. After an interrupt it is left at its last
+    verified step. Callbacks run in the worker, so the caller's own copies of them do not change.
 
     Args:
         build_model: A compiled model, or a function that takes no argument and returns one.
-        x: Arrays, or a function that returns a `tf.data.Dataset` or a generator. So is `validation_data`.
-        overrides: Such as `["device=cpu", "seed=1"]`.
+        x: The inputs: arrays, or a function that returns a `tf.data.Dataset` or a generator.
+        y: The targets, unless `x` yields them.
+        overrides: Settings, such as `["device=cpu", "seed=1"]`, or a dict of them.
         out: The run folder. The same call with the same folder continues an interrupted run.
+        **fit_options: The other arguments of `model.fit`. `validation_data` may be a function, as `x` may.
 
-    It raises as `train` does.
+    Returns:
+        For a model, Keras's `History`. For a function, the pair `(model, history)`, where the model has been
+        built again on the CPU and holds the trained weights.
+
+    Raises:
+        BadInput: If a setting is wrong, an argument cannot be sent to a worker, or `out` holds another run.
+        RunFailed: If the model's own code failed, or no remedy was left.
+        KeyboardInterrupt: After an interrupt, once the checkpoint is saved.
+
+    Example:
+
+    ```python
+    import keras
+    import numpy as np
+
+    import macml.runner
+
+    x = np.random.default_rng(0).normal(size=(256, 4))
+    y = x.sum(axis=1)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+
+    history = macml.runner.fit(model, x, y, epochs=3, overrides=["mlflow.enabled=false"])
+    assert history.history["loss"][-1] < history.history["loss"][0]
+    ```
     """
-    options, settings = {"x": x, "y": y, "verbose": 0, **fit_options}, as_list(overrides)
+    options = {"x": x, "y": y, "verbose": 0, **fit_options}
+    settings = override_list(overrides)
     folder = new_folder() if out is None else Path(out).expanduser().absolute()
     if hasattr(build_model, "compile") and not isinstance(build_model, type):
         return _fit_in_place(build_model, options, settings, folder)
@@ -64,37 +124,47 @@ def fit(
     except TypeError as error:
         raise BadInput(f"fit calls build_model with no argument, but it is {error}.") from None
     name = getattr(build_model, "__name__", "a function")
-    summary = finished(_run(name, _pickled(build_model), _pickled((build_model, options)), settings, folder))
+    code = _pickled(build_model)
+    call = _pickled((build_model, options))
+    summary = require_finished(_run_function_job(name, code, call, settings, folder))
     result = _take_result(folder)
-    # By name, since these load TensorFlow, which the supervisor itself never does.
     last = summary.attempts[-1]
     if "tensorflow" not in sys.modules and (last["device"] == "cpu" or last["engine"] == "mlx"):
-        importlib.import_module("macml.runner.worker.remedies.plugin_block").block_plugins()
-    return Fitted(
-        *importlib.import_module("macml.runner.worker.entries.function").rebuild(build_model, result, folder)
-    )
+        from macml.runner.worker.remedies.plugin_block import block_plugins
+
+        block_plugins()
+    # Imported only now, since it loads TensorFlow, which the supervisor itself never does.
+    from macml.runner.worker.entries import function
+
+    return Fitted(*function.rebuild(build_model, result, folder))
 
 
 def _fit_in_place(model: Any, options: dict[str, Any], settings: list[str], folder: Path) -> Any:
+    """Train a copy of the caller's model in a worker, copy its final state back, and return the History."""
     # The caller has a model, and so has loaded TensorFlow already.
-    live = importlib.import_module("macml.runner.worker.script.live_model")
-    draws_on = not any(item.startswith("seed=") for item in settings)
-    packed = live.pack(model, options["x"], _pickled, with_random_state=draws_on)
+    from macml.runner.worker.entries import function
+    from macml.runner.worker.script import live_model
+
+    shares_random_state = not any(item.startswith("seed=") for item in settings)
+    packed = live_model.pack(model, options["x"], _pickled, with_random_state=shares_random_state)
     shape = repr(
         [type(model.optimizer).__name__, *(type(one).__name__ for one in model.layers), model.count_params()]
     )
     call = _pickled((packed, _pickled(options, model)))
-    summary = _run(model.name, shape.encode(), call, settings, folder)
+    summary = _run_function_job(model.name, shape.encode(), call, settings, folder)
     if summary.status == "interrupted":
         path = checkpoint_files.on_disk(folder).get(story_of(folder).resume_point)
         if path is not None:
-            live.restore_checkpoint(model, path)
-    finished(summary)
-    entry = importlib.import_module("macml.runner.worker.entries.function")
-    return entry.update(model, _take_result(folder), with_random_state=draws_on)
+            live_model.restore_checkpoint(model, path)
+    require_finished(summary)
+    return function.update(model, _take_result(folder), with_random_state=shares_random_state)
 
 
-def _run(name: str, code: bytes, call: bytes, settings: list[str], folder: Path) -> Summary:
+def _run_function_job(name: str, code: bytes, call: bytes, settings: list[str], folder: Path) -> Summary:
+    """Run the pickled fit `call` under the supervisor, resuming it if `folder` holds the same call unfinished.
+
+    `code` identifies the model, so that remedies are remembered for it.
+    """
     arguments = {"path": [entry or str(Path.cwd()) for entry in sys.path]}
     job = code_job("function", arguments, name, code, settings)
     resume = holds_a_run(folder) and (folder / file_names.CALL).exists()
@@ -110,6 +180,7 @@ def _run(name: str, code: bytes, call: bytes, settings: list[str], folder: Path)
 
 
 def _take_result(folder: Path) -> dict[str, Any]:
+    """Read the result that the worker left in the run folder, and delete it and the pickled call."""
     result = pickle.loads((folder / file_names.RESULT).read_bytes())
     for scratch in (file_names.CALL, file_names.RESULT):
         (folder / scratch).unlink()
@@ -117,26 +188,28 @@ def _take_result(folder: Path) -> dict[str, Any]:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """A pickler that refers to the caller's model by name, and copes with lazily loaded modules."""
+
     model: Any = None
 
     def persistent_id(self, thing: Any) -> str | None:
+        """Return a placeholder if `thing` is the caller's model, or None to pickle it as usual."""
         return "the model" if thing is self.model and thing is not None else None
 
     def reducer_override(self, thing: Any) -> Any:
+        """Pickle a lazily loaded module as the call that imports it, and anything else as cloudpickle does."""
         # `tf.keras` is a stand-in that loads lazily, and pickle knows only true modules.
         if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:
-            is_keras = type(thing).__name__ == "KerasLazyLoader"
-            return (
-                (getattr, (sys.modules["tensorflow"], "keras"))
-                if is_keras
-                else (importlib.import_module, (thing.__name__,))
-            )
+            if type(thing).__name__ == "KerasLazyLoader":
+                return getattr, (sys.modules["tensorflow"], "keras")
+            return importlib.import_module, (thing.__name__,)
         return super().reducer_override(thing)
 
 
 def _pickled(thing: Any, model: Any = None) -> bytes:
-    """Where `thing` holds `model`, the worker puts its own."""
-    pickler = _Pickler(file := io.BytesIO())
+    """Pickle `thing` for the worker, or raise BadInput. Where it holds `model`, the worker puts its own copy."""
+    file = io.BytesIO()
+    pickler = _Pickler(file)
     pickler.model = model
     try:
         pickler.dump(thing)

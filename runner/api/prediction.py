@@ -21,7 +21,7 @@ from macml.runner.records.run_folder import (
     locked,
     stored_job,
 )
-from macml.runner.records.story import Summary
+from macml.runner.summary import Summary
 
 BATCH_SIZE = 128
 _OUTPUT_SUFFIXES = (".csv", ".npy")
@@ -37,10 +37,14 @@ def predict_to_file(
     folder: Path | None = None,
     view: launch.View | None = None,
 ) -> Summary:
-    """Run a predict job. The same call goes on from where a killed one stopped."""
+    """Run a job that writes a trained run's predictions for `source` to `output`, and return its summary.
+
+    The same call goes on from where a killed one stopped.
+    """
     if batch_size < 1:
         raise BadInput(f"batch_size must be 1 or more, not {batch_size}.")
-    source, output = existing_path("input", os.fspath(source)), Path(output).expanduser().absolute()
+    source = existing_path("input", os.fspath(source))
+    output = Path(output).expanduser().absolute()
     _check_output(output, source)
     job = prediction_job(
         "predict", run, overrides, input=str(source), output=str(output), batch_size=batch_size
@@ -48,7 +52,7 @@ def predict_to_file(
     folder = folder or _folder_for(job)
     resume = holds_unfinished(folder, job, job.arguments)
     if holds_a_run(folder) and not resume:
-        _clear(folder)
+        _remove_earlier_prediction(folder)
     summary = launch.run(job, folder, resume=resume, view=view or replace(launch.View(), summary=False))
     if summary.status == "finished":
         (folder / file_names.PARTIAL_OUTPUT).unlink(missing_ok=True)
@@ -56,6 +60,7 @@ def predict_to_file(
 
 
 def _check_output(output: Path, source: Path) -> None:
+    """Create the output's folder, and raise BadInput unless it is a writable .csv or .npy file that is not the input."""
     if output.suffix.lower() not in _OUTPUT_SUFFIXES or output.is_dir():
         raise BadInput(f"output must name a .csv or an .npy file, not {output}.")
     if output.exists() and output.samefile(source):
@@ -69,17 +74,16 @@ def _check_output(output: Path, source: Path) -> None:
 
 
 def _folder_for(job: Job) -> Path:
-    run, output = Path(job.arguments["run"]), Path(job.arguments["output"])
+    """Return the folder for a prediction's logs: under the trained run, or in the cache if that is read-only."""
+    run = Path(job.arguments["run"])
+    output = Path(job.arguments["output"])
     key = hashlib.sha256(os.fsencode(f"{run}\n{output}")).hexdigest()[:8]
-    return (
-        (run if os.access(run, os.W_OK) else cache_home())
-        / file_names.PREDICTIONS
-        / f"{output.stem[:50]}-{key}"
-    )
+    parent = run if os.access(run, os.W_OK) else cache_home()
+    return parent / file_names.PREDICTIONS / f"{output.stem[:50]}-{key}"
 
 
-def _clear(folder: Path) -> None:
-    """Make room for a prediction where an earlier one lies."""
+def _remove_earlier_prediction(folder: Path) -> None:
+    """Delete the job files of an earlier prediction in `folder`, or raise BadInput if it holds a training run."""
     if stored_job(folder).kind is not ENTRIES["predict"]:
         raise BadInput(f"{folder} holds a training run. Choose another hydra.run.dir.")
     with locked(folder):

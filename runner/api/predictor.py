@@ -20,8 +20,8 @@ from macml.runner.codec import outputs
 from macml.runner.errors import BadInput, RunFailed
 from macml.runner.jobs.prediction_job import prediction_job
 from macml.runner.records.job import Job
-from macml.runner.records.story import Summary
 from macml.runner.records.trained_run import description_of
+from macml.runner.summary import Summary
 from macml.runner.tracking.terminal.console import open_console
 
 if TYPE_CHECKING:
@@ -31,18 +31,33 @@ _POLL_SECONDS = 0.1
 
 
 class Predictor:
-    """Call it on one batch after another: `for x in batches: probabilities = predictor(x)`.
+    """A trained run as a function, to be called on one batch after another.
 
-    The model lives in a worker, so a crash or a leak there costs a pause and never this process. `x` is
-    whatever the run was trained on: an array, a DataFrame, a dict, strings or images. The result is an array
-    of probabilities, one column for each class, or of values in the target's own units.
+    The model lives in a worker, so a crash or a leak there costs a pause and never this process. Close it,
+    or use it in a `with` block, to end the worker.
 
     Args:
         run: The folder of a finished run, or of a sweep for its winner.
-        overrides: Such as `["device=cpu", "monitor.memory_limit_mb=2000"]`.
+        overrides: Settings, such as `["device=cpu", "monitor.memory_limit_mb=2000"]`.
 
     Attributes:
         classes: The class of each column of the answers, or None if the model predicts values.
+
+    Raises:
+        BadInput: If `run` holds no trained model, or a setting is wrong.
+
+    Example:
+
+    ```python
+    import numpy as np
+
+    import macml.runner
+
+    summary = macml.runner.train(["train.epochs=1", "mlflow.enabled=false"])
+    with macml.runner.Predictor(summary.folder) as predictor:
+        probabilities = predictor(np.zeros((3, 8, 8, 1)))
+    assert probabilities.shape == (3, len(predictor.classes))
+    ```
     """
 
     def __init__(self, run: str | os.PathLike[str], overrides: Sequence[str] = ()) -> None:
@@ -52,6 +67,19 @@ class Predictor:
         self._close = weakref.finalize(self, self._service.close)
 
     def __call__(self, x: Any) -> np.ndarray:
+        """Return the model's answers for one batch.
+
+        Args:
+            x: Whatever the run was trained on: an array, a DataFrame, a dict, strings or images.
+
+        Returns:
+            An array of probabilities, with one column for each class, or of values in the target's own units.
+
+        Raises:
+            BadInput: If `x` does not fit the model.
+            RunFailed: If the model's own code failed, or no remedy was left.
+            RuntimeError: If this predictor has been closed.
+        """
         if not self._close.alive:
             raise RuntimeError("This Predictor is closed. Make a new one.")
         with self._one_at_a_time:
@@ -61,12 +89,15 @@ class Predictor:
         return answer
 
     def close(self) -> None:
+        """End the worker and delete its temporary folder. Calling this again does nothing."""
         self._close()
 
     def __enter__(self) -> Predictor:
+        """Return this predictor, which is closed when the `with` block ends."""
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Close this predictor."""
         self.close()
 
 
@@ -74,6 +105,7 @@ class _Service:
     """A supervisor on a thread, and a socket in a private folder to which each of its workers connects."""
 
     def __init__(self, run: str | os.PathLike[str], overrides: list[str]) -> None:
+        """Check the run, listen on the socket, and start the supervisor's thread."""
         self._scratch = Path(tempfile.mkdtemp(prefix="macml-"))
         try:
             job = prediction_job("serve", run, overrides, socket=str(self._scratch / "s"))
@@ -92,10 +124,15 @@ class _Service:
         self._thread.start()
 
     def _supervise(self, job: Job) -> None:
+        """Run the serving job under the supervisor until it ends, and keep its summary."""
         view = launch.View(open_console(stderr=True), progress=False, summary=False)
         self._summary = launch.run(job, self._scratch / "run", view=view)
 
     def ask(self, x: Any) -> Any:
+        """Send a batch to the worker and return its answer or a BadInput.
+
+        If the worker dies, the next gets the batch.
+        """
         try:
             message = pickle.dumps((Path.cwd(), x), pickle.HIGHEST_PROTOCOL)
         except Exception as error:  # Each object refuses in its own way.
@@ -105,7 +142,7 @@ class _Service:
             with contextlib.suppress(EOFError, OSError):
                 self._worker.recv()
         while True:
-            worker = self._connected()
+            worker = self._wait_for_worker()
             try:
                 worker.send_bytes(message)
                 self._unanswered = True
@@ -114,9 +151,11 @@ class _Service:
                 return answer
             except (EOFError, OSError):  # The supervisor has ended this worker, and the next gets the batch.
                 worker.close()
-                self._worker, self._unanswered = None, False
+                self._worker = None
+                self._unanswered = False
 
-    def _connected(self) -> Connection:
+    def _wait_for_worker(self) -> Connection:
+        """Return the connection to the current worker, waiting for one. Raise RunFailed if the supervisor has ended."""
         while self._worker is None:
             if not self._thread.is_alive():
                 raise RunFailed(
@@ -129,10 +168,10 @@ class _Service:
         return self._worker
 
     def close(self) -> None:
-        """Hang up on each worker until one takes that as the end of its job."""
+        """Hang up on each worker until one takes that as the end of its job, and then delete the private folder."""
         with contextlib.suppress(RunFailed):
             while True:
-                self._connected().close()
+                self._wait_for_worker().close()
                 self._worker = None
         self._listener.close()
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -11,39 +11,52 @@ from typing import Any
 from macml.configs.supervision import Fallback, Mlflow, Monitor
 from macml.runner import launch, machine
 from macml.runner.records import file_names
+from macml.runner.records.doctor_findings import ProbeResult, RaceResult
 from macml.runner.records.job import Job, Settings
-from macml.runner.records.story import Summary
+from macml.runner.summary import Summary
 from macml.runner.tracking.terminal.console import open_console, say
 
 _MOST_DEATHS = 3
 
 
-def run_probes() -> list[dict[str, Any]]:
+def run_probes() -> list[ProbeResult]:
+    """Run every probe of the GPU in workers, and return their results.
+
+    With tensorflow-metal, also run them without remedies.
+    """
     console = open_console(stderr=True)
     if console.is_interactive:
         say(console, "Probing the device, which takes about a minute.", "dim")
-    results = _probe(bare=False, skipped=[])
+    results = _probe_until_done(bare=False, skipped=[])
     unsound = [name for name, one in results.items() if one["result"] != "ok"]
     # A run starts with remedies only where tensorflow-metal is installed. This shows which of them it needs.
     if machine.installed("tensorflow-metal") and len(results) > 1 and "the rest" not in results:
-        results |= _probe(bare=True, skipped=unsound)
+        results |= _probe_until_done(bare=True, skipped=unsound)
     return list(results.values())
 
 
-def run_races() -> list[dict[str, Any]]:
-    """Seconds a step on each of the three. If TensorFlow's GPU ends its worker, the other two go on alone."""
-    rows: list[dict[str, Any]] = []
+def run_races() -> list[RaceResult]:
+    """Time a step of a few models on the CPU, on TensorFlow's GPU and under MLX.
+
+    If TensorFlow's GPU ends its worker, the other two go on alone.
+    """
+    rows: list[RaceResult] = []
     note = ""
     for device in ("auto", "cpu"):
-        summary, records = _attempt({"race": True, "done": [row["model"] for row in rows]}, device=device)
-        rows += [{**row, "note": f"{note} {row['note']}".strip()} for row in records]
+        summary, records = _run_in_one_worker(
+            {"race": True, "done": [row["model"] for row in rows]}, device=device
+        )
+        for row in records:
+            row["note"] = f"{note} {row['note']}".strip()
+        rows += records
         if summary.status == "finished":
             break
         note = f"TensorFlow's GPU is out: {summary.cause.partition('. ')[0]}."
     return rows
 
 
-def _attempt(arguments: dict[str, Any], device: str = "auto") -> tuple[Summary, list[dict[str, Any]]]:
+def _run_in_one_worker(arguments: dict[str, Any], device: str = "auto") -> tuple[Summary, list[Any]]:
+    """Run the doctor's job in one worker, with no restart, and return its summary and the records that it wrote."""
     start_with: list[str] | None = [] if arguments.get("bare") else None
     settings = Settings(
         device=device,
@@ -57,25 +70,29 @@ def _attempt(arguments: dict[str, Any], device: str = "auto") -> tuple[Summary, 
         if summary.status == "interrupted":
             raise KeyboardInterrupt
         notes = Path(scratch, "run", file_names.PROBES)
-        return summary, [
-            json.loads(line) for line in notes.read_text().splitlines()
-        ] if notes.exists() else []
+        lines = notes.read_text().splitlines() if notes.exists() else []
+        return summary, [json.loads(line) for line in lines]
 
 
-def _probe(bare: bool, skipped: list[str]) -> dict[str, dict[str, Any]]:
-    results: dict[str, dict[str, Any]] = {}
+def _probe_until_done(bare: bool, skipped: list[str]) -> dict[str, ProbeResult]:
+    """Run the probes that are not `skipped`, starting a new worker after each that dies, and return the
+    results by name.
+
+    With `bare`, the workers have no remedy in force.
+    """
+    results: dict[str, ProbeResult] = {}
     for deaths in itertools.count(1):
-        summary, records = _attempt({"done": [*skipped, *results], "bare": bare})
+        summary, records = _run_in_one_worker({"done": [*skipped, *results], "bare": bare})
         results |= {record["probe"]: record for record in records}
         if summary.status == "finished":
             break
-        fault = summary.attempts[-1]["fault"] or {"kind": "unknown", "evidence": summary.cause}
+        fault = summary.attempts[-1]["fault"]
         name = records[-1]["probe"] if records else "import tensorflow"
         results[name] = {
             "probe": name,
             "result": "avoided" if bare and records else "fault",
-            "kind": fault["kind"],
-            "detail": fault["evidence"],
+            "kind": fault["kind"] if fault else "unknown",
+            "detail": fault["evidence"] if fault else summary.cause,
         }
         if not records:
             break

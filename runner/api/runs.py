@@ -14,29 +14,46 @@ from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.config_job import job_from_overrides
 from macml.runner.jobs.overrides import with_overrides
 from macml.runner.records.run_folder import story_of
-from macml.runner.records.story import Summary
+from macml.runner.summary import Summary
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def train(overrides: Overrides = (), *, config_dir: str | None = None) -> Summary:
-    """Run `macml-train` with these overrides, such as `["train.epochs=3"]` or `["resume=RUN_DIR"]`.
+    """Train the model that a config describes, as the command `macml-train` does for one run.
+
+    Args:
+        overrides: The command's `KEY=VALUE` arguments, such as `["train.epochs=3"]` or `["resume=RUN_DIR"]`,
+            or a dict of them.
+        config_dir: A folder with configs of your own, as `--config-dir` names it.
+
+    Returns:
+        The `Summary` of the finished run. Its `folder` holds the model and the report.
 
     Raises:
-        BadInput: Where the command would exit 2.
-        RunFailed: Where it would exit 1.
+        BadInput: If a setting or the data cannot be used, where the command would exit 2.
+        RunFailed: If your own code failed or no remedy was left, where the command would exit 1.
         KeyboardInterrupt: After an interrupt, once the checkpoint is saved.
+
+    Example:
+
+    ```python
+    import macml.runner
+
+    summary = macml.runner.train({"data": "digits", "train.epochs": 3, "mlflow.enabled": False})
+    assert summary.metrics["val_accuracy"] > 0.8
+    ```
     """
-    items = as_list(overrides)
+    items = override_list(overrides)
     resumed = [item for item in items if item.startswith("resume=")]
     if not resumed:
-        return finished(launch.run(*job_from_overrides(items, config_dir)))
+        return require_finished(launch.run(*job_from_overrides(items, config_dir)))
     folder = existing_path("resume", resumed[0].removeprefix("resume="))
-    return finished(resume(folder, [item for item in items if item not in resumed]))
+    return require_finished(resume(folder, [item for item in items if item not in resumed]))
 
 
 def resume(folder: Path, overrides: list[str]) -> Summary:
-    """Go on with a stored run, however it ended."""
+    """Continue the run stored in `folder`, however it ended, with `overrides` applied to its settings."""
     # allow_changed_model holds for one resume, and not for every later edit.
     job = with_overrides(launch.stored_job(folder), ["checkpoint.allow_changed_model=false", *overrides])
     return launch.run(job, folder, resume=True)
@@ -50,11 +67,47 @@ def predict(
     batch_size: int = BATCH_SIZE,
     overrides: Overrides = (),
 ) -> Summary:
-    """Run `macml-predict`. It raises as `train` does. For data in memory, use `Predictor`."""
-    return finished(predict_to_file(run, input, output, batch_size=batch_size, overrides=as_list(overrides)))
+    """Write a trained run's predictions to a file, as the command `macml-predict` does.
+
+    The same call goes on from where an interrupted one stopped. For data in memory, use `Predictor`.
+
+    Args:
+        run: The folder of a finished run, or of a sweep for its winner.
+        input: A table, an image or a folder of them, a text file, or an .npy or .npz file.
+        output: A .csv file for ids, classes and probabilities or values, or an .npy file for the numbers alone.
+        batch_size: How many rows to predict at a time.
+        overrides: Settings, such as `["device=cpu", "data.decimal=,"]`, or a dict of them.
+
+    Returns:
+        The `Summary` of the prediction. Its `metrics` hold the number of `rows`, and the scores if the input
+        holds the target.
+
+    Raises:
+        BadInput: If the run, the input, the output or a setting cannot be used.
+        RunFailed: If the model's own code failed, or no remedy was left.
+        KeyboardInterrupt: After an interrupt, once the progress is saved.
+
+    Example:
+
+    ```python
+    import numpy as np
+
+    import macml.runner
+
+    trained = macml.runner.train(["train.epochs=1", "mlflow.enabled=false"])
+    np.save("images.npy", np.zeros((5, 8, 8, 1)))
+
+    macml.runner.predict(trained.folder, "images.npy", "probabilities.npy")
+    assert np.load("probabilities.npy").shape == (5, 10)
+    ```
+    """
+    return require_finished(
+        predict_to_file(run, input, output, batch_size=batch_size, overrides=override_list(overrides))
+    )
 
 
-def as_list(overrides: Overrides) -> list[str]:
+def override_list(overrides: Overrides) -> list[str]:
+    """Return overrides that were given as a string, a sequence or a mapping as a list of `KEY=VALUE` strings."""
     if isinstance(overrides, str):
         return [overrides]
     if isinstance(overrides, Mapping):
@@ -62,8 +115,8 @@ def as_list(overrides: Overrides) -> list[str]:
     return list(overrides)
 
 
-def finished(summary: Summary) -> Summary:
-    """The summary of a run that finished, or the exception for one that did not."""
+def require_finished(summary: Summary) -> Summary:
+    """Return the summary of a run that finished, or raise the exception that says why it did not."""
     if summary.status == "interrupted":
         raise KeyboardInterrupt
     if summary.exit_status == 2:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from macml.configs.spelling import suggestion
 from macml.runner.api.prediction import BATCH_SIZE, predict_to_file
-from macml.runner.cli.exits import exit_with
+from macml.runner.cli.exits import exit_with, version_line
 from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import unquoted
 from macml.runner.records.job import SETTINGS
@@ -35,15 +35,21 @@ _OWN_KEYS = (*_REQUIRED, "batch_size", "hydra.run.dir")
 
 
 def main() -> None:
+    """Run `macml-predict` with this process's command line, and exit."""
     exit_with(run)
 
 
 def run(argv: list[str]) -> int:
+    """Make the prediction that the arguments ask for, print how it ended, and return the exit status."""
     if {"-h", "--help"} & set(argv):
         print(_HELP)
         return 0
-    own, overrides = _parse(argv)
-    size, folder = own.get("batch_size", str(BATCH_SIZE)), own.get("hydra.run.dir")
+    if "--version" in argv:
+        print(version_line("macml-predict"))
+        return 0
+    own, overrides = _split_arguments(argv)
+    size = own.get("batch_size", str(BATCH_SIZE))
+    folder = own.get("hydra.run.dir")
     if not size.isdecimal():
         raise BadInput(f"batch_size must be a whole number, not {size}.")
     summary = predict_to_file(
@@ -52,7 +58,8 @@ def run(argv: list[str]) -> int:
         overrides=overrides,
         folder=Path(folder).expanduser().absolute() if folder else None,
     )
-    console, logs = open_console(), short_path(Path(summary.folder))
+    console = open_console()
+    logs = short_path(Path(summary.folder))
     if summary.status == "finished":
         device = summary.attempts[-1]["device"].upper()
         say(
@@ -74,8 +81,13 @@ def run(argv: list[str]) -> int:
     return summary.exit_status
 
 
-def _parse(argv: list[str]) -> tuple[dict[str, str], list[str]]:
-    own, overrides = {}, []
+def _split_arguments(argv: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Split the arguments into the command's own keys and the overrides of settings.
+
+    Raise BadInput for a missing or unknown key.
+    """
+    own = {}
+    overrides = []
     for item in argv:
         key, equals, value = item.lstrip("+").partition("=")
         if not equals:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-from importlib import metadata
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from macml.runner.cli.exits import exit_with
+from macml.runner.cli.exits import exit_with, version_line
 from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_checks import existing_path
@@ -20,27 +19,29 @@ _ON_A_FOLDER = ("resume=", "log=")
 
 
 def main() -> None:
+    """Run `macml-train` with this process's command line, and exit."""
     exit_with(run)
 
 
 def run(argv: list[str]) -> int:
-    """Do what the command line says, and return the exit status. Raises BadInput."""
+    """Train, sweep, resume or print, as the arguments of `macml-train` say, and return the exit status."""
     if "--version" in argv:
-        print(f"macml-train {metadata.version('macml-train')}")
+        print(version_line("macml-train"))
         return 0
     parser = get_args_parser()
     parser.prog = "macml-train"
     flags = parser.parse_intermixed_args(argv)
     if any(item.lstrip("+").startswith(_ON_A_FOLDER) for item in flags.overrides):
-        return _on_a_folder(flags)
+        return _resume_or_log(flags)
 
-    name, overrides = flags.config_name or "config", tidy(flags.overrides)
+    name = flags.config_name or "config"
+    overrides = tidy(flags.overrides)
     with open_hydra(flags.config_dir, flags.config_path) as hydra:
         if flags.help and len(argv) == 1:  # Nothing to check, and Hydra composes the config itself.
-            _show(hydra, name, overrides, flags, parser)
+            _print_if_asked(hydra, name, overrides, flags, parser)
             return 0
         config = _compose_for_its_mode(hydra, name, overrides, flags.multirun)
-        if _show(hydra, name, overrides, flags, parser):
+        if _print_if_asked(hydra, name, overrides, flags, parser):
             return 0
         if flags.multirun or is_a_sweep(config):
             from macml.runner.sweep import command
@@ -55,7 +56,10 @@ def run(argv: list[str]) -> int:
 
 
 def _compose_for_its_mode(hydra: Hydra, name: str, overrides: list[str], multirun: bool) -> DictConfig:
-    """An experiment that declares a sweep takes lists of values without `-m`."""
+    """Compose the config for one run or for a sweep.
+
+    An experiment that declares a sweep takes lists of values without `-m`.
+    """
     try:
         return compose(hydra, name, overrides, RunMode.MULTIRUN if multirun else RunMode.RUN)
     except BadInput:
@@ -64,10 +68,10 @@ def _compose_for_its_mode(hydra: Hydra, name: str, overrides: list[str], multiru
         raise
 
 
-def _show(
+def _print_if_asked(
     hydra: Hydra, name: str, overrides: list[str], flags: argparse.Namespace, parser: argparse.ArgumentParser
 ) -> bool:
-    """Answer a flag that only prints, if there is one."""
+    """Answer a flag that only prints, such as `--help` or `--cfg`, and return whether there was one."""
     flags.overrides = overrides
     if flags.help:
         # The types are a group only so that the options can extend them.
@@ -87,14 +91,16 @@ def _show(
     return True
 
 
-def _on_a_folder(flags: argparse.Namespace) -> int:
+def _resume_or_log(flags: argparse.Namespace) -> int:
+    """Carry out `resume=FOLDER` or `log=FOLDER`, and return the exit status."""
     from macml.runner.cli import stored
 
     chosen = [item for item in flags.overrides if item.lstrip("+").startswith(_ON_A_FOLDER)]
     key, _, path = chosen[0].lstrip("+").partition("=")
     if len(chosen) > 1 or flags.cfg or flags.help or flags.info:
         raise BadInput(f"{key}= takes one folder and no flags: macml-train {key}=RUN_DIR [KEY=VALUE ...]")
-    folder, rest = existing_path(key, path.strip("'\"")), [i for i in flags.overrides if i not in chosen]
+    folder = existing_path(key, path.strip("'\""))
+    rest = [i for i in flags.overrides if i not in chosen]
     return stored.resume(folder, rest) if key == "resume" else stored.log_again(folder, rest)
 
 

@@ -34,13 +34,17 @@ _LARGEST = float(np.finfo(np.float32).max)
 _PADDED = r"0\d\d+"
 _NOUNS = {"number": "a number", "date": "a date", "clock": "a time of day"}
 _ORDERS = {"DMY": ("day", "%d/%m/%Y"), "MDY": ("month", "%m/%d/%Y"), "YMD": ("year", "%y-%m-%d")}
-_YES, _NO = "true|yes", "false|no"
+_YES = "true|yes"
+_NO = "false|no"
 _FEWEST_MEASURES = 10
 """With more different numbers than this, a column is no list of grades such as 0, 1, 2 and 3+."""
 
 
 class _NotPlain(Exception):
-    """Why a column whose kind was only guessed is text after all, and the key that would make it numbers."""
+    """Raised when a column whose kind was only guessed is text after all.
+
+    `advice` is the key that would make it numbers.
+    """
 
     def __init__(self, reason: str, advice: str = "") -> None:
         super().__init__(reason)
@@ -72,32 +76,35 @@ class Cells:
         delimiter: str = "",
         notes: Notes | None = None,
     ) -> Cells:
+        """Return a reader for a table's cells, with the decimal mark that its numeric columns agree on."""
         proven = set()
         for _, column in frame.items():
             if typed_numbers(column := missing.blanked(column, dialect.missing)) is None:
                 text = sample(text_of(column))
                 text = text.filter(is_present(text))
                 if numbers.fits(text).sum() >= (1 - _TYPOS) * len(text):
-                    proven.add(numbers.Marks.of(text).proven)
+                    proven.add(numbers.DecimalEvidence.of(text).proven)
         proven.discard(None)
         return cls(where, dialect, proven.pop() if len(proven) == 1 else None, delimiter, notes or Notes())
 
     def read(
         self, column: pd.Series, known: Column | None = None, is_target: bool = False
     ) -> tuple[Column, Any]:
-        """How the column is read, and its values: text for labels, or else float64 with NaN for a gap."""
+        """Return how a column is read, and its values: text for labels, or else float64 with NaN for a gap."""
         how, values = self._read(missing.blanked(column, self.dialect.missing), known, is_target)
         self.decided[column.name] = how
         return how, missing.blanked_numbers(values, self.dialect.missing) if how.kind == "number" else values
 
     def _read(self, column: pd.Series, known: Column | None, is_target: bool) -> tuple[Column, Any]:
+        """Read a column as the `known` kind or else the kind that it looks like, falling back to text if a
+        guess fails.
+        """
         if known and known.kind == "label":
             return known, pd.array(text_of(column), TEXT)
         typed = typed_numbers(column)
         if typed is not None and (known is None or known.kind in ("number", "empty")):
-            return known or Column("empty" if np.isnan(typed).all() else "number"), self._checked(
-                column, typed
-            )
+            kind: Kind = "empty" if np.isnan(typed).all() else "number"
+            return known or Column(kind), self._refuse_too_large(column, typed)
         whole = text_of(column)
         # A plain number is no gap, so the usual column need not be searched for them.
         if (
@@ -110,12 +117,12 @@ class Cells:
                 plain = pc.cast(whole, pa.float64()).to_numpy()
                 mark = self.dialect.decimal or self._decimal_mark(column, whole, None)
                 if mark != "," and not matches(few, _PADDED).any():
-                    return Column("number", mark), self._checked(column, plain)
+                    return Column("number", mark), self._refuse_too_large(column, plain)
         present = is_present(whole)
         text = whole if present.all() else whole.filter(present)
         if not len(text):
             return known or Column("empty"), np.full(len(whole), np.nan)
-        how = known or Column(self._kind(sample(text)))
+        how = known or Column(self._kind_of_text(sample(text)))
         if how.kind == "label":
             if (figures := matches(few := sample(text), r"[-+$€£¥]?\d.*")).mean() > 0.5:
                 cell = few[int(figures.argmax())].as_py()
@@ -124,11 +131,11 @@ class Cells:
                 )
             return how, pd.array(whole, TEXT)
         readers: dict[str, Callable[..., tuple[Column, np.ndarray]]] = {
-            "date": self._dates,
-            "clock": self._clock_times,
+            "date": self._read_dates,
+            "clock": self._read_clock_times,
         }
         try:
-            how, values = readers.get(how.kind, self._numbers)(column, text, how, known is None)
+            how, values = readers.get(how.kind, self._read_numbers)(column, text, how, known is None)
         except _NotPlain as reason:
             if is_target and self.format > 2:  # As text, it would turn a regression into a classification.
                 self._refuse_measures_as_classes(column, text)
@@ -137,22 +144,27 @@ class Cells:
             return Column("label"), pd.array(whole, TEXT)
         if len(values) < len(whole):
             values = np.where(present, values[np.cumsum(present) - 1], np.nan)
-        return how, self._checked(column, values)
+        return how, self._refuse_too_large(column, values)
 
     def kind(self, column: pd.Series) -> Kind:
-        """What the column looks like, before all its cells are read."""
+        """Return what a sample of the column looks like: numbers, dates, times of day, labels or nothing."""
         if typed_numbers(column := missing.blanked(column, self.dialect.missing)) is not None:
             return "number"
         text = text_of(column)
         if len(text) and is_present(few := sample(text)).all():
-            return self._kind(few)
+            return self._kind_of_text(few)
         present = is_present(text)
         return (
-            self._kind(sample(text if present.all() else text.filter(present))) if present.any() else "empty"
+            self._kind_of_text(sample(text if present.all() else text.filter(present)))
+            if present.any()
+            else "empty"
         )
 
-    def _kind(self, text: pa.Array) -> Kind:
-        """A quarter of the cells is enough: if the rest do not fit, the user is told why the column is text."""
+    def _kind_of_text(self, text: pa.Array) -> Kind:
+        """Return whether most of these cells are numbers, dates or times of day, or else "label".
+
+        A quarter of the cells is enough: if the rest do not fit, the user is told why the column is text.
+        """
         layout = self.dialect.date_format
         is_number = numbers.fits(self._without_suffixes(text, True)[0])
         if is_number.all():
@@ -174,28 +186,35 @@ class Cells:
         return kind if shares[kind] > 0.25 else "label"
 
     def _without_suffixes(self, text: pa.Array, guessed: bool) -> tuple[pa.Array, np.ndarray | float]:
+        """Strip suffixes such as K and M and return each cell's factor, in the formats that read them."""
         return numbers.without_suffixes(text, guessed) if self.format > 2 else (text, 1.0)
 
     def _row(self, column: pd.Series, cell: str) -> Any:
-        """`cell` may have lost its suffix."""
+        """Return the number of the first row that holds `cell`, which may have lost its suffix."""
         found = flags(pc.equal(text := text_of(column), cell))
         return column.index[(found if found.any() else flags(pc.starts_with(text, cell))).argmax()]
 
     def _place(self, column: pd.Series, cell: str) -> str:
+        """Return where a cell lies, for a message: its row, its column and its text."""
         return f"row {self._row(column, cell)}, column {column.name}: {cell[:60]!r}"
 
     def refuse(
         self, column: pd.Series, cell: str, problem: str, error: type[BadInput] = BadInput
     ) -> NoReturn:
+        """Raise an error that names the file, the row, the column and the cell, followed by `problem`."""
         raise error(f"{self.where}, {self._place(column, cell)} {problem}")
 
     def _refuse_measures_as_classes(self, column: pd.Series, text: pa.Array) -> None:
+        """Raise BadInput if a target has many different numbers and a few other cells, which as text would
+        all be classes.
+        """
         cells = pc.unique(text)
         is_number = numbers.fits(cells)
         if is_number.sum() > max(_FEWEST_MEASURES, 2 * (~is_number).sum()) and not is_number.all():
             self._refuse_odd_cells(column, text, ~numbers.fits(text), "number", False, may_be_labels=True)
 
-    def _checked(self, column: pd.Series, values: np.ndarray) -> np.ndarray:
+    def _refuse_too_large(self, column: pd.Series, values: np.ndarray) -> np.ndarray:
+        """Return the values unchanged, or raise BadInput for one that does not fit float32."""
         if (too_big := (values > _LARGEST) | (values < -_LARGEST)).any():
             cell = text_of(column)[int(too_big.argmax())].as_py()
             self.refuse(column, cell, "is too large to train on. Correct or empty the cell.")
@@ -211,6 +230,11 @@ class Cells:
         more: str = "",
         may_be_labels: bool = False,
     ) -> None:
+        """Raise an error for the first `odd` cell, if there is one, with advice on how to fix it.
+
+        If the column's kind was only guessed and many cells are odd, the error is _NotPlain, so it is read as
+        text.
+        """
         if not odd.any():
             return
         cell = text[int(odd.argmax())].as_py()
@@ -218,9 +242,9 @@ class Cells:
         may_be_marks = kind == "number" and self.format > 2 and len(marks) <= missing.MOST_MARKS
         # One under the other decimal mark is a number all the same.
         may_be_marks = may_be_marks and not numbers.fits(marks).any()
-        as_missing = (
-            self.notes.advise("missing", missing.advice(self.dialect, marks.to_pylist())) * may_be_marks
-        )
+        as_missing = ""
+        if may_be_marks:
+            as_missing = self.notes.advise("missing", missing.advice(self.dialect, marks.to_pylist()))
         if guessed and (odd.sum() > max(1, _TYPOS * len(text)) or odd.mean() >= 0.5):
             raise _NotPlain(
                 f"{cell[:40]!r} in row {self._row(column, cell)} is not {_NOUNS[kind]}", as_missing
@@ -237,13 +261,15 @@ class Cells:
             raise missing.Marked(f"{self.where}, {place} {problem}.", place, marks.to_pylist())
         self.refuse(column, cell, f"{problem}.")
 
-    def _numbers(
+    def _read_numbers(
         self, column: pd.Series, text: pa.Array, how: Column, guessed: bool
     ) -> tuple[Column, np.ndarray]:
+        """Parse a column's text as numbers, and return its decimal mark and unit with the values."""
         is_flag = f"{_YES}|{_NO}"
         if self.format > 2 and matches(text[:1], is_flag).all() and matches(text, is_flag).all():
             return how, matches(text, _YES).astype(np.float64)
-        written, (text, factors) = text, self._without_suffixes(text, guessed)
+        written = text
+        (text, factors) = self._without_suffixes(text, guessed)
         if guessed and not numbers.fits(few := sample(text)).all():
             # Before the decimal mark is asked for, which a column of codes does not have.
             odd = ~numbers.fits(text) & ~matches(text, "[-+]?inf(?:inity)?")
@@ -272,10 +298,14 @@ class Cells:
         return Column("number", mark, units[0] if units else None), values * factors
 
     def _decimal_mark(self, column: pd.Series, text: pa.Array, trained: str | None) -> str | None:
+        """Choose a column's decimal mark from its cells, the table and training.
+
+        Raise Ambiguous if a cell could be read both ways.
+        """
         if trained and self.strict:
             return trained
-        marks = numbers.Marks.of(sample(text))
-        marks = marks if marks.proven else numbers.Marks.of(text)
+        marks = numbers.DecimalEvidence.of(sample(text))
+        marks = marks if marks.proven else numbers.DecimalEvidence.of(text)
         if trained and self.trained and (self.delimiter == self.trained.delimiter or marks.proven):
             other = self.decimal if self.decimal != self.trained.decimal else None
             shown = None if marks.points and marks.commas else marks.proven or other
@@ -302,18 +332,22 @@ class Cells:
             )
         return "."
 
-    def _clock_times(
+    def _read_clock_times(
         self, column: pd.Series, text: pa.Array, how: Column, guessed: bool
     ) -> tuple[Column, np.ndarray]:
+        """Parse a column's times of day as seconds since midnight, and refuse a cell that is none."""
         cells, places = distinct(text)
         values = dates.clock_times(dates.with_colons(cells, False) if self.format > 2 else cells)[places]
         self._refuse_odd_cells(column, text, np.isnan(values), "clock", guessed)
         return how, values
 
-    def _dates(
+    def _read_dates(
         self, column: pd.Series, text: pa.Array, how: Column, guessed: bool
     ) -> tuple[Column, np.ndarray]:
-        """Seconds since 1970. A time with no zone is taken as it stands."""
+        """Parse a column's dates as seconds since 1970, and return how they were read.
+
+        A time with no zone is taken as it stands.
+        """
         values = dates.iso_dates(text)
         undated = np.zeros(len(text), bool)
         if values is None:
@@ -332,7 +366,7 @@ class Cells:
             more += self.notes.advise("date_format", " (data.date_format names another layout)")
             self._refuse_odd_cells(column, text, np.isnan(values) & ~undated, "date", guessed, more)
             if not layout:
-                self._one_order(column, cells, cut, orders)
+                self._refuse_ambiguous_order(column, cells, cut, orders)
                 if last_year and not how.last_year:
                     self.notes.warn(
                         f"In {column.name}, reading years of two digits as {last_year - 99} to {last_year}. "
@@ -349,7 +383,10 @@ class Cells:
             )
         return how, np.where(undated, np.nan, values)
 
-    def _one_order(self, column: pd.Series, cells: pa.Array, cut: dates.DateParts, orders: list[str]) -> None:
+    def _refuse_ambiguous_order(
+        self, column: pd.Series, cells: pa.Array, cut: dates.DateParts, orders: list[str]
+    ) -> None:
+        """Raise Ambiguous if the dates fit several orders of day, month and year that give different days."""
         for other in orders[1:]:
             if (differs := np.abs(cut.seconds(orders[0]) - cut.seconds(other)) > 0).any():
                 cell = cells[int(differs.argmax())].as_py()
@@ -367,7 +404,9 @@ class Cells:
 
 
 def typed_numbers(column: pd.Series) -> np.ndarray | None:
-    """The values, where the source itself knows them to be numbers, as a workbook or a DataFrame does."""
+    """Return a column as float64 if the source itself knows it to be numbers, as a workbook or a DataFrame
+    does, or else None.
+    """
     if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
     if column.dtype != object:

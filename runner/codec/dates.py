@@ -39,7 +39,7 @@ _CLOCK = (
 
 
 def clock_times(text: pa.Array) -> np.ndarray:
-    """Seconds since midnight in UTC, with NaN for what is no time of day."""
+    """Parse times of day as seconds since midnight in UTC, with NaN for what is no time of day."""
     found = parts(pc.if_else(matches(text, r"\d+:.*|.*m\.?"), text, None), _CLOCK)
     hour = floats(found["hour"])
     minute, second, zone_hours, zone_minutes = (
@@ -53,13 +53,16 @@ def clock_times(text: pa.Array) -> np.ndarray:
 
 
 def with_colons(text: pa.Array, after_a_date: bool) -> pa.Array:
-    """`18.00.00` as `18:00:00`."""
+    """Rewrite times with dots, such as `18.00.00`, as `18:00:00`."""
     before = r"\d[T ]+" if after_a_date else "^"
     return pc.replace_substring_regex(text, rf"({before}\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3")
 
 
 def are_dotted_times(text: pa.Array) -> bool:
-    """`18.03.21` could be either, so a fair share of them must be no date."""
+    """Return whether cells such as `18.00.00` are times of day.
+
+    `18.03.21` could also be a date, so a fair share of them must be no date.
+    """
     if matches(text, r"(?:[01]?\d|2[0-3])\.[0-5]\d\.[0-5]\d").mean() < 0.9:
         return False
     cut = DateParts.of(pc.utf8_lpad(text, 8, "0"))
@@ -67,26 +70,28 @@ def are_dotted_times(text: pa.Array) -> bool:
 
 
 def iso_dates(text: pa.Array) -> np.ndarray | None:
-    """Seconds since 1970 if every cell is an ISO date with no zone, which is the usual and quick case."""
+    """Return seconds since 1970 if every cell is an ISO date with no zone, which is the usual and quick case,
+    or else None.
+    """
     with contextlib.suppress(pa.ArrowInvalid):
         return pc.cast(pc.cast(text, pa.timestamp("us")), pa.int64()).to_numpy() / 1e6
     return None
 
 
 def formatted_dates(text: pa.Array, layout: str) -> np.ndarray:
+    """Parse dates by a `strptime` layout as seconds since 1970, with NaN for a cell that does not fit it."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             parsed = pd.to_datetime(text.to_pylist(), format=layout, errors="coerce", utc=True)
         except ValueError as error:
             raise BadInput(f"data.date_format cannot be used: {error}") from None
-    return (parsed.tz_localize(None).to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(
-        1, "s"
-    )
+    since_1970 = parsed.tz_localize(None).to_numpy("datetime64[us]") - np.datetime64(0, "us")
+    return since_1970 / np.timedelta64(1, "s")
 
 
 def is_placeholder(seconds: np.ndarray) -> np.ndarray:
-    """Databases write 9999-12-31 or 0001-01-01 for a date that has not come."""
+    """Return which dates are placeholders: databases write 9999-12-31 or 0001-01-01 for a date that has not come."""
     return (seconds > 7000 * 365 * DAY) | (seconds < -1900 * 365 * DAY)
 
 
@@ -104,8 +109,12 @@ class DateParts:
 
     @classmethod
     def of(cls, text: pa.Array) -> DateParts:
-        numbers, time = np.full((3, len(text)), np.nan), np.zeros(len(text))
-        is_open, is_short, marks = np.zeros(len(text), bool), np.zeros(len(text), bool), set()
+        """Cut each cell into three numbers and a time of day, by the first layout of a date that it fits."""
+        numbers = np.full((3, len(text)), np.nan)
+        time = np.zeros(len(text))
+        is_open = np.zeros(len(text), bool)
+        is_short = np.zeros(len(text), bool)
+        marks = set()
         for layout in (_OPEN, *_SETTLED):
             rows = np.flatnonzero(np.isnan(numbers[2]))
             rows = rows[matches(text.take(rows), layout + _TIME) & ~matches(text.take(rows), _VERSION)]
@@ -114,19 +123,22 @@ class DateParts:
             found = parts(text.take(rows), layout + _TIME)
             if layout is _OPEN:
                 found |= {"day": found["first"], "month": found["second"]}
-                is_open[rows], marks = True, set(found["mark"].unique().to_pylist())
+                is_open[rows] = True
+                marks = set(found["mark"].unique().to_pylist())
             numbers[0, rows] = floats(found["day"]) if "day" in found else 1
-            numbers[1, rows], numbers[2, rows] = _months(found["month"]), floats(found["year"])
+            numbers[1, rows] = _months(found["month"])
+            numbers[2, rows] = floats(found["year"])
             is_short[rows] = flags(pc.equal(pc.utf8_length(found["year"]), 2))
             times, places = distinct(found["time"])
             time[rows] = np.where(matches(times, ""), 0, clock_times(times))[places]
         return cls(numbers, time, is_open, is_short, marks)
 
     def _ordered(self, order: str) -> np.ndarray:
+        """Return the days, months and years, taking the undecided cells as written in `order`, such as "DMY"."""
         return np.where(self.is_open, self.numbers[[order.index(part) for part in "DMY"]], self.numbers)
 
     def seconds(self, order: str, last_year: int | None = None) -> np.ndarray:
-        """Since 1970, with NaN for what is no date in this order."""
+        """Return each date as seconds since 1970, with NaN for what is no date in this order."""
         day, month, year = self._ordered(order)
         last = last_year or _LAST_YEAR
         year = np.where(self.is_short, last - (last - year) % 100, year)
@@ -136,7 +148,10 @@ class DateParts:
         return np.where(valid, (first + day - 1) * DAY + self.time, np.nan)
 
     def orders(self) -> list[str]:
-        """Those that make dates of the most cells. With two or more, the column does not say which it has."""
+        """Return the orders, such as "DMY", that make dates of the most cells.
+
+        With two or more, the column does not say which it has.
+        """
         unread = {order: np.isnan(self.seconds(order)).sum() for order in ("DMY", "MDY", "YMD")}
         best = [order for order, count in unread.items() if count == min(unread.values())]
         # Points are written day first, and only dashes are usual with a short year first.
@@ -144,7 +159,10 @@ class DateParts:
         return [order for order in best if order in usual] or best
 
     def last_year(self, order: str) -> int | None:
-        """Two digits mean 1940 to 2039, unless that would cut a run of years in two."""
+        """Return the latest year that two digits mean, or None if no year is that short.
+
+        They mean 1940 to 2039, unless that would cut a run of years in two.
+        """
         years = np.unique(self._ordered(order)[2][self.is_short]).astype(int)
         if not len(years):
             return None
@@ -156,6 +174,7 @@ class DateParts:
 
 
 def _months(text: pa.Array) -> np.ndarray:
+    """Return month numbers from 1 to 12, for cells that hold either month names or numbers."""
     names = pa.array([name[:3] for name in _MONTHS], text.type)
     named = pc.index_in(pc.utf8_slice_codeunits(pc.ascii_lower(text), 0, 3), names)
     return floats(text) if named.null_count else named.to_numpy() + 1

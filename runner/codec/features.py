@@ -20,7 +20,7 @@ DENSE_BYTES = 16 << 20
 
 
 def width(step: dict[str, Any]) -> int:
-    """How many of the model's inputs a step makes. The first of a number's is its value."""
+    """Return how many of the model's inputs one step of a recipe makes. The first of a number's is its value."""
     if step["kind"] == "label":
         return len(step["categories"])
     return 1 + 2 * len(CYCLES[step["kind"]]) + step["flag_missing"]
@@ -32,7 +32,8 @@ class Encoded:
     dtype = np.dtype(np.float32)
 
     def __init__(self, parts: list[np.ndarray], widths: list[int]) -> None:
-        self.parts, self._widths = parts, widths
+        self.parts = parts
+        self._widths = widths
         """For each step a matrix or, for labels, each row's place among the categories, with -1 for none."""
         self.shape = (len(parts[0]), sum(widths))
 
@@ -40,13 +41,15 @@ class Encoded:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> np.ndarray:
+        """Return the model's inputs for these rows as a dense matrix."""
         return self._gathered([rows] * len(self.parts))
 
     def mixed(self, rows: np.ndarray) -> np.ndarray:
-        """Examples whose columns come from different rows. `rows` has a column of row numbers for each step."""
+        """Return examples whose columns come from different rows. `rows` has a column of row numbers for each step."""
         return self._gathered(list(rows.T))
 
     def _gathered(self, rows_of_each: list[Any]) -> np.ndarray:
+        """Gather each step's own rows, make the labels one-hot, and join all into one float32 matrix."""
         blocks = [
             part[rows][..., None] == np.arange(size) if part.ndim == 1 else part[rows]
             for part, size, rows in zip(self.parts, self._widths, rows_of_each, strict=True)
@@ -54,10 +57,14 @@ class Encoded:
         return np.concatenate(blocks, axis=-1, dtype=np.float32)
 
     def fingerprint_arrays(self) -> list[np.ndarray]:
-        """Enough to tell it from other data. A date's sines and cosines follow from its value."""
+        """Return arrays that are enough to tell this data from any other.
+
+        A date's sines and cosines follow from its value.
+        """
         return [part if part.ndim == 1 else part[:, 0] if part.shape[1] > 2 else part for part in self.parts]
 
     def in_graph(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        """Return a TensorFlow function that gathers the model's inputs for a tensor of row numbers."""
         import tensorflow as tf
 
         # One gather makes for quicker steps, where the whole matrix costs little more than its parts.
@@ -67,6 +74,7 @@ class Encoded:
         parts = [tf.constant(part) for part in self.parts]
 
         def gather(rows: tf.Tensor) -> tf.Tensor:
+            """Gather these rows of each step, make the labels one-hot, and concatenate them."""
             blocks = [
                 tf.one_hot(tf.gather(part, rows), size) if part.shape.rank == 1 else tf.gather(part, rows)
                 for part, size in zip(parts, self._widths, strict=True)
@@ -77,7 +85,7 @@ class Encoded:
 
 
 def encode(columns: Mapping[str, pd.Series], recipe: Recipe, groups: np.ndarray | None = None) -> Encoded:
-    """Numbers standardised, and labels one-hot, with all zeros for an unknown one.
+    """Encode columns by a recipe: numbers standardised, and labels one-hot, with all zeros for an unknown one.
 
     A gap takes the mean or, given the `groups` of a series in order, the last value before it.
     """
@@ -102,7 +110,8 @@ def encode(columns: Mapping[str, pd.Series], recipe: Recipe, groups: np.ndarray 
             part[:, 0] = (values - step["mean"]) / step["scale"]
         for number, cycle in enumerate(cycles):
             angle = 2 * np.pi * (values % cycle) / cycle
-            part[:, 2 * number + 1], part[:, 2 * number + 2] = np.sin(angle), np.cos(angle)
+            part[:, 2 * number + 1] = np.sin(angle)
+            part[:, 2 * number + 2] = np.cos(angle)
         part = part if moments is None else part.take(moments, axis=0)
         if step["flag_missing"]:
             part[:, -1] = gaps

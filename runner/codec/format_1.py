@@ -29,6 +29,7 @@ DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2\d")
 
 
 def _bare(cell: str) -> str:
+    """Strip a number's currency, spaces and percent sign, and write brackets or a trailing minus as a leading minus."""
     text = DECORATION.sub("", cell).replace("\u2212", "-").replace("\u2013", "-").removesuffix("%")
     if text.startswith("(") and text.endswith(")"):
         return f"-{text[1:-1]}"
@@ -36,41 +37,51 @@ def _bare(cell: str) -> str:
 
 
 def _marks(cell: str) -> set[str]:
-    """The decimal marks under which the cell is a number."""
+    """Return the decimal marks under which the cell is a number."""
     text = _bare(cell)
     return {mark for mark, pattern in GROUPED.items() if pattern.fullmatch(text)}
 
 
 def _proven_mark(cells: list[str]) -> set[str]:
+    """Return each decimal mark that some cell proves, by being a number under that mark alone."""
     found = (_marks(cell) for cell in cells if "," in cell or "." in cell)
     return {marks.pop() for marks in found if len(marks) == 1}
 
 
 @dataclass(frozen=True)
-class Cells:
-    """Reads the columns of one table. `decimal` is the mark that the table as a whole points to."""
+class Format1Cells:
+    """Reads the columns of one table by the rules of format 1.
+
+    `decimal` is the mark that the table as a whole points to.
+    """
 
     where: str
     dialect: Dialect
     decimal: str | None
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, where: str, dialect: Dialect, delimiter: str = "") -> Cells:
+    def of(cls, frame: pd.DataFrame, where: str, dialect: Dialect, delimiter: str = "") -> Format1Cells:
+        """Return a reader for a table's cells, with the decimal mark that its first rows prove."""
         proven = _proven_mark([cell for cell in frame.head(500).to_numpy().ravel() if isinstance(cell, str)])
         return cls(where, dialect, proven.pop() if len(proven) == 1 else "" if delimiter == ";" else None)
 
     def refuse(self, column: pd.Series, cell: str, problem: str) -> NoReturn:
+        """Raise a BadInput that names the file, the row, the column and the cell, followed by `problem`."""
         row = column.index[(column == cell).to_numpy().argmax()]
         raise BadInput(f"{self.where}, row {row}, column {column.name}: {cell[:60]!r} {problem}")
 
     def read(self, column: pd.Series, known: Column | None = None) -> tuple[Column, Any]:
+        """Return how a column is read, and its values: text for labels, or else float64 with NaN for a gap."""
         how = known or Column(self.kind(column))
         if how.kind == "label":
             return how, pd.array(text_of(column), TEXT)
         return how, self.dates(column) if how.kind == "date" else self.numbers(column)
 
     def kind(self, column: pd.Series) -> Kind:
-        """`number`, `date`, `label` or `empty`, by the majority: a stray cell is then refused by name."""
+        """Return `number`, `date`, `label` or `empty`, by the majority of the cells.
+
+        A stray cell is then refused by name.
+        """
         if _is_numeric(column):
             return "number" if column.notna().any() else "empty"
         text = as_text(column)
@@ -83,7 +94,7 @@ class Cells:
         return "number" if sum(bool(_marks(cell)) for cell in sample) > len(sample) / 2 else "label"
 
     def numbers(self, column: pd.Series) -> np.ndarray:
-        """float64, with NaN for what is missing."""
+        """Read a column as float64, with NaN for what is missing, and refuse a value that is too large for float32."""
         if _is_numeric(column):
             values = column.to_numpy(np.float64, na_value=np.nan)
         else:
@@ -98,6 +109,7 @@ class Cells:
         return values
 
     def _parse(self, column: pd.Series, cells: list[str]) -> np.ndarray:
+        """Parse cells as numbers, with NaN for what is missing, and refuse one that is no number."""
         present = [cell for cell in cells if cell.lower() not in MISSING_NUMBER]
         values = np.full(len(cells), np.nan)
         known = np.array([cell.lower() not in MISSING_NUMBER for cell in cells], bool)
@@ -125,6 +137,7 @@ class Cells:
         return values
 
     def _decimal_mark(self, column: pd.Series, cells: list[str]) -> str:
+        """Choose a column's decimal mark from its cells or the table, and refuse a cell that could be read both ways."""
         proven = _proven_mark(cells)
         if len(proven) == 2:
             return max(".,", key=lambda mark: sum(mark in _marks(cell) for cell in cells))
@@ -142,7 +155,10 @@ class Cells:
         return "."
 
     def dates(self, column: pd.Series) -> np.ndarray:
-        """Seconds since 1970, with NaN for what is missing. A time with no zone is taken as it stands."""
+        """Read a column of dates as seconds since 1970, with NaN for what is missing.
+
+        A time with no zone is taken as it stands.
+        """
         column = as_text(column)
         codes, distinct = pd.factorize(column.to_numpy(object))
         cells = pd.Series(
@@ -167,6 +183,7 @@ class Cells:
         return (parsed - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(np.float64)[codes]
 
     def _day_first(self, column: pd.Series, cells: list[str]) -> bool:
+        """Return whether the dates put the day before the month, and refuse them if that cannot be told."""
         found = [match for match in map(DAY_AND_MONTH.match, cells) if match]
         day_first = any(int(match[1]) > 12 or match[2] == "." for match in found)
         month_first = any(int(match[3]) > 12 for match in found)
@@ -181,4 +198,5 @@ class Cells:
 
 
 def _is_numeric(column: pd.Series) -> bool:
+    """Return whether a column has a numeric dtype other than bool."""
     return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column)

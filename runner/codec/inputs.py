@@ -21,7 +21,7 @@ _NOTES = Notes(keys=())
 
 
 def encode(raw: Any, description: Description) -> Any:
-    """A batch of model inputs from an array, a DataFrame, a dict, records, strings, or images."""
+    """Return a batch of model inputs from an array, a DataFrame, a dict, records, strings, or images."""
     kind = description["kind"]
     if kind == "text":
         name = description["encoding"].get("text")
@@ -39,10 +39,15 @@ def encode(raw: Any, description: Description) -> Any:
 
 
 def is_single(spec: Any) -> bool:
+    """Return whether an input spec describes one array, and not a list or dict of them."""
     return isinstance(spec, dict) and isinstance(spec.get("dtype"), str)
 
 
 def conform(raw: Any, spec: Any, kind: str, where: str, first: int = 0) -> Any:
+    """Reshape and cast arrays to fit the model's input `spec`, and scale byte images to 0 to 1.
+
+    Raise BadInput if they cannot fit.
+    """
     if isinstance(spec, list):
         if not isinstance(raw, list | tuple) or len(raw) != len(spec):
             raise BadInput(f"{where} must be a list of {len(spec)} arrays, one for each input of the model.")
@@ -53,12 +58,14 @@ def conform(raw: Any, spec: Any, kind: str, where: str, first: int = 0) -> Any:
                 f"{where} needs an array named {missing[0]}. The model's inputs are {', '.join(spec)}."
             )
         return {name: conform(raw[name], each, kind, where, first) for name, each in spec.items()}
-    x, shape = np.asarray(raw), tuple(spec["shape"])
+    x = np.asarray(raw)
+    shape = tuple(spec["shape"])
     if spec["dtype"] == "string":
         return x.astype(object)
     check_numbers(np.atleast_1d(x), where, first)
 
     def fits(own: tuple[int, ...]) -> bool:
+        """Return whether a shape matches that of one example, where None matches any size."""
         return len(own) == len(shape) and all(
             size in (None, found) for size, found in zip(shape, own, strict=True)
         )
@@ -85,7 +92,10 @@ _last_tokenizer: list[Any] = [None, None]
 
 
 def tokenizer_of(description: Description) -> Tokenizer:
-    """Kept between calls, since indexing a vocabulary costs far more than encoding a sentence."""
+    """Return the tokenizer of a text model.
+
+    It is kept between calls, since indexing a vocabulary costs far more than encoding a sentence.
+    """
     encoding = description["encoding"]
     if _last_tokenizer[0] is not encoding:
         _last_tokenizer[:] = (
@@ -101,6 +111,7 @@ def tokenizer_of(description: Description) -> Tokenizer:
 
 
 def _encode_rows(raw: Any, description: Description) -> np.ndarray:
+    """Return the model inputs for rows of a table or a series that come as a DataFrame, a dict, records or an array."""
     encoding = description["encoding"]
     names = [step["name"] for step in encoding["features"]]
     records = isinstance(raw, list) and raw and isinstance(raw[0], dict)
@@ -130,16 +141,19 @@ def _encode_rows(raw: Any, description: Description) -> np.ndarray:
 
 
 def encode_frame(frame: pd.DataFrame, kind: str, encoding: dict[str, Any]) -> new_rows.NewRows:
+    """Read and encode a DataFrame's rows as training did: each alone for a table, or as windows for a series."""
     frame = frame.rename(columns=str)
     if frame.empty:
         raise BadInput("The input has no rows.")
     read = new_rows.of_table if kind == "table" else new_rows.of_series
-    rows = read(frame, _cells(frame, encoding), encoding, unseen := new_rows.Unseen())
+    unseen = new_rows.Unseen()
+    rows = read(frame, _cells(frame, encoding), encoding, unseen)
     unseen.warn(_NOTES)
     return rows
 
 
 def _cells(frame: pd.DataFrame, encoding: dict[str, Any]) -> AnyCells:
+    """Return a reader for the frame's cells that keeps to the training file's conventions."""
     reading = Reading.of_run(encoding)
     return cells_of(
         frame, "the input", reading.said, "", _NOTES, reading.format, decimal=reading.decimal, strict=True
@@ -147,6 +161,7 @@ def _cells(frame: pd.DataFrame, encoding: dict[str, Any]) -> AnyCells:
 
 
 def check_numbers(x: Any, where: str, first: int = 0) -> None:
+    """Raise BadInput unless `x` holds finite numbers. `first` is the index of its first example, for the message."""
     if x.dtype.kind not in "biuf":
         raise BadInput(
             f"{where} holds {x.dtype} values, and a model needs numbers. Try data=text or data=table."

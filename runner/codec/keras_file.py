@@ -11,6 +11,7 @@ import keras
 
 
 def load(file: str | os.PathLike[str], modules: Iterable[ModuleType], *, safe_mode: bool) -> keras.Model:
+    """Load a saved Keras model uncompiled, with the classes and functions of `modules` as its custom objects."""
     own = {
         name: value
         for module in modules

@@ -25,14 +25,17 @@ class Marked(BadInput):
 
     def __init__(self, message: str, place: str = "", marks: Sequence[str] = ()) -> None:
         super().__init__(message)
-        self.place, self.marks = place, list(marks)
+        self.place = place
+        self.marks = list(marks)
 
 
 def advice(dialect: Dialect, marks: Sequence[str]) -> str:
+    """Return the `data.missing=[...]` setting that adds `marks` to those that are listed already."""
     return setting("missing", dict.fromkeys([*(dialect.missing or ()), *marks]))
 
 
 def blanked(column: pd.Series, marks: Sequence[str] | None) -> pd.Series:
+    """Return a column of text with each cell that is one of `marks` made missing."""
     if not marks or (column.dtype.kind in "iuf"):
         return column
     text = text_of(column)
@@ -43,7 +46,10 @@ def blanked(column: pd.Series, marks: Sequence[str] | None) -> pd.Series:
 
 
 def blanked_numbers(values: np.ndarray, marks: Sequence[str] | None) -> np.ndarray:
-    """By value, since -200 is also written -200.0 and -200,0."""
+    """Replace each number that equals one of `marks` with NaN.
+
+    It goes by value, since -200 is also written -200.0 and -200,0.
+    """
     for mark in marks or ():
         with contextlib.suppress(ValueError):
             values = np.where(values == float(mark.replace(",", ".")), np.nan, values)
@@ -51,7 +57,10 @@ def blanked_numbers(values: np.ndarray, marks: Sequence[str] | None) -> np.ndarr
 
 
 def among_numbers(values: np.ndarray) -> list[str]:
-    """Negative numbers that are plainly marks. A positive one, such as 99999, may well be a cap."""
+    """Return the negative values, such as -999, that plainly mark a missing value.
+
+    A positive one, such as 99999, may well be a cap.
+    """
     lowest = f"{np.fmin.reduce(values, initial=0):.10g}"
     if not (_NINES.fullmatch(lowest) or _USUAL.fullmatch(lowest)):
         return []

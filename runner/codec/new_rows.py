@@ -17,11 +17,13 @@ from .messages import BadInput
 from .reading import Column, Dialect, Notes, Reading, column_named, find_column
 from .text_cells import folded, labels
 
-AnyCells = Cells | format_1.Cells
+AnyCells = Cells | format_1.Format1Cells
 
 
 @dataclass(frozen=True)
 class NewRows:
+    """The encoded rows of a prediction's input."""
+
     x: Any
     """The model's inputs, indexed by an array of places."""
     places: np.ndarray
@@ -39,20 +41,26 @@ def cells_of(
     format: int,
     **changes: Any,
 ) -> AnyCells:
-    """The reader for a table's cells. `changes` are fields of `Cells`, which format 1 does without."""
+    """Return the reader of a table's cells for this format.
+
+    `changes` are fields of `Format1Cells`, which format 1 does without.
+    """
     if format == 1:
-        return format_1.Cells.of(frame, where, dialect, delimiter)
+        return format_1.Format1Cells.of(frame, where, dialect, delimiter)
     return dataclasses.replace(Cells.of(frame, where, dialect, delimiter, notes), format=format, **changes)
 
 
 def read_times(column: pd.Series, cells: AnyCells, known: Column | None = None) -> tuple[Column, np.ndarray]:
-    kind, known = cells.kind(column), None if known and known.kind == "label" else known
+    """Read the column of times as numbers, times of day or dates, and raise BadInput if a row has none."""
+    kind = cells.kind(column)
+    known = None if known and known.kind == "label" else known
     how, times = cells.read(column, known or Column(kind if kind in ("number", "clock") else "date"))
-    require(column, np.isnan(times), cells.where, "Every row needs its time.")
+    require_present(column, np.isnan(times), cells.where, "Every row needs its time.")
     return how, times
 
 
-def require(column: pd.Series, missing: np.ndarray, where: str, fix: str) -> None:
+def require_present(column: pd.Series, missing: np.ndarray, where: str, fix: str) -> None:
+    """Raise a BadInput that names the first row in which the column is `missing`, if there is one."""
     if missing.any():
         more = f", and in {missing.sum() - 1:,} more rows" if missing.sum() > 1 else ""
         raise BadInput(
@@ -61,6 +69,7 @@ def require(column: pd.Series, missing: np.ndarray, where: str, fix: str) -> Non
 
 
 def read_inputs(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any]) -> dict[str, pd.Series]:
+    """Find each of the model's input columns in a frame, and read it as training did."""
     known = Reading.of_run(encoding).columns
     columns = {}
     for step in encoding["features"]:
@@ -70,15 +79,19 @@ def read_inputs(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any]) 
 
 
 def of_table(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], unseen: Unseen) -> NewRows:
+    """Encode each row of a table as one example, and count what training never met."""
     columns = read_inputs(frame, cells, encoding)
-    x, rows = features.encode(columns, encoding["features"]), np.arange(len(frame))
+    x = features.encode(columns, encoding["features"])
+    rows = np.arange(len(frame))
     unseen.count(columns, x, encoding["features"])
     return NewRows(x, rows, rows)
 
 
 def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], unseen: Unseen) -> NewRows:
-    """Each row gets the window that ends at it."""
-    reading, group, time = Reading.of_run(encoding), encoding["group"], encoding["time"]
+    """Sort and encode the rows of a series, so that each row with enough history gets the window that ends at it."""
+    reading = Reading.of_run(encoding)
+    group = encoding["group"]
+    time = encoding["time"]
     groups = np.zeros(len(frame), np.int64)
     if group:
         groups = labels(frame[find_column(group, frame.columns, "The group", cells.where)])[0]
@@ -97,7 +110,9 @@ def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], un
     columns = {name: column.iloc[order] for name, column in read_inputs(frame, cells, encoding).items()}
     values = features.encode(columns, encoding["features"], groups if reading.format > 1 else None)
     unseen.count(columns, values, encoding["features"])
-    (position, sizes), window, horizon = sequence.positions(groups), encoding["window"], encoding["horizon"]
+    (position, sizes) = sequence.positions(groups)
+    window = encoding["window"]
+    horizon = encoding["horizon"]
     ends = np.flatnonzero(position >= window - 1)
     if not len(ends):
         raise BadInput(f"{cells.where} has no series with the {window} rows that a window needs.")
@@ -117,6 +132,7 @@ class Unseen:
         self._labels: dict[str, str] = {}
 
     def count(self, columns: dict[str, pd.Series], x: features.Encoded, recipe: features.Recipe) -> None:
+        """Add to the counts the labels that training never saw, and the gaps in columns that had none."""
         self._rows += len(x)
         for step, part in zip(recipe, x.parts, strict=True):
             name = step["name"]
@@ -129,6 +145,7 @@ class Unseen:
                 self._counts[name] += int(gaps)
 
     def warn(self, notes: Notes) -> None:
+        """Give a warning for each column that had unknown labels or unexpected gaps."""
         for name, count in self._counts.items():
             share = f"{count:,} of {self._rows:,} rows"
             notes.warn(
@@ -142,7 +159,10 @@ class Unseen:
 def truth(
     frame: pd.DataFrame, cells: AnyCells, description: dict[str, Any], notes: Notes
 ) -> np.ndarray | None:
-    """The targets, if the rows hold them: values, or class numbers with -1 for a new class. NaN is a gap."""
+    """Return the true targets if the rows hold them, or else None: values, or class numbers with -1 for a new class.
+
+    NaN is a gap.
+    """
     known = Reading.of_run(description["encoding"]).targets
     known = known or dict.fromkeys(description.get("targets") or (), Column("number"))
     found = [column_named(name, frame.columns) for name in known]

@@ -19,6 +19,7 @@ _CURRENCY = "|".join(["[$€£¥₹]", *map(re.escape, _CODES)])
 
 
 def _pattern(mark: str) -> str:
+    """Return the regular expression for a number with this decimal mark, with any sign, grouping, currency or percent."""
     point = re.escape(mark)
     usual = r"(?:,\d{2,3})*,\d{3}" if mark == "." else r"(?:\.\d{3})+"
     grouped = rf"[1-9]\d{{0,2}}(?:{usual}|(?:(?:{_SPACE}|['’])\d{{3}})+)(?:{point}\d*)?"  # noqa: RUF001
@@ -39,7 +40,10 @@ _ABBREVIATED = rf"(?P<number>[^a-z]*\d){_SPACE}?(?P<suffix>(?-i:{'|'.join(_FACTO
 
 
 def without_suffixes(text: pa.Array, only_if_plain: bool) -> tuple[pa.Array, np.ndarray | float]:
-    """`18.64M` as `18.64`, with each cell's factor. A seat, `12B`, is not plainly such a number."""
+    """Strip suffixes, so that `18.64M` becomes `18.64`, and return the text with each cell's factor.
+
+    With `only_if_plain`, cells such as the seat `12B` are left alone.
+    """
     chunks = getattr(text, "chunks", [text])
     if all(np.frombuffer(chunk.buffers()[2] or b"", np.uint8).max(initial=0) < ord("A") for chunk in chunks):
         return text, 1.0
@@ -52,7 +56,7 @@ def without_suffixes(text: pa.Array, only_if_plain: bool) -> tuple[pa.Array, np.
 
 
 def fits(text: pa.Array, mark: str | None = None) -> np.ndarray:
-    """Which cells are numbers under this decimal mark, or under either."""
+    """Return which cells are numbers under this decimal mark or, with None, under either."""
     found = matches(text, _PATTERNS[mark or "."])
     if mark is None and not found.all():
         found |= matches(text, _PATTERNS[","])
@@ -60,7 +64,7 @@ def fits(text: pa.Array, mark: str | None = None) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Marks:
+class DecimalEvidence:
     """What some cells show of their decimal mark."""
 
     points: int
@@ -69,9 +73,13 @@ class Marks:
     """A cell such as 1.234, which is another number under each mark."""
 
     @classmethod
-    def of(cls, text: pa.Array) -> Marks:
+    def of(cls, text: pa.Array) -> DecimalEvidence:
+        """Count the cells that are numbers only with a decimal point or only with a decimal comma, and find
+        one that fits both.
+        """
         marked = text.filter(pc.or_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
-        point, comma = fits(marked, "."), fits(marked, ",")
+        point = fits(marked, ".")
+        comma = fits(marked, ",")
         both = marked.filter(point & comma)
         return cls(
             int((point & ~comma).sum()), int((comma & ~point).sum()), both[0].as_py() if len(both) else None
@@ -79,11 +87,16 @@ class Marks:
 
     @property
     def proven(self) -> str | None:
-        return None if not self.points + self.commas else "." if self.points >= self.commas else ","
+        """Return the decimal mark that more cells prove, or None if no cell proves either."""
+        if not (self.points or self.commas):
+            return None
+        return "." if self.points >= self.commas else ","
 
 
 def parse(text: pa.Array, mark: str) -> tuple[np.ndarray, list[str]]:
-    """The values, with NaN for what is no number, and the signs of their units."""
+    """Parse cells as numbers, with NaN for what is none, and return them with the currency and percent signs
+    that they had.
+    """
     if mark == "." or not flags(pc.match_substring(text, ".")).any():
         with contextlib.suppress(pa.ArrowInvalid):
             return floats(text if mark == "." else pc.replace_substring(text, ",", ".")), []

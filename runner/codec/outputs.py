@@ -13,7 +13,10 @@ Description = dict[str, Any]
 
 
 def columns(description: Description, as_text_cell: Callable[[str], str] = str) -> list[str]:
-    """`as_text_cell` is applied to the user's own words."""
+    """Return the header of a table of predictions: the id, and each output's class, probabilities or values.
+
+    `as_text_cell` is applied to the user's own words.
+    """
     names = ["id"]
     for head in _heads(description):
         prefix = f"{head['name']}_" if head["name"] else ""
@@ -36,6 +39,7 @@ def columns(description: Description, as_text_cell: Callable[[str], str] = str) 
 def rows(
     ids: list[str], outputs: Any, description: Description, as_text_cell: Callable[[str], str] = str
 ) -> list[list[Any]]:
+    """Return one row of a table of predictions for each id, with the cells that `columns` names."""
     table: list[list[Any]] = [[as_text_cell(own)] for own in ids]
     for head, values in zip(_heads(description), _arrays(outputs, description), strict=True):
         flat = values.reshape(len(values), -1)
@@ -50,13 +54,16 @@ def rows(
 
 
 def as_array(outputs: Any, description: Description) -> np.ndarray:
-    """Probabilities, one column a class, or values. Several outputs lie side by side, as in `columns`."""
+    """Return a model's outputs as one array of probabilities, with a column for each class, or of values.
+
+    Several outputs lie side by side, as in `columns`.
+    """
     arrays = _arrays(outputs, description)
     return arrays[0] if len(arrays) == 1 else np.concatenate([a.reshape(len(a), -1) for a in arrays], axis=1)
 
 
 def classes(description: Description) -> list[str | None] | None:
-    """The class of each column of `as_array`, with None for a value. None if there are no classes at all."""
+    """Return the class of each column of `as_array`, with None for a value, or None if there are no classes at all."""
     if description.get("task") == "multilabel":
         return list(description["targets"])
     if not any("classes" in head for head in _heads(description)):
@@ -69,6 +76,7 @@ def classes(description: Description) -> list[str | None] | None:
 
 
 def _heads(description: Description) -> list[dict[str, Any]]:
+    """Return a description of each of the model's outputs. A single output has the name ""."""
     if "heads" not in description:
         return [{**description, "name": ""}]
     meanings = description["outputs"]
@@ -79,6 +87,7 @@ def _heads(description: Description) -> list[dict[str, Any]]:
 
 
 def _arrays(outputs: Any, description: Description) -> list[np.ndarray]:
+    """Return each of the model's outputs as an array of probabilities or values, in the order of the description."""
     heads = _heads(description)
     if isinstance(outputs, dict):
         outputs = (
@@ -87,11 +96,13 @@ def _arrays(outputs: Any, description: Description) -> list[np.ndarray]:
     elif not isinstance(outputs, list | tuple):
         outputs = [outputs]
     return [
-        _interpret(np.asarray(values, np.float32), head) for head, values in zip(heads, outputs, strict=True)
+        _as_probabilities(np.asarray(values, np.float32), head)
+        for head, values in zip(heads, outputs, strict=True)
     ]
 
 
-def _interpret(values: np.ndarray, head: dict[str, Any]) -> np.ndarray:
+def _as_probabilities(values: np.ndarray, head: dict[str, Any]) -> np.ndarray:
+    """Turn one output's logits into a probability for each class or label. Values are returned as they are."""
     values = values[:, None] if values.ndim == 1 else values
     if head.get("task") == "multilabel" and head["outputs"] == "logits":
         return np.exp(-np.logaddexp(0, -values))

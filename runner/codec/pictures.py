@@ -17,7 +17,7 @@ Picture = str | Path | bytes | Image.Image
 
 
 def pixels(image: Image.Image, shape: Shape) -> np.ndarray:
-    """The image upright, on white where it is transparent, and stretched to `shape`."""
+    """Return an image as a uint8 array: upright, on white where it is transparent, and stretched to `shape`."""
     height, width, channels = shape
     image.draft(None, (2 * max(height, width),) * 2)  # A JPEG decodes much faster at a fraction of its size.
     if image.getexif():
@@ -31,7 +31,7 @@ def pixels(image: Image.Image, shape: Shape) -> np.ndarray:
 
 
 def decode(picture: Picture, shape: Shape) -> np.ndarray:
-    """From a path, the bytes of a file, or an open image."""
+    """Return the pixels, at `shape`, of a path, the bytes of a file or an open image. Raise BadInput if it is broken."""
     if isinstance(picture, Image.Image):
         return pixels(picture.copy(), shape)
     file = io.BytesIO(picture) if isinstance(picture, bytes) else str(picture)
@@ -46,6 +46,6 @@ def decode(picture: Picture, shape: Shape) -> np.ndarray:
 
 
 def decode_batch(pictures: Sequence[Picture], shape: Sequence[int]) -> np.ndarray:
-    """Floats from 0 to 1."""
+    """Decode images into one array of floats from 0 to 1."""
     height, width, channels = shape
     return np.stack([decode(each, (height, width, channels)) for each in pictures]).astype(np.float32) / 255

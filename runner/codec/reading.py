@@ -36,7 +36,7 @@ DIALECT_KEYS = tuple(each.name for each in dataclasses.fields(Dialect))
 
 @dataclass(frozen=True)
 class Column:
-    """`None` stands for what the training file gave no sign of."""
+    """How one column is read. `None` stands for what the training file gave no sign of."""
 
     kind: Kind
     decimal: str | None = None
@@ -45,13 +45,15 @@ class Column:
     date_order: str | None = None
     """`DMY`, `MDY` or `YMD`, for dates that do not begin with a whole year."""
     date_mark: str | None = None
-    """What stood between their numbers."""
+    """The character that stood between the numbers of such dates."""
     last_year: int | None = None
     """The latest year that two digits can mean."""
 
 
 @dataclass(frozen=True)
 class Reading:
+    """How a whole table was read in training: what the user said, what was detected, and each column."""
+
     said: Dialect = field(default_factory=Dialect)
     delimiter: str = ""
     decimal: str | None = None
@@ -63,6 +65,7 @@ class Reading:
     format: int = FORMAT
 
     def to_json(self) -> dict[str, Any]:
+        """Return this record as `inputs.json` stores it."""
         record = dataclasses.asdict(self)
         if self.said.missing is None:  # As format 2 has it.
             del record["said"]["missing"]
@@ -70,6 +73,7 @@ class Reading:
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Reading:
+        """Rebuild the record that `to_json` stored, or raise BadInput if a later release wrote it."""
         if record["format"] > FORMAT:
             raise BadInput(
                 f"This run reads its table by format {record['format']}, from a later macml-train. Upgrade it."
@@ -83,7 +87,10 @@ class Reading:
 
     @classmethod
     def of_run(cls, encoding: dict[str, Any]) -> Reading:
-        """From the `encoding` in `inputs.json`. Format 1 stored only the kinds and two of the keys."""
+        """Return how a run read its table, from the `encoding` in `inputs.json`.
+
+        Format 1 stored only the kinds and two of the keys.
+        """
         if "reading" in encoding:
             return cls.from_json(encoding["reading"])
         said = Dialect(decimal=encoding.get("decimal"), date_format=encoding.get("date_format"))
@@ -95,53 +102,59 @@ class Notes:
     """Warnings about a table. Each is given once, and advises only `data.` keys that the command takes."""
 
     def __init__(self, keys: Collection[str] = DIALECT_KEYS, quiet: bool = False) -> None:
-        self.keys, self._quiet = keys, quiet
+        self.keys = keys
+        self._quiet = quiet
         self.lines: list[str] = []
 
     def warn(self, line: str) -> None:
+        """Show the user a warning, unless it has been shown before or there have been too many."""
         if not self._quiet and line not in self.lines and len(self.lines) < _MOST_LINES:
             self.lines.append(line)
             tell(line)
 
     def advise(self, key: str, advice: str) -> str:
+        """Return `advice` if the running command takes the `data.` key that it is about, or else ""."""
         return advice if key in self.keys else ""
 
 
 def setting(key: str, value: str | Iterable[str]) -> str:
-    """`data.KEY=VALUE`, as it must be typed to get through both the shell and Hydra."""
+    """Return `data.KEY=VALUE`, quoted as it must be typed to get through both the shell and Hydra."""
 
     def item(text: str) -> str:
+        """Quote one value for Hydra, unless Hydra would read it as it stands."""
         is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z_]\w*|-?[1-9]\d*|\*+", text, re.I | re.A)
         return text if is_plain else '"{}"'.format(text.replace('"', '\\"'))
 
-    return shlex.quote(
-        f"data.{key}={item(value) if isinstance(value, str) else '[' + ','.join(map(item, value)) + ']'}"
-    )
+    written = item(value) if isinstance(value, str) else f"[{','.join(map(item, value))}]"
+    return shlex.quote(f"data.{key}={written}")
 
 
-def loose(name: str) -> str:
+def loose_name(name: str) -> str:
+    """Return a column's name in lower case with single spaces for underscores, so that near spellings compare equal."""
     return re.sub(r"[\s_]+", " ", clean(name)).casefold()
 
 
 def column_named(name: Any, columns: Iterable[str]) -> str | None:
-    """The column of that name, whatever its case and spacing."""
+    """Return the one column of that name, whatever its case and spacing, or None."""
     names = list(columns)
     if str(name) in names:
         return str(name)
-    matches = [column for column in names if loose(column) == loose(str(name))]
+    matches = [column for column in names if loose_name(column) == loose_name(str(name))]
     return matches[0] if len(matches) == 1 else None
 
 
 def find_column(name: Any, columns: Iterable[str], key: str, where: str) -> str:
+    """Return the column of that name, whatever its case and spacing, or raise a BadInput that suggests another."""
     names = list(columns)
     if (found := column_named(name, names)) is None:
-        by_loose = {loose(column): column for column in names}
-        close = difflib.get_close_matches(loose(str(name)), by_loose, n=1)
-        choices = f" The choices are {', '.join(names)}." * (0 < len(names) <= 40)
+        by_loose = {loose_name(column): column for column in names}
+        close = difflib.get_close_matches(loose_name(str(name)), by_loose, n=1)
+        choices = f" The choices are {', '.join(names)}." if 0 < len(names) <= 40 else ""
         hint = f" Did you mean {by_loose[close[0]]}?" if close else choices
         raise BadInput(f"{key} is {name}, but {where} has no such column.{hint}")
     return found
 
 
 def id_column(named: str | None, columns: Collection[str]) -> str | None:
+    """Return the column that names each row: the given one, or else one called "id", or None."""
     return next((name for name in (named, "id", "ID", "Id") if name in columns), None)

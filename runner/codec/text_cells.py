@@ -28,13 +28,14 @@ _SAMPLED_CHUNKS = 10
 
 
 def clean(text: str) -> str:
+    """Strip whitespace and invisible marks from the ends of a text, and normalise its Unicode."""
     return (
         text.strip() if text.isascii() else unicodedata.normalize("NFC", text).strip().strip("\ufeff\u200b")
     )
 
 
 def text_of(column: pd.Series) -> pa.Array:
-    """Cells of any type as clean text, with the missing ones empty."""
+    """Return cells of any type as an Arrow array of clean text, with the missing ones empty."""
     if column.dtype == TEXT:
         return pa.array(column)
     cells = zip(column.astype(object), column.isna(), strict=True)
@@ -43,25 +44,28 @@ def text_of(column: pd.Series) -> pa.Array:
 
 
 def as_text(column: pd.Series) -> pd.Series:
+    """Return cells of any type as a Series of clean Python strings, with the missing ones empty."""
     return pd.Series(text_of(column).to_pylist(), index=column.index, name=column.name, dtype=object)
 
 
 def flags(array: pa.Array) -> np.ndarray:
+    """Convert an Arrow array of booleans to NumPy, with False for null."""
     return array.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    """Return which cells match the whole pattern, ignoring case."""
     return flags(pc.match_substring_regex(text, f"(?i)^(?:{pattern})$"))
 
 
 def parts(text: pa.Array, pattern: str) -> dict[str, pa.Array]:
-    """The named groups of the pattern, which are null where a cell does not fit it."""
+    """Return each named group of the pattern as a column, which is null where a cell does not match."""
     found = pc.extract_regex(text, f"(?i)^(?:{pattern})$")
     return {field.name: values for field, values in zip(found.type, found.flatten(), strict=True)}
 
 
 def floats(text: pa.Array) -> np.ndarray:
-    """Plain numbers, with NaN for what is null or empty."""
+    """Parse plain numbers as float64, with NaN for what is null or empty."""
     try:
         values = pc.cast(text, pa.float64())
     except pa.ArrowInvalid:
@@ -70,12 +74,17 @@ def floats(text: pa.Array) -> np.ndarray:
 
 
 def is_present(text: pa.Array) -> np.ndarray:
+    """Return which cells hold something other than a usual mark for a missing value, such as "NA"."""
     return ~flags(pc.is_in(text, _MISSING_SPELLINGS))
 
 
 def sample(text: pa.Array) -> pa.Array:
-    """Cells from all over a column. Taken chunk by chunk, since Arrow would first copy them all into one."""
-    step, chunks = max(1, len(text) // _SAMPLE), getattr(text, "chunks", None) or [text]
+    """Return about 500 cells from all over a column.
+
+    They are taken chunk by chunk, since Arrow would first copy all chunks into one.
+    """
+    step = max(1, len(text) // _SAMPLE)
+    chunks = getattr(text, "chunks", None) or [text]
     if len(chunks) > _SAMPLED_CHUNKS:
         chunks = [chunks[place] for place in np.linspace(0, len(chunks) - 1, _SAMPLED_CHUNKS).astype(int)]
         step = max(1, sum(map(len, chunks)) // _SAMPLE)
@@ -83,14 +92,17 @@ def sample(text: pa.Array) -> pa.Array:
 
 
 def distinct(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The different cells, and each row's place among them."""
+    """Return the different cells of a column, and each row's place among them."""
     found = pc.dictionary_encode(text)
     found = found.combine_chunks() if isinstance(found, pa.ChunkedArray) else found
     return found.dictionary, found.indices.to_numpy()
 
 
 def labels(column: pd.Series, fold: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's place among the distinct labels, and those labels. A missing one is empty."""
+    """Return each row's place among the column's distinct labels, and those labels. A missing one is empty.
+
+    With `fold`, labels that differ only in case count as one.
+    """
     cells, rows = distinct(text_of(column))
     names = [_label(cell) for cell in cells.to_pylist()]
     places, kept = pd.factorize(np.array([*map(folded, names)] if fold else names, dtype=object))
@@ -98,7 +110,7 @@ def labels(column: pd.Series, fold: bool = False) -> tuple[np.ndarray, np.ndarra
 
 
 def _label(cell: str) -> str:
-    """`1.0` is `1`, and a spreadsheet's `TRUE` is `true`."""
+    """Normalise a cell as a label: `1.0` becomes `1`, a spreadsheet's `TRUE` becomes `true`, and a missing value ""."""
     lower = cell.lower()
     if lower in MISSING:
         return ""
@@ -109,6 +121,9 @@ def _label(cell: str) -> str:
 
 
 def folded(label: str) -> str:
-    """The same for `Cat`, `cat` and `cat.`. In a code as short as `A` or `Co`, case tells labels apart."""
+    """Return a form of a label that is the same for `Cat`, `cat` and `cat.`.
+
+    In a code as short as `A` or `Co`, case tells labels apart.
+    """
     word = unicodedata.normalize("NFKC", label).removesuffix(".")
     return word.casefold() if len(word) > 2 else label

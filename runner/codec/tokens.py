@@ -20,12 +20,16 @@ Rules = Literal["words", "bert", "format_1"]
 
 @functools.cache
 def _word_with_marks() -> re.Pattern[str]:
-    """The vowel signs of Indian scripts are marks, which Python does not count as letters."""
+    """Return the pattern of a word that includes combining marks.
+
+    The vowel signs of Indian scripts are such marks, which Python does not count as letters.
+    """
     marks = "".join(letter for letter in map(chr, range(0x12000)) if unicodedata.category(letter)[0] == "M")
     return re.compile(rf"(?:[^\W_{IDEOGRAPHS}][{marks}]*)+|\S")
 
 
 def words(text: str, lowercase: bool, rules: Rules = "words") -> list[str]:
+    """Cut a text into words and punctuation marks. With `lowercase`, its accents are dropped too."""
     if lowercase:
         text = text.lower()
     if text.isascii():
@@ -40,26 +44,32 @@ def words(text: str, lowercase: bool, rules: Rules = "words") -> list[str]:
 
 
 def fit_vocabulary(texts: Iterable[str], size: int, lowercase: bool, rules: Rules = "words") -> list[str]:
+    """Return the special tokens and then the commonest words of the texts, `size` tokens at most."""
     counts = Counter(word for text in texts for word in words(text, lowercase, rules))
     ranked = sorted(counts, key=lambda word: (-counts[word], word))
     return [*SPECIAL, *ranked[: max(1, size - len(SPECIAL))]]
 
 
 class Tokenizer:
+    """Turns texts into rows of token numbers of one length, by whole words or by BERT's word pieces."""
+
     def __init__(
         self, vocabulary: Sequence[str], length: int, lowercase: bool, rules: Rules = "words"
     ) -> None:
         self._numbers = {token: number for number, token in enumerate(vocabulary)}
-        self._length, self._lowercase, self._rules = length, lowercase, rules
+        self._length = length
+        self._lowercase = lowercase
+        self._rules = rules
         has_pieces = any(token.startswith("##") for token in vocabulary)
         self._pieces = _word_pieces(self._numbers) if has_pieces else None
         self.cut = 0
         """How many texts were too long."""
 
     def encode(self, texts: Sequence[str]) -> np.ndarray:
-        """Rows of `[CLS] tokens [SEP]`, padded with 0."""
+        """Return a row of token numbers for each text: `[CLS] tokens [SEP]`, cut to length or padded with 0."""
         unknown, first, last = (self._numbers[token] for token in SPECIAL[1:])
-        result, room = np.zeros((len(texts), self._length), np.int32), self._length - 2
+        result = np.zeros((len(texts), self._length), np.int32)
+        room = self._length - 2
         for row, text in zip(result, texts, strict=True):
             found = words(text, self._lowercase, self._rules)[: room + 1]
             if self._pieces is None:
@@ -72,6 +82,7 @@ class Tokenizer:
 
 
 def _word_pieces(numbers: dict[str, int]) -> Any:
+    """Return a WordPiece tokenizer of the `tokenizers` library for this vocabulary."""
     import tokenizers
 
     tokenizer: Any = tokenizers.Tokenizer(tokenizers.models.WordPiece(numbers, unk_token="[UNK]"))

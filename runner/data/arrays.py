@@ -11,7 +11,7 @@ import numpy as np
 from macml.configs.data_types import Arrays
 from macml.runner.codec.inputs import check_numbers
 from macml.runner.data import tasks
-from macml.runner.data.batching.array_batches import cut
+from macml.runner.data.batching.array_batches import batches_of_parts
 from macml.runner.data.batching.batches import Batch
 from macml.runner.data.disk.array_files import read_array, read_arrays
 from macml.runner.data.disk.image_files import listing_key
@@ -31,8 +31,8 @@ ROLES = {
 PARTS = {"train": ("", "train"), "validation": ("val", "valid", "validation"), "test": ("test",)}
 
 
-def pick(arrays: dict[str, Any], role: str, part: str) -> Any:
-    """The array named like `x`, `x_train` or `train_images`, or None."""
+def find_array(arrays: dict[str, Any], role: str, part: str) -> Any:
+    """Return the array whose name fits a role and a part, such as `x`, `x_train` or `train_images`, or None."""
     names = {joined for r in ROLES[role] for p in PARTS[part] for joined in (r + p, p + r)}
     found = [name for name in arrays if re.sub(r"[_\W]", "", name.lower()) in names]
     if len(found) > 1:
@@ -41,12 +41,13 @@ def pick(arrays: dict[str, Any], role: str, part: str) -> Any:
 
 
 def load(config: Arrays, request: Request) -> Data:
+    """Read inputs and targets from array files, check them, and split them into batches."""
     path = Path(config.path)
     arrays = read_arrays(path)
     for role, own in (("y", config.labels), ("groups", config.groups)):
         if own:
             arrays[role] = read_array(Path(own))
-    pairs = {part: (pick(arrays, "x", part), pick(arrays, "y", part)) for part in PARTS}
+    pairs = {part: (find_array(arrays, "x", part), find_array(arrays, "y", part)) for part in PARTS}
     if any(array is None for array in pairs["train"]):
         raise BadInput(
             f"{path} holds {', '.join(arrays)}, but x and y (or x_train and y_train) are needed. "
@@ -63,11 +64,10 @@ def load(config: Arrays, request: Request) -> Data:
             raise BadInput(f"In {path}, the {part} examples do not have the shapes of the training ones.")
         _check_once(inputs, path, part)
 
-    target = tasks.target(np.concatenate([y[:] for _, y in pairs.values()]), config.task)
-    encoded = dict(
-        zip(pairs, np.split(target.values, np.cumsum([len(y) for _, y in pairs.values()])), strict=False)
-    )
-    groups = pick(arrays, "groups", "train")
+    target = tasks.encode_target(np.concatenate([y[:] for _, y in pairs.values()]), config.task)
+    part_ends = np.cumsum([len(y) for _, y in pairs.values()])
+    encoded = dict(zip(pairs, np.split(target.values, part_ends), strict=False))
+    groups = find_array(arrays, "groups", "train")
     if groups is not None and groups.shape != (len(x),):
         raise BadInput(f"The groups have the shape {groups.shape}, but there are {len(x)} examples.")
     labels = None if target.labels is None else encoded["train"]
@@ -79,7 +79,7 @@ def load(config: Arrays, request: Request) -> Data:
     parts = split(Population(len(x), labels, None if groups is None else groups[:]), config, given)
     return Data(
         path.name,
-        *cut((x, encoded["train"]), parts, request, given, transforms=(_as_floats,)),
+        *batches_of_parts((x, encoded["train"]), parts, request, given, transforms=(_as_floats,)),
         fingerprint=fingerprint(*(inputs for inputs, _ in pairs.values()), target.values),
         description={"kind": "arrays", **target.description},
         num_outputs=target.size,
@@ -89,6 +89,7 @@ def load(config: Arrays, request: Request) -> Data:
 
 
 def _as_floats(batch: Batch, seed: tf.Tensor) -> Batch:
+    """Cast a batch's inputs to float32, and give inputs of one number an axis of features."""
     import tensorflow as tf
 
     x = tf.cast(batch[0], tf.float32)
@@ -96,7 +97,10 @@ def _as_floats(batch: Batch, seed: tf.Tensor) -> Batch:
 
 
 def _check_once(x: Any, path: Path, part: str) -> None:
-    """A restarted worker need not read a large file through again."""
+    """Raise BadInput unless `x` holds finite numbers.
+
+    A large file that passes is marked in the cache, so a restarted worker need not read it through again.
+    """
     mark = cache_home() / "arrays" / f"{listing_key([str(path)])}-{part}.checked"
     if isinstance(x, np.ndarray):
         check_numbers(x, str(path))

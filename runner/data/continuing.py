@@ -21,8 +21,9 @@ _NEW_HEAD = "To fit the model to these instead, set model.new_head=true."
 
 
 def settings_as_trained(node: dict[str, Any], trained: dict[str, Any], new_head: bool) -> dict[str, Any]:
-    """The `data` node, with the earlier run's value for each key that shapes the model's inputs."""
-    kind, encoding = trained["kind"], trained.get("encoding", {})
+    """Return the `data` config, with the earlier run's value for each key that shapes the model's inputs."""
+    kind = trained["kind"]
+    encoding = trained.get("encoding", {})
     source = node["_target_"].removeprefix("macml.runner.data.").removesuffix(".load")
     if source != kind and (source in _SOURCES or kind in _SOURCES):
         fix = f"data={kind}" if kind in _SOURCES else f"a source of {kind}"
@@ -45,11 +46,15 @@ def settings_as_trained(node: dict[str, Any], trained: dict[str, Any], new_head:
 
 
 def with_outputs_as_trained(data: Data, trained: dict[str, Any]) -> Data:
-    """Raises BadInput, with what differs, if the earlier run's outputs do not fit the data's targets."""
+    """Return the data with its classes numbered as the earlier run's were.
+
+    Raise BadInput, with what differs, if that run's outputs do not fit the data's targets.
+    """
     now = data.description
-    if _outline(now) != _outline(trained):
+    if _describe_targets(now) != _describe_targets(trained):
         raise BadInput(
-            f"The run of model.path predicts {_outline(trained)}, but this data has {_outline(now)}. {_NEW_HEAD}"
+            f"The run of model.path predicts {_describe_targets(trained)}, "
+            f"but this data has {_describe_targets(now)}. {_NEW_HEAD}"
         )
     classes = trained.get("classes")
     if classes is None or classes == now["classes"]:
@@ -59,7 +64,7 @@ def with_outputs_as_trained(data: Data, trained: dict[str, Any]) -> Data:
     order = np.array([numbers.get(name, numbers.get(folded(name), -1)) for name in now["classes"]], np.int32)
     absent = [name for number, name in enumerate(classes) if number not in order]
     if new := [name for name, number in zip(now["classes"], order, strict=True) if number < 0]:
-        lacks = f", and lacks {_listed(absent)}" * bool(absent)
+        lacks = f", and lacks {_listed(absent)}" if absent else ""
         raise BadInput(
             f"This data has classes that the run of model.path does not know: {_listed(new)}{lacks}. {_NEW_HEAD}"
         )
@@ -70,7 +75,8 @@ def with_outputs_as_trained(data: Data, trained: dict[str, Any]) -> Data:
     return _renumbered(data, order, classes)
 
 
-def _outline(description: dict[str, Any]) -> str:
+def _describe_targets(description: dict[str, Any]) -> str:
+    """Say in a few words what a model predicts, such as "classes" or "the values price", for comparison and messages."""
     if description["task"] == "several":
         heads = description["heads"]
         each = sorted(f"{head['name']} ({', '.join(head.get('classes', ['values']))})" for head in heads)
@@ -83,18 +89,24 @@ def _outline(description: dict[str, Any]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES:,} more" * (
-        len(names) > _MOST_NAMES
-    )
+    """Join the first few names with commas, and count the rest."""
+    shown = ", ".join(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        return f"{shown} and {len(names) - _MOST_NAMES:,} more"
+    return shown
 
 
 def _renumbered(data: Data, order: np.ndarray, classes: list[str]) -> Data:
+    """Return the data with each class number `n` replaced by `order[n]`, in its batches, targets and baselines."""
+
     def renumber(batch: Batch) -> Batch:
+        """Replace each class number in a batch's targets with the earlier run's number."""
         import tensorflow as tf
 
         return (batch[0], tf.gather(order, batch[1]), *batch[2:])
 
-    description, baselines = data.description | {"classes": classes}, data.baselines
+    description = data.description | {"classes": classes}
+    baselines = data.baselines
     if baselines is not None:
         target = dataclasses.replace(
             baselines.target, values=order[baselines.target.values], size=len(classes)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from macml.configs.data_types import CustomData
 from macml.configs.spelling import suggestion
 from macml.runner.data import tasks
-from macml.runner.data.batching.array_batches import cut
+from macml.runner.data.batching.array_batches import batches_of_parts
 from macml.runner.data.batching.batches import Batch, Batches
 from macml.runner.data.batching.foreign import as_batches, as_columns, is_stream
 from macml.runner.data.instantiation import instantiate
@@ -25,11 +25,13 @@ PARTS = ("train", "validation", "test")
 
 
 def load(node: dict[str, Any], request: Request) -> Data:
+    """Call the user's data function, and turn the arrays or streams that it returns into batches."""
     ours = {field.name for field in dataclasses.fields(CustomData)}
     config = CustomData(**{key: value for key, value in node.items() if key in ours})
     call = {key: value for key, value in node.items() if key not in ours or key == "_target_"}
 
     def produce() -> Any:
+        """Call the user's data function with its config keys, and return its result."""
         return instantiate(call, "data", offers={"batch_size": request.batch_size, "seed": request.seed})
 
     result = produce()
@@ -59,49 +61,56 @@ def load(node: dict[str, Any], request: Request) -> Data:
 
 
 def _is_part(item: Any) -> bool:
-    """Several inputs go in a dict or a list, so a tuple here is one part's `(x, y)`."""
+    """Return whether `item` is one whole part of the data: a stream, or an `(x, y)` tuple.
+
+    Several inputs go in a dict or a list, so a tuple here cannot be those.
+    """
     return is_stream(item) or isinstance(item, tuple)
 
 
-def _named(y: Any) -> dict[str, Any]:
+def _targets_by_name(y: Any) -> dict[str, Any]:
+    """Return targets as a dict: a tuple's are named y0, y1 and so on, and a single one y."""
     if isinstance(y, dict):
         return y
     return {f"y{index}": part for index, part in enumerate(y)} if isinstance(y, tuple) else {"y": y}
 
 
-def _like(y: Any, values: dict[str, Any]) -> Any:
-    """Named values, back in the structure of `y`."""
+def _in_structure_of(y: Any, values: dict[str, Any]) -> Any:
+    """Put named values back into the structure of `y`: a dict, a tuple or a single value."""
     if isinstance(y, dict):
         return values
     return tuple(values.values()) if isinstance(y, tuple) else values["y"]
 
 
 def _describe(y: Any, targets: dict[str, tasks.Target]) -> tuple[dict[str, Any], Any]:
+    """Return the description of the targets for `inputs.json`, and the number of outputs that each needs."""
     if not targets:
         return {"kind": "arrays", "task": "unsupervised"}, None
     if not isinstance(y, dict | tuple):
         return {"kind": "arrays", **targets["y"].description}, targets["y"].size
     heads = [{"name": name, "size": target.size, **target.description} for name, target in targets.items()]
-    sizes = _like(y, {name: target.size for name, target in targets.items()})
-    return {"kind": "arrays", "task": "several", "heads": heads}, sizes if isinstance(y, dict) else list(
-        sizes
-    )
+    sizes = _in_structure_of(y, {name: target.size for name, target in targets.items()})
+    num_outputs = sizes if isinstance(y, dict) else list(sizes)
+    return {"kind": "arrays", "task": "several", "heads": heads}, num_outputs
 
 
 def _from_arrays(parts: dict[str, tuple[Any, ...]], config: CustomData, request: Request) -> Data:
+    """Encode the targets of the user's arrays, hold out any missing part, and batch them."""
     lengths = {name: len(tf.nest.flatten(columns)[0]) for name, columns in parts.items()}
-    x, y = parts["train"][0], (*parts["train"], None)[1]
+    x = parts["train"][0]
+    y = parts["train"][1] if len(parts["train"]) > 1 else None
     targets = {}
     if y is not None:
         if any(len(columns) < 2 for columns in parts.values()):
             raise BadInput(f"{config._target_} must give targets for every part of the data.")
-        for head in _named(y):
-            joined = np.concatenate([_named(columns[1])[head][:] for columns in parts.values()])
-            targets[head] = tasks.target(joined, config.task, [head], config.classes)
+        for head in _targets_by_name(y):
+            joined = np.concatenate([_targets_by_name(columns[1])[head][:] for columns in parts.values()])
+            targets[head] = tasks.encode_target(joined, config.task, [head], config.classes)
         first = 0
         for name, columns in parts.items():
             own = {head: target.values[first : first + lengths[name]] for head, target in targets.items()}
-            parts[name], first = (columns[0], _like(y, own), *columns[2:]), first + lengths[name]
+            parts[name] = (columns[0], _in_structure_of(y, own), *columns[2:])
+            first = first + lengths[name]
     single = targets["y"] if targets and not isinstance(y, dict | tuple) else None
     labels = single.labels[: lengths["train"]] if single and single.labels is not None else None
     given = {name: (columns, np.arange(lengths[name])) for name, columns in parts.items() if name != "train"}
@@ -110,7 +119,7 @@ def _from_arrays(parts: dict[str, tuple[Any, ...]], config: CustomData, request:
     numeric = hasattr(x, "dtype") and x.dtype.kind in "iuf"
     return Data(
         config._target_,
-        *cut(parts["train"], rows, request, given),
+        *batches_of_parts(parts["train"], rows, request, given),
         fingerprint=fingerprint(
             *(part for part in tf.nest.flatten(parts) if hasattr(part.dtype, "itemsize"))
         ),
@@ -122,6 +131,7 @@ def _from_arrays(parts: dict[str, tuple[Any, ...]], config: CustomData, request:
 
 
 def _from_streams(parts: dict[str, Any], config: CustomData, request: Request) -> Data:
+    """Wrap the user's datasets or generators as batches, with their targets encoded for the loss."""
     if config.validation or config.test or config.limit or config.folds:
         raise BadInput(
             f"A stream cannot be split or limited from outside. Have {config._target_} return a dict of train, "
@@ -139,28 +149,37 @@ def _from_streams(parts: dict[str, Any], config: CustomData, request: Request) -
     spec = batches["train"].dataset(0).element_spec
     if any(part.shape.rank == 0 for part in tf.nest.flatten(spec)):
         raise BadInput(f"The dataset of {config._target_} yields single examples. Add .batch(batch_size).")
-    y, targets = (*spec, None)[1], {}
+    y = spec[1] if len(spec) > 1 else None
+    targets = {}
     if y is not None:
-        seen = [_named(batch[1]) for batch in batches["train"].sample(8)]
-        for head, each in _named(y).items():
+        seen = [_targets_by_name(batch[1]) for batch in batches["train"].sample(8)]
+        for head, each in _targets_by_name(y).items():
             targets[head] = _stream_target(head, each, [values[head] for values in seen], config)
 
         def encode(batch: Batch) -> Batch:
-            values = {head: _encoded(value, targets[head]) for head, value in _named(batch[1]).items()}
-            return (batch[0], _like(y, values), *batch[2:])
+            """Encode each of a batch's targets as class numbers or float values."""
+            values = {
+                head: _encoded(value, targets[head]) for head, value in _targets_by_name(batch[1]).items()
+            }
+            return (batch[0], _in_structure_of(y, values), *batch[2:])
 
         batches = {name: each.mapped(encode) for name, each in batches.items()}
     description, num_outputs = _describe(y, targets)
     # A stream may shuffle or augment itself, so only its outline is the same in every process.
     outline = hashlib.sha256(f"{spec}{batches['train'].steps}".encode()).hexdigest()[:16]
-    train, validation, test = batches["train"], batches.get("validation"), batches.get("test")
+    train = batches["train"]
+    validation = batches.get("validation")
+    test = batches.get("test")
     return Data(config._target_, train, validation, test, outline, description, num_outputs)
 
 
 def _stream_target(
     head: str, spec: tf.TensorSpec, seen: list[np.ndarray], config: CustomData
 ) -> tasks.Target:
-    """The first batches cannot show every class, so their number is never taken from them."""
+    """Decide whether one output of a stream holds values or classes, and describe it.
+
+    The first batches cannot show every class, so their number is never taken from them.
+    """
     width = spec.shape[-1] if spec.shape.rank > 1 else 1
     one_hot = all(map(tasks.is_one_hot, seen))
     whole = spec.dtype.is_integer or spec.dtype.is_bool or (config.classes and width == 1)
@@ -185,6 +204,7 @@ def _stream_target(
 
 
 def _encoded(y: tf.Tensor, target: tasks.Target) -> tf.Tensor:
+    """Return a batch of targets as float32 values, or as int32 class numbers."""
     if target.description["task"] == "regression":
         return tf.cast(y[:, None] if y.shape.rank == 1 else y, tf.float32)
     if tasks.is_one_hot(target.values):

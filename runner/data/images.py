@@ -11,7 +11,7 @@ from PIL import Image
 
 from macml.configs.data_types import Images, Published
 from macml.runner.codec.pictures import BROKEN
-from macml.runner.data.batching.array_batches import Transform, cut
+from macml.runner.data.batching.array_batches import Transform, batches_of_parts
 from macml.runner.data.batching.batches import Batch
 from macml.runner.data.disk import image_files
 from macml.runner.data.disk.class_folders import Listing, list_classes
@@ -29,17 +29,20 @@ DEFAULT_SIDE = 128
 
 @dataclass(frozen=True)
 class Pictures:
+    """A labelled set of images, before it is split and batched."""
+
     pixels: Any
     """A column of uint8, as (image, height, width, channel)."""
     labels: np.ndarray
     classes: list[str]
     rows: dict[str, np.ndarray]
-    """Of `train`, and of whichever of `validation` and `test` the source has."""
+    """The row numbers of `train`, and of whichever of `validation` and `test` the source has."""
     digest: str
     paths: list[str] | None = None
 
 
 def load(config: Images, request: Request) -> Data:
+    """Load images from class folders or with a table of labels, and split them into batches."""
     root = Path(config.root)
     listing = None
     if config.labels:
@@ -60,11 +63,15 @@ def read_folder(
     cache_limit_gb: float = 8,
     listing: Listing | None = None,
 ) -> Pictures:
+    """Decode the images under `root` to one size, and return them with their classes.
+
+    Broken files are an error unless `skip_broken`.
+    """
     listing = listing or list_classes(root, image_files.SUFFIXES, "images")
     if size is not None and len(size) != 2:
         raise BadInput(f"data.size must be a height and a width, as in 'data.size=[128,128]', not {size}.")
     height, width = size or _native_size(listing.paths)
-    pixels, broken, digest = image_files.decoded(
+    pixels, broken, digest = image_files.decode_with_cache(
         listing.paths, (height, width, channels), cache_limit_gb * 2**30
     )
     if broken:
@@ -79,6 +86,7 @@ def read_folder(
 
 
 def _native_size(paths: list[str]) -> tuple[int, int]:
+    """Return the height and width that a sample of the images share if they are small, or else the default size."""
     sizes = set()
     for row in spread(len(paths), 200):
         try:
@@ -96,15 +104,17 @@ def _native_size(paths: list[str]) -> tuple[int, int]:
 
 
 def as_data(name: str, pictures: Pictures, config: Images | Published, request: Request) -> Data:
+    """Split labelled images into training, validation and test batches, scaled to 0 to 1 and augmented as configured."""
     rows = dict(pictures.rows)
     if isinstance(config, Published) and config.validation is None and not config.folds and "test" in rows:
         rows.setdefault("validation", rows.pop("test"))  # As the papers do.
-    pool, columns = rows.pop("train"), (pictures.pixels, pictures.labels)
+    pool = rows.pop("train")
+    columns = (pictures.pixels, pictures.labels)
     chosen = split(Population(len(pool), labels=pictures.labels[pool]), config, given=rows)
     parts = Split(pool[chosen.train], pool[chosen.validation], pool[chosen.test])
     augment = (pad_crop_flip(config.crop_padding, config.flip),) if config.crop_padding or config.flip else ()
     given = {part: (columns, own) for part, own in rows.items()}
-    train, validation, test = cut(columns, parts, request, given, (to_unit_range,), augment)
+    train, validation, test = batches_of_parts(columns, parts, request, given, (to_unit_range,), augment)
     return Data(
         name,
         train,
@@ -120,22 +130,25 @@ def as_data(name: str, pictures: Pictures, config: Images | Published, request: 
 
 
 def to_unit_range(batch: Batch, seed: tf.Tensor) -> Batch:
+    """Scale a batch's images from bytes to floats between 0 and 1."""
     import tensorflow as tf
 
     return (tf.cast(batch[0], tf.float32) / 255, *batch[1:])
 
 
 def pad_crop_flip(padding: int, flip: bool) -> Transform:
-    """Shift each image by up to `padding` pixels, and mirror half of them: two gathers for the whole batch."""
+    """Return a transform that shifts each image by up to `padding` pixels and, with `flip`, mirrors half of them."""
 
     def augment(batch: Batch, seed: tf.Tensor) -> Batch:
+        """Shift and mirror a batch's images at random, with two gathers for the whole batch."""
         import tensorflow as tf
 
         images = batch[0]
         height, width = images.shape[1:3]
         span = 2 * padding + 1
         draws = tf.random.stateless_uniform([3, tf.shape(images)[0], 1], seed, 0, 2 * span, tf.int32)
-        rows, columns = draws[0] % span + tf.range(height), draws[1] % span + tf.range(width)
+        rows = draws[0] % span + tf.range(height)
+        columns = draws[1] % span + tf.range(width)
         if flip:
             columns = tf.where(draws[2] < span, columns[:, ::-1], columns)
         padded = tf.pad(images, [[0, 0], [padding, padding], [padding, padding], [0, 0]])

@@ -14,6 +14,7 @@ from macml.runner.errors import BadInput
 
 
 def locate(target: str, key: str) -> Any:
+    """Import and return the object at the dotted path `target`, or raise a BadInput that names the config's `key`."""
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     found: Any = None
@@ -34,11 +35,14 @@ def locate(target: str, key: str) -> Any:
 
 
 def parameters(function: Callable[..., Any]) -> set[str]:
+    """Return the names of a function's parameters."""
     return set(inspect.signature(function).parameters)
 
 
 def instantiate(node: Any, key: str, *arguments: Any, offers: dict[str, Any] | None = None) -> Any:
-    """Call each `_target_` with its sibling keys, and with those `offers` that it names as parameters."""
+    """Build the objects in a config node: call each `_target_` with its sibling keys, and with those `offers`
+    that it takes.
+    """
     if isinstance(node, list):
         return [instantiate(item, f"{key}.{index}") for index, item in enumerate(node)]
     if not isinstance(node, dict):

@@ -24,7 +24,9 @@ FILES = (
 
 
 @dataclass(frozen=True)
-class Edition:
+class MnistEdition:
+    """Where the files of MNIST or Fashion-MNIST are found, their checksums, and the class names."""
+
     url: str
     md5: tuple[str, str, str, str]
     classes: list[str]
@@ -32,7 +34,7 @@ class Edition:
 
 
 EDITIONS = {
-    "mnist": Edition(
+    "mnist": MnistEdition(
         "https://ossci-datasets.s3.amazonaws.com/mnist",
         (
             "f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -42,7 +44,7 @@ EDITIONS = {
         ),
         list("0123456789"),
     ),
-    "fashion_mnist": Edition(
+    "fashion_mnist": MnistEdition(
         "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
         (
             "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
@@ -68,13 +70,14 @@ EDITIONS = {
 
 
 def load(config: Published, request: Request) -> Data:
+    """Load MNIST or Fashion-MNIST from `data.root`, a system package or a download, and split it into batches."""
     if config.name not in EDITIONS:
         raise BadInput(f"data.name must be mnist or fashion_mnist here, not {config.name}.")
     edition = EDITIONS[config.name]
     if config.root:
-        paths = _find(Path(config.root))
+        paths = _find_idx_files(Path(config.root))
     elif edition.installed and edition.installed.is_dir() and not config.url:
-        paths = _find(edition.installed)
+        paths = _find_idx_files(edition.installed)
     else:
         url = (config.url or edition.url).rstrip("/")
         paths = [
@@ -90,13 +93,15 @@ def load(config: Published, request: Request) -> Data:
         raise BadInput(
             f"The files in {paths[0].parent} are not ten classes of images and labels. Try data=arrays."
         )
-    pixels, labels = np.concatenate([x, held_x])[..., None], np.concatenate([y, held_y]).astype(np.int32)
+    pixels = np.concatenate([x, held_x])[..., None]
+    labels = np.concatenate([y, held_y]).astype(np.int32)
     rows = {"train": np.arange(len(y)), "test": np.arange(len(y), len(labels))}
     pictures = images.Pictures(pixels, labels, edition.classes, rows, fingerprint(pixels))
     return images.as_data(config.name, pictures, config, request)
 
 
-def _find(root: Path) -> list[Path]:
+def _find_idx_files(root: Path) -> list[Path]:
+    """Return the paths of the four IDX files in a folder or archive, or raise BadInput."""
     folder = unpack(root) if is_archive(root) else root
     paths = []
     for name in FILES:

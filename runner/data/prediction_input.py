@@ -20,7 +20,7 @@ from macml.runner.codec.inputs import (
 from macml.runner.codec.pictures import decode_batch
 from macml.runner.codec.reading import Notes, Reading
 from macml.runner.data import prediction_rows
-from macml.runner.data.arrays import pick
+from macml.runner.data.arrays import find_array
 from macml.runner.data.disk import image_files
 from macml.runner.data.disk.archives import is_archive, unpack
 from macml.runner.data.disk.array_files import read_arrays
@@ -33,10 +33,12 @@ ARRAY_SUFFIXES = (".npy", ".npz", "-ubyte", "-ubyte.gz", ".idx")
 
 @dataclass(frozen=True)
 class Input:
+    """A prediction's input, ready to be read in batches."""
+
     rows: int | None
     fingerprint: str
     batches: Callable[[int], Iterator[Block]]
-    """Ids and model inputs, in input order, from the given row on."""
+    """Yields ids and model inputs, in input order, from the given row on."""
     unanswered: np.ndarray | None = None
     """The rows whose output is to be left empty."""
     truth: np.ndarray | None = None
@@ -46,10 +48,14 @@ class Input:
 def open_input(
     path: Path, description: Description, batch_size: int, keys: Mapping[str, Any] | None = None
 ) -> Input:
-    """`keys` are the `data.` keys of this prediction, which beat what training stored."""
+    """Open a prediction's input file or folder in the way that the trained model needs.
+
+    `keys` are the `data.` keys of this prediction, which beat what training stored.
+    """
     if not path.exists():
         raise BadInput(f"The input {path} does not exist.")
-    kind, key = description["kind"], image_files.listing_key([str(path)])
+    kind = description["kind"]
+    key = image_files.listing_key([str(path)])
     if kind in ("images", "arrays") and path.name.lower().endswith(ARRAY_SUFFIXES):
         return _open_arrays(path, description, batch_size, key)
     if kind == "arrays":
@@ -73,9 +79,11 @@ def open_input(
 
 
 def _open_arrays(path: Path, description: Description, batch_size: int, key: str) -> Input:
-    arrays, spec = read_arrays(path), description["inputs"]
+    """Open an array file as a prediction's input."""
+    arrays = read_arrays(path)
+    spec = description["inputs"]
     if is_single(spec):
-        x = next(iter(arrays.values())) if len(arrays) == 1 else pick(arrays, "x", "train")
+        x = next(iter(arrays.values())) if len(arrays) == 1 else find_array(arrays, "x", "train")
         if x is None or any("train" in name for name in arrays):
             raise BadInput(f"{path} holds {', '.join(arrays)}. Save the inputs alone, or under the name x.")
         arrays = {"x": x[:][None] if list(x.shape) == spec["shape"] else x}
@@ -87,10 +95,15 @@ def _open_arrays(path: Path, description: Description, batch_size: int, key: str
     rows = lengths.pop()
 
     def batches(start: int) -> Iterator[Block]:
+        """Yield the row numbers and the checked model inputs of each batch, from row `start` on."""
         for first in range(start, rows, batch_size):
             last = min(rows, first + batch_size)
             part = {name: array[first:last] for name, array in arrays.items()}
-            raw = part["x"] if is_single(spec) else list(part.values()) if isinstance(spec, list) else part
+            raw: Any = part
+            if is_single(spec):
+                raw = part["x"]
+            elif isinstance(spec, list):
+                raw = list(part.values())
             x = conform(raw, spec, description["kind"], str(path), first)
             if is_single(spec) and len(x) != last - first:
                 raise BadInput(f"{path} does not hold examples of shape {tuple(spec['shape'])}.")
@@ -100,16 +113,20 @@ def _open_arrays(path: Path, description: Description, batch_size: int, key: str
 
 
 def _open_files(path: Path, description: Description, batch_size: int, encoding: str | None = None) -> Input:
-    is_text, notes = description["kind"] == "text", Notes()
+    """Open an image or text file, or a folder or archive of them, as a prediction's input."""
+    is_text = description["kind"] == "text"
+    notes = Notes()
     folder = unpack(path) if is_archive(path) else path
     if folder.is_dir():
         paths = list(image_files.find_files(str(folder), (".txt",) if is_text else image_files.SUFFIXES))
     else:
-        folder, paths = path.parent, [str(path)]
+        folder = path.parent
+        paths = [str(path)]
     if not paths:
         raise BadInput(f"{path} holds no {'.txt files' if is_text else 'images'}.")
 
     def batches(start: int) -> Iterator[Block]:
+        """Yield the file names and the decoded images or tokens of each batch, from file `start` on."""
         tokenizer = tokenizer_of(description) if is_text else None
         for first in range(start, len(paths), batch_size):
             chosen = [Path(file) for file in paths[first : first + batch_size]]

@@ -33,6 +33,8 @@ from macml.runner.records.notices import tell
 
 @dataclass(frozen=True)
 class _Piece:
+    """A stretch of the input's rows, encoded."""
+
     ids: pa.Array
     x: Any
     """Encoded rows, windows or texts."""
@@ -41,18 +43,26 @@ class _Piece:
     truth: np.ndarray | None = None
 
 
-class Rows:
+class EncodedRows:
+    """All the encoded rows of a prediction's input, kept in a temporary file."""
+
     def __init__(self, pieces: Iterable[_Piece], description: Description) -> None:
+        """Write each piece to the temporary file, and gather which rows have no answer and the true targets."""
         self._description, self._file = description, tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._stored: list[tuple[int, int]] = []
         """Each piece's place in the file, and its number of rows."""
-        gaps, truths = [], []
+        gaps = []
+        truths = []
         for piece in pieces:
-            ids, places, truth = piece.ids, piece.places, piece.truth
+            ids = piece.ids
+            places = piece.places
+            truth = piece.truth
             if "reading" not in description["encoding"]:  # Format 1 writes no row where it has no answer.
                 kept = np.flatnonzero(places >= 0)
-                ids, places, truth = ids.take(kept), places[kept], None if truth is None else truth[kept]
+                ids = ids.take(kept)
+                places = places[kept]
+                truth = None if truth is None else truth[kept]
             gaps.append(places < 0)
             truths.append(truth)
             self._stored.append((self._file.tell(), len(places)))
@@ -62,7 +72,10 @@ class Rows:
         self.truth = np.concatenate(known) if known and len(known) == len(truths) else None
 
     def batches(self, size: int, start: int) -> Iterator[tuple[list[str], Any]]:
-        """All of one size but the last, wherever the pieces end."""
+        """Yield the ids and model inputs of each batch from row `start` on.
+
+        All but the last have `size` rows, wherever the pieces end.
+        """
         is_text = self._description["kind"] == "text"
         names: list[str] = []
         parts = []
@@ -71,7 +84,9 @@ class Rows:
                 self._file.seek(offset)
                 ids, x, places = pickle.load(self._file)
             while start < count:
-                rows = slice(start, start := min(count, start + size - len(names)))
+                end = min(count, start + size - len(names))
+                rows = slice(start, end)
+                start = end
                 names += map(str, ids[rows].to_pylist())
                 chosen = places[rows]
                 parts.append(
@@ -81,14 +96,18 @@ class Rows:
                 )
                 if len(names) == size:
                     yield names, np.concatenate(parts)
-                    names, parts = [], []
+                    names = []
+                    parts = []
             start -= count
         if names:
             yield names, np.concatenate(parts)
 
 
-def read(path: Path, description: Description, said: Dialect) -> Rows:
-    encoding, kind, notes = description["encoding"], description["kind"], Notes()
+def read(path: Path, description: Description, said: Dialect) -> EncodedRows:
+    """Read and encode every row of a prediction's table or text file, in pieces where that is safe."""
+    encoding = description["encoding"]
+    kind = description["kind"]
+    notes = Notes()
     reading = Reading.of_run(encoding)
     names = (
         [encoding.get("text") or "text"]
@@ -101,17 +120,20 @@ def read(path: Path, description: Description, said: Dialect) -> Rows:
     )
 
     def pieces(whole: bool) -> Iterator[_Piece]:
+        """Return the file's encoded pieces, or with `whole` the entire file as one piece."""
         if not is_lines:
-            return _of_table(file, [file.read()] if whole else file.pieces(), names, description, said, notes)
+            return _pieces_of_table(
+                file, [file.read()] if whole else file.pieces(), names, description, said, notes
+            )
         if whole:
-            return _of_lines([(text_file.read_text(path, said.encoding, notes), True)])
-        return _of_lines(text_file.pieces(path, said.encoding, notes))
+            return _pieces_of_lines([(text_file.read_text(path, said.encoding, notes), True)])
+        return _pieces_of_lines(text_file.pieces(path, said.encoding, notes))
 
     try:
         # A series must be sorted, and format 1 decides from all of a file how to read it.
-        rows = Rows(pieces(whole=kind == "series" or reading.format == 1), description)
+        rows = EncodedRows(pieces(whole=kind == "series" or reading.format == 1), description)
     except (NeedsWhole, Ambiguous):
-        rows = Rows(pieces(whole=True), description)
+        rows = EncodedRows(pieces(whole=True), description)
     if rows.unanswered.all():
         raise BadInput(f"{path} has no rows.")
     if rows.unanswered.any():
@@ -121,17 +143,18 @@ def read(path: Path, description: Description, said: Dialect) -> Rows:
     return rows
 
 
-def _of_lines(texts: Iterable[tuple[str, bool]]) -> Iterator[_Piece]:
-    """One text a line, with the line's number as its id."""
+def _pieces_of_lines(texts: Iterable[tuple[str, bool]]) -> Iterator[_Piece]:
+    """Yield a piece for each stretch of a text file, with one text in each line and the line's number as its id."""
     first = 1
     for text, is_last in texts:
         plain = io.StringIO(text, newline=None).read()
         lines = (plain.rstrip() if is_last else plain.removesuffix("\n")).split("\n")
         places = np.where([bool(line.strip()) for line in lines], np.arange(len(lines)), -1)
-        yield _Piece(pa.array(np.arange(first, first := first + len(lines))), pa.array(lines), places)
+        yield _Piece(pa.array(np.arange(first, first + len(lines))), pa.array(lines), places)
+        first += len(lines)
 
 
-def _of_table(
+def _pieces_of_table(
     file: TableFile,
     frames: Iterable[pd.DataFrame],
     names: list[str],
@@ -139,12 +162,18 @@ def _of_table(
     said: Dialect,
     notes: Notes,
 ) -> Iterator[_Piece]:
-    encoding, kind, where = description["encoding"], description["kind"], str(file.path)
-    reading, unseen, first = Reading.of_run(encoding), new_rows.Unseen(), 0
+    """Encode each frame of a table as training did, and yield it with its ids and any true targets."""
+    encoding = description["encoding"]
+    kind = description["kind"]
+    where = str(file.path)
+    reading = Reading.of_run(encoding)
+    unseen = new_rows.Unseen()
+    first = 0
     decided: dict[str, Column] = {}
     for piece in frames:
-        whole, empty = _named(file, piece, names, reading, is_first=not first)
-        frame, filled = whole[~empty] if empty.any() else whole, np.flatnonzero(~empty)
+        whole, empty = _with_column_names(file, piece, names, reading, is_first=not first)
+        frame = whole[~empty] if empty.any() else whole
+        filled = np.flatnonzero(~empty)
         if frame.empty:
             raise BadInput(f"{where} has no rows.")
         cells = new_rows.cells_of(frame, where, said, file.delimiter, notes, reading.format, trained=reading)
@@ -152,11 +181,11 @@ def _of_table(
             texts = text_of(frame[find_column(names[0], frame.columns, "The text column", where)])
             rows = new_rows.NewRows(texts, np.arange(len(frame)), np.arange(len(frame)))
         else:
-            rows = (new_rows.of_table if kind == "table" else new_rows.of_series)(
-                frame, cells, encoding, unseen
-            )
+            encode_rows = new_rows.of_table if kind == "table" else new_rows.of_series
+            rows = encode_rows(frame, cells, encoding, unseen)
 
-        places, truth = np.full(len(whole), -1), None
+        places = np.full(len(whole), -1)
+        truth = None
         places[filled] = rows.places
         if (targets := new_rows.truth(frame, cells, description, notes)) is not None:
             truth = np.full((len(whole), *targets.shape[1:]), np.nan)
@@ -171,17 +200,18 @@ def _of_table(
     unseen.warn(notes)
 
 
-def _named(
+def _with_column_names(
     file: TableFile, frame: pd.DataFrame, names: list[str], reading: Reading, is_first: bool
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    """A file with no header gets the training file's columns. With it comes which of its rows are empty."""
+    """Return the frame and which of its rows are empty. A file with no header gets the training file's column names."""
     empty = file.empty
     if file.has_header:
         return frame, empty
     # pandas saves the places of such columns as a header.
     if is_first and len(names) > 1 and text_of(frame.iloc[0]).to_pylist() in (names, list(frame.columns)):
         tell(f"Taking row {frame.index[0]} of {file.path.name} for a header, since it numbers the columns.")
-        frame, empty = frame.iloc[1:], empty[1:]
+        frame = frame.iloc[1:]
+        empty = empty[1:]
     if len(frame.columns) == reading.unnamed - len(reading.targets):
         frame.columns = [name for name in map(str, range(reading.unnamed)) if name not in reading.targets]
     elif reading.unnamed not in (0, len(frame.columns)):

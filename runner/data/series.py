@@ -11,7 +11,7 @@ from macml.configs.data_types import Series
 from macml.runner.codec import features, sequence
 from macml.runner.codec.sequence import Windows
 from macml.runner.data.baselines import Baselines, Past
-from macml.runner.data.batching.array_batches import cut
+from macml.runner.data.batching.array_batches import batches_of_parts
 from macml.runner.data.source import Data, Request, fingerprint
 from macml.runner.data.splits import Population, Split, split
 from macml.runner.data.tabular import labelled_table, recipes
@@ -23,13 +23,15 @@ _SEVERAL = "If the file holds several series, name the column that tells them ap
 
 
 def load(config: Series, request: Request) -> Data:
+    """Read a table as a time series, cut it into windows, and split those into batches by time or by group."""
     if config.split_by == "group" and not config.group:
         raise BadInput("data.split_by=group needs data.group=COLUMN.")
-    table, order_by = _in_order(
-        labelled_table.read(config, keep_unanswered=True, trained=request.encoding), config
-    )
+    as_read = labelled_table.read(config, keep_unanswered=True, trained=request.encoding)
+    table, order_by = _sorted_by_time(as_read, config)
     assert table.groups is not None
-    count, groups, y = len(table.frame), table.groups, table.target.values
+    count = len(table.frame)
+    groups = table.groups
+    y = table.target.values
     position, sizes = sequence.positions(groups)
     # With no times, the same share is held out at the end of each group.
     times = position / sizes if table.times is None else table.times
@@ -45,18 +47,18 @@ def load(config: Series, request: Request) -> Data:
     if not (answered := table.answered[starts + span - 1]).all():
         tell(f"Leaving out the windows whose answer is missing: {(~answered).sum():,}.")
         starts = starts[answered]
-    ends, answers = starts + config.window - 1, starts + span - 1
+    ends = starts + config.window - 1
+    answers = starts + span - 1
     if config.split_by == "group":
         parts = split(Population(len(starts), groups=groups[starts]), config)
     else:
-        parts = _purged(
-            split(Population(len(starts), times=times[answers]), config), times[ends], times[answers]
-        )
+        by_time = split(Population(len(starts), times=times[answers]), config)
+        parts = _without_overlap(by_time, times[ends], times[answers])
 
-    edges = np.bincount(starts[parts.train], minlength=count + 1) - np.bincount(
-        ends[parts.train] + 1, minlength=count + 1
-    )
-    seen = np.flatnonzero(np.cumsum(edges)[:count])
+    # The rows that lie in some training window: those at which more windows have opened than closed.
+    opened = np.bincount(starts[parts.train], minlength=count + 1)
+    closed = np.bincount(ends[parts.train] + 1, minlength=count + 1)
+    seen = np.flatnonzero(np.cumsum(opened - closed)[:count])
     # A forecast may see the target's past. With no horizon, that would be the answer itself.
     if not config.horizon and set(table.listed["features"]) & set(table.target_names):
         raise BadInput(
@@ -80,7 +82,7 @@ def load(config: Series, request: Request) -> Data:
     )
     return Data(
         Path(config.path).name,
-        *cut((windows, y[answers]), parts, request),
+        *batches_of_parts((windows, y[answers]), parts, request),
         fingerprint=fingerprint(
             *([values[:]] if config.format == 1 else values.fingerprint_arrays()), starts, y
         ),
@@ -96,12 +98,13 @@ def load(config: Series, request: Request) -> Data:
     )
 
 
-def _in_order(table: LabelledTable, config: Series) -> tuple[LabelledTable, list[str]]:
-    """The table by group and time, and the columns that told the time where `data.time` names none."""
+def _sorted_by_time(table: LabelledTable, config: Series) -> tuple[LabelledTable, list[str]]:
+    """Return the table sorted by group and time, and the columns that told the time where `data.time` names none."""
     groups = np.zeros(len(table.frame), np.int64) if table.groups is None else table.groups
-    order_by = [] if config.time or config.format == 1 else _calendar(table)
+    order_by = [] if config.time or config.format == 1 else _guess_time_columns(table)
     times = table.frame[order_by].sum(axis=1, skipna=False).to_numpy() if order_by else table.times
-    order, name = sequence.in_order(groups, times), " and ".join(order_by)
+    order = sequence.in_order(groups, times)
+    name = " and ".join(order_by)
     if order_by and times is not None:
         if len(sequence.repeats(groups[order], times[order])):
             steps = np.diff(times[np.sort(order)])[np.diff(groups[np.sort(order)]) == 0]
@@ -109,7 +112,9 @@ def _in_order(table: LabelledTable, config: Series) -> tuple[LabelledTable, list
                 tell(
                     f"Taking the rows in the file's order, since {name} repeats and is not sorted. {_SEVERAL}"
                 )
-                order_by, times, order = [], None, sequence.in_order(groups, None)
+                order_by = []
+                times = None
+                order = sequence.in_order(groups, None)
         if undated := len(groups) - len(order):
             tell(f"Leaving out the rows that have no {name}: {undated:,}.")
         if (np.diff(order)[np.diff(groups[order]) == 0] < 0).any():
@@ -138,10 +143,11 @@ def _in_order(table: LabelledTable, config: Series) -> tuple[LabelledTable, list
     return ordered, order_by
 
 
-def _calendar(table: LabelledTable) -> list[str]:
-    """The column of dates that varies most and has few gaps, and a time of day if a date has several rows."""
+def _guess_time_columns(table: LabelledTable) -> list[str]:
+    """Return the column of dates that varies most and has few gaps, and also a time of day if a date has several rows."""
 
     def of_kind(kind: str) -> list[str]:
+        """Return the names of the columns of this kind that have few gaps."""
         names = [name for name in table.frame.columns if table.reading.columns[name].kind == kind]
         return [name for name in names if table.frame[name].isna().mean() < 0.05]
 
@@ -151,9 +157,12 @@ def _calendar(table: LabelledTable) -> list[str]:
     return [date] if table.frame[date].dropna().is_unique else [date, *of_kind("clock")[:1]]
 
 
-def _purged(parts: Split, made: np.ndarray, answered: np.ndarray) -> Split:
-    """Drop held-out forecasts that would be made before the last answer of an earlier part was known."""
-    known, kept = answered[parts.train].max(), []
+def _without_overlap(parts: Split, made: np.ndarray, answered: np.ndarray) -> Split:
+    """Return the split without the held-out forecasts that would be made before the last answer of an earlier
+    part was known.
+    """
+    known = answered[parts.train].max()
+    kept = []
     for rows in (parts.validation, parts.test):
         kept.append(rows[made[rows] >= known])
         if len(rows) and not len(kept[-1]):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from macml.runner.data.batching.batches import Batches
+from macml.runner.data.sampling import spread
 
 if TYPE_CHECKING:
     from macml.runner.data.baselines import Baselines
@@ -16,14 +17,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Request:
+    """What the run asks of a data source, apart from the source's own keys."""
+
     batch_size: int
     seed: int
     encoding: dict[str, Any] | None = None
-    """That of an earlier run, to be used in place of one fitted to this data."""
+    """The encoding of an earlier run, to be used in place of one fitted to this data."""
 
 
 @dataclass
 class Data:
+    """What a data source returns: the batches of each part, and what is known about them."""
+
     name: str
     train: Batches
     validation: Batches | None
@@ -34,18 +39,21 @@ class Data:
     num_outputs: Any
     """A number, or a dict or list of them where there are several outputs."""
     train_targets: np.ndarray | None = None
-    """Enough of them to balance the classes or to scale a regression, where they are known."""
+    """Enough training targets to balance the classes or to scale a regression, where they are known."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Arguments for a model's function that asks for them: `statistics` and `vocabulary_size`."""
     baselines: Baselines | None = None
     ids: Any = None
-    """By an example's number, what the user knows it by. Without these, the number will do."""
+    """What the user knows each example by, indexed by its number. Without these, the number will do."""
     texts: list[str] | None = None
-    """By an example's number, its text as the user wrote it."""
+    """Each example's text as the user wrote it, indexed by its number."""
 
 
 def fingerprint(*arrays: Any) -> str:
-    """A hash of the content. A large array is sampled at 1,024 evenly spaced rows, to keep restarts quick."""
+    """Return a short hash of the arrays' content.
+
+    A large array is sampled at 1,024 evenly spaced rows, to keep restarts quick.
+    """
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(f"{array.shape}{array.dtype}".encode())
@@ -59,12 +67,8 @@ def fingerprint(*arrays: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def spread(count: int, most: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
-
-
 def statistics(array: Any, rows: np.ndarray, scale: float = 1.0) -> dict[str, list[float]]:
-    """The mean and variance along the last axis, from up to 4 million values of the given rows."""
+    """Return the mean and variance along the last axis, from up to 4 million values of the given rows."""
     most = max(16, 4_000_000 // max(1, int(np.prod(array.shape[1:]))))
     chosen = np.sort(rows)[spread(len(rows), most)]
     width = array.shape[-1] if len(array.shape) > 1 else 1

@@ -15,7 +15,7 @@ DEFAULT_VALIDATION = 0.2
 
 @dataclass(frozen=True)
 class Population:
-    """What scikit-learn's splitters take. Times beat groups, and groups beat labels."""
+    """The examples to split, as scikit-learn's splitters take them. Times beat groups, and groups beat labels."""
 
     count: int
     labels: np.ndarray | None = None
@@ -25,7 +25,7 @@ class Population:
 
 @dataclass(frozen=True)
 class Split:
-    """Row numbers, in ascending order."""
+    """The row numbers of each part, in ascending order."""
 
     train: np.ndarray
     validation: np.ndarray
@@ -33,7 +33,7 @@ class Split:
 
 
 def split(population: Population, config: Source, given: Collection[str] = ()) -> Split:
-    """Cut off the test part and then the validation part, unless the source has `given` its own."""
+    """Choose the test rows and then the validation rows, unless the source has `given` its own, and train on the rest."""
     for name in ("validation", "test"):
         if name in given and getattr(config, name):
             raise BadInput(f"This data has its own {name} part, so leave data.{name} unset.")
@@ -50,7 +50,10 @@ def split(population: Population, config: Source, given: Collection[str] = ()) -
 
 
 def one_fold(population: Population, rows: np.ndarray, config: Source) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that train and validate in `data.fold`. They depend on `data.split_seed`, and not on `seed`."""
+    """Return the rows that train and those that validate in `data.fold`.
+
+    They depend on `data.split_seed`, and not on `seed`.
+    """
     from sklearn import model_selection
 
     if config.fold is None:
@@ -88,9 +91,10 @@ def one_fold(population: Population, rows: np.ndarray, config: Source) -> tuple[
 def hold_out(
     population: Population, rows: np.ndarray, fraction: float, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that stay, and about `fraction` of them that do not.
+    """Divide `rows` into those that stay and about `fraction` that are held out: by time, by group, by class
+    or at random.
 
-    In NumPy alone, since importing scikit-learn would add two seconds to every attempt.
+    It uses NumPy alone, since importing scikit-learn would add two seconds to every attempt.
     """
     if fraction == 0:
         return rows, rows[:0]

@@ -16,6 +16,8 @@ MOST_NUMBERED_CLASSES = 20
 
 @dataclass(frozen=True)
 class Target:
+    """Targets as the loss takes them, with the number of outputs that they need and what they mean."""
+
     values: np.ndarray
     """Class numbers as int32, or values as float32 with at least two axes."""
     size: int
@@ -23,16 +25,19 @@ class Target:
 
     @property
     def labels(self) -> np.ndarray | None:
-        """What a split can be stratified by."""
+        """Return the class numbers that a split can be stratified by, or None if examples do not have one class each."""
         return self.values if "classes" in self.description and self.values.ndim == 1 else None
 
     @property
     def is_multilabel(self) -> bool:
+        """Return whether the targets are several labels, each of which an example may or may not have."""
         return self.description["task"] == "multilabel"
 
 
-def several(y: np.ndarray, task: str, names: Sequence[str]) -> Target:
-    """For several columns. If all hold 0 and 1, each is a label that an example may or may not have."""
+def encode_several_targets(y: np.ndarray, task: str, names: Sequence[str]) -> Target:
+    """Encode several target columns: as labels that an example may or may not have if all hold 0 and 1, or
+    else as a regression.
+    """
     if task != "regression" and np.isin(y, (0, 1)).all():
         if task == "auto":
             tell(
@@ -44,18 +49,23 @@ def several(y: np.ndarray, task: str, names: Sequence[str]) -> Target:
         raise BadInput(
             "Several columns in data.target must hold only 0 and 1, or make a regression. For classes, name one."
         )
-    return target(y, "regression", names)
+    return encode_target(y, "regression", names)
 
 
 def is_one_hot(y: np.ndarray) -> bool:
+    """Return whether `y` has several columns of 0 and 1, with exactly one 1 in each row."""
     return y.ndim == 2 and y.shape[1] > 1 and bool(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
 
 
-def target(
+def encode_target(
     y: np.ndarray, task: str, names: Sequence[str] = ("y",), classes: list[str] | None = None
 ) -> Target:
-    """`classes` names the class numbers 0, 1, 2 and so on."""
-    name, textual = ", ".join(names), y.dtype.kind in "OUS"
+    """Encode `y` as class numbers or as float values, deciding which if `task` is "auto".
+
+    `classes` names the class numbers 0, 1, 2 and so on.
+    """
+    name = ", ".join(names)
+    textual = y.dtype.kind in "OUS"
     if not textual and not (finite := np.isfinite(y).reshape(len(y), -1).all(axis=1)).all():
         raise BadInput(
             f"{name} is NaN or infinite at index {finite.argmin()}. Correct or remove that example."
@@ -90,7 +100,8 @@ def target(
             raise BadInput(
                 f"{name} has the class {unknown[0]}, which is not among the {len(classes)} of data.classes."
             )
-        codes, found = np.array([known.index(label) for label in found])[codes], classes
+        codes = np.array([known.index(label) for label in found])[codes]
+        found = classes
     if len(found) < 2:
         raise BadInput(f"{name} is {found[0]} throughout, so there is nothing to learn.")
     if len(y) > 20 and len(found) > 0.9 * y.size and not classes:
@@ -103,13 +114,14 @@ def target(
 
 
 def value_names(names: Sequence[str], shape: Sequence[int | None]) -> list[str] | None:
-    """A name for each value, where an example has a flat row of them."""
+    """Return a name for each predicted value, or None unless an example has a flat row of them."""
     if len(shape) != 1 or shape[0] is None:
         return None
     return list(names) if len(names) == shape[0] else [f"{names[0]}_{index}" for index in range(shape[0])]
 
 
 def _look_like_classes(y: np.ndarray) -> bool:
+    """Return whether numeric targets look like classes: whole numbers that repeat, and are few or count from 0."""
     if y.dtype.kind == "f" and ((y.ndim > 1 and y.shape[1:] != (1,)) or (y % 1 != 0).any()):
         return False
     distinct = np.unique(y)

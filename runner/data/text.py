@@ -11,7 +11,7 @@ from macml.configs.data_types import Text
 from macml.runner.codec import tokens
 from macml.runner.codec.reading import Dialect, Notes, Reading, find_column
 from macml.runner.codec.text_cells import as_text
-from macml.runner.data.batching.array_batches import cut
+from macml.runner.data.batching.array_batches import batches_of_parts
 from macml.runner.data.disk.archives import is_archive
 from macml.runner.data.disk.class_folders import list_classes
 from macml.runner.data.source import Data, Request, fingerprint
@@ -23,6 +23,7 @@ from macml.runner.records.notices import tell
 
 
 def load(config: Text, request: Request) -> Data:
+    """Read texts from a table or from class folders, turn them into tokens, and split them into batches."""
     path = Path(config.path)
     if config.length < 3:
         raise BadInput("data.length must be at least 3, since two tokens mark the start and the end.")
@@ -32,7 +33,9 @@ def load(config: Text, request: Request) -> Data:
         listing = list_classes(path, (".txt",), ".txt files")
         notes = Notes()
         texts = [read_text(Path(file), config.encoding, notes) for file in listing.paths]
-        y, size, held_out = listing.labels, len(listing.classes), dict(listing.rows)
+        y = listing.labels
+        size = len(listing.classes)
+        held_out = dict(listing.rows)
         ids = listing.paths
         pool = held_out.pop("train")
         parts = split(Population(len(pool), labels=y[pool]), config, given=held_out)
@@ -43,17 +46,21 @@ def load(config: Text, request: Request) -> Data:
     else:
         table = labelled_table.read(config)
         name = _text_column(table, config)
-        texts, y, size = as_text(table.frame[name]).tolist(), table.target.values, table.target.size
+        texts = as_text(table.frame[name]).tolist()
+        y = table.target.values
+        size = table.target.size
         if not any(texts):
             raise BadInput(f"The column {name} of {config.path} is empty. Name another with data.text.")
         if others := [each for each in table.frame.columns if each not in (name, *table.reserved)]:
             tell(f"Learning from the text of {name} alone, and leaving out the columns {', '.join(others)}.")
-        parts, ids = split(table.population, config), table.ids
+        parts = split(table.population, config)
+        ids = table.ids
         description = table.description("text", text=name)
 
     rules: tokens.Rules = "format_1" if config.format == 1 else "bert" if config.vocabulary else "words"
     if request.encoding:
-        vocabulary, rules = request.encoding["vocabulary"], request.encoding.get("rules", "format_1")
+        vocabulary = request.encoding["vocabulary"]
+        rules = request.encoding.get("rules", "format_1")
     elif config.vocabulary:
         vocabulary = _read_vocabulary(Path(config.vocabulary))
     else:
@@ -74,7 +81,7 @@ def load(config: Text, request: Request) -> Data:
     }
     return Data(
         path.name,
-        *cut((x, y), parts, request, {part: ((x, y), rows) for part, rows in held_out.items()}),
+        *batches_of_parts((x, y), parts, request, {part: ((x, y), rows) for part, rows in held_out.items()}),
         fingerprint=fingerprint(x, y),
         description=description,
         num_outputs=size,
@@ -86,6 +93,10 @@ def load(config: Text, request: Request) -> Data:
 
 
 def _text_column(table: labelled_table.LabelledTable, config: Text) -> str:
+    """Return the column that holds the text: `data.text`, or else the only likely one.
+
+    Raise BadInput if that is unclear.
+    """
     if config.text:
         return find_column(config.text, table.frame.columns, "data.text", config.path)
     others = [name for name in table.frame.columns if name not in table.reserved]
@@ -100,6 +111,7 @@ def _text_column(table: labelled_table.LabelledTable, config: Text) -> str:
 
 
 def _read_vocabulary(path: Path) -> list[str]:
+    """Return the tokens of a BERT `vocab.txt`, or raise BadInput if the special ones are missing."""
     vocabulary = read_text(path, None, Notes(())).replace("\r\n", "\n").removesuffix("\n").split("\n")
     if vocabulary[0] != "[PAD]" or not set(tokens.SPECIAL) <= set(vocabulary):
         raise BadInput(

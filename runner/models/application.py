@@ -11,7 +11,7 @@ from keras import layers
 
 from macml.configs.spelling import suggestion
 from macml.runner.errors import BadInput
-from macml.runner.models.ends import Shape, finish, start
+from macml.runner.models.ends import Shape, input_layers, model_with_head
 
 
 def build(
@@ -24,7 +24,7 @@ def build(
     augment: bool = False,
     dropout: float = 0.0,
 ) -> keras.Model:
-    """The inputs are images from 0 to 1."""
+    """Build the `keras.applications` model `name` under a new head, for images with values from 0 to 1."""
     known = [
         each for each in dir(keras.applications) if inspect.isfunction(getattr(keras.applications, each))
     ]
@@ -33,7 +33,7 @@ def build(
             f"model.name is {name}, which keras.applications does not have.{suggestion(name, known)}"
         )
     constructor = getattr(keras.applications, name)
-    inputs, x = start("application", input_shape, rank=3)
+    inputs, x = input_layers("application", input_shape, rank=3)
     if x.shape[-1] not in (1, 3):
         raise BadInput(f"{name} takes grey or RGB images, but these have {x.shape[-1]} channels.")
     if size:
@@ -65,15 +65,19 @@ def build(
     x = base(x)
     if dropout:
         x = layers.Dropout(dropout, name="head_dropout")(x)
-    return finish("application", inputs, x, num_outputs)
+    return model_with_head("application", inputs, x, num_outputs)
 
 
 def _preprocessed(x: Any, constructor: Any) -> Any:
-    """Every family's `preprocess_input` is affine in a pixel, so one frozen stock layer can do its work."""
+    """Apply a model family's `preprocess_input` to `x`, as a frozen 1x1 convolution.
+
+    Every family's preprocessing is affine in a pixel, so one stock layer can do its work.
+    """
     preprocess = inspect.getmodule(constructor).preprocess_input  # type: ignore[union-attr]
     probes = np.concatenate([np.zeros((1, 3)), 255 * np.eye(3)]).astype(np.float32)
     answers = np.asarray(preprocess(probes.reshape(1, 1, 4, 3))).reshape(4, 3)
-    matrix, bias = (answers[1:] - answers[0]) / 255, answers[0]
+    matrix = (answers[1:] - answers[0]) / 255
+    bias = answers[0]
     if x.shape[-1] == 1:
         matrix = matrix.sum(axis=0, keepdims=True)
     elif np.array_equal(matrix, np.eye(3)) and not bias.any():

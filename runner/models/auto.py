@@ -13,6 +13,7 @@ from macml.runner.records.notices import tell
 def build(
     input_shape: Shape, num_outputs: int, statistics: Statistics = None, vocabulary_size: int | None = None
 ) -> keras.Model:
+    """Build a transformer for tokens, and otherwise an MLP, an LSTM or a CNN, by the rank of the input."""
     if not isinstance(input_shape, tuple):
         raise BadInput("The data has several inputs, which need a model of your own: model=custom.")
     if vocabulary_size:

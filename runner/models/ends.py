@@ -12,7 +12,7 @@ Shape = tuple[int | None, ...]
 Statistics = dict[str, list[float]] | None
 
 
-def start(
+def input_layers(
     model: str,
     input_shape: Shape,
     statistics: Statistics = None,
@@ -21,7 +21,10 @@ def start(
     width: int = 64,
     mask: bool = False,
 ) -> tuple[Any, Any]:
-    """The input, and the same normalised or, for tokens, embedded. `rank` counts the channels."""
+    """Return a model's input, and that input normalised or, for tokens, embedded.
+
+    `rank` is the number of axes that the model needs, channels included. A missing axis of channels is added.
+    """
     if not all(size is None or isinstance(size, int) for size in input_shape):
         raise BadInput(f"model={model} takes one input, but the data has several. Use model=custom.")
     inputs = keras.Input(input_shape, dtype="int32" if vocabulary_size else "float32", name="input")
@@ -41,7 +44,8 @@ def start(
     return inputs, x
 
 
-def finish(name: str, inputs: Any, features: Any, num_outputs: int, **options: Any) -> keras.Model:
+def model_with_head(name: str, inputs: Any, features: Any, num_outputs: int, **options: Any) -> keras.Model:
+    """Add a float32 Dense output layer to `features`, and return the whole model."""
     if not isinstance(num_outputs, int):
         raise BadInput(
             f"model={name} has one output, but the data does not have one target. Use model=custom."

@@ -6,7 +6,7 @@ import keras
 
 from macml.configs.spelling import suggestion
 from macml.runner.errors import BadInput
-from macml.runner.models.ends import Shape, Statistics, finish, start
+from macml.runner.models.ends import Shape, Statistics, input_layers, model_with_head
 
 
 def build(
@@ -19,10 +19,11 @@ def build(
     statistics: Statistics = None,
     vocabulary_size: int | None = None,
 ) -> keras.Model:
+    """Build a network of dense layers over the flattened input, or over the mean embedding of tokens."""
     if not hasattr(keras.activations, activation):
         near = suggestion(activation, dir(keras.activations))
         raise BadInput(f"model.activation is {activation}, which Keras does not have.{near}")
-    inputs, x = start("mlp", input_shape, statistics, vocabulary_size=vocabulary_size)
+    inputs, x = input_layers("mlp", input_shape, statistics, vocabulary_size=vocabulary_size)
     if vocabulary_size:
         x = keras.layers.GlobalAveragePooling1D(name="pool")(x)
     elif None in input_shape:
@@ -35,4 +36,4 @@ def build(
         x = keras.layers.Dense(units, activation=activation, name=f"dense_{number}")(x)
         if dropout:
             x = keras.layers.Dropout(dropout, name=f"dropout_{number}")(x)
-    return finish("mlp", inputs, x, num_outputs)
+    return model_with_head("mlp", inputs, x, num_outputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keras
 
-from macml.runner.models.ends import Shape, Statistics, finish, start
+from macml.runner.models.ends import Shape, Statistics, input_layers, model_with_head
 
 CELLS = {"lstm": "LSTM", "gru": "GRU", "simple_rnn": "SimpleRNN"}
 
@@ -20,13 +20,18 @@ def build(
     statistics: Statistics = None,
     vocabulary_size: int | None = None,
 ) -> keras.Model:
-    inputs, x = start(cell, input_shape, statistics, rank=2, vocabulary_size=vocabulary_size, mask=True)
+    """Build a network of stacked LSTM, GRU or SimpleRNN layers that answers from its last state."""
+    inputs, x = input_layers(
+        cell, input_shape, statistics, rank=2, vocabulary_size=vocabulary_size, mask=True
+    )
     for number in range(1, layers + 1):
         layer = getattr(keras.layers, CELLS[cell])(
             units, return_sequences=number < layers, name=f"{cell}_{number}"
         )
-        x = (keras.layers.Bidirectional(layer, name=f"bidirectional_{number}") if bidirectional else layer)(x)
+        if bidirectional:
+            layer = keras.layers.Bidirectional(layer, name=f"bidirectional_{number}")
+        x = layer(x)
         if dropout:
             # Between the layers: dropout inside one can cost it the GPU's fused kernel.
             x = keras.layers.Dropout(dropout, name=f"dropout_{number}")(x)
-    return finish(cell, inputs, x, num_outputs)
+    return model_with_head(cell, inputs, x, num_outputs)

@@ -12,7 +12,7 @@ from macml.callbacks.keras_compat import is_graph
 from macml.runner.codec import keras_file
 from macml.runner.data.instantiation import locate
 from macml.runner.errors import BadInput
-from macml.runner.models.ends import Shape, finish
+from macml.runner.models.ends import Shape, model_with_head
 from macml.runner.records import file_names
 
 _FIXED = ("preprocess", "whiten", "linear")
@@ -27,7 +27,10 @@ def build(
     trainable: bool | int | None = None,
     new_head: bool = False,
 ) -> keras.Model:
-    """`imports` names the modules that define the model's own layers."""
+    """Load a saved model to train further, with a new last layer and with layers frozen if that is asked.
+
+    `imports` names the modules that define the model's own layers.
+    """
     model = _load(Path(path), imports)
     if new_head:
         model = _with_new_head(model, num_outputs)
@@ -44,6 +47,7 @@ def build(
 
 
 def _load(path: Path, imports: Sequence[str]) -> keras.Model:
+    """Load the Keras model in a file or a run folder, with the custom layers of `imports`, or raise BadInput."""
     modules = [locate(module, "model.imports") for module in imports]
     # A run's Lambda layers are the user's own code. Those of a file from elsewhere may be anyone's.
     is_own = path.is_dir() and bool(modules)
@@ -67,13 +71,14 @@ def _load(path: Path, imports: Sequence[str]) -> keras.Model:
 
 
 def _is_fixed(layer: keras.layers.Layer) -> bool:
+    """Return whether a layer must stay frozen: a frozen BatchNormalization, or one whose weights were computed."""
     return not layer.trainable and (
         layer.name in _FIXED or isinstance(layer, keras.layers.BatchNormalization)
     )
 
 
 def _with_new_head(model: keras.Model, num_outputs: int) -> keras.Model:
-    """A new Dense layer in place of the last one, and of the activation or rescaling that follows it."""
+    """Return the model with a new Dense layer in place of its last one, and of the activation or rescaling after it."""
     weighted = [
         layer for layer in model.layers if layer.weights and not (_is_fixed(layer) and layer.name in _FIXED)
     ]
@@ -92,25 +97,29 @@ def _with_new_head(model: keras.Model, num_outputs: int) -> keras.Model:
         for layer in model.layers[: model.layers.index(weighted[-1])]:
             features = layer(features)
     else:
-        inputs, features = model.input, weighted[-1].input
-    return finish(model.name, inputs, features, num_outputs)
+        inputs = model.input
+        features = weighted[-1].input
+    return model_with_head(model.name, inputs, features, num_outputs)
 
 
 def _set_trainable(model: keras.Model, trainable: bool | int) -> None:
-    """A BatchNormalization that was saved frozen stays so: new statistics would undo what the layers above learnt."""
+    """Unfreeze all layers, none, or the last `trainable` of those that have weights.
+
+    A BatchNormalization that was saved frozen stays so: new statistics would undo what the layers above
+    learnt.
+    """
     fixed = [layer for layer in model._flatten_layers() if _is_fixed(layer)]
     layers = [layer for layer in dict.fromkeys(_layers_with_weights(model)) if layer not in fixed]
     count = len(layers) if trainable is True else int(trainable)
-    for (
-        layer
-    ) in model._flatten_layers():  # Each by itself: to set a flag to the value it has reaches no sublayer.
+    # Each by itself: to set a flag to the value it has reaches no sublayer.
+    for layer in model._flatten_layers():
         layer.trainable = True
     for layer in (*layers[: max(0, len(layers) - count)], *fixed):
         layer.trainable = False
 
 
 def _layers_with_weights(model: keras.Model) -> Iterator[keras.layers.Layer]:
-    """In order, with those of a nested model in its place."""
+    """Yield the layers that have weights, in order, with those of a nested model in its place."""
     for layer in model.layers:
         if isinstance(layer, keras.Model):
             yield from _layers_with_weights(layer)

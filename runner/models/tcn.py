@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import keras
 from keras import layers
 
-from macml.runner.models.ends import Shape, Statistics, finish, start
+from macml.runner.models.ends import Shape, Statistics, input_layers, model_with_head
 
 
 def build(
@@ -20,7 +20,8 @@ def build(
     statistics: Statistics = None,
     vocabulary_size: int | None = None,
 ) -> keras.Model:
-    inputs, x = start("tcn", input_shape, statistics, rank=2, vocabulary_size=vocabulary_size)
+    """Build a temporal convolutional network, with one residual block for each entry of `dilations`."""
+    inputs, x = input_layers("tcn", input_shape, statistics, rank=2, vocabulary_size=vocabulary_size)
     x = layers.Conv1D(filters, 1, name="widen")(x)
     for number, dilation in enumerate(dilations, 1):
         y = x
@@ -36,4 +37,4 @@ def build(
         x = layers.GlobalMaxPooling1D(name="pool")(x)
     else:
         x = layers.Flatten(name="flatten")(layers.Cropping1D((steps - 1, 0), name="last_step")(x))
-    return finish("tcn", inputs, x, num_outputs)
+    return model_with_head("tcn", inputs, x, num_outputs)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from macml.runner.models.ends import Shape, Statistics, finish, start
+from macml.runner.models.ends import Shape, Statistics, input_layers, model_with_head
 
 _PATCH = 2
 _LEAST_VARIANCE = 5e-4
@@ -26,10 +26,10 @@ def build(
     weight_decay: float = 1e-3,
     statistics: Statistics = None,
 ) -> keras.Model:
-    """Two convolutions and a pooling for each entry of `filters`, behind a fixed whitening layer."""
+    """Build a CNN with a fixed whitening layer, and then two convolutions and a pooling for each entry of `filters`."""
     penalty = keras.regularizers.L2(weight_decay / 2) if weight_decay else None
-    inputs, x = start("whitened_cnn", input_shape, statistics, rank=3)
-    kernel = _whitening(np.asarray(keras.Model(inputs, x)(sample_inputs(1000)), np.float64))
+    inputs, x = input_layers("whitened_cnn", input_shape, statistics, rank=3)
+    kernel = _whitening_kernel(np.asarray(keras.Model(inputs, x)(sample_inputs(1000)), np.float64))
     whiten = layers.Conv2D(kernel.shape[-1], _PATCH, use_bias=False, trainable=False, name="whiten")
     x = layers.Activation("relu", name="whiten_relu")(whiten(x))
     whiten.set_weights([kernel])
@@ -41,7 +41,7 @@ def build(
                 count, 3, padding="same", use_bias=False, kernel_regularizer=penalty, name=f"{name}_conv"
             )
             x = convolution(x)
-            convolution.set_weights([_passing_through(convolution.kernel.shape)])
+            convolution.set_weights([_identity_kernel(convolution.kernel.shape)])
             if name.endswith("a") and min(x.shape[1:3]) > 1:
                 x = layers.MaxPooling2D(name=f"{name}_pool")(x)
             x = layers.BatchNormalization(
@@ -55,11 +55,14 @@ def build(
             x = layers.Activation(activation, name=f"{name}_{activation}")(x)
     scale = _LOGIT_SCALE / _NORM_SCALE if scales_once else _LOGIT_SCALE
     x = layers.Rescaling(scale, name="scale")(layers.GlobalMaxPooling2D(name="pool")(x))
-    return finish("whitened_cnn", inputs, x, num_outputs, kernel_regularizer=penalty)
+    return model_with_head("whitened_cnn", inputs, x, num_outputs, kernel_regularizer=penalty)
 
 
-def _whitening(images: np.ndarray) -> np.ndarray:
-    """The principal components of all patches at unit variance, with both signs so that ReLU loses nothing."""
+def _whitening_kernel(images: np.ndarray) -> np.ndarray:
+    """Return a convolution kernel that whitens the patches of `images`.
+
+    It holds their principal components at unit variance, with both signs so that ReLU loses nothing.
+    """
     shape = (_PATCH, _PATCH, images.shape[-1])
     patches = np.lib.stride_tricks.sliding_window_view(images, (1, *shape)).reshape(-1, np.prod(shape))
     variances, components = np.linalg.eigh(patches.T @ patches / len(patches))
@@ -67,11 +70,15 @@ def _whitening(images: np.ndarray) -> np.ndarray:
     return np.concatenate([scaled, -scaled], axis=1).reshape(*shape, -1)
 
 
-def _passing_through(shape: Sequence[int]) -> np.ndarray:
-    """The first filters each hand on one channel, so the network starts out shallow. The others are random."""
+def _identity_kernel(shape: Sequence[int]) -> np.ndarray:
+    """Return an initial kernel whose first filters each pass on one channel, so that the network starts out shallow.
+
+    The other filters are random.
+    """
     height, width, channels, filters = shape
     bound = (height * width * channels) ** -0.5
-    kernel, kept = np.random.uniform(-bound, bound, tuple(shape)), min(channels, filters)
+    kernel = np.random.uniform(-bound, bound, tuple(shape))
+    kept = min(channels, filters)
     kernel[..., :kept] = 0
     kernel[height // 2, width // 2, range(kept), range(kept)] = 1
     return kernel

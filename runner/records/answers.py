@@ -21,9 +21,11 @@ _SMALLEST_PROBABILITY = 1e-7
 
 @dataclass(frozen=True)
 class Answers:
+    """A run's answers for its validation examples, beside the truth."""
+
     ids: pa.Array
     names: list[str]
-    """Of the classes, or of the targets."""
+    """The names of the classes, or of the targets."""
     truth: np.ndarray
     """Class numbers, or a column of values for each target."""
     predicted: np.ndarray
@@ -34,10 +36,13 @@ class Answers:
 
     @property
     def classifies(self) -> bool:
+        """Return whether each example has one class, and not values or several labels."""
         return self.truth.ndim == 1
 
     def errors(self, metric: str) -> np.ndarray:
-        """Each example's share in that metric if it is the accuracy or `mae`, and otherwise in the usual loss."""
+        """Return each example's error: its share in `metric` if that is the accuracy or `mae`, and otherwise
+        in the usual loss.
+        """
         if self.are_labels and metric.endswith("accuracy"):
             return ((self.predicted > 0.5) != self.truth).mean(axis=1)
         if self.are_labels:
@@ -51,12 +56,17 @@ class Answers:
 
 
 def read_answers(folder: Path) -> Answers | None:
-    """None unless the run has answers, all of them numbers, for a single, flat target."""
-    path, inputs = folder / file_names.VALIDATION, folder / file_names.INPUTS
+    """Read a run's `validation.csv`.
+
+    Return None unless it has answers, all of them numbers, for a single, flat target.
+    """
+    path = folder / file_names.VALIDATION
+    inputs = folder / file_names.INPUTS
     if not (path.is_file() and inputs.is_file()):
         return None
     description = json.loads(inputs.read_text(encoding="utf-8"))
-    classes, targets = description.get("classes"), description.get("targets")
+    classes = description.get("classes")
+    targets = description.get("targets")
     with path.open(newline="", encoding="utf-8") as file:
         header = next(csv.reader(file), [])
     if not (classes or targets) or not "".join(header[_BEFORE_THE_TRUTH:][:1]).startswith("true_"):

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
 from macml.callbacks.events import BaselinesScored
 from macml.runner.records.metric_names import lower_is_better
+from macml.runner.summary import BaselinesRecord
 
 
 def winners(scored: BaselinesScored) -> list[str]:
-    """The baselines that did better than the model, by more than rounding."""
-    sign, margin = 1 if lower_is_better(scored.metric) else -1, 1e-5 * abs(scored.own)
+    """Return the kinds of baseline that did better than the model, by more than rounding."""
+    sign = 1 if lower_is_better(scored.metric) else -1
+    margin = 1e-5 * abs(scored.own)
     return [kind for kind, each in scored.baselines.items() if sign * (scored.own - each["score"]) > margin]
 
 
-def record(scored: BaselinesScored) -> dict[str, Any]:
-    return {"metric": scored.metric, "model": scored.own, **scored.baselines, "lost_to": winners(scored)}
+def record(scored: BaselinesScored) -> BaselinesRecord:
+    """Return the model's and the baselines' scores as `summary.json` stores them."""
+    stored = {"metric": scored.metric, "model": scored.own, **scored.baselines, "lost_to": winners(scored)}
+    return cast(BaselinesRecord, stored)
 
 
 def scores_line(scored: BaselinesScored) -> str:
+    """Return one line that gives the model's score and then each baseline's."""
     others = ", ".join(f"{each['name']} {each['score']:.4g}" for each in scored.baselines.values())
     return f"{scored.metric}: this model {scored.own:.4g}, {others}"
 
 
 def loss_sentence(scored: BaselinesScored) -> str:
-    """Empty unless the model lost."""
+    """Return a sentence that names the baselines that beat the model, or "" if none did."""
     names = " and ".join(scored.baselines[kind]["name"] for kind in winners(scored))
     return names and f"The model lost to {names} on {scored.metric}."
 
 
 def sentences(scored: BaselinesScored | None) -> list[str]:
+    """Return the line of scores and, if the model lost to a baseline, the sentence that says so."""
     return [] if scored is None else [*filter(None, [f"{scores_line(scored)}.", loss_sentence(scored)])]

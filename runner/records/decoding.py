@@ -9,7 +9,10 @@ WESTERN = "cp1252"
 
 
 def decode(content: bytes, where: object, encoding: str | None = None, fix: str = "") -> tuple[str, str]:
-    """The text, without a byte order mark, and the name of its encoding. `fix` ends the error's message."""
+    """Decode bytes in the given or a detected encoding, and return the text and the encoding's name.
+
+    A byte order mark is dropped. If decoding fails, `fix` ends the BadInput's message.
+    """
     try:
         if encoding or not content:
             return content.decode(encoding or "utf-8").removeprefix("\ufeff"), encoding or "utf-8"
@@ -19,7 +22,8 @@ def decode(content: bytes, where: object, encoding: str | None = None, fix: str 
 
     # A byte order mark decides, or else the first of these that fits. Any other answer is a guess.
     found = UnicodeDammit(content, user_encodings=["utf-8", WESTERN])
-    text, name = found.unicode_markup, found.original_encoding
+    text = found.unicode_markup
+    name = found.original_encoding
     is_guess = name not in (found.detector.sniffed_encoding, "utf-8", WESTERN)
     if text is None or name is None or is_guess or (text and found.contains_replacement_characters):
         raise BadInput(f"{where} is not UTF-8, UTF-16 or Western text. {fix or 'Save it as UTF-8.'}")

@@ -14,6 +14,7 @@ import platformdirs
 
 
 def cache_home() -> Path:
+    """Return the folder of our cache: `MACML_HOME`, or else the user's cache folder."""
     return Path(os.environ.get("MACML_HOME") or platformdirs.user_cache_dir("macml")).expanduser().absolute()
 
 
@@ -42,7 +43,9 @@ def discard_partial(pattern: Path) -> None:
 
 
 def flush_the_drive(descriptor: int) -> None:
-    """macOS's fsync leaves data in the drive's own cache, which a power cut may write in any order."""
+    """Force a file's data onto the disk itself. macOS's fsync leaves data in the drive's own cache, which a
+    power cut may write in any order.
+    """
     try:
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined, unused-ignore]
     except (AttributeError, OSError):  # Another system, or a network volume.
@@ -50,5 +53,6 @@ def flush_the_drive(descriptor: int) -> None:
 
 
 def write_json(path: Path, value: Any, *, private: bool = False) -> None:
+    """Write a value to a JSON file atomically. Only its owner can read a `private` file."""
     with replacing(path, private=private) as scratch:
         scratch.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

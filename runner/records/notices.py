@@ -11,13 +11,17 @@ __all__ = ["send_notices_to", "tell"]
 
 
 def send_notices_to(report: Report) -> None:
+    """From now on, pass each line that `tell` is given to `report`, as a `Notice`."""
     NOTICES.handlers[:] = [_Reporting(report)]
 
 
 class _Reporting(logging.Handler):
+    """A logging handler that reports each message as a `Notice`."""
+
     def __init__(self, report: Report) -> None:
         super().__init__()
         self._report = report
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Report the log record's message as a `Notice`."""
         self._report(Notice(record.getMessage()))

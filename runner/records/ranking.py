@@ -15,7 +15,7 @@ from typing import Any
 
 from macml.configs.supervision import Mlflow
 from macml.runner.records.metric_names import lower_is_better
-from macml.runner.records.story import Summary
+from macml.runner.summary import Summary
 
 FAILURES_TO_GIVE_UP = 3
 HALTED = ("paused", "pruned")

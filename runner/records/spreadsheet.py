@@ -8,6 +8,6 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def as_text_cell(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Put an apostrophe before a cell that starts like a formula, which a spreadsheet would otherwise run."""
     is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

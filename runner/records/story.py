@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from macml.callbacks import events as e
 from macml.callbacks.events import Fault, FaultKind
@@ -14,6 +12,7 @@ from macml.runner.policy.diagnosis import was_the_users
 from macml.runner.policy.pace import Pace
 from macml.runner.policy.plan import Plan, name_of
 from macml.runner.records import baseline_scores
+from macml.runner.summary import AttemptRecord, Summary
 
 _TIMED_PARTS = ("step", "check", "gradients")
 
@@ -55,38 +54,6 @@ class AttemptStory:
     def steps_left(self) -> int | None:
         total = self.fit.total_steps if self.fit else None
         return None if total is None else max(0, total - self.last_step)
-
-
-@dataclass(frozen=True)
-class Summary:
-    """How a run ended. `summary.json` holds the same, and `folder` is where it lies."""
-
-    status: str
-    exit_status: int
-    steps: int
-    metrics: dict[str, float]
-    mlflow_run_id: str | None
-    seconds_lost: float
-    attempts: list[dict[str, Any]]
-    cause: str
-    folder: str
-    diverged: bool = False
-    """It failed because its loss was no longer a number."""
-    baselines: dict[str, Any] | None = None
-    verified: bool = False
-    """It finished, and every step behind its result ran on the CPU or was followed by a passed check."""
-    not_checked: list[str] = field(default_factory=list)
-    longest_stretch: int = 0
-    """The most steps that the GPU made between two checks."""
-    epochs: int = 0
-    """That the latest fit call has completed."""
-    variables: dict[str, float] = field(default_factory=dict)
-    """A swept script's top-level numbers, by which a resume may rank anew. They are not in `summary.json`."""
-
-    def to_json(self) -> dict[str, Any]:
-        metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
-        record = {"format": 1, **vars(self), "metrics": metrics}
-        return {key: value for key, value in record.items() if key not in ("folder", "variables")}
 
 
 class Story:
@@ -248,7 +215,7 @@ class Story:
         )
 
 
-def _attempt_record(attempt: AttemptStory) -> dict[str, Any]:
+def _attempt_record(attempt: AttemptStory) -> AttemptRecord:
     fault = attempt.fault
     return {
         "device": attempt.device,
@@ -257,8 +224,9 @@ def _attempt_record(attempt: AttemptStory) -> dict[str, Any]:
         "start_with": list(attempt.remedies),
         "first_step": attempt.first_step,
         "last_step": attempt.last_step,
-        "fault": fault
-        and {
+        "fault": None
+        if fault is None
+        else {
             "kind": fault.kind.value,
             "evidence": fault.evidence,
             "op": fault.op,

@@ -16,7 +16,7 @@ SAVED = "macml.runner.models.saved.build"
 
 
 def run_in(folder: Path) -> Path:
-    """The folder itself or, of a sweep, its winner's."""
+    """Return the run folder that `folder` stands for: itself or, for a sweep, its winner's."""
     if not holds_a_sweep(folder):
         return folder
     sweep = stored_sweep(folder)
@@ -28,19 +28,22 @@ def run_in(folder: Path) -> Path:
 
 
 def description_of(folder: Path) -> dict[str, Any] | None:
-    """How the run's model takes its inputs, and what its outputs mean. A script's run has none."""
+    """Return a run's `inputs.json`: how its model takes its inputs, and what its outputs mean.
+
+    A script's run has none.
+    """
     file = folder / file_names.INPUTS
     return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else None
 
 
 def earlier_run(config: Mapping[str, Any]) -> Path | None:
-    """The run that this config trains further."""
+    """Return the folder of the run that this config trains further, or None if there is none."""
     model = config["model"]
     return Path(model["path"]) if model["_target_"] == SAVED and Path(model["path"]).is_dir() else None
 
 
 def own_modules(config: Mapping[str, Any]) -> list[str]:
-    """The user's modules in which the layers of a config's model are found."""
+    """Return the names of the user's modules in which the layers of a config's model are found."""
     model = config["model"]
     if model["_target_"].startswith("macml."):
         return list(model.get("imports", ()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,9 @@ Transform = Callable[[Batch, "tf.Tensor"], Batch]
 
 
 class ArrayBatches(Batches):
-    """`columns` is `(x,)`, `(x, y)` or `(x, y, weight)`, each a column or a nest of them.
+    """Batches that are gathered from arrays, in an order that depends only on the seed and the epoch.
+
+    `columns` is `(x,)`, `(x, y)` or `(x, y, weight)`, each a column or a nest of them.
 
     A NumPy array is gathered inside the graph. So is a column with an `in_graph()` of its own. Anything else
     with a `shape`, a `dtype` and indexing by an array of rows is read by Python, a batch at a time.
@@ -41,12 +44,17 @@ class ArrayBatches(Batches):
         transforms: tuple[Transform, ...] = (),
         steps: int | None = None,
     ) -> None:
-        self.columns, self.rows, self.transforms = columns, rows, transforms
-        self.seed, self.shuffle = seed, shuffle
-        self.batch_size, self.examples = batch_size, min(len(rows), batch_size * (steps or len(rows)))
-        self.steps = -(-self.examples // batch_size)
+        self.columns = columns
+        self.rows = rows
+        self.transforms = transforms
+        self.seed = seed
+        self.shuffle = shuffle
+        self.batch_size = batch_size
+        self.examples = min(len(rows), batch_size * (steps or len(rows)))
+        self.steps = math.ceil(self.examples / batch_size)
 
     def mapped(self, change: Callable[[Batch], Batch]) -> ArrayBatches:
+        """Return the same batches, with `change` applied to each after the other transforms."""
         transforms = (*self.transforms, lambda batch, seed: change(batch))
         return ArrayBatches(
             self.columns,
@@ -59,14 +67,17 @@ class ArrayBatches(Batches):
         )
 
     def order(self, epoch: int) -> np.ndarray:
+        """Return the row numbers in the order of this epoch, shuffled by the seed if that is asked."""
         return np.random.default_rng([self.seed, epoch]).permutation(self.rows) if self.shuffle else self.rows
 
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
+        """Return the batches of one epoch, from index `start` on, as a prefetched dataset."""
         import tensorflow as tf
 
         batch = self.cut
         with tf.device("/CPU:0"):
-            order, number = tf.constant(self.order(epoch), tf.int64), tf.constant(epoch, tf.int64)
+            order = tf.constant(self.order(epoch), tf.int64)
+            number = tf.constant(epoch, tf.int64)
             cut = tf.autograph.experimental.do_not_convert(lambda index: batch(order, number, index))
             dataset = tf.data.Dataset.range(start, self.steps).map(cut).prefetch(2)
             # Rewriting so small a pipeline gains nothing, and would be paid for in every epoch.
@@ -76,23 +87,26 @@ class ArrayBatches(Batches):
             return dataset.with_options(options)
 
     def sample(self, count: int) -> list[Batch]:
+        """Return the first `count` batches of epoch 0 as NumPy arrays."""
         return list(self.dataset(0).take(count).as_numpy_iterator())
 
     @property
     def is_in_graph(self) -> bool:
+        """Return whether every column can be gathered inside a graph, with no call to Python."""
         import tensorflow as tf
 
         return all(isinstance(c, np.ndarray) or hasattr(c, "in_graph") for c in tf.nest.flatten(self.columns))
 
     @cached_property
     def cut(self) -> Any:
-        """The graph function `(order, epoch, index) -> batch`."""
+        """Return the graph function `(order, epoch, index) -> batch`, which gathers and transforms one batch."""
         import tensorflow as tf
 
         with tf.device("/CPU:0"):
-            readers = [_reader(column) for column in tf.nest.flatten(self.columns)]
+            readers = [_row_gatherer(column) for column in tf.nest.flatten(self.columns)]
 
         def batch(order: tf.Tensor, epoch: tf.Tensor, index: tf.Tensor) -> Batch:
+            """Gather the rows of batch `index` on the CPU, and apply the transforms with that step's seed."""
             with tf.device("/CPU:0"):
                 rows = order[index * self.batch_size : (index + 1) * self.batch_size]
                 result = tf.nest.pack_sequence_as(self.columns, [read(rows) for read in readers])
@@ -107,7 +121,8 @@ class ArrayBatches(Batches):
         )
 
 
-def _reader(column: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+def _row_gatherer(column: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Return a TensorFlow function that gathers the given rows of a column, inside the graph where it can."""
     import tensorflow as tf
 
     if hasattr(column, "in_graph"):
@@ -116,20 +131,21 @@ def _reader(column: Any) -> Callable[[tf.Tensor], tf.Tensor]:
         # An eager tensor is captured by reference, so the 2 GB limit on a graph does not apply.
         values = tf.constant(column)
         return lambda rows: tf.gather(values, rows)
-    dtype, shape = tf.as_dtype(column.dtype), (None, *column.shape[1:])
+    dtype = tf.as_dtype(column.dtype)
+    shape = (None, *column.shape[1:])
     return lambda rows: tf.ensure_shape(
         tf.numpy_function(lambda chosen: column[chosen], [rows], dtype), shape
     )
 
 
 def lists_as_tuples(nest: Any) -> Any:
-    """tf.data would stack a list into one tensor."""
+    """Replace every list in a nest with a tuple, since tf.data would stack a list into one tensor."""
     if isinstance(nest, dict):
         return {key: lists_as_tuples(value) for key, value in nest.items()}
     return tuple(map(lists_as_tuples, nest)) if isinstance(nest, list | tuple) else nest
 
 
-def cut(
+def batches_of_parts(
     columns: tuple[Any, ...],
     parts: Split,
     request: Request,
@@ -137,10 +153,15 @@ def cut(
     transforms: tuple[Transform, ...] = (),
     augment: tuple[Transform, ...] = (),
 ) -> tuple[ArrayBatches, ArrayBatches | None, ArrayBatches | None]:
-    """Training, validation and test batches. `given` has the columns and rows of a source's own parts."""
+    """Return the training, validation and test batches of a split.
+
+    `given` has the columns and rows of a source's own parts.
+    """
 
     def held_out(name: str) -> ArrayBatches | None:
-        own, rows = columns, getattr(parts, name)
+        """Return the unshuffled batches of the validation or test part, or None if it has no rows."""
+        own = columns
+        rows = getattr(parts, name)
         if not len(rows):
             own, rows = (given or {}).get(name, (own, rows))
         return ArrayBatches(own, rows, request.batch_size, transforms=transforms) if len(rows) else None

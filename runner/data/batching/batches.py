@@ -32,37 +32,46 @@ class Batches(abc.ABC):
 
     @abc.abstractmethod
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
-        """The batches of one epoch from index `start` on: finite, and of known cardinality if `steps` is.
+        """Return the batches of one epoch from index `start` on: finite, and of known cardinality if `steps` is.
 
         It is called once an epoch, so it must be cheap, and every result has the same `element_spec`.
         """
 
     @abc.abstractmethod
     def sample(self, count: int) -> list[Batch]:
-        """Up to `count` different batches as NumPy arrays, without disturbing what `dataset` yields."""
+        """Return up to `count` different batches as NumPy arrays, without disturbing what `dataset` yields."""
 
     def mapped(self, change: Callable[[Batch], Batch]) -> Batches:
-        """The same batches, with TensorFlow ops applied to each."""
+        """Return the same batches, with the TensorFlow ops of `change` applied to each."""
         return _Mapped(self, change)
 
 
 class _Mapped(Batches):
+    """Other batches, with a function applied to each."""
+
     def __init__(self, inner: Batches, change: Callable[[Batch], Batch]) -> None:
-        self._inner, self._change = inner, change
-        self.steps, self.examples, self.batch_size = inner.steps, inner.examples, inner.batch_size
-        self.exact, self.varying_shapes = inner.exact, inner.varying_shapes
+        self._inner = inner
+        self._change = change
+        self.steps = inner.steps
+        self.examples = inner.examples
+        self.batch_size = inner.batch_size
+        self.exact = inner.exact
+        self.varying_shapes = inner.varying_shapes
 
     @property
     def failure(self) -> Exception | None:  # type: ignore[override]
+        """Return what the inner source's Python code raised, if anything."""
         return self._inner.failure
 
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
+        """Return the inner source's batches of one epoch, with the change applied to each."""
         import tensorflow as tf
 
         change = tf.autograph.experimental.do_not_convert(lambda *batch: self._change(batch))
         return self._inner.dataset(epoch, start).map(change)
 
     def sample(self, count: int) -> list[Batch]:
+        """Return a sample of the inner source's batches as NumPy arrays, with the change applied on the CPU."""
         import numpy as np
         import tensorflow as tf
 
@@ -76,8 +85,8 @@ class RanOut(BadInput):
 
 
 @contextlib.contextmanager
-def own_errors(batches: Batches) -> Iterator[None]:
-    """Raise what the source's Python code raised, in place of the op error that tf.data makes of it."""
+def raising_source_errors(batches: Batches) -> Iterator[None]:
+    """Within the block, raise what the source's Python code raised in place of the op error that tf.data makes of it."""
     try:
         yield
     except Exception:

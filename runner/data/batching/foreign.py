@@ -14,13 +14,14 @@ import tensorflow as tf
 from macml.runner.data.batching.array_batches import ArrayBatches
 from macml.runner.data.batching.batches import Batches
 from macml.runner.data.batching.streams import DatasetBatches, IndexedBatches, IteratedBatches, as_arrays
-from macml.runner.data.disk.array_files import column
+from macml.runner.data.disk.array_files import as_column
 from macml.runner.errors import BadInput
 
 KERAS_BATCH_SIZE = 32
 
 
 def is_stream(x: Any) -> bool:
+    """Return whether `x` yields batches: a dataset, a PyDataset, an iterator, or a function that makes one."""
     return isinstance(x, tf.data.Dataset | keras.utils.Sequence | Iterator) or inspect.isroutine(x)
 
 
@@ -34,8 +35,9 @@ def as_batches(
     seed: int = 0,
     steps: int | None = None,
 ) -> Batches:
-    """Arrays or nests of them, a tf.data.Dataset, a PyDataset or Sequence, a generator, or its function.
+    """Wrap anything that `model.fit` takes as `Batches`.
 
+    That is arrays or nests of them, a tf.data.Dataset, a PyDataset or Sequence, a generator, or its function.
     As in Keras 3, an axis that is fixed in a generator's first batches must stay so.
     """
     if not is_stream(x):
@@ -75,24 +77,26 @@ class _SparseRows:
     dtype = np.dtype(np.float32)
 
     def __init__(self, matrix: Any) -> None:
-        self._matrix, self.shape = matrix.tocsr(), matrix.shape
+        self._matrix = matrix.tocsr()
+        self.shape = matrix.shape
 
     def __len__(self) -> int:
         return int(self.shape[0])
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        """Return these rows of the matrix as a dense float32 array."""
         return self._matrix[rows].toarray().astype(np.float32)
 
 
 def as_columns(x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Any, ...]:
-    """`(x,)`, `(x, y)` or `(x, y, sample_weight)` as nests of columns of one length."""
+    """Return `(x,)`, `(x, y)` or `(x, y, sample_weight)` as nests of arrays, and check that all have one length."""
     if y is None and sample_weight is not None:
         raise BadInput("sample_weight needs targets to weigh.")
     given = [part for part in (x, y, sample_weight) if part is not None]
     parts = tuple(
         _SparseRows(part) if hasattr(part, "tocsr") else as_arrays(part, copy=False) for part in given
     )
-    columns = tf.nest.map_structure(column, parts)
+    columns = tf.nest.map_structure(as_column, parts)
     lengths = [part.shape[0] if len(part.shape) else 0 for part in tf.nest.flatten(columns)]
     if len(set(lengths)) != 1 or not lengths[0]:
         raise BadInput(
@@ -104,6 +108,7 @@ def as_columns(x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Any, .
 def _from_arrays(
     columns: tuple[Any, ...], batch_size: int, shuffle: bool, seed: int, steps: int | None
 ) -> Batches:
+    """Return batches of these arrays, through tf.data if any of them is ragged or sparse."""
     parts = tf.nest.flatten(columns)
     if any(isinstance(part, tf.RaggedTensor | tf.SparseTensor) for part in parts):
         source = tf.data.Dataset.from_tensor_slices(columns)

@@ -19,7 +19,10 @@ PEEKED = 8
 
 
 def as_batch(item: Any) -> Batch:
-    """Copies, since a generator may fill the same buffer again."""
+    """Return what a stream yielded as a tuple of one to three nests of arrays.
+
+    They are copies, since a generator may fill the same buffer again.
+    """
     parts = tuple(item) if isinstance(item, tuple | list) else (item,)
     while len(parts) > 1 and parts[-1] is None:
         parts = parts[:-1]
@@ -31,7 +34,7 @@ def as_batch(item: Any) -> Batch:
 
 
 def as_arrays(nest: Any, copy: bool = True) -> Any:
-    """A nest of arrays, in which a list of plain numbers is one array and float64 is float32, as in Keras."""
+    """Convert a nest to NumPy arrays as Keras does: a list of plain numbers is one array, and float64 becomes float32."""
     if isinstance(nest, dict):
         return {key: as_arrays(value, copy) for key, value in nest.items()}
     if (
@@ -50,8 +53,11 @@ def as_arrays(nest: Any, copy: bool = True) -> Any:
     return array.astype(tf.keras.backend.floatx()) if array.dtype == np.float64 else array
 
 
-def _spec(batches: list[Batch]) -> Any:
+def _common_spec(batches: list[Batch]) -> Any:
+    """Return the tensor specs that fit all these batches, with None for each axis that varies."""
+
     def common(*arrays: Any) -> tf.TypeSpec:
+        """Return the tensor spec that fits the same array of every batch."""
         if not isinstance(arrays[0], np.ndarray):
             return tf.type_spec_from_value(arrays[0])._unbatch()._batch(None)
         if len({array.ndim for array in arrays}) > 1 or not arrays[0].ndim:
@@ -67,11 +73,13 @@ def _spec(batches: list[Batch]) -> Any:
     return tf.nest.map_structure(common, *batches)
 
 
-def _varies(spec: Any) -> bool:
+def _has_varying_shape(spec: Any) -> bool:
+    """Return whether any tensor of a spec has an unknown size apart from the batch axis."""
     return any(part.shape.rank is None or None in part.shape[1:].as_list() for part in tf.nest.flatten(spec))
 
 
-def _size(batch: Batch) -> int | None:
+def _batch_length(batch: Batch) -> int | None:
+    """Return the number of examples in a batch, or None if it has no batch axis."""
     first = tf.nest.flatten(batch)[0]
     return first.shape[0] if len(first.shape) else None
 
@@ -84,22 +92,27 @@ class DatasetBatches(Batches):
     def __init__(self, source: tf.data.Dataset) -> None:
         self._source = source if isinstance(source.element_spec, tuple) else source.map(lambda x: (x,))
         count = int(source.cardinality())
-        self.steps, self.examples = count if count >= 0 else None, None
-        self.varying_shapes = _varies(source.element_spec)
+        self.steps = count if count >= 0 else None
+        self.examples = None
+        self.varying_shapes = _has_varying_shape(source.element_spec)
         self._sample: list[Batch] = []
         self.batch_size = declared_batch_size(source)
 
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
+        """Return the user's dataset without its first `start` batches."""
         return self._source.skip(start) if start else self._source
 
     def sample(self, count: int) -> list[Batch]:
+        """Return the first `count` batches as arrays, from a copy of the dataset so that its shuffling is left alone."""
         if len(self._sample) < count:
-            self._sample = [as_batch(item) for item in _twin(self._source).take(count)]
+            self._sample = [as_batch(item) for item in _independent_copy(self._source).take(count)]
         return self._sample[:count]
 
 
-def _twin(source: tf.data.Dataset) -> tf.data.Dataset:
-    """A copy with shuffle counters of its own, so that a look at it leaves the epochs' orders alone."""
+def _independent_copy(source: tf.data.Dataset) -> tf.data.Dataset:
+    """Return a copy of a dataset with shuffle counters of its own, so that a look at it leaves the epochs'
+    orders alone.
+    """
     if not _shuffles(source):
         return source
     try:
@@ -117,11 +130,12 @@ def _twin(source: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _shuffles(source: tf.data.Dataset) -> bool:
+    """Return whether a dataset, or any that feeds it, shuffles."""
     return hasattr(source, "_reshuffle_each_iteration") or any(map(_shuffles, source._inputs()))
 
 
 def declared_batch_size(source: tf.data.Dataset) -> int | None:
-    """What `batch` was called with, if it was."""
+    """Return the size that a dataset's `batch` was called with, or None if it was not called."""
     while not hasattr(source, "_batch_size") and len(inputs := source._inputs()) == 1:
         source = inputs[0]
     return int(source._batch_size) if hasattr(source, "_batch_size") else None
@@ -133,13 +147,17 @@ class _FromPython(Batches):
     exact = False
     examples = None
 
-    def _learn(self, first: list[Batch], spec: Any) -> None:
-        self._spec = _spec(first) if spec is None else spec
-        self.varying_shapes = _varies(self._spec)
-        self.batch_size = _size(first[0])
+    def _learn_shapes(self, first: list[Batch], spec: Any) -> None:
+        """Set the tensor specs, the batch size and whether shapes vary, from the first batches or a given spec."""
+        self._spec = _common_spec(first) if spec is None else spec
+        self.varying_shapes = _has_varying_shape(self._spec)
+        self.batch_size = _batch_length(first[0])
 
-    def _serve(self, produce: Callable[[], Iterator[Batch]], start: int) -> tf.data.Dataset:
+    def _as_dataset(self, produce: Callable[[], Iterator[Batch]], start: int) -> tf.data.Dataset:
+        """Wrap the generator `produce` as a prefetched dataset that checks each batch's shape and keeps its errors."""
+
         def checked() -> Iterator[Batch]:
+            """Yield each batch, raise BadInput if its shape is new, and keep any exception in `failure`."""
             try:
                 for batch in produce():
                     for spec, array in zip(tf.nest.flatten(self._spec), tf.nest.flatten(batch), strict=True):
@@ -163,13 +181,20 @@ class IndexedBatches(_FromPython):
     """A PyDataset or Sequence. Its batches can be reached directly, so nothing is read to be skipped."""
 
     def __init__(self, source: Any, count: int, steps: int | None, shuffle: bool, seed: int) -> None:
-        self._source, self._count, self._shuffle, self._seed = source, count, shuffle, seed
-        self.steps, self._epochs_ended = min(count, steps or count), 0
+        self._source = source
+        self._count = count
+        self._shuffle = shuffle
+        self._seed = seed
+        self.steps = min(count, steps or count)
+        self._epochs_ended = 0
         spread = np.linspace(0, count - 1, min(count, PEEKED)).astype(int)
-        self._learn([as_batch(source[int(index)]) for index in spread], None)
+        self._learn_shapes([as_batch(source[int(index)]) for index in spread], None)
 
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
+        """Return the PyDataset's batches for one epoch, in that epoch's order, from index `start` on."""
+
         def produce() -> Iterator[Batch]:
+            """Yield the epoch's batches, and call the source's own epoch hooks as Keras would."""
             while self._epochs_ended < epoch:  # Brings a source that shuffles itself up to date.
                 self._end_epoch()
             getattr(self._source, "on_epoch_begin", lambda: None)()
@@ -183,13 +208,15 @@ class IndexedBatches(_FromPython):
                     self._end_epoch()  # Now, since Keras never asks for a batch past the last.
                 yield batch
 
-        return self._serve(produce, start)
+        return self._as_dataset(produce, start)
 
     def _end_epoch(self) -> None:
+        """Count an epoch as ended, and call the source's `on_epoch_end` if it has one."""
         self._epochs_ended += 1
         getattr(self._source, "on_epoch_end", lambda: None)()
 
     def sample(self, count: int) -> list[Batch]:
+        """Return the source's first `count` batches as arrays."""
         return [as_batch(self._source[index]) for index in range(min(count, self._count))]
 
 
@@ -199,15 +226,22 @@ class IteratedBatches(_FromPython):
     def __init__(self, source: Any, steps: int | None, spec: Any = None) -> None:
         self._reopen = source if callable(source) else None
         self._iterator = iter(source() if callable(source) else source)
-        self.steps, self._position = steps, 0
+        self.steps = steps
+        self._position = 0
         self._first = [as_batch(item) for item in itertools.islice(self._iterator, PEEKED)]
         self._ahead = deque(self._first)
         if not self._first:
             raise BadInput("The data yields no batches.")
-        self._learn(self._first, spec and lists_as_tuples(spec))
+        self._learn_shapes(self._first, spec and lists_as_tuples(spec))
 
     def dataset(self, epoch: int, start: int = 0) -> tf.data.Dataset:
+        """Return the iterator's batches for one epoch, skipping or starting again to reach index `start`."""
+
         def produce() -> Iterator[Batch]:
+            """Move the iterator to the epoch's starting place, and yield its batches.
+
+            Raise RanOut if there are too few.
+            """
             wanted = epoch * (self.steps or 0) + start
             if self._reopen is not None and self._position > wanted:
                 self._rewind()
@@ -224,14 +258,19 @@ class IteratedBatches(_FromPython):
                     "function that makes it, so that each epoch can call it again."
                 )
 
-        return self._serve(produce, start)
+        return self._as_dataset(produce, start)
 
     def _rewind(self) -> None:
+        """Start the iterator again by calling the function that makes it, and drop the batches read ahead."""
         assert self._reopen is not None
         self._ahead.clear()
         self._iterator = iter(self._reopen())
 
     def _next(self) -> Batch | None:
+        """Return the next batch, or None at the end.
+
+        With fixed `steps`, an ended iterator is first started again if it can be.
+        """
         if not self._ahead:
             item = next(self._iterator, None)
             if item is None and self.steps is not None and self._reopen is not None:
@@ -244,4 +283,5 @@ class IteratedBatches(_FromPython):
         return self._ahead.popleft()
 
     def sample(self, count: int) -> list[Batch]:
+        """Return up to `count` of the batches that were read ahead at the start."""
         return self._first[:count]

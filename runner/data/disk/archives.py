@@ -27,16 +27,17 @@ ALWAYS_ALLOWED_BYTES = 256 << 20
 
 
 def is_archive(path: Path) -> bool:
+    """Return whether a path is a file with the suffix of a zip or tar archive."""
     return path.is_file() and path.name.lower().endswith(SUFFIXES)
 
 
 def is_stray(name: str) -> bool:
-    """What Finder, Explorer and Jupyter leave among the data."""
+    """Return whether a name is hidden, or is clutter that Finder, Explorer or Jupyter leaves among the data."""
     return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini", "icon\r")
 
 
 def unpack(archive: Path) -> Path:
-    """The folder that holds the archive's files."""
+    """Unpack an archive into the cache unless it is there already, and return the folder that holds its files."""
     status = archive.stat()
     key = hashlib.sha256(f"{archive}:{status.st_size}:{status.st_mtime_ns}".encode()).hexdigest()[:24]
     folder = cache_home() / "unpacked" / key
@@ -69,7 +70,8 @@ def unpack(archive: Path) -> Path:
 
 
 def _extract(archive: Path, folder: Path) -> None:
-    room = _room(archive, folder)
+    """Write an archive's files into `folder`. Raise BadInput for a link, a path that leads outside, or too much data."""
+    room = _bytes_allowed(archive, folder)
     for count, (name, content) in enumerate(_members(archive), 1):
         path = PurePosixPath(name.replace("\\", "/"))
         if path.is_absolute() or ".." in path.parts:
@@ -90,6 +92,7 @@ def _extract(archive: Path, folder: Path) -> None:
 
 
 def _members(archive: Path) -> Iterator[tuple[str, IO[bytes] | None]]:
+    """Yield the name and the open content of each file in an archive, with None as the content of a link or a device."""
     if archive.name.lower().endswith(".zip"):
         with zipfile.ZipFile(archive) as zipped:
             for info in zipped.infolist():
@@ -103,14 +106,18 @@ def _members(archive: Path) -> Iterator[tuple[str, IO[bytes] | None]]:
                     yield member.name, tar.extractfile(member) if member.isfile() else None
 
 
-def _room(archive: Path, folder: Path) -> int:
+def _bytes_allowed(archive: Path, folder: Path) -> int:
+    """Return the most bytes that an archive may unpack to, by its own size and the free disk space."""
     by_ratio = max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * archive.stat().st_size)
     return min(MAX_BYTES, by_ratio, int(0.9 * shutil.disk_usage(folder).free))
 
 
 def copy_within_limits(content: Any, target: Path, archive: Path, room: int | None = None) -> int:
-    """Count the bytes that really come, since a header can state any size."""
-    room = _room(archive, target.parent) if room is None else room
+    """Copy a stream to `target` and return its size, or raise BadInput once it passes `room` bytes.
+
+    It counts the bytes that really come, since a header can state any size.
+    """
+    room = _bytes_allowed(archive, target.parent) if room is None else room
     written = 0
     with target.open("wb") as file:
         while block := content.read(1 << 20):

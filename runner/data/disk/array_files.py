@@ -27,26 +27,31 @@ class MappedArray:
 
     def __init__(self, array: np.memmap) -> None:
         self._array = array
-        self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
+        self.shape = array.shape
+        self.dtype = array.dtype.newbyteorder("=")
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> np.ndarray:
+        """Return a copy of these rows, read a few at a time."""
         if isinstance(rows, slice):
             return self._read(rows)
         # The kernel may map megabytes around each scattered row.
         return np.concatenate([self._read(rows[i : i + 16]) for i in range(0, max(1, len(rows)), 16)])
 
     def _read(self, rows: Any) -> np.ndarray:
+        """Copy these rows out of the file, and then release the mapped pages."""
         values = np.array(self._array[rows], dtype=self.dtype)
         if (mapping := getattr(self._array, "_mmap", None)) is not None:
             mapping.madvise(mmap.MADV_DONTNEED)
         return values
 
 
-def column(array: np.ndarray) -> Any:
-    """A small array in memory, where the graph can gather from it, and a large mapped one left on disk."""
+def as_column(array: np.ndarray) -> Any:
+    """Copy a small memory-mapped array into memory, where the graph can gather from it, and wrap a large one
+    to stay on disk.
+    """
     if not isinstance(array, np.memmap):
         return array
     if array.nbytes > IN_MEMORY_BYTES and array.mode == "r":
@@ -55,21 +60,21 @@ def column(array: np.ndarray) -> Any:
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
-    """The arrays of an .npz file by name, or the one array of any other file under the name `x`."""
+    """Return the arrays of an .npz file by name, or the one array of an .npy or IDX file under the name `x`."""
     try:
         with path.open("rb") as file:
             magic = file.read(6)
         if magic.startswith(b"PK"):
             with zipfile.ZipFile(path) as archive:
                 names = [name for name in archive.namelist() if name.endswith(".npy")]
-                return {name[:-4]: _member(path, archive, name) for name in names}
+                return {name[:-4]: _read_npz_member(path, archive, name) for name in names}
         if magic.startswith(b"\x1f\x8b"):
             with gzip.open(path) as packed:
                 return read_arrays(_unpacked(path, "", packed))
         if magic == b"\x93NUMPY":
-            return {"x": column(np.load(path, mmap_mode="r", allow_pickle=False))}
+            return {"x": as_column(np.load(path, mmap_mode="r", allow_pickle=False))}
         if magic.startswith(b"\0\0"):
-            return {"x": _idx(path)}
+            return {"x": _read_idx(path)}
     except BadInput:
         raise
     except UNREADABLE as error:
@@ -80,13 +85,15 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 
 def read_array(path: Path) -> Any:
+    """Return the only array in a file, or raise BadInput if it holds several."""
     arrays = read_arrays(path)
     if len(arrays) != 1:
         raise BadInput(f"{path} holds {len(arrays)} arrays ({', '.join(arrays)}), but one is needed here.")
     return next(iter(arrays.values()))
 
 
-def _member(path: Path, archive: zipfile.ZipFile, name: str) -> Any:
+def _read_npz_member(path: Path, archive: zipfile.ZipFile, name: str) -> Any:
+    """Read one array of an .npz file: into memory if it is small, or else mapped from a copy in the cache."""
     with archive.open(name) as packed:
         if archive.getinfo(name).file_size <= IN_MEMORY_BYTES:
             return np.lib.format.read_array(packed, allow_pickle=False)
@@ -94,6 +101,7 @@ def _member(path: Path, archive: zipfile.ZipFile, name: str) -> Any:
 
 
 def _unpacked(path: Path, member: str, packed: IO[bytes] | gzip.GzipFile) -> Path:
+    """Decompress a stream into the cache unless it is there already, and return the path of that copy."""
     status = path.stat()
     key = hashlib.sha256(f"{path}:{member}:{status.st_size}:{status.st_mtime_ns}".encode()).hexdigest()[:24]
     target = cache_home() / "arrays" / key
@@ -104,8 +112,9 @@ def _unpacked(path: Path, member: str, packed: IO[bytes] | gzip.GzipFile) -> Pat
     return target
 
 
-def _idx(path: Path) -> Any:
+def _read_idx(path: Path) -> Any:
+    """Return the array in an IDX file, which is MNIST's format."""
     with path.open("rb") as file:
         _, kind, rank = struct.unpack(">HBB", file.read(4))
         shape = struct.unpack(f">{rank}I", file.read(4 * rank))
-    return column(np.memmap(path, np.dtype(IDX_TYPES[kind]), "r", offset=4 + 4 * rank, shape=shape))
+    return as_column(np.memmap(path, np.dtype(IDX_TYPES[kind]), "r", offset=4 + 4 * rank, shape=shape))

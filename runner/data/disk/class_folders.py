@@ -24,20 +24,27 @@ PART_NAMES = {
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of a data set, with the class number of each."""
+
     paths: list[str]
     labels: np.ndarray
     classes: list[str]
     rows: dict[str, np.ndarray]
-    """Of `train`, which come first, and of whichever of `validation` and `test` exist."""
+    """The row numbers of `train`, which come first, and of whichever of `validation` and `test` exist."""
 
 
 def subfolders(folder: Path) -> dict[str, Path]:
+    """Return a folder's visible subfolders by their normalised names, in name order."""
     # macOS may spell an accented name in either of two ways.
     found = (path for path in folder.iterdir() if path.is_dir() and not is_stray(path.name))
     return dict(sorted((unicodedata.normalize("NFC", path.name), path) for path in found))
 
 
 def list_classes(root: Path, suffixes: tuple[str, ...], noun: str) -> Listing:
+    """List the files in the class folders under `root`, with their classes and their part.
+
+    `noun` names such files in messages.
+    """
     top = unpack(root) if is_archive(root) else root
     if not top.is_dir():
         raise BadInput(f"{root} is neither a folder nor a zip or tar archive of {noun}.")
@@ -65,9 +72,10 @@ def list_classes(root: Path, suffixes: tuple[str, ...], noun: str) -> Listing:
         if part == "train":
             classes = list(found)
             if len(classes) < 2:
+                hint = _labels_table_hint(top) if noun == "images" else ""
                 raise BadInput(
                     f"{folder} needs a folder of {noun} for each class, and at least two classes. "
-                    f"It has {len(classes)}.{_table_beside(top) * (noun == 'images')}"
+                    f"It has {len(classes)}.{hint}"
                 )
         elif not found:
             tell(f"Leaving out {folder}, which has no class folders.")
@@ -84,7 +92,8 @@ def list_classes(root: Path, suffixes: tuple[str, ...], noun: str) -> Listing:
     return Listing(paths, np.array(labels, np.int32), classes, rows)
 
 
-def _table_beside(top: Path) -> str:
+def _labels_table_hint(top: Path) -> str:
+    """Return a sentence that suggests `data.labels`, naming a likely CSV file near the folder if there is one."""
     tables = [
         file
         for folder in (top, top.parent)

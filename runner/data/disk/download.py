@@ -23,7 +23,10 @@ _BY_HAND = "Fetch it another way, and name the folder that holds it with data.ro
 
 
 def fetch(url: str, checksum: str) -> Path:
-    """The cached file. `checksum` is an algorithm and a digest, as in `sha256:c4a3...`."""
+    """Download a file into the cache unless it is there, verify it, and return its path.
+
+    `checksum` is an algorithm and a digest, as in `sha256:c4a3...`.
+    """
     algorithm, _, expected = checksum.partition(":")
     name = url.rpartition("/")[2]
     target = cache_home() / "downloads" / expected[:12] / name
@@ -31,7 +34,7 @@ def fetch(url: str, checksum: str) -> Path:
     with FileLock(f"{target}.lock"):
         if not target.exists():
             part = target.with_name(f"{name}.part")
-            _complete(url, part)
+            _download_to(url, part)
             if _digest(part, algorithm) != expected:
                 part.unlink()
                 raise BadInput(
@@ -41,8 +44,8 @@ def fetch(url: str, checksum: str) -> Path:
     return target
 
 
-def _complete(url: str, part: Path) -> None:
-    """Ask for the rest for as long as each try gets further."""
+def _download_to(url: str, part: Path) -> None:
+    """Download `url` into the file `part`, asking for the rest again for as long as each try gets further."""
     from urllib3.exceptions import HTTPError
 
     while True:
@@ -55,13 +58,16 @@ def _complete(url: str, part: Path) -> None:
             return
         except (OSError, ValueError, HTTPError) as error:
             if _size(part) <= before:
-                kept = " What has arrived is kept, and the next run goes on from there." * bool(_size(part))
+                kept = (
+                    " What has arrived is kept, and the next run goes on from there." if _size(part) else ""
+                )
                 raise BadInput(
                     f"{url} cannot be downloaded ({_first_cause(error)}).{kept} {_BY_HAND}"
                 ) from None
 
 
 def _append_the_rest(url: str, part: Path) -> None:
+    """Request the bytes of `url` that `part` does not have yet, and append them, showing progress."""
     # It brings certifi's certificates, and python.org's Python has none of its own.
     import requests
 
@@ -82,10 +88,12 @@ def _append_the_rest(url: str, part: Path) -> None:
 
 
 def _size(path: Path) -> int:
+    """Return a file's size in bytes, or 0 if it does not exist."""
     return path.stat().st_size if path.exists() else 0
 
 
 def _digest(path: Path, algorithm: str) -> str:
+    """Return the hex digest of a file under the named hash algorithm."""
     digest = hashlib.new(algorithm)
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
@@ -94,6 +102,7 @@ def _digest(path: Path, algorithm: str) -> str:
 
 
 def _first_cause(error: BaseException) -> BaseException:
+    """Return the exception at the root of a chain of exceptions."""
     while (cause := error.__cause__ or error.__context__) is not None:
         error = cause
     return error

@@ -10,16 +10,19 @@ WIDTH = 20
 
 
 class Progress:
-    """A line at most every tenth of the work, and none for work that ends quickly."""
+    """A progress bar that prints a line at most every tenth of the work, and none for work that ends quickly."""
 
     def __init__(self, label: str, total: int) -> None:
-        self._label, self._total = label, total
+        self._label = label
+        self._total = total
         self._done = self._tenths = 0
         self._spoke = time.monotonic()
 
     def advance(self, amount: int) -> None:
+        """Add `amount` to the work done, and print a line to stderr if one is due."""
         self._done += amount
         share = min(1.0, self._done / self._total) if self._total else 0.0
         if int(share * 10) > self._tenths and time.monotonic() - self._spoke > QUIET_SECONDS:
-            self._tenths, self._spoke = int(share * 10), time.monotonic()
+            self._tenths = int(share * 10)
+            self._spoke = time.monotonic()
             print(f"{self._label} [{'#' * int(share * WIDTH):<{WIDTH}}] {share:.0%}", file=sys.stderr)

@@ -25,24 +25,30 @@ _HALF_QUOTED = re.compile(r'(?<![^\t\r\n])"(?![^"\t\r\n]*(?:""[^"\t\r\n]*)*"(?![
 
 
 class StrayQuote(BadInput):
+    """Raised for a row with a quote that is never closed."""
+
     pass
 
 
 def with_plain_quotes(text: str) -> str:
-    """Tabbed text from a program that never quotes, so that a quote at a cell's start is just a character."""
+    """Escape the quotes in tabbed text from a program that never quotes, so that a quote at a cell's start is
+    just a character.
+    """
     return _HALF_QUOTED.sub(lambda cell: '"{}"'.format(cell[0].replace('"', '""')), text)
 
 
 def parse(
     text: str, delimiter: str, layout: Layout, where: object, before: int = 0
 ) -> tuple[pd.DataFrame, dict[int, int]]:
-    """The rows below the header, by their number, and how many cells each has that is shorter than the header.
+    """Parse delimited text into a frame of the rows below the header, indexed by their number in the file.
 
-    `before` counts the file's rows above this text.
+    Also return the number of cells of each row that is shorter than the header. `before` counts the file's
+    rows above this text.
     """
     text = text if text.isascii() else unicodedata.normalize("NFC", text)
     if delimiter == SPACES:
-        text, delimiter = "".join(map(tabbed, io.StringIO(text, newline=""))), "\t"
+        text = "".join(map(tabbed, io.StringIO(text, newline="")))
+        delimiter = "\t"
     if '"' in text and f'{delimiter} "' in text:  # Arrow sees a quote only at the very start of a cell.
         gap = re.escape(delimiter)
         text = re.sub(rf'(?<![^{gap}\r\n]) *("[^"]*(?:""[^"]*)*")', r"\1", text)
@@ -65,10 +71,12 @@ def parse(
 
 
 def _arrow_table(text: str, delimiter: str, width: int, block: int) -> tuple[pa.Table, dict[int, str]]:
-    """The rows of this width, and the others as they were written, by their number."""
-    odd, names = {}, [str(place) for place in range(width)]
+    """Parse text with Arrow, and return the rows that have `width` cells, and the text of the others by row number."""
+    odd = {}
+    names = [str(place) for place in range(width)]
 
     def set_aside(row: Any) -> str:
+        """Keep the text of a row with another number of cells, and tell Arrow to skip it."""
         odd[row.number] = row.text
         return "skip"
 
@@ -88,7 +96,10 @@ def _arrow_table(text: str, delimiter: str, width: int, block: int) -> tuple[pa.
 
 
 def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Most chunks hold nothing but visible ASCII, which is much quicker to see than to trim."""
+    """Strip whitespace from each cell.
+
+    Most chunks hold nothing but visible ASCII, which is much quicker to see than to trim.
+    """
     is_plain = [
         np.frombuffer(chunk.buffers()[2] or b"", np.int8).min(initial=127) > 32 for chunk in column.chunks
     ]
@@ -101,6 +112,11 @@ def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def _with_odd_rows(
     frame: pd.DataFrame, odd: dict[int, str], delimiter: str, layout: Layout, where: object
 ) -> tuple[pd.DataFrame, dict[int, int]]:
+    """Pad the rows that Arrow skipped and merge them into the frame, and return it with the cell count of
+    each short row.
+
+    A row that is longer than the header raises BadInput.
+    """
     width = len(layout.header)
     csv.field_size_limit(_LONGEST_CELL)
     rows = {line: [*map(clean, next(csv.reader([row], delimiter=delimiter)))] for line, row in odd.items()}
@@ -123,12 +139,16 @@ def _with_odd_rows(
 
 
 def _check_quotes(text: str, delimiter: str, skip: int, where: object, row: int) -> None:
-    """Some cell runs over several lines. Arrow would let an unclosed quote swallow the rows below it."""
+    """Raise StrayQuote, with the row, if a cell runs over several lines because its quote is not closed.
+
+    Arrow would let an unclosed quote swallow the rows below it.
+    """
     csv.field_size_limit(_LONGEST_CELL)
     # In a TSV file a quote is often just a character, so only the others are held to the standard.
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=delimiter != "\t")
     while True:
-        row, before = row + 1, reader.line_num
+        row = row + 1
+        before = reader.line_num
         try:
             cells = next(reader, None)
             if cells is None:

@@ -24,9 +24,14 @@ def find(
     tell: Callable[[int, str], None],
     has_foot: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows are empty, and which are remarks. `short` marks the rows that have too few cells."""
+    """Return two masks over a table's rows: the empty ones, and the remarks, such as comments, totals and
+    repeated headers.
+
+    `short` marks the rows that have too few cells.
+    """
     texts = [text_of(column) for _, column in frame.items()]
-    first, bare = texts[0], np.ones(len(frame), bool)
+    first = texts[0]
+    bare = np.ones(len(frame), bool)
     for text in texts[1:]:
         if bare.any():
             bare &= flags(pc.equal(text, ""))
@@ -67,15 +72,16 @@ def find(
 
 
 def _adds_up(above: pd.DataFrame, row: pd.Series) -> bool:
-    """Whether most of the row's numbers are the sums or the means of their columns."""
+    """Return whether most of the row's numbers are the sums or the means of the columns above it."""
 
-    def plain(cells: pd.Series) -> np.ndarray:
+    def as_numbers(cells: pd.Series) -> np.ndarray:
+        """Read cells as floats under either decimal mark, with NaN for anything else."""
         text = pc.replace_substring(text_of(cells), ",", ".").to_pylist()
         return pd.to_numeric(pd.Series(text, dtype=object), errors="coerce").to_numpy(np.float64)
 
     verdicts = []
-    for place, own in enumerate(plain(row)):
-        values = plain(above.iloc[:, place]) if np.isfinite(own) else np.empty(0)
+    for place, own in enumerate(as_numbers(row)):
+        values = as_numbers(above.iloc[:, place]) if np.isfinite(own) else np.empty(0)
         values = values[np.isfinite(values)]
         if len(values) > 2 and np.ptp(values):
             verdicts.append(np.isclose(own, [values.sum(), values.mean()], 1e-4, values.std() / 100).any())

@@ -22,11 +22,12 @@ from macml.runner.records.notices import tell
 
 
 def list_labelled(root: Path, table: Path, target: str | None) -> Listing:
+    """List the images under `root` that a table names, each with the class that the table gives it."""
     top = unpack(root) if is_archive(root) else root
     files = list(find_files(str(top)))
     by_name = _by_name(files, top)
     frame = TableFile(table, Dialect(), [target] if target else (), Notes(())).read()
-    keys = {name: [_key(cell) for cell in as_text(column)] for name, column in frame.items()}
+    keys = {name: [_normalised_name(cell) for cell in as_text(column)] for name, column in frame.items()}
     named = target and find_column(target, frame.columns, "data.target", str(table))
     # Class numbers may be names of files too, but of few.
     found = {name: len(by_name.keys() & set(cells)) for name, cells in keys.items() if name != named}
@@ -57,19 +58,20 @@ def list_labelled(root: Path, table: Path, target: str | None) -> Listing:
         tell(f"Leaving out the images that {table.name} does not list: {unlisted:,}.")
 
     answers = frame[[named]] if named else frame.drop(columns=column)
-    classes = tasks.target(_classes(answers, table), "classification", list(answers.columns))
+    classes = tasks.encode_target(_classes(answers, table), "classification", list(answers.columns))
     return Listing(paths, classes.values, classes.description["classes"], {"train": np.arange(len(paths))})
 
 
-def _key(name: str) -> str:
+def _normalised_name(name: str) -> str:
+    """Normalise a file name's Unicode, slashes and case, so that two spellings of it compare equal."""
     return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./").casefold()
 
 
 def _by_name(files: list[str], top: Path) -> dict[str, list[str]]:
-    """Under each way to name them: with or without the extension, and with any number of their folders."""
+    """Index files under each way to name them: with or without the extension, and with any number of their folders."""
     found = defaultdict(list)
     for file in files:
-        parts = PurePosixPath(_key(f"{top.name}/{Path(file).relative_to(top)}")).parts
+        parts = PurePosixPath(_normalised_name(f"{top.name}/{Path(file).relative_to(top)}")).parts
         for first in range(len(parts)):
             name = "/".join(parts[first:])
             for key in {name, name.rpartition(".")[0] if name.endswith(SUFFIXES) else name}:
@@ -78,7 +80,7 @@ def _by_name(files: list[str], top: Path) -> dict[str, list[str]]:
 
 
 def _classes(answers: pd.DataFrame, table: Path) -> np.ndarray:
-    """From one column, or from a column for each class with a single 1 in each row."""
+    """Return each row's class name, from one column or from a column for each class with a single 1 in each row."""
     if answers.columns.empty:
         raise BadInput(f"{table} needs a column of classes beside that of the images.")
     cells = np.stack(

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from macml.runner.codec.reading import loose
+from macml.runner.codec.reading import loose_name
 from macml.runner.codec.text_cells import MISSING_NUMBER, clean
 from macml.runner.errors import BadInput
 
@@ -23,6 +23,8 @@ _FIGURE = re.compile(r"[-+(]?[$€£¥]?[.,]?\d[-+\d.,:/ eETZ]*[%€)]?")
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a table's header lies, and how regular its rows are."""
+
     header: list[str]
     skip: int
     """How many rows lie above the first of the data."""
@@ -30,21 +32,26 @@ class Layout:
     """The commonest number of cells in a row."""
     has_header: bool
     is_expected: bool
+    """Whether the header holds one of the columns that were expected."""
     agreeing: int
+    """How many of the first rows have `width` cells."""
 
 
 def is_figure(cell: str) -> bool:
-    """Roughly a number, a date or a time: enough to tell data from a name."""
+    """Return whether a cell looks roughly like a number, a date or a time: enough to tell data from a name."""
     return _FIGURE.fullmatch(cell) is not None
 
 
 def tabbed(line: str) -> str:
-    """A line whose cells are set apart by spaces, with one tab between them."""
+    """Rewrite a line whose cells are set apart by spaces with one tab between them."""
     return "\t".join(_SPACED_CELL.findall(line)) + "\n"
 
 
 def of_rows(head: Sequence[list[str]], header_row: int | None, expected: Sequence[str]) -> Layout | None:
-    """`expected` names columns that the header should hold, which tells it from a title above it."""
+    """Find the header and the width of a table from its first rows, or return None if they are empty.
+
+    `expected` names columns that the header should hold, which tells it from a title above it.
+    """
     rows = [(line, cells) for line, cells in enumerate(head, 1) if any(cells) and line >= (header_row or 0)]
     if not rows:
         return None
@@ -53,9 +60,11 @@ def of_rows(head: Sequence[list[str]], header_row: int | None, expected: Sequenc
     full = [row for row in rows if sum(map(bool, row[1])) >= max(min(2, filled), filled - 1)]
     # A small number may be a column's place, and would be found in the data too.
     wanted = {
-        loose(name) for name in expected if not (name.removeprefix("-").isdecimal() and int(name) < width)
+        loose_name(name)
+        for name in expected
+        if not (name.removeprefix("-").isdecimal() and int(name) < width)
     }
-    named = next((row for row in full if header_row != 0 and wanted & set(map(loose, row[1]))), None)
+    named = next((row for row in full if header_row != 0 and wanted & set(map(loose_name, row[1]))), None)
     line, header = rows[0] if header_row else named or full[0]
     below = [cells for at, cells in rows if at > line and cells != header]
     numbered = [cell for cell in header if cell][:3] == ["0", "1", "2"]
@@ -67,7 +76,10 @@ def of_rows(head: Sequence[list[str]], header_row: int | None, expected: Sequenc
 
 
 def _is_data(first: list[str], below: list[list[str]]) -> bool:
-    """It has figures wherever the rows below do or, in a table of words, a word that comes again."""
+    """Return whether the first row is data and not a header.
+
+    It is if it has figures wherever the rows below do or, in a table of words, a word that comes again.
+    """
     columns = [[row[place] for row in below if place < len(row)] for place in range(len(first))]
     over_figures = [
         cell
@@ -82,12 +94,16 @@ def _is_data(first: list[str], below: list[list[str]]) -> bool:
 def of_lines(
     head: list[str], delimiter: str | None, header_row: int | None, expected: Sequence[str], likely: str = ""
 ) -> tuple[str, Layout] | None:
-    """The delimiter that gives the most regular table, and that table's layout. `likely` wins a tie."""
+    """Return the delimiter that makes the most regular table of these lines, and that table's layout.
+
+    `likely` wins a tie.
+    """
     delimiter = _NAMED_DELIMITERS.get(delimiter or "", delimiter)
     if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n'):
         raise BadInput(f"data.delimiter must be one plain character, tab or space, not {delimiter}.")
     if head and (declared := re.fullmatch(r'"?sep=([ -~\t])"?\s*', head[0])):
-        delimiter, head = delimiter or declared[1], ["\n", *head[1:]]
+        delimiter = delimiter or declared[1]
+        head = ["\n", *head[1:]]
     candidates = []
     for each in delimiter or likely + _DELIMITERS:
         lines, between = (map(tabbed, head), "\t") if each == SPACES else (iter(head), each)

@@ -15,20 +15,28 @@ from macml.runner.errors import BadInput
 _MOST_PLACES = 20
 
 
-class Marks:
+class UnlistedMarks:
+    """Collects cells that look like marks for a missing value, such as -999, while a table's columns are read."""
+
     def __init__(
         self, where: str, dialect: Dialect, notes: Notes, format: int, required: Collection[str]
     ) -> None:
-        """`required` are the columns in which a gap would be an error."""
-        self._where, self._dialect, self._notes, self._required = where, dialect, notes, required
+        """Start with no marks found. `required` are the columns in which a gap would be an error."""
+        self._where = where
+        self._dialect = dialect
+        self._notes = notes
+        self._required = required
         self._searches_numbers = format > 2 and dialect.missing != []
         self._words: dict[str, missing.Marked] = {}
         self._numbers: dict[str, list[str]] = {}
 
-    def watching(
+    def read_and_collect(
         self, read: Callable[..., tuple[Column, Any]], column: pd.Series, *more: Any
     ) -> tuple[Column, Any]:
-        """What `read` makes of the column, or else zeros that stand in until `settle` refuses the table."""
+        """Return what `read` makes of a column, and note any likely marks for a missing value in it.
+
+        If such a mark keeps the column from being read, zeros stand in until `report` refuses the table.
+        """
         try:
             how, values = read(column, *more)
         except missing.Marked as error:
@@ -38,15 +46,20 @@ class Marks:
             self._numbers[column.name] = found
         return how, values
 
-    def settle(self) -> None:
-        words, numbers = self._words, self._numbers
+    def report(self) -> None:
+        """Raise one BadInput about all the likely marks that were found, or only warn about numbers if
+        `data.missing` is set.
+        """
+        words = self._words
+        numbers = self._numbers
         if not (words or numbers):
             return
         marks = [
             mark for each in (*(error.marks for error in words.values()), *numbers.values()) for mark in each
         ]
         keys = missing.advice(self._dialect, marks)
-        more = " data.drop_unlabelled=true" * any(name in self._required for name in (*words, *numbers))
+        is_in_a_target = any(name in self._required for name in (*words, *numbers))
+        more = " data.drop_unlabelled=true" if is_in_a_target else ""
         if len(words) == 1 and not numbers:
             [error] = words.values()
             raise BadInput(str(error).replace(keys, keys + more))

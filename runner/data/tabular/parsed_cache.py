@@ -24,7 +24,9 @@ Parsed = tuple[pd.DataFrame, dict[str, Any]]
 
 
 def cached(path: Path, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
-    """What `parse` gives, until the file, the settings or the code that reads tables is written to."""
+    """Return what `parse` returns, from the cache unless the file, the settings or the code that reads tables
+    has changed.
+    """
     if not path.is_file() or path.stat().st_size < SMALLEST_BYTES:
         return parse()
     # Unlike the time of writing, the time of change cannot be set back by a copy.
@@ -42,6 +44,7 @@ def cached(path: Path, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
 
 
 def _load(stored: Path) -> Parsed:
+    """Read a parsed table and its facts from the cache, and mark it as recently used."""
     table = pa.ipc.open_file(pa.memory_map(str(stored))).read_all()
     columns = {
         name: pd.array(column, TEXT) if column.type == pa.string() else column.to_numpy()
@@ -53,6 +56,7 @@ def _load(stored: Path) -> Parsed:
 
 
 def _store(stored: Path, frame: pd.DataFrame, facts: dict[str, Any]) -> None:
+    """Write a parsed table and its facts to the cache, and delete all but the most recently used tables."""
     columns = {name: pa.array(column) for name, column in frame.items()} | {"": frame.index.to_numpy()}
     table = pa.table(columns, metadata={"facts": json.dumps(facts)})
     stored.parent.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ _COUNTER_NAME = re.compile(
 def choose(
     table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[str], trained: dict[str, Any] | None
 ) -> Recipe:
-    """The recipe in an earlier run's encoding, or else one fitted on these rows."""
+    """Return the recipe of an earlier run's encoding, once its columns are found here, or else fit one on these rows."""
     if trained is None:
         return _fit(table, config, rows, reserved)
     names = [step["name"] for step in trained["features"]]
@@ -35,7 +35,7 @@ def choose(
         name for name in names if name not in table.frame or (name in reserved and name in table.target_names)
     ]:
         others = [name for name in table.frame.columns if name not in (*names, *reserved)]
-        hint = f" Its other columns are {', '.join(others)}." * bool(others)
+        hint = f" Its other columns are {', '.join(others)}." if others else ""
         raise BadInput(
             f"The run of model.path takes the columns {', '.join(missing)}, which are not among the inputs in "
             f"{config.path}.{hint}"
@@ -48,22 +48,29 @@ def choose(
 
 
 def _fit(table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[str]) -> Recipe:
-    """One step for each column that is an input. `reserved` columns are not, unless `data.features` says so."""
-    chosen, recipe = table.listed["features"], []
+    """Fit one step of the recipe for each useful input column, and say which columns are left out.
+
+    `reserved` columns are no inputs, unless `data.features` says so.
+    """
+    chosen = table.listed["features"]
+    recipe = []
     insisted = chosen + table.listed["categorical"] + table.listed["numeric"]
     names = chosen or [name for name in table.frame.columns if name not in reserved]
     kinds = {name: table.reading.columns[name].kind for name in names if name not in table.listed["drop"]}
     doubted = {name: kind for name, kind in kinds.items() if name not in insisted}
-    reasons = {name: _useless(name, kind, table.frame[name], config.format) for name, kind in doubted.items()}
+    reasons = {
+        name: _why_useless(name, kind, table.frame[name], config.format) for name, kind in doubted.items()
+    }
     numbers = [name for name, kind in doubted.items() if kind == "number" and name not in table.target_names]
     counters = [name for name in numbers if config.format > 2 and _counts_rows(table.frame[name])]
     # With nothing else to learn from, a counter is what the user means.
     if any(name not in counters and not reasons.get(name) for name in kinds):
         reasons |= dict.fromkeys(counters, "numbers the rows")
     for name, kind in kinds.items():
-        column, reason = table.frame[name], reasons.get(name)
+        column = table.frame[name]
+        reason = reasons.get(name)
         if reason:
-            advice = _as_text(column) if kind == "label" else ""
+            advice = _free_text_advice(column) if kind == "label" else ""
             tell(
                 f"Leaving out the column {name}, which {reason}.{advice or ' List it in data.features to keep it.'}"
             )
@@ -78,8 +85,11 @@ def _fit(table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[s
     return recipe
 
 
-def _useless(name: str, kind: str, column: pd.Series, format: int) -> str | None:
-    """A row's name teaches nothing, and in a file sorted by class it gives the answer away."""
+def _why_useless(name: str, kind: str, column: pd.Series, format: int) -> str | None:
+    """Return why a column cannot be learnt from, such as being empty or an id, or None if it can.
+
+    A row's name teaches nothing, and in a file sorted by class it gives the answer away.
+    """
     if kind == "empty":
         return "is empty"
     if kind == "label" and len(column) > 10:
@@ -94,35 +104,39 @@ def _useless(name: str, kind: str, column: pd.Series, format: int) -> str | None
 
 
 def _counts_rows(column: pd.Series) -> bool:
-    """From 0 or 1, a step for each row, whatever its name. Rows that were left out leave gaps in both."""
+    """Return whether a column counts the rows from 0 or 1, whatever its name.
+
+    Rows that were left out leave gaps in both.
+    """
     if len(column) <= 20 or column.min() not in (0, 1) or column.max() < len(column) - 1:
         return False
     steps = np.diff(column.to_numpy())
-    return bool((np.abs(steps) == 1).all() and column.is_unique) or bool(
-        (steps == np.diff(column.index)).all()
-    )
+    counts_by_one = (np.abs(steps) == 1).all() and column.is_unique
+    return bool(counts_by_one or (steps == np.diff(column.index)).all())
 
 
-def _as_text(column: pd.Series) -> str:
-    """Advice for a column of sentences, which as labels would teach nothing."""
+def _free_text_advice(column: pd.Series) -> str:
+    """Return advice to use `data=text` if a column holds sentences, which as labels would teach nothing, or else ""."""
     if matches(sample(text_of(column)), r"(?s:\S+(?:\s+\S+){3,})").mean() < 0.5:
         return ""
     return f" To learn from its words instead, set data=text {setting('text', column.name)}."
 
 
 def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> dict[str, Any]:
+    """Return the recipe's step for a column of labels: its commonest categories among these rows."""
     places, names = labels(column, fold=True)
     counts = np.bincount(places[rows], minlength=len(names)).tolist()
     ranked = sorted((-count, name) for count, name in zip(counts, names, strict=True) if count)
     if len(ranked) > max_categories:
         tell(
             f"{column.name} has {len(ranked):,} values. All but the commonest {max_categories} "
-            f"count as one (data.max_categories).{_as_text(column)}"
+            f"count as one (data.max_categories).{_free_text_advice(column)}"
         )
     return {"kind": "label", "categories": [name for _, name in ranked[:max_categories]]}
 
 
 def _fit_numbers(kind: str, values: np.ndarray) -> dict[str, Any]:
+    """Return the recipe's step for a numeric column: its mean, its scale, and whether it has gaps."""
     known = values[~np.isnan(values)]
     return {
         "kind": "number" if kind == "empty" else kind,

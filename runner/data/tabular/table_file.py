@@ -31,7 +31,10 @@ _HEAD_LETTERS = 1 << 20
 
 
 class TableFile:
-    """`expected` names columns that the header should hold. `trained` is given for a prediction's input."""
+    """A table in any supported format, read whole or in pieces.
+
+    `expected` names columns that the header should hold. `trained` is given for a prediction's input.
+    """
 
     def __init__(
         self,
@@ -42,16 +45,21 @@ class TableFile:
         trained: Reading | None = None,
         format: int = FORMAT,
     ) -> None:
-        self.path, self.delimiter, self.has_header = path, "", True
+        self.path = path
+        self.delimiter = ""
+        self.has_header = True
         self.empty = np.zeros(0, bool)
         """Which of the rows hold nothing. Only a prediction's input keeps such rows."""
-        self._dialect, self._expected, self._notes = dialect, expected, notes or Notes()
-        self._trained, self._format = trained, format
+        self._dialect = dialect
+        self._expected = expected
+        self._notes = notes or Notes()
+        self._trained = trained
+        self._format = format
 
     def read(self) -> pd.DataFrame:
-        """Indexed by the row's number in the file, as a spreadsheet counts."""
-        readers = {b"PAR1": lambda: next(self._parquet(None)), b"PK\x03\x04": self._workbook}
-        frame = readers.get(self._magic(), self._text)()
+        """Read the whole table into a frame that is indexed by each row's number in the file, as a spreadsheet counts."""
+        readers = {b"PAR1": lambda: next(self._read_parquet(None)), b"PK\x03\x04": self._read_workbook}
+        frame = readers.get(self._magic(), self._read_text_table)()
         if frame.empty:
             raise BadInput(f"{self.path} has no rows below its header.")
         if len(self.empty) != len(frame):
@@ -59,10 +67,13 @@ class TableFile:
         return frame
 
     def pieces(self) -> Iterator[pd.DataFrame]:
-        """The same rows, a few megabytes at a time. `empty` is the latest piece's. May raise NeedsWhole."""
+        """Yield the table's rows as frames of a few megabytes each, or raise NeedsWhole.
+
+        `empty` is the latest piece's.
+        """
         if (magic := self._magic()) == b"PK\x03\x04":
             raise NeedsWhole
-        for frame in self._parquet(PIECE_ROWS) if magic == b"PAR1" else self._pieces_of_text():
+        for frame in self._read_parquet(PIECE_ROWS) if magic == b"PAR1" else self._pieces_of_text():
             if len(self.empty) != len(frame):
                 self.empty = np.zeros(len(frame), bool)
             if self.empty.all():
@@ -70,7 +81,7 @@ class TableFile:
             yield frame
 
     def has_columns(self) -> bool:
-        """Whether a text file is laid out as the training table was, and is not just one text a line."""
+        """Return whether a text file is laid out as the training table was, and is not just one text in each line."""
         assert self._trained is not None
         head = text_file.head(self.path, self._dialect.encoding, _HEAD_LETTERS)
         if self._is_json(head):
@@ -87,6 +98,10 @@ class TableFile:
         )
 
     def _magic(self) -> bytes:
+        """Return the file's first four bytes, which tell its format.
+
+        Raise BadInput if it is unreadable or an old workbook.
+        """
         try:
             with self.path.open("rb") as file:
                 magic = file.read(4)
@@ -97,17 +112,21 @@ class TableFile:
         return magic
 
     def _is_json(self, text: str) -> bool:
+        """Return whether the file is JSON, by its suffix or by how its text starts."""
         return self.path.suffix.lower() in (".jsonl", ".ndjson") or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
-    def _text(self) -> pd.DataFrame:
+    def _read_text_table(self) -> pd.DataFrame:
+        """Read the whole file as JSON or as delimited text, and return its rows of data."""
         text = read_text(self.path, self._dialect.encoding, self._notes)
         if self._is_json(text):
-            return self._json(text)
-        self.delimiter, shape = self._layout(text := self._tidied(text))
+            return self._parse_json(text)
+        text = self._tidied(text)
+        self.delimiter, shape = self._layout(text)
         frame, short = self._parse(text, shape)
-        return self._body(frame, shape, short)
+        return self._data_rows(frame, shape, short)
 
     def _pieces_of_text(self) -> Iterator[pd.DataFrame]:
+        """Yield the rows of a JSON Lines or delimited file in pieces, or raise NeedsWhole."""
         head = text_file.head(self.path, self._dialect.encoding, _HEAD_LETTERS)
         if self._is_json(head):
             yield from self._pieces_of_json(head)
@@ -116,7 +135,7 @@ class TableFile:
         before = 0
         for text, is_last in text_file.pieces(self.path, self._dialect.encoding, self._notes, self.delimiter):
             frame, short = self._parse(self._tidied(text, is_last), shape, before)
-            body = self._body(frame, shape, short, is_last)
+            body = self._data_rows(frame, shape, short, is_last)
             # Whether it is a total depends on all the rows above it.
             if before and is_last and any(map(footnotes.TOTAL.fullmatch, body.iloc[-10:, 0])):
                 raise NeedsWhole
@@ -124,11 +143,15 @@ class TableFile:
             before = frame.index[-1]
 
     def _pieces_of_json(self, head: str) -> Iterator[pd.DataFrame]:
+        """Yield the records of a JSON Lines file in pieces, or raise NeedsWhole if the first piece does not
+        show all columns.
+        """
         if head.lstrip().startswith("["):
             raise NeedsWhole
-        before, names = 0, None
+        before = 0
+        names = None
         for text, _ in text_file.pieces(self.path, self._dialect.encoding, self._notes):
-            frame = self._json(text, before)
+            frame = self._parse_json(text, before)
             names = frame.columns if names is None else names
             # A record may leave out a key, so only all of them show what the columns are.
             if not set(frame.columns) <= set(names) or None in (
@@ -139,6 +162,10 @@ class TableFile:
             before += sum(1 for _ in io.StringIO(text, newline=None))
 
     def _tidied(self, text: str, is_last: bool = True) -> str:
+        """Return the text without NUL padding, doubled line ends and trailing blank lines.
+
+        Raise BadInput if it is binary.
+        """
         if text.count("\0", 0, 4096) > min(len(text), 4096) / 20:
             raise BadInput(
                 f"{self.path} is not text. Save the table as CSV, .xlsx, JSON Lines or Parquet. "
@@ -153,6 +180,7 @@ class TableFile:
         return text
 
     def _layout(self, text: str) -> tuple[str, Layout]:
+        """Detect the delimiter and the header from the first lines of the text, or raise BadInput if it is empty."""
         said = self._dialect
         lines = io.StringIO(text[:_HEAD_LETTERS], newline="")
         head = list(itertools.islice(lines, HEAD_ROWS + (said.header_row or 0)))
@@ -163,6 +191,10 @@ class TableFile:
         return found
 
     def _parse(self, text: str, shape: Layout, before: int = 0) -> tuple[pd.DataFrame, dict[int, int]]:
+        """Parse delimited text into a frame, with the cell counts of its short rows.
+
+        In a TSV file, a stray quote is taken as a plain character.
+        """
         try:
             return delimited.parse(text, self.delimiter, shape, self.path, before)
         except delimited.StrayQuote:
@@ -170,11 +202,15 @@ class TableFile:
                 raise
         return delimited.parse(delimited.with_plain_quotes(text), self.delimiter, shape, self.path, before)
 
-    def _body(
+    def _data_rows(
         self, frame: pd.DataFrame, shape: Layout, short: dict[int, int], has_foot: bool = True
     ) -> pd.DataFrame:
-        """The named columns of the rows that are data."""
-        header, name = shape.header, self.path.name
+        """Name the frame's columns, and drop its totals, notes, empty rows and unnamed columns.
+
+        Raise BadInput for a short row.
+        """
+        header = shape.header
+        name = self.path.name
         if repeated := [each for each, count in Counter(header).items() if each and count > 1]:
             raise BadInput(f"{self.path} has two columns named {repeated[0]}. Rename one.")
         self.has_header = shape.has_header
@@ -203,14 +239,17 @@ class TableFile:
                 "Complete the row, with empty cells for what is unknown, or remove it."
             )
         kept = ~remarks if self._trained and self._format > 1 else ~remarks & ~empty
-        frame, self.empty = frame if kept.all() else frame[kept], empty[kept]
+        frame = frame if kept.all() else frame[kept]
+        self.empty = empty[kept]
         unnamed = [frame.iloc[:, place] for place, each in enumerate(header) if not each]
         if any(flags(pc.not_equal(text_of(column), "")).any() for column in unnamed):
             self._notes.warn(f"Leaving out the columns of {name} that have no name.")
         return frame.loc[:, [bool(each) for each in header]] if unnamed else frame
 
-    def _json(self, text: str, before: int = 0) -> pd.DataFrame:
-        records, line = {}, 0
+    def _parse_json(self, text: str, before: int = 0) -> pd.DataFrame:
+        """Parse a JSON array of objects, or one object in each line, into a frame that is indexed by row number."""
+        records = {}
+        line = 0
         try:
             if text.lstrip().startswith("["):
                 records = dict(enumerate(json.loads(text), 1))
@@ -230,7 +269,10 @@ class TableFile:
         frame = pd.json_normalize(rows) if nested else pd.DataFrame(rows, dtype=object)
         return frame.set_axis(list(records)).rename(columns=clean)
 
-    def _workbook(self) -> pd.DataFrame:
+    def _read_workbook(self) -> pd.DataFrame:
+        """Read the chosen sheet of an .xlsx workbook, or else the first with the expected columns, and return
+        its rows of data.
+        """
         try:
             with zipfile.ZipFile(self.path) as archive:
                 check_size(self.path, sum(member.file_size for member in archive.infolist()))
@@ -260,9 +302,10 @@ class TableFile:
         if len(shapes) > 1:
             self._notes.warn(f"Reading the sheet {name} of {self.path.name}. data.sheet names another.")
         frame = sheets[name].set_axis(sheets[name].index + 1)
-        return self._body(frame.iloc[shapes[name].skip :], shapes[name], {})
+        return self._data_rows(frame.iloc[shapes[name].skip :], shapes[name], {})
 
-    def _parquet(self, rows: int | None) -> Iterator[pd.DataFrame]:
+    def _read_parquet(self, rows: int | None) -> Iterator[pd.DataFrame]:
+        """Yield a Parquet file as frames of `rows` rows each, or with None as one frame."""
         from pyarrow import parquet
 
         first = 1
@@ -271,7 +314,8 @@ class TableFile:
             for table in file.iter_batches(rows) if rows else [file.read()]:
                 frame = table.to_pandas(ignore_metadata=True)
                 indices = [name for name in frame.columns if name.startswith("__index_level_")]
-                frame = frame.set_axis(range(first, first := first + len(frame))).drop(columns=indices)
+                frame = frame.set_axis(range(first, first + len(frame))).drop(columns=indices)
+                first += len(frame)
                 for name in [name for name, column in frame.items() if typed_numbers(column) is None]:
                     frame[name] = pd.array(text_of(frame[name]), TEXT)
                 yield frame

@@ -23,16 +23,18 @@ _BEST_RATIO = 1032  # Of deflate.
 
 
 class NeedsWhole(Exception):
-    """In pieces, this file might not be read as it is whole."""
+    """Raised when a file must be read whole, since in pieces it might be read differently."""
 
 
 def check_size(path: Path, unpacked: int) -> None:
+    """Raise BadInput if a compressed table unpacks to more than the limit."""
     if unpacked >= LARGEST_UNPACKED:
         raise BadInput(f"{path} unpacks to over {LARGEST_UNPACKED >> 30} GB. Save the table as Parquet.")
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Open a file for reading bytes, through gzip if it is gzipped, and turn errors of reading into BadInput."""
     try:
         with path.open("rb") as file:
             yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
@@ -41,6 +43,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def read_text(path: Path, encoding: str | None = None, notes: Notes | None = None) -> str:
+    """Return the whole text of a file, unpacked if it is gzipped, in the given or the detected encoding."""
     with _opened(path) as file:
         if isinstance(file, gzip.GzipFile) and path.stat().st_size * _BEST_RATIO >= LARGEST_UNPACKED:
             while file.read(_BLOCK):  # Counted and dropped, so that a refusal costs no memory.
@@ -51,6 +54,7 @@ def read_text(path: Path, encoding: str | None = None, notes: Notes | None = Non
 
 
 def _decoded(content: bytes, path: Path, encoding: str | None, notes: Notes) -> tuple[str, str]:
+    """Decode bytes and return the text with the name of its encoding. Warn if it was guessed to be Western."""
     fix = notes.advise("encoding", "Save it as UTF-8, or name its encoding with data.encoding.")
     text, found = decode(content, path, encoding, fix)
     if found == WESTERN and not encoding:
@@ -60,7 +64,7 @@ def _decoded(content: bytes, path: Path, encoding: str | None, notes: Notes) -> 
 
 
 def _encoding_of(path: Path, notes: Notes) -> str:
-    """That of the first lines that are not ASCII."""
+    """Detect a file's encoding from its first lines that are not ASCII."""
     with _opened(path) as file:
         while block := file.read(_BLOCK):
             if not block.isascii():
@@ -71,7 +75,10 @@ def _encoding_of(path: Path, notes: Notes) -> str:
 
 
 def head(path: Path, encoding: str | None, letters: int) -> str:
-    """Enough to tell the layout. What cannot be decoded is named when the rows are read."""
+    """Return the start of a file's text, which is enough to tell its layout.
+
+    What cannot be decoded is named when the rows are read.
+    """
     with _opened(path) as file:
         content = file.read(letters)
     try:
@@ -83,15 +90,16 @@ def head(path: Path, encoding: str | None, letters: int) -> str:
 
 
 def pieces(path: Path, encoding: str | None, notes: Notes, delimiter: str = "") -> Iterator[tuple[str, bool]]:
-    """Each text, and whether it is the last. That one is no shorter than the others, so it holds a table's foot.
+    """Yield a file's text in pieces that end with a line, each with whether it is the last.
 
-    Given the `delimiter`, no piece ends within a quoted cell.
+    The last is no shorter than the others, so it holds a table's foot. Given the `delimiter`, no piece ends
+    within a quoted cell.
     """
     with _opened(path) as file:
         try:
             lines = io.TextIOWrapper(file, encoding or _encoding_of(path, notes), newline="")
-            text = _piece(lines, delimiter).removeprefix("\ufeff")
-            while len(following := _piece(lines, delimiter)) >= PIECE_LETTERS:
+            text = _read_piece(lines, delimiter).removeprefix("\ufeff")
+            while len(following := _read_piece(lines, delimiter)) >= PIECE_LETTERS:
                 yield text, False
                 text = following
         except (UnicodeError, LookupError):
@@ -99,7 +107,8 @@ def pieces(path: Path, encoding: str | None, notes: Notes, delimiter: str = "") 
     yield text + following, True
 
 
-def _piece(lines: IO[str], delimiter: str) -> str:
+def _read_piece(lines: IO[str], delimiter: str) -> str:
+    """Read the next few megabytes of text, up to the end of a line that does not lie within a quoted cell."""
     texts = [lines.read(PIECE_LETTERS) + lines.readline()]
     cell = _open_cell(texts[0], delimiter)
     while cell and (line := lines.readline()):
@@ -114,7 +123,7 @@ def _piece(lines: IO[str], delimiter: str) -> str:
 
 
 def _open_cell(text: str, delimiter: str) -> str:
-    """The quoted cell that the text ends in, if it does."""
+    """Return the unclosed quoted cell that the text ends in, or "" if there is none."""
     if not delimiter.strip(" ") or '"' not in text:
         return ""
     cells = re.finditer(rf'(?<![^{re.escape(delimiter)}\r\n]) *"[^"]*(?:""[^"]*)*("|\Z)', text)

@@ -19,7 +19,7 @@ def findings(size_at, steps, known_end=True, enforced=True):
     detector, jitter, found = MemoryDetector(LIMIT, enforced), random.Random(0), []
     for step in range(1, steps + 1):
         size = size_at(step) + jitter.uniform(0, 4)
-        if finding := detector.saw(step, size, steps - step if known_end else None, step):
+        if finding := detector.add_sample(step, size, steps - step if known_end else None, step):
             found.append((finding, size))
     return found
 

@@ -15,7 +15,9 @@ def epochs(*milliseconds):
 
 def verdicts(times, kind=Slowdown, others=0.0, **settings):
     detector = StepTimeDetector(**settings)
-    found = (detector.saw(seconds, step / STEPS, others) for step, seconds in enumerate(times, start=1))
+    found = (
+        detector.add_step_time(seconds, step / STEPS, others) for step, seconds in enumerate(times, start=1)
+    )
     return [verdict for verdict in found if isinstance(verdict, kind)]
 
 
@@ -72,5 +74,5 @@ def test_a_busy_machine_explains_only_so_much():
 
 def test_steps_made_in_one_call_count_for_their_whole_time():
     detector = StepTimeDetector()
-    found = [detector.saw(seconds, steps=50) for seconds in [0.002] * 50 + [0.02] * 50]
+    found = [detector.add_step_time(seconds, steps=50) for seconds in [0.002] * 50 + [0.02] * 50]
     assert sum(isinstance(verdict, Slowdown) for verdict in found) == 1

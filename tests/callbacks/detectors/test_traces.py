@@ -21,9 +21,9 @@ def faults(path, slowed=1, leak_mb=0):
     rows = zip(trace["microseconds"], trace["megabytes"], trace["others_percent"], strict=True)
     for step, (microseconds, megabytes, others) in enumerate(rows, start=1):
         seconds = microseconds / 1e6 * (slowed if step > count / 2 else 1)
-        if isinstance(verdict := times.saw(seconds, step / per_epoch, others / 100), Slowdown):
+        if isinstance(verdict := times.add_step_time(seconds, step / per_epoch, others / 100), Slowdown):
             findings.append(judge_slowdown(verdict, input_share=None))
-        findings.append(memory.saw(step, megabytes + leak_mb * step, count - step))
+        findings.append(memory.add_sample(step, megabytes + leak_mb * step, count - step))
     return {finding.fault.kind for finding in findings if isinstance(finding, FaultSeen)}
 
 

@@ -7,7 +7,7 @@ import functools
 import keras
 import tensorflow as tf
 
-from macml.runner.data.batching.batches import Batches, own_errors
+from macml.runner.data.batching.batches import Batches, raising_source_errors
 from macml.runner.worker.engines.tensorflow.keras_step import Logs
 from macml.runner.worker.guard.model_step import OwnPass
 from macml.runner.worker.guard.steps import EvalSteps, activity_of
@@ -29,7 +29,7 @@ class Evaluation:
         model.reset_metrics()
         callbacks.on_test_begin()
         done, logs = 0, Logs()
-        with own_errors(batches):
+        with raising_source_errors(batches):
             while done != batches.steps:
                 callbacks.on_test_batch_begin(done)
                 activity = activity_of(done, 0, batches.steps, self._seen)

@@ -16,7 +16,7 @@ import tensorflow as tf
 from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
 from macml.callbacks.events import EpochEnded, FitStarted, Notice
-from macml.runner.data.batching.batches import Batches, own_errors
+from macml.runner.data.batching.batches import Batches, raising_source_errors
 from macml.runner.worker.engines.tensorflow import bursts
 from macml.runner.worker.engines.tensorflow.bursts import acts_on_batches
 from macml.runner.worker.engines.tensorflow.keras_step import LearningRate, Logs
@@ -171,7 +171,7 @@ class _Fit:
     def _train_epoch(self) -> None:
         at, model, train = self._at, self._model, self._call.train
         self._step.begin(at.epoch, at.batch)
-        with own_errors(train):
+        with raising_source_errors(train):
             while not (at.trained or model.stop_training):
                 if self._hears_batches:
                     self._callbacks.on_train_batch_begin(at.batch)
