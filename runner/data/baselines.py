@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from macml.runner.codec import features
-from macml.runner.data.sampling import spread
+from macml.runner.data.sampling import evenly_spaced
 from macml.runner.data.splits import Split
 from macml.runner.data.tasks import Target
 
@@ -133,7 +133,7 @@ class Baselines:
         else:
             train = train[np.argsort(self.times[train], kind="stable")]
         filled = np.count_nonzero(next(self._flat_blocks(train[:64])), axis=1).mean() + self.target.size
-        rows = train[spread(len(train), min(_MOST_ROWS, max(100, int(_MOST_CELLS / 3 / filled))))]
+        rows = train[evenly_spaced(len(train), min(_MOST_ROWS, max(100, int(_MOST_CELLS / 3 / filled))))]
         x = sparse.vstack([sparse.csr_matrix(block) for block in self._flat_blocks(rows)]).astype(np.float64)
         y = self.target.values[rows]
 
@@ -173,7 +173,7 @@ class Baselines:
         places = np.array([first for first, _ in self._number_columns().values()], int)
         earlier = (np.arange(length - 1)[:, None] * size + places).ravel()
         distances = identity[:, earlier] - identity[:, last + earlier % size]
-        spreads = (x[spread(x.shape[0], 2000)] @ distances).toarray().std(axis=0)
+        spreads = (x[evenly_spaced(x.shape[0], 2000)] @ distances).toarray().std(axis=0)
         scales = np.where(spreads > 1e-4, 1 / np.maximum(spreads, 1e-4), 0)
         return sparse.hstack([identity[:, last:], distances.multiply(scales)], format="csr")
 

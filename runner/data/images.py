@@ -15,7 +15,8 @@ from macml.runner.data.batching.array_batches import Transform, batches_of_parts
 from macml.runner.data.batching.batches import Batch
 from macml.runner.data.disk import image_files
 from macml.runner.data.disk.class_folders import Listing, list_classes
-from macml.runner.data.source import Data, Request, fingerprint, spread, statistics
+from macml.runner.data.sampling import evenly_spaced
+from macml.runner.data.source import Data, Request, fingerprint, statistics
 from macml.runner.data.splits import Population, Split, split
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
@@ -88,7 +89,7 @@ def read_folder(
 def _native_size(paths: list[str]) -> tuple[int, int]:
     """Return the height and width that a sample of the images share if they are small, or else the default size."""
     sizes = set()
-    for row in spread(len(paths), 200):
+    for row in evenly_spaced(len(paths), 200):
         try:
             with Image.open(paths[row]) as image:
                 turned = image.getexif().get(0x0112, 1) > 4

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from macml.runner.data.batching.batches import Batches
-from macml.runner.data.sampling import spread
+from macml.runner.data.sampling import evenly_spaced
 
 if TYPE_CHECKING:
     from macml.runner.data.baselines import Baselines
@@ -61,7 +61,7 @@ def fingerprint(*arrays: Any) -> str:
         if size <= 32 << 20 and isinstance(array, np.ndarray):
             pieces: Any = [array]
         else:
-            pieces = (array[rows] for rows in np.array_split(spread(len(array), 1024), 64))
+            pieces = (array[rows] for rows in np.array_split(evenly_spaced(len(array), 1024), 64))
         for piece in pieces:
             digest.update(repr(piece.tolist()).encode() if piece.dtype == object else piece.tobytes())
     return digest.hexdigest()[:16]
@@ -70,7 +70,7 @@ def fingerprint(*arrays: Any) -> str:
 def statistics(array: Any, rows: np.ndarray, scale: float = 1.0) -> dict[str, list[float]]:
     """Return the mean and variance along the last axis, from up to 4 million values of the given rows."""
     most = max(16, 4_000_000 // max(1, int(np.prod(array.shape[1:]))))
-    chosen = np.sort(rows)[spread(len(rows), most)]
+    chosen = np.sort(rows)[evenly_spaced(len(rows), most)]
     width = array.shape[-1] if len(array.shape) > 1 else 1
     pieces = [array[part].reshape(-1, width) for part in np.array_split(chosen, min(16, len(chosen)))]
     count = sum(map(len, pieces))

@@ -28,6 +28,8 @@ _FROM_MLX = re.compile(r"\[metal::malloc\]|\[METAL\] Command buffer|mlx::core")
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `macml-doctor --explain` says about a log."""
+
     kind: str
     evidence: str
     remedies: list[str]
@@ -35,6 +37,7 @@ class Explanation:
 
 
 def explain(log: str) -> Explanation:
+    """Diagnose a log, and return the kind of fault with its evidence, the remedies that a run would try, and advice."""
     fault = diagnose(Evidence(log=log))
     match = signatures.find(fault.evidence)
     if match is not None and match.advice is not None:
@@ -46,6 +49,7 @@ def explain(log: str) -> Explanation:
 
 
 def remedies_for(fault: Fault) -> list[str]:
+    """Return the names of the remedies that a run would try for this fault, in order."""
     if fault.kind is Kind.UNKNOWN:
         return []
     # A log seldom names the layer or the step, so assume that a run would find what each remedy needs.

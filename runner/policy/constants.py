@@ -14,8 +14,10 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class Constants:
+    """An index of a script's top-level constants, with the lines that assign each."""
+
     def __init__(self, trees: Sequence[ast.Module]) -> None:
-        """One tree for a script, and one for each cell of a notebook."""
+        """Index the assignments in these trees: one for a script, or one for each cell of a notebook."""
         self.values: dict[str, ast.expr] = {}
         self._lines: dict[str, list[int]] = defaultdict(list)
         for tree in trees:
@@ -25,30 +27,35 @@ class Constants:
                 self._lines[name].append(line)
 
     def resolve(self, name: str) -> str | None:
-        """The constant that holds this name's value: `Config.lr` for `config.lr`, after `config = Config()`."""
+        """Return the constant that holds this name's value, or None.
+
+        After `config = Config()`, that of `config.lr` is `Config.lr`.
+        """
         if name in self.values:
             return name
         owner, _, rest = name.partition(".")
         made = self.values.get(owner)
-        of_its_class = (
-            f"{_dotted(made.func)}.{rest}" if isinstance(made, ast.Call) and not made.args else None
-        )
+        if not isinstance(made, ast.Call) or made.args:
+            return None
+        of_its_class = f"{_dotted(made.func)}.{rest}"
         return of_its_class if of_its_class in self.values else None
 
     def assigned_again(self, name: str) -> list[int]:
-        """The lines that assign it, or what holds it, if there are several."""
-        parts, found = name.split("."), self.resolve(name)
+        """Return the lines that assign this name, or what holds it, if there are several. Otherwise return []."""
+        parts = name.split(".")
+        found = self.resolve(name)
         lines = [self._lines.get(".".join(parts[:end]), []) for end in range(1, len(parts) + 1)]
         if found not in (None, name):
             lines[-1] = [*self._lines.get(str(found), []), *lines[-1]]
         return next((each for each in lines if len(each) > 1), [])
 
     def is_bound(self, name: str) -> bool:
+        """Return whether the script assigns this top-level name anywhere."""
         return name in self._lines
 
     @property
     def literals(self) -> list[str]:
-        """The names worth suggesting."""
+        """Return the names that are assigned a literal exactly once, which are worth suggesting for a sweep."""
         return [
             name
             for name, value in self.values.items()
@@ -57,6 +64,7 @@ class Constants:
 
 
 def is_literal(value: ast.expr) -> bool:
+    """Return whether an expression uses no name and no lambda."""
     return not any(isinstance(node, ast.Name | ast.Lambda) for node in ast.walk(value))
 
 
@@ -64,12 +72,13 @@ class Replace(ast.NodeTransformer):
     """Puts each value where its constant is assigned. Every node keeps its line."""
 
     def __init__(self, sources: Mapping[str, str]) -> None:
-        """`sources` holds the Python text of each name's new value."""
+        """Prepare to replace constants. `sources` holds the Python text of each name's new value."""
         self._sources = sources
         self._new: dict[ast.AST, str] = {}
         self.replaced: set[str] = set()
 
     def visit(self, node: ast.AST) -> ast.AST:
+        """Return the new value in place of a swept constant's value, and any other node with its children visited."""
         if isinstance(node, ast.Module):
             found = [pair for pair in _assignments(_unchained(node).body) if pair[0] in self._sources]
             self._new = {value: self._sources[name] for name, value in found}
@@ -83,17 +92,18 @@ class Replace(ast.NodeTransformer):
 
 
 def _unchained(tree: ast.Module) -> ast.Module:
-    """`width = height = 32` becomes an assignment of two values, so that one of them can change."""
+    """Rewrite each `width = height = 32` in place as an assignment of two values, so that one of them can change."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign) and len(node.targets) > 1 and isinstance(node.value, ast.Constant):
             values: list[ast.expr] = [ast.Constant(node.value.value) for _ in node.targets]
-            node.targets, node.value = [ast.Tuple(node.targets, ast.Store())], ast.Tuple(values, ast.Load())
+            node.targets = [ast.Tuple(node.targets, ast.Store())]
+            node.value = ast.Tuple(values, ast.Load())
             ast.fix_missing_locations(node)
     return tree
 
 
 def _assignments(body: Iterable[ast.stmt], prefix: str = "") -> Iterator[tuple[str, ast.expr]]:
-    """Those that run at most once, outside any loop or function."""
+    """Yield the dotted name and the value of each assignment that runs at most once, outside any loop or function."""
     for node in body:
         if isinstance(node, ast.Assign) and len(node.targets) == 1:
             yield from _pairs(node.targets[0], node.value, prefix)
@@ -112,6 +122,7 @@ def _assignments(body: Iterable[ast.stmt], prefix: str = "") -> Iterator[tuple[s
 
 
 def _pairs(target: ast.expr, value: ast.expr, prefix: str) -> Iterator[tuple[str, ast.expr]]:
+    """Yield each dotted name that one assignment sets with its value, unpacking tuples."""
     if isinstance(target, ast.Tuple | ast.List) and isinstance(value, ast.Tuple | ast.List):
         if not any(isinstance(item, ast.Starred) for item in (*target.elts, *value.elts)):
             for one, its_value in zip(target.elts, value.elts, strict=False):
@@ -121,6 +132,7 @@ def _pairs(target: ast.expr, value: ast.expr, prefix: str) -> Iterator[tuple[str
 
 
 def _with_parts(name: str, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    """Yield a name with its value, and then `name.key` for each dict entry or keyword argument inside that value."""
     yield name, value
     parts: list[tuple[object, ast.expr]] = []
     if isinstance(value, ast.Dict):
@@ -137,6 +149,7 @@ def _with_parts(name: str, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _dotted(node: ast.AST) -> str | None:
+    """Return the dotted name of a variable, an attribute or a string subscript, such as `params.lr`, or None."""
     match node:
         case ast.Name(id=name):
             return name
@@ -149,7 +162,7 @@ def _dotted(node: ast.AST) -> str | None:
 
 
 def _bindings(tree: ast.Module) -> Iterator[tuple[str, int]]:
-    """Each line that gives a top-level name, or a part of one, a value."""
+    """Yield each top-level name, or part of one, with each line that gives it a value."""
     yield from _stores(tree, frozenset())
     # A key in a dict's display, a keyword and a class's attribute have no store to their dotted name.
     holders = (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef | ast.Dict | ast.keyword))
@@ -158,7 +171,10 @@ def _bindings(tree: ast.Module) -> Iterator[tuple[str, int]]:
 
 
 def _stores(node: ast.AST, local: frozenset[str]) -> Iterator[tuple[str, int]]:
-    """`local` are the names that mean something else in the present scope."""
+    """Yield the dotted name and the line of each store or `.update` under a node.
+
+    `local` are the names that mean something else in its scope.
+    """
     if isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
         inner = list(ast.walk(node))
         own = {one.id for one in inner if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store)}

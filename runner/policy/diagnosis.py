@@ -22,6 +22,8 @@ _NEAR_LIMIT = 0.8
 
 @dataclass(frozen=True)
 class Evidence:
+    """All that is known about how a worker ended, or only a log."""
+
     log: str = ""
     device: str | None = None
     """None for a bare log, where no CPU can be asked to judge."""
@@ -38,6 +40,7 @@ class Evidence:
 
 
 def diagnose(evidence: Evidence) -> Fault:
+    """Return the fault that explains the evidence: a log, a failed import, an exception or a worker's death."""
     is_internal = evidence.error is not None and evidence.error.origin == "internal"
     if evidence.device is None:
         fault = _from_log(evidence.log)
@@ -55,21 +58,22 @@ def diagnose(evidence: Evidence) -> Fault:
 
 
 def was_the_users(on_gpu: Fault, on_cpu: Fault) -> bool:
-    """Whether an error of the user's on the CPU shows that the GPU's fault just before was that same error."""
+    """Return whether an error of the user's on the CPU shows that the GPU's fault just before was that same error."""
     # The CPU's step is that of its burst, which may have begun a little earlier.
     no_further = (on_cpu.step or 0) <= (on_gpu.step or 0)
     return (on_gpu.diverged and on_cpu.diverged) or (FAULTS[on_gpu.kind].may_be_the_users and no_further)
 
 
 def _from_log(log: str) -> Fault:
+    """Diagnose a pasted log alone, by its most telling known message, a failed import or an exploding loss."""
     texts = readings(log)
     found = [(match, text) for text in texts if (match := signatures.find(text))]
-    if all(match.kind is Kind.HARMLESS for match, _ in found) and (rise := explosion(log)):
+    is_all_harmless = all(match.kind is Kind.HARMLESS for match, _ in found)
+    if is_all_harmless and (rise := explosion(log)):
         return Fault(Kind.WRONG_RESULT, rise)
-    if all(match.kind is Kind.HARMLESS for match, _ in found) and (
-        cut_short := traceback_of_import(texts[0])
-    ):
-        return Fault(Kind.INSTALL, cut_short.strip().rpartition("\n")[2].strip()[:400])
+    if is_all_harmless and (cut_short := traceback_of_import(texts[0])):
+        last_line = cut_short.strip().rpartition("\n")[2]
+        return Fault(Kind.INSTALL, last_line.strip()[:400])
     if not found:
         return Fault(Kind.UNKNOWN)
     match, text = min(found, key=lambda pair: pair[0].row)
@@ -82,6 +86,7 @@ def _from_log(log: str) -> Fault:
 
 
 def _from_import(evidence: Evidence) -> Fault:
+    """Diagnose a worker that failed while importing TensorFlow, as a fault of the plugin or of the install."""
     said = evidence.error.message if evidence.error else ""
     match = signatures.find(f"{said}\n{evidence.log}", among=shown_in(Shows.IMPORT))
     if match is not None and (evidence.plugin_in_play or match.kind is Kind.INSTALL):
@@ -91,6 +96,7 @@ def _from_import(evidence: Evidence) -> Fault:
 
 
 def _from_error(error: ErrorRaised, on_gpu: bool) -> Fault:
+    """Diagnose an exception that a worker reported, by where it came from and what its message says."""
     gist = _gist(error.message)
     if error.origin == "nan":
         return Fault(Kind.WRONG_RESULT if on_gpu else Kind.USER_ERROR, gist, diverged=True)
@@ -116,6 +122,7 @@ def _from_error(error: ErrorRaised, on_gpu: bool) -> Fault:
 
 
 def _from_death(evidence: Evidence, who: str = "the worker") -> Fault:
+    """Diagnose a process that died without reporting an error, by its return code, its memory and its last output."""
     how = _how_it_ended(evidence.return_code, who)
     if evidence.return_code == -signal.SIGKILL:
         # The system's memory kill says nothing, so only the last samples tell it from a `kill -9`.
@@ -132,6 +139,7 @@ def _from_death(evidence: Evidence, who: str = "the worker") -> Fault:
 
 
 def _how_it_ended(return_code: int | None, who: str = "the worker") -> str:
+    """Return a clause that says which exit status or signal ended a process."""
     if return_code is None or return_code >= 0:
         return f"{who} exited with status {return_code}"
     names = {int(member): member.name for member in signal.Signals}
@@ -139,7 +147,10 @@ def _how_it_ended(return_code: int | None, who: str = "the worker") -> str:
 
 
 def _gist(message: str) -> str:
-    """The line that says what went wrong. A graph error buries it under the stack that built the node."""
+    """Return the line of an error's message that says what went wrong.
+
+    A graph error buries it under the stack that built the node.
+    """
     lines = [line for line in COLOUR.sub("", message).splitlines() if line.strip()]
     if not lines:
         return ""

@@ -54,12 +54,14 @@ class Recurs(enum.Enum):
 
 @dataclass(frozen=True)
 class Row:
+    """All that the policy knows about one kind of fault."""
+
     ladder: tuple[Rung, ...]
-    """Cheapest first. With none, the run fails."""
+    """The remedies to try, cheapest first. With none, the run fails."""
     advice: str
-    """For someone who has only a log, and no supervisor."""
+    """What to tell someone who has only a log, and no supervisor."""
     headline: str | None = None
-    """With none, the evidence speaks for itself."""
+    """How the fault is announced. With none, the evidence speaks for itself."""
     shows: Shows = Shows.NOWHERE
     recurs: Recurs = Recurs.LIKELY
     weights_are_sound: bool = False
@@ -67,7 +69,7 @@ class Row:
     refutes_the_gpu: bool = False
     """What this GPU computed since its last passed check is computed again."""
     may_be_the_users: bool = False
-    """It is, if the CPU then fails in the same way."""
+    """It counts as the user's own error if the CPU then fails in the same way."""
     is_an_estimate: bool = False
     """It ends a run only past a limit that the user has set."""
     names_an_op: bool = False
@@ -237,4 +239,5 @@ FAULTS = {
 
 
 def shown_in(place: Shows) -> frozenset[Kind]:
+    """Return the kinds of fault whose messages count as evidence when they appear in this place."""
     return frozenset(kind for kind, row in FAULTS.items() if place in row.shows)

@@ -11,16 +11,18 @@ from macml.runner.policy.plan import Plan
 
 @dataclass(frozen=True)
 class Attempt:
+    """One attempt that met a fault, as the ladder sees it."""
+
     plan: Plan
     fault: Fault
     remedy: str | None = None
-    """What began it: the answer to the fault before."""
+    """The remedy that began it, in answer to the fault before."""
     alive: bool = False
     """The worker could go on in spite of the fault."""
     first_step: int = 0
     steps_done: int = 0
     steps_kept: int = 0
-    """Those that a checkpoint holds, or will hold once a live worker is stopped."""
+    """The steps that a checkpoint holds, or will hold once a live worker is stopped."""
     steps_left: int | None = None
     seconds: float = 0.0
     seconds_per_step: float | None = None
@@ -32,14 +34,17 @@ class Attempt:
 
     @property
     def useful_seconds(self) -> float:
+        """Return the time that went into the steps that were kept."""
         return self.steps_kept * (self.seconds_per_step or 0.0)
 
     @property
     def wasted_seconds(self) -> float:
+        """Return the attempt's time that did not go into steps that were kept."""
         return max(0.0, self.seconds - self.useful_seconds)
 
     @property
     def paid_for_itself(self) -> bool:
+        """Return whether more of the attempt's time went into kept steps than was wasted."""
         return self.useful_seconds > self.wasted_seconds
 
 

@@ -18,6 +18,8 @@ MOST_FRUITLESS_ATTEMPTS = 5
 
 @dataclass(frozen=True)
 class Continue:
+    """The decision to start another attempt, under this plan."""
+
     plan: Plan
     remedy: str | None
     """None when a remedy is only taken back."""
@@ -26,11 +28,13 @@ class Continue:
 
 @dataclass(frozen=True)
 class Tolerate:
-    """Warn, and let the worker go on."""
+    """The decision to warn, and let the worker go on."""
 
 
 @dataclass(frozen=True)
 class GiveUp:
+    """The decision to end the run as failed."""
+
     reason: str = ""
 
 
@@ -38,6 +42,7 @@ Decision = Continue | Tolerate | GiveUp
 
 
 def next_plan(history: History, rules: Rules) -> Decision:
+    """Decide what to do about the latest fault: continue with the cheapest untried remedy, tolerate it, or give up."""
     last = history[-1]
     row = FAULTS[last.fault.kind]
     if not row.ladder:
@@ -51,38 +56,39 @@ def next_plan(history: History, rules: Rules) -> Decision:
         return Tolerate()
     restarts_left = math.inf if rules.most_restarts is None else rules.most_restarts - len(history) + 1
     if restarts_left < 1:
-        return (
-            Tolerate()
-            if only_a_guess
-            else GiveUp(f"fallback.max_restarts={rules.most_restarts} allows no more.")
-        )
+        if only_a_guess:
+            return Tolerate()
+        return GiveUp(f"fallback.max_restarts={rules.most_restarts} allows no more.")
     if broken := _remedies_that_raised(last):
         kept = tuple(remedy for remedy in last.plan.remedies if remedy not in broken)
         return Continue(Plan(last.plan.device, kept), None, taken_back=broken)
     # The last restart goes to the remedy that is surest to finish.
-    for rung in row.ladder[:: -1 if restarts_left == 1 else 1]:
+    rungs = row.ladder[::-1] if restarts_left == 1 else row.ladder
+    for rung in rungs:
         remedy = rung(history, rules)
-        if remedy is not None and _is_open(remedy, history, rules):
-            return _taking(remedy, history)
+        if remedy is not None and _can_try(remedy, history, rules):
+            return _continue_with(remedy, history)
     if only_a_guess:
         return Tolerate()
     if row.recurs is Recurs.BY_CHANCE and _fruitless_attempts(history) < MOST_FRUITLESS_ATTEMPTS:
-        return _taking("retry", history)
+        return _continue_with("retry", history)
     return GiveUp(_why_none_is_left(last, rules))
 
 
 def _is_only_a_guess(last: Attempt, rules: Rules) -> bool:
+    """Return whether a live worker's fault rests on our own estimate, and not on a limit that the user has set."""
     limit_set = {Kind.HANG: rules.hang_limit_set, Kind.LEAK: rules.memory_limit_set}.get(last.fault.kind)
     return last.alive and FAULTS[last.fault.kind].is_an_estimate and not limit_set
 
 
 def _remedies_that_raised(last: Attempt) -> tuple[str, ...]:
+    """Return the remedies in force whose own patch raised the attempt's error."""
     patch = last.fault.patch
     return tuple(r for r in last.plan.remedies if patch is not None and REMEDIES[name_of(r)].patch == patch)
 
 
 def _too_late_to_gain(last: Attempt) -> bool:
-    """A slow run that will end sooner than a new worker could pay for its start."""
+    """Return whether a slow run will end sooner than a new worker could pay for its start."""
     pace = last.fault.seconds_per_step
     if last.fault.kind is not Kind.SLOW or not last.alive or pace is None or last.steps_left is None:
         return False
@@ -90,6 +96,7 @@ def _too_late_to_gain(last: Attempt) -> bool:
 
 
 def _move_was_slower(history: History) -> bool:
+    """Return whether a move to the CPU or MLX, made because the GPU was slow, has turned out slower still."""
     last = history[-1]
     if last.remedy not in MOVES or last.fault.kind is not Kind.SLOW or last.fault.began_fast:
         return False
@@ -100,7 +107,8 @@ def _move_was_slower(history: History) -> bool:
     return fled.kind is Kind.SLOW
 
 
-def _is_open(remedy: str, history: History, rules: Rules) -> bool:
+def _can_try(remedy: str, history: History, rules: Rules) -> bool:
+    """Return whether a remedy is allowed, can help on this device, and has not been tried for this fault there."""
     last = history[-1]
     if remedy in last.plan.remedies or name_of(remedy) in last.unfit_remedies:
         return False
@@ -115,7 +123,8 @@ def _is_open(remedy: str, history: History, rules: Rules) -> bool:
     )
 
 
-def _taking(remedy: str, history: History) -> Continue:
+def _continue_with(remedy: str, history: History) -> Continue:
+    """Return the decision to continue with `remedy` added, taking back the last remedy if it proved useless."""
     last = history[-1]
     useless = _useless_remedy(history)
     plan = last.plan if useless is None else last.plan.without(useless)
@@ -128,22 +137,25 @@ def _taking(remedy: str, history: History) -> Continue:
 
 
 def _useless_remedy(history: History) -> str | None:
-    """The last change of plan, if the very fault that it answered has come again."""
+    """Return the last remedy that changed the plan if the very fault that it answered has come again, or else None."""
     last = history[-1]
     for before, after in reversed(list(pairwise(history))):
         if after.remedy not in RESTARTS:
-            was, now = before.fault, last.fault
+            was = before.fault
+            now = last.fault
             same = (was.kind, was.op, was.layers) == (now.kind, now.op, now.layers)
             return after.remedy if same and after.remedy in set(last.plan.remedies) - set(MOVES) else None
     return None
 
 
 def _fruitless_attempts(history: History) -> int:
+    """Count the latest attempts in a row, on the same device, that kept no step."""
     place = history[-1].plan.place
     return len(list(takewhile(lambda a: a.steps_kept == 0 and a.plan.place == place, reversed(history))))
 
 
 def _why_none_is_left(last: Attempt, rules: Rules) -> str:
+    """Return the message for a run that has no remedy left, with what the user could change."""
     reason = HOW_TO_REPORT if last.fault.kind is Kind.INTERNAL else "No remedy is left."
     if last.fault.kind is Kind.OUT_OF_MEMORY:
         reason += (

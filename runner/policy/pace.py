@@ -22,19 +22,24 @@ class Pace:
         self._seconds = 0.0
 
     def add(self, seconds: float, steps: int = 1) -> None:
+        """Record that a stretch of `steps` warm steps took `seconds`."""
         self._recent.append(seconds / steps)
         self._seconds += seconds
 
     @property
     def seconds_per_step(self) -> float | None:
+        """Return the median time of a step over the latest stretches, or None before the first."""
         return statistics.median(self._recent) if self._recent else None
 
     def is_settled(self, after_seconds: float) -> bool:
-        """Whether there is enough to act on: three samples, or one when each takes very long."""
+        """Return whether there is enough timing to act on: `after_seconds` of it in three samples, or five
+        times that in fewer.
+        """
         return self._seconds >= (after_seconds if len(self._recent) >= 3 else 5 * after_seconds)
 
 
 def duration(seconds: float) -> str:
+    """Format seconds for people, in ms, s, min or h."""
     if seconds >= 5400:
         return f"{seconds / 3600:.1f} h"
     if seconds >= 120:

@@ -20,7 +20,9 @@ _MOST_CHARACTERS = 1 << 20
 
 
 def readings(log: str) -> list[str]:
-    """The log as it stands, and as it would be if its long lines were wrapped between words, or anywhere."""
+    """Return a pasted log without colours and margins, in up to three versions: as it stands, and with
+    wrapped lines joined in two ways.
+    """
     text = html.unescape(_PASTED_COLOUR.sub("", log)).replace("\xa0", " ").replace("’", "'").replace("‘", "'")  # noqa: RUF001
     lines = _without_repeats(_MARGIN.sub("", text).splitlines())
     plain = "\n".join(lines)
@@ -30,7 +32,7 @@ def readings(log: str) -> list[str]:
 
 
 def _without_repeats(lines: list[str]) -> list[str]:
-    """Of lines that differ only in their digits, the first few."""
+    """Keep only the first five of the lines that differ only in their digits."""
     counts: dict[str, int] = {}
     kept = []
     for line in lines:
@@ -42,6 +44,7 @@ def _without_repeats(lines: list[str]) -> list[str]:
 
 
 def _unwrapped(lines: list[str], between_words: bool) -> str:
+    """Join lines that a terminal seems to have wrapped, with a space if it wrapped `between_words`."""
     pieces = lines[:1]
     for before, line in itertools.pairwise(lines):
         first_word = (line.split() or [""])[0]
@@ -69,7 +72,7 @@ _LAST_STATEMENT = re.compile(
 
 
 def traceback_of_import(log: str) -> str | None:
-    """The last traceback, if it arose inside the import of TensorFlow, Keras or MLX."""
+    """Return the log's last traceback if it arose inside the import of TensorFlow, Keras or MLX, or else None."""
     last = _TRACEBACK.split(log)[-1]
     return last if _MODULE_FRAME.search(last) or _LAST_STATEMENT.search(last) else None
 
@@ -79,7 +82,10 @@ _RISE = 10
 
 
 def explosion(log: str) -> str | None:
-    """It counts once the loss is ten times what it began with, since a small loss may jump about."""
+    """Return a sentence if the loss in a Keras log becomes NaN or ten times what it began with, or else None.
+
+    A smaller rise does not count, since a small loss may jump about.
+    """
     first = lowest = None
     for found in _NEW_FIT_OR_LOSS.finditer(log):
         loss = float(found[1]) if found[1] else None

@@ -14,6 +14,8 @@ from macml.runner.policy.remedies import REMEDIES
 
 @dataclass(frozen=True)
 class ProvenRemedy:
+    """A remedy that cured a kind of fault, and is worth remembering."""
+
     kind: Kind
     remedy: str
     traits: tuple[str, ...]
@@ -23,15 +25,20 @@ class ProvenRemedy:
 
 
 def proven_remedies(history: History, last_remedy: str | None, final: Plan) -> list[ProvenRemedy]:
+    """Return the remedies that a finished run has shown to work, so that later runs can start with them."""
     answered = list(zip(history, [*(attempt.remedy for attempt in history[1:]), last_remedy], strict=True))
     proofs = [_proof(attempt, remedy, history, final) for attempt, remedy in answered if remedy is not None]
     return [proof for proof in proofs if proof is not None]
 
 
 def _proof(attempt: Attempt, remedy: str, history: History, final: Plan) -> ProvenRemedy | None:
+    """Return the proof that `remedy` cured this attempt's fault, or None if it did not hold or the fault may
+    have been a passing one.
+    """
     alike = tuple(past for past in history if past.plan.engine == attempt.plan.engine)
     # A remedy that let the GPU train is proven, even if another fault then drove the run away from it.
-    last, row = alike[-1], FAULTS[attempt.fault.kind]
+    last = alike[-1]
+    row = FAULTS[attempt.fault.kind]
     outlived = (
         not final.tensorflow_has_the_gpu and last.steps_done > 0 and last.fault.kind is not attempt.fault.kind
     )
@@ -48,7 +55,9 @@ def _proof(attempt: Attempt, remedy: str, history: History, final: Plan) -> Prov
 
 
 def _against_both(proof: ProvenRemedy, history: History, final: Plan) -> ProvenRemedy | None:
-    """That MLX fails speaks for the CPU only if this run has seen TensorFlow's GPU fail for good as well."""
+    """Return the proof for a move from MLX to the CPU only if this run has seen TensorFlow's GPU fail for
+    good as well.
+    """
     on_the_gpu = [attempt for attempt in history if attempt.plan.tensorflow_has_the_gpu]
     first = _proof(on_the_gpu[-1], proof.remedy, history, final) if on_the_gpu else None
     if first is None:
@@ -58,7 +67,10 @@ def _against_both(proof: ProvenRemedy, history: History, final: Plan) -> ProvenR
 
 
 def _will_come_again(attempt: Attempt, history: History) -> bool:
-    """The CPU cures everything, so it is proof against the GPU only if the fault was no passing one."""
+    """Return whether an attempt's fault would meet the next run too: it is of a certain kind, or has come repeatedly.
+
+    The CPU cures everything, so it is proof against the GPU only if the fault was no passing one.
+    """
     fault = attempt.fault
     if fault.kind is Kind.SLOW and not fault.began_fast:
         return True
@@ -72,6 +84,6 @@ def _will_come_again(attempt: Attempt, history: History) -> bool:
 
 
 def _at_the_same_point(one: Attempt, other: Attempt) -> bool:
-    """At one step of the run, or about as far into each process."""
+    """Return whether two attempts failed at one step of the run, or about as far into each process."""
     near, far = sorted((attempt.fault.step or 0) - attempt.first_step for attempt in (one, other))
     return one.fault.step == other.fault.step or far - near <= max(3, far / 10)

@@ -13,35 +13,41 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Work:
+class TrialWork:
+    """An amount of a sweep's work, from which its time is estimated."""
+
     starts: float = 0.0
-    """Each costs an import, the data and a trace, however few steps follow."""
+    """How many trials are started. Each costs an import, the data and a trace, however few steps follow."""
     runs: float = 0.0
     """The steps, counted in full runs."""
 
-    def __add__(self, other: Work) -> Work:
-        return Work(self.starts + other.starts, self.runs + other.runs)
+    def __add__(self, other: TrialWork) -> TrialWork:
+        return TrialWork(self.starts + other.starts, self.runs + other.runs)
 
-    def __mul__(self, factor: float) -> Work:
-        return Work(self.starts * factor, self.runs * factor)
+    def __mul__(self, factor: float) -> TrialWork:
+        return TrialWork(self.starts * factor, self.runs * factor)
 
 
-def seconds_for(left: Work, done: Work, seconds: float, in_steps: float) -> float:
-    """`done` took `seconds`, of which the share `in_steps` went into steps."""
+def seconds_for(left: TrialWork, done: TrialWork, seconds: float, in_steps: float) -> float:
+    """Estimate the seconds that the work `left` will take, given that `done` took `seconds`, the share
+    `in_steps` of them in steps.
+    """
     by_starts = left.starts / done.starts
     by_steps = left.runs / done.runs if done.runs else by_starts
     return seconds * (in_steps * by_steps + (1 - in_steps) * by_starts)
 
 
-ONE_IN = 3
-"""So many candidates share each place in the next round."""
+REDUCTION_FACTOR = 3
+"""One in this many candidates goes on to the next round."""
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One trial's scores so far."""
+
     trial: str
     epochs: int
-    """Of its full run."""
+    """The length of its full run."""
     scores: Sequence[float] = ()
     """After each epoch so far. Lower is better."""
     keeps_best: bool = False
@@ -49,7 +55,7 @@ class Curve:
     failed: bool = False
 
     def has_reached(self, epoch: int | None) -> bool:
-        """None is the end of its run."""
+        """Return whether the trial need not run any more to be judged at `epoch`. None stands for the end of its run."""
         return (
             self.finished
             or self.failed
@@ -57,6 +63,10 @@ class Curve:
         )
 
     def score_at(self, epoch: int) -> float:
+        """Return the trial's score after `epoch` epochs, or its best so far if it keeps the best.
+
+        A missing score is infinite.
+        """
         scores = [score if math.isfinite(score) else math.inf for score in self.scores[:epoch]] or [math.inf]
         return min(scores) if self.keeps_best else scores[-1]
 
@@ -67,50 +77,64 @@ Candidate = Sequence[Curve]
 
 @dataclass(frozen=True)
 class Round:
+    """What a pruned sweep does next."""
+
     trials: list[str]
     """Those that run now. With none, the halving is over."""
     until: int | None = None
     """The epoch after which they pause."""
     pruned: Mapping[str, int] = field(default_factory=dict)
     """The trials that are out, each with the epoch at which it was judged."""
-    work: Work = field(default_factory=Work)
-    later: Work = field(default_factory=Work)
+    work: TrialWork = field(default_factory=TrialWork)
+    later: TrialWork = field(default_factory=TrialWork)
 
 
 def cuts(candidates: int, epochs: int) -> list[tuple[int, int]]:
-    """Each epoch at which candidates are compared, and how many go on from there."""
-    found, last = [], 0
+    """Return each epoch at which candidates are compared, with how many of them go on from there."""
+    found = []
+    last = 0
     # A few candidates need only the later cut, where more is known.
-    for divisor in (ONE_IN**2, ONE_IN)[candidates <= ONE_IN :]:
+    divisors = (
+        [REDUCTION_FACTOR] if candidates <= REDUCTION_FACTOR else [REDUCTION_FACTOR**2, REDUCTION_FACTOR]
+    )
+    for divisor in divisors:
         epoch = max(1, round(epochs / divisor))
         if candidates > 1 and last < epoch < epochs:
-            candidates, last = math.ceil(candidates / ONE_IN), epoch
+            candidates = math.ceil(candidates / REDUCTION_FACTOR)
+            last = epoch
             found.append((epoch, candidates))
     return found
 
 
-def work_from(epoch: int, candidates: int, trials_each: float, epochs: int) -> Work:
-    """What the rounds that start at this epoch or later will take."""
+def work_from(epoch: int, candidates: int, trials_each: float, epochs: int) -> TrialWork:
+    """Return the work of all the rounds that start at this epoch or later."""
     stages = [(0, candidates), *cuts(candidates, epochs)]
     ends = [*(start for start, _ in stages[1:]), epochs]
-    work = Work()
+    work = TrialWork()
     for (start, going_on), end in zip(stages, ends, strict=True):
         if start >= epoch:
-            work += Work(1, (end - start) / epochs) * (going_on * trials_each)
+            work += TrialWork(1, (end - start) / epochs) * (going_on * trials_each)
     return work
 
 
 def next_round(candidates: Sequence[Candidate]) -> Round:
+    """Apply successive halving to the curves so far, and return which trials run next, how far, and which are pruned."""
     curves = [curve for candidate in candidates for curve in candidate]
-    epochs, shared = max(curve.epochs for curve in curves), min(map(len, candidates))
-    alive, pruned = list(candidates), dict[str, int]()
+    epochs = max(curve.epochs for curve in curves)
+    shared = min(map(len, candidates))
+    alive = list(candidates)
+    pruned: dict[str, int] = {}
     for epoch, places in [*cuts(len(candidates), epochs), (None, 0)]:
         waiting = [curve for candidate in alive for curve in candidate if not curve.has_reached(epoch)]
         if waiting or epoch is None:
             left = sum(min(epoch or epochs, curve.epochs) - len(curve.scores) for curve in waiting)
             later = work_from(epoch or epochs, len(candidates), len(curves) / len(candidates), epochs)
             return Round(
-                [curve.trial for curve in waiting], epoch, pruned, Work(len(waiting), left / epochs), later
+                [curve.trial for curve in waiting],
+                epoch,
+                pruned,
+                TrialWork(len(waiting), left / epochs),
+                later,
             )
         # One that has failed, also in a later round, leaves its place to the next best.
         sound = [candidate for candidate in alive if not any(curve.failed for curve in candidate)]

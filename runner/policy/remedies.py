@@ -14,6 +14,8 @@ WHOLE_JOB = ("model", "optimizer", "data", "batch_size")
 
 @dataclass(frozen=True)
 class Remedy:
+    """How one remedy is announced and remembered, and where it can help."""
+
     announcement: str
     """`{}` stands for the argument, which follows the name after a colon."""
     traits: tuple[str, ...] = ()
@@ -58,6 +60,7 @@ HOW_TO_GET_MLX = "In macml-train's folder: pip install '.[mlx]'"
 
 
 def announce(remedy: str) -> str:
+    """Return the sentence that tells the user of a remedy, such as "Moving dense and dense_1 to the CPU"."""
     *first, last = argument_of(remedy).split(LAYER_SEPARATOR)
     if len(first) > 4:
         first, last = first[:3], f"{len(first) - 2} more layers"
@@ -66,12 +69,17 @@ def announce(remedy: str) -> str:
 
 
 def parse_remedies(texts: Iterable[str]) -> tuple[str, ...]:
-    """Check `fallback.start_with`. Restarts pass and are dropped, so a summary's list can be pasted in."""
+    """Check the entries of `fallback.start_with` and return them as remedies.
+
+    Restarts pass and are dropped, so a summary's list can be pasted in.
+    """
     return tuple(_parse_remedy(str(text)) for text in texts if text not in RESTARTS)
 
 
 def _parse_remedy(text: str) -> str:
-    name, argument = name_of(text), argument_of(text)
+    """Check one remedy's name and argument, and return it with any default filled in, or raise BadInput."""
+    name = name_of(text)
+    argument = argument_of(text)
     if name not in REMEDIES:
         raise BadInput(f"fallback.start_with: {name} is not a remedy.{suggestion(name, REMEDIES)}")
     if name == "micro_batch":

@@ -21,15 +21,20 @@ Rung = Callable[[History, Rules], str | None]
 
 
 def offer(remedy: str, when: Callable[[Attempt], bool] = lambda last: True) -> Rung:
+    """Return a rung that offers `remedy` whenever `when` holds for the latest attempt."""
     return lambda history, rules: remedy if when(history[-1]) else None
 
 
 def retry(history: History, rules: Rules) -> str | None:
+    """Offer a retry, unless one has been made since the last attempt that kept more work than it wasted."""
     unpaid = takewhile(lambda attempt: not attempt.paid_for_itself, reversed(history))
     return None if any(attempt.remedy == "retry" for attempt in unpaid) else "retry"
 
 
 def recycle(history: History, rules: Rules) -> str | None:
+    """Offer a fresh process if the attempt made progress, unless repeated restarts have made the CPU the
+    faster choice.
+    """
     last = history[-1]
     if last.steps_kept == 0 or (last.fault.kind is Kind.SLOW and not last.fault.began_fast):
         return None
@@ -39,6 +44,7 @@ def recycle(history: History, rules: Rules) -> str | None:
 
 
 def _cpu_beats(seconds_per_step: float, last: Attempt) -> bool:
+    """Return whether the run is long and the CPU is enough faster than `seconds_per_step` to be worth a move."""
     if last.plan.is_reference or last.cpu_seconds_per_step is None:
         return False
     long_run = is_long(last.steps_left, seconds_per_step)
@@ -46,6 +52,7 @@ def _cpu_beats(seconds_per_step: float, last: Attempt) -> bool:
 
 
 def pin_layers(history: History, rules: Rules) -> str | None:
+    """Offer to keep the blamed layers on the CPU, or after a hang the random ones, a few times at most."""
     last = history[-1]
     layers = last.random_layers if last.fault.kind is Kind.HANG else last.fault.layers
     fresh = [layer for layer in layers if layer not in last.plan.pinned_layers]
@@ -54,6 +61,7 @@ def pin_layers(history: History, rules: Rules) -> str | None:
 
 
 def micro_batch(history: History, rules: Rules) -> str | None:
+    """Offer to split each batch into twice as many parts as now, while the batch size and the fault allow."""
     last = history[-1]
     parts = 2 * last.plan.micro_batches
     # Only a lack of memory is reason to keep halving.
@@ -62,7 +70,9 @@ def micro_batch(history: History, rules: Rules) -> str | None:
 
 
 def mlx(history: History, rules: Rules) -> str | None:
-    """Unless the race has shown that it is no better than what else there is."""
+    """Offer the move to MLX if it is installed, unless the race has shown that it is no faster than what else
+    there is.
+    """
     last = history[-1]
     others = [math.inf, last.cpu_seconds_per_step if rules.allow_cpu else None, last.fault.seconds_per_step]
     seconds = last.mlx_seconds_per_step
@@ -70,12 +80,15 @@ def mlx(history: History, rules: Rules) -> str | None:
 
 
 def cpu_if_faster(history: History, rules: Rules) -> str | None:
+    """Offer the move to the CPU, unless it has been timed as no faster than the GPU."""
     last = history[-1]
-    cpu, gpu = last.cpu_seconds_per_step, last.fault.seconds_per_step
+    cpu = last.cpu_seconds_per_step
+    gpu = last.fault.seconds_per_step
     return None if cpu is not None and gpu is not None and cpu >= gpu else "cpu"
 
 
 def unless(condition: Callable[[Fault], bool], rung: Rung) -> Rung:
+    """Return a rung that offers nothing if `condition` holds for the latest fault, and otherwise what `rung` offers."""
     return lambda history, rules: None if condition(history[-1].fault) else rung(history, rules)
 
 
@@ -86,6 +99,7 @@ _FUSED_OPS = ("FusedBatchNorm", "_FusedBatchNorm", "ResourceApply")
 
 
 def _points_at_a_fused_kernel(last: Attempt) -> bool:
+    """Return whether `gpu_tuning` is in force and the fault lies in what it fuses: the update or BatchNorm."""
     fault = last.fault
     is_named = fault.in_update or fault.in_batch_norm or (fault.op or "").startswith(_FUSED_OPS)
     return is_named and last.plan.has("gpu_tuning")

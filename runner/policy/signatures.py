@@ -243,6 +243,8 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
 
 @dataclass(frozen=True)
 class Match:
+    """A known message that was found in a text. A lower `row` is more telling."""
+
     kind: Kind
     line: str
     row: int
@@ -254,7 +256,7 @@ _LONGEST_EVIDENCE = 400
 
 
 def find(text: str, *, among: frozenset[Kind] | None = None) -> Match | None:
-    """The most telling message in a text, with the line that holds it."""
+    """Return the most telling known error message in a text, with its kind of fault and its line, or None."""
     for row, (kind, pattern, advice) in enumerate(_SIGNATURES):
         if (among is None or kind in among) and (found := pattern.search(text)):
             start = max(text.rfind("\n", 0, found.end() - 1) + 1, found.start() - _LONGEST_EVIDENCE // 2)

@@ -21,6 +21,8 @@ _NEW_PYTHON = f"uv venv --python 3.12 --seed env && env/bin/{_CURRENT}"
 
 @dataclass(frozen=True)
 class Problem:
+    """Something wrong with the installed versions, and the command that fixes it."""
+
     about: str
     text: str
     fix: str
@@ -34,12 +36,16 @@ ROSETTA = Problem(
 
 
 def links(tensorflow: str, metal: str) -> bool:
+    """Return whether this version of tensorflow-metal can load into this version of TensorFlow."""
     last = next(last for first, last in _LINKS_UP_TO if _release(metal) >= first)
     return _release(tensorflow) <= last
 
 
 def problems(facts: Mapping[str, str]) -> list[Problem]:
-    """`facts` has `os`, `chip`, `python`, `rosetta` if translated, and the version of each installed package."""
+    """Return what is wrong with the installed versions, each with its fix.
+
+    `facts` has `os`, `chip`, `python`, `rosetta` if translated, and the version of each installed package.
+    """
     if facts.get("rosetta"):
         return [ROSETTA]
     if _release(facts["python"]) >= (3, 13):
@@ -58,7 +64,9 @@ def problems(facts: Mapping[str, str]) -> list[Problem]:
 
 
 def _on_apple_silicon(facts: Mapping[str, str], version: str) -> Iterator[Problem]:
-    metal, for_macos = facts.get("tensorflow-metal"), facts.get("tensorflow-macos")
+    """Yield the mismatches between macOS, SciPy, TensorFlow and tensorflow-metal."""
+    metal = facts.get("tensorflow-metal")
+    for_macos = facts.get("tensorflow-macos")
     macos = _release(facts["os"].split()[-1]) if facts["os"].startswith("macOS") else None
     if macos and macos < (12,):
         yield Problem("os", "tensorflow-metal needs macOS 12 or later.", "softwareupdate --list")
@@ -78,6 +86,7 @@ def _on_apple_silicon(facts: Mapping[str, str], version: str) -> Iterator[Proble
 
 
 def _around_tensorflow(facts: Mapping[str, str], tensorflow: Release) -> Iterator[Problem]:
+    """Yield the problems of Keras, keras-hub, NumPy and pyarrow versions that do not fit this TensorFlow."""
     keras, numpy, pyarrow = (_release(facts.get(name, "0")) for name in ("keras", "numpy", "pyarrow"))
     name = "TensorFlow {}.{}".format(*tensorflow, 0)
     if tensorflow == (2, 15) and keras != (2, 15):
@@ -93,6 +102,7 @@ def _around_tensorflow(facts: Mapping[str, str], tensorflow: Release) -> Iterato
 
 
 def _release(version: str) -> Release:
+    """Return a version's major and minor numbers, or (0, 0) if it cannot be parsed."""
     try:
         return (*Version(version).release, 0)[:2]
     except InvalidVersion:

@@ -37,14 +37,19 @@ class Assignment:
     """The latest fit call and epoch whose end the journal has."""
 
     def lacks_the_end_of(self, fit: int, epoch: int) -> bool:
-        """A checkpoint may be written again after its epoch's end, just as a kill loses the events on their way."""
+        """Return whether the journal has yet to record the end of this epoch of this fit call.
+
+        A checkpoint may be written again after its epoch's end, just as a kill loses the events on their way.
+        """
         return (fit, epoch) > tuple(self.last_reported)
 
     def to_line(self) -> str:
+        """Return the assignment as one line of JSON, for the worker's pipe."""
         return json.dumps(dataclasses.asdict(self))
 
     @classmethod
     def from_line(cls, line: str) -> Assignment:
+        """Rebuild an assignment from the JSON that `to_line` wrote."""
         record = json.loads(line)
         plan = Plan(record["plan"]["device"], tuple(record["plan"]["remedies"]))
         return cls(**{**record, "job": Job.from_json(record["job"]), "plan": plan})
@@ -59,6 +64,8 @@ class Early(enum.IntFlag):
 
 
 class Activity(enum.IntEnum):
+    """What a worker is doing, which tells the watchdog how long it may be silent."""
+
     IMPORTING = 0
     USER_CODE = 1
     """Loading, building, callbacks, saving: anything that may rightly take hours."""
@@ -71,6 +78,8 @@ class Activity(enum.IntEnum):
 
 
 class Beat(NamedTuple):
+    """One reading of the pulse: how many beats there have been, and the latest activity and step."""
+
     number: int
     activity: Activity
     step: int
@@ -86,13 +95,16 @@ class Pulse:
     SIZE = 24
 
     def __init__(self, descriptor: int = -1) -> None:
+        """Map the shared memory of a file descriptor or, with -1, memory of this process's own."""
         self._cells = memoryview(mmap.mmap(descriptor, self.SIZE)).cast("q")
 
     def beat(self, activity: Activity, step: int | None = None) -> None:
+        """Signal that the worker is alive, and record its activity and, if given, its step."""
         if step is not None:
             self._cells[2] = step
         self._cells[1] = activity
         self._cells[0] += 1
 
     def read(self) -> Beat:
+        """Return the number of beats so far, with the latest activity and step."""
         return Beat(self._cells[0], Activity(self._cells[1]), self._cells[2])

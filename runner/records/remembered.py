@@ -25,6 +25,8 @@ _MOST_REMEMBERED = 1000
 
 @dataclass(frozen=True)
 class Remembered:
+    """A remedy that cured a job, with the stack and the job's traits for which it holds."""
+
     kind: str
     remedy: str
     job: str
@@ -35,19 +37,24 @@ class Remembered:
 
     @property
     def day(self) -> str:
+        """Return the local date on which the remedy was learnt, as YYYY-MM-DD."""
         return time.strftime("%Y-%m-%d", time.localtime(self.learnt))
 
 
 def store_path() -> Path:
+    """Return the path of `remedies.json` in the cache."""
     return cache_home() / "remedies.json"
 
 
 def unexpired() -> list[Remembered]:
-    """All that have not expired, whatever their stack."""
+    """Return all the remembered remedies that have not expired, whatever their stack."""
     return [known for known in _read() or () if known.expires is None or known.expires > time.time()]
 
 
 def recall(job: Job) -> list[Remembered]:
+    """Return the remembered remedies that fit this job and this machine's stack, with the moves to the CPU
+    and MLX first.
+    """
     fitting = [
         known
         for known in unexpired()
@@ -57,6 +64,7 @@ def recall(job: Job) -> list[Remembered]:
 
 
 def learn(job: Job, history: History, last_remedy: str | None, final: Plan) -> None:
+    """Add the remedies that a finished run has proved to the store. A store that cannot be written is left alone."""
     now = time.time()
     new = [
         Remembered(
@@ -81,6 +89,7 @@ def learn(job: Job, history: History, last_remedy: str | None, final: Plan) -> N
 
 
 def forget_all() -> int:
+    """Empty the store of remedies, and return how many unexpired ones it held."""
     with _lock():
         count = len(unexpired())
         _write([])
@@ -88,12 +97,16 @@ def forget_all() -> int:
 
 
 def _lock() -> filelock.BaseFileLock:
+    """Return the file lock that guards the store."""
     cache_home().mkdir(parents=True, exist_ok=True)
     return filelock.FileLock(store_path().with_suffix(".lock"), timeout=10)
 
 
 def _read() -> list[Remembered] | None:
-    """None for a store of a later release, which is left alone. A damaged one counts as empty."""
+    """Return the stored remedies, or None for a store of a later release, which is left alone.
+
+    A damaged one counts as empty.
+    """
     try:
         record = json.loads(store_path().read_text(encoding="utf-8"))
         if record["format"] > FORMAT:
@@ -106,4 +119,5 @@ def _read() -> list[Remembered] | None:
 
 
 def _write(kept: list[Remembered]) -> None:
+    """Replace the store's contents with these remedies."""
     write_json(store_path(), {"format": FORMAT, "lessons": [asdict(known) for known in kept]})

@@ -37,7 +37,7 @@ from macml.runner.tracking.mlflow.sweep import SweepTracker
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
 
 _BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
-_BATCH_TO_HALVE = pruning.ONE_IN**2
+_BATCH_TO_HALVE = pruning.REDUCTION_FACTOR**2
 
 
 class _Halted(Exception):

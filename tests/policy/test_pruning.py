@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from macml.runner.policy.pruning import Curve, Work, next_round, seconds_for, work_from
+from macml.runner.policy.pruning import Curve, TrialWork, next_round, seconds_for, work_from
 
 
 def play(truth, keeps_best=False, stop_after=None):
@@ -82,5 +82,5 @@ def test_stops_change_no_decision_and_some_candidate_always_finishes(seed):
 
 def test_the_forecast_counts_starts_and_steps_apart():
     # A start takes 5 s and a whole run's steps 90 s. One trial has made a ninth of them.
-    left = seconds_for(Work(starts=4, runs=2), Work(1, 1 / 9), seconds=15, in_steps=10 / 15)
+    left = seconds_for(TrialWork(starts=4, runs=2), TrialWork(1, 1 / 9), seconds=15, in_steps=10 / 15)
     assert left == pytest.approx(4 * 5 + 2 * 90)

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from macml.callbacks import events as e
 from macml.runner.policy.pace import duration
-from macml.runner.policy.pruning import Round, Work, seconds_for
+from macml.runner.policy.pruning import Round, TrialWork, seconds_for
 from macml.runner.records.ranking import Ranking, Sweep, status_of
 from macml.runner.records.story import AttemptStory, Story, Summary
 from macml.runner.tracking import sentences
@@ -27,7 +27,7 @@ class SweepTerminal:
         self._shares: dict[str, float] = {}
         self._total = self._done = 0
         self._until: int | None = None
-        self._each, self._later, self._worked = Work(1, 1), Work(), Work()
+        self._each, self._later, self._worked = TrialWork(1, 1), TrialWork(), TrialWork()
         self._seconds_in_steps = self._seconds_in_trials = 0.0
         self._began, self._has_forecast = time.monotonic(), False
         self._max_hours: float | None = None
@@ -42,7 +42,13 @@ class SweepTerminal:
             self._bar.start()
 
     def expect(self, total: int, done: int) -> None:
-        self._total, self._done, self._until, self._each, self._later = total, done, None, Work(1, 1), Work()
+        self._total, self._done, self._until, self._each, self._later = (
+            total,
+            done,
+            None,
+            TrialWork(1, 1),
+            TrialWork(),
+        )
 
     def expect_round(self, turn: Round, epochs: int) -> None:
         self._total, self._done, self._until = len(turn.trials), 0, turn.until

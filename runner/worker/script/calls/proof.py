@@ -22,7 +22,7 @@ from macml.callbacks import keras_compat
 from macml.callbacks.comparing.graph_engine import GraphEngine
 from macml.callbacks.comparing.step_graph import PYTHON
 from macml.callbacks.detectors import parity
-from macml.runner.data.source import spread
+from macml.runner.data.sampling import evenly_spaced
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.script.calls.step_state import StepState
 from macml.runner.worker.state.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ def witness(guard: Guard, outputs: Sequence[Any], before: Arrays, after: Arrays)
         digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
     for name in sorted(before.keys() & after.keys()):
         if after[name].dtype.kind == "f" and after[name].shape == before[name].shape:
-            places = spread(after[name].size, _SAMPLES)
+            places = evenly_spaced(after[name].size, _SAMPLES)
             changes[name] = (after[name].ravel()[places] - before[name].ravel()[places]).tolist()
     logs = [float(one) for one in map(np.asarray, outputs) if one.dtype.kind == "f" and not one.ndim]
     return {

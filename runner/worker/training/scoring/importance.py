@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from macml.runner.codec.outputs import as_array
-from macml.runner.data.source import spread
+from macml.runner.data.sampling import evenly_spaced
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.training.assembly.assembling import Assembly
@@ -34,7 +34,7 @@ def column_importance(guard: Guard, parts: Assembly, split: str) -> dict[str, An
     if len(names) > _MOST_COLUMNS or affordable < _FEWEST_ROWS:
         return None
     rows = getattr(baselines.parts, split)
-    rows = rows[spread(len(rows), min(_MOST_ROWS, affordable))]
+    rows = rows[evenly_spaced(len(rows), min(_MOST_ROWS, affordable))]
 
     def goodness(_: Any, sources: np.ndarray, truth: np.ndarray) -> float:
         guard.link.pulse.beat(Activity.USER_CODE)
