@@ -19,7 +19,9 @@ NEVER_COMPARED = "some work on the GPU was never compared with the CPU"
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
+    """A checkpoint's place in the run, and the doubts about the work that led to it."""
+
     place: Place
     doubts: tuple[str, ...] = ()
     is_final: bool = True
@@ -28,7 +30,9 @@ class Saved:
 
 @dataclass(frozen=True)
 class Trust:
-    saved: tuple[Saved, ...] = ()
+    """What the events so far say about which work and which checkpoints are verified."""
+
+    saved: tuple[SavedCheckpoint, ...] = ()
     """The checkpoints that a run may go on from, oldest first."""
     awaiting: tuple[Place, ...] = ()
     """Those that join them if this process passes a check."""
@@ -50,6 +54,7 @@ class Trust:
 
     @property
     def doubts(self) -> tuple[str, ...]:
+        """Return every reason why some work behind the present state is not verified."""
         found = (*self.inherited, *self.raised, *filter(None, [self.failed_check]))
         is_explained = self.raised or self.failed_check
         return tuple(
@@ -58,25 +63,28 @@ class Trust:
 
     @property
     def verified(self) -> bool:
+        """Return whether all the work behind the present state is verified."""
         return not self.doubts
 
     @property
     def start(self) -> Place:
-        """Where the next attempt would begin, however this one ends."""
+        """Return the fit call and step at which the next attempt would begin, however this one ends."""
         usable = _usable(self)
         return usable[-1].place if usable else (0, 0)
 
     @property
     def committed(self) -> Place | None:
+        """Return the place of the latest checkpoint that no rollback can reach, or None."""
         return next((one.place for one in reversed(self.saved) if one.is_final), None)
 
     @property
     def places(self) -> set[Place]:
-        """Of every checkpoint that may yet be needed."""
+        """Return the place of every checkpoint that may yet be needed."""
         return {*(one.place for one in self.saved), *self.awaiting}
 
 
 def after(trust: Trust, event: e.Event) -> Trust:
+    """Return the state of trust that follows from one more event."""
     match event:
         case e.AttemptStarted():
             return replace(
@@ -94,7 +102,7 @@ def after(trust: Trust, event: e.Event) -> Trust:
             unverified = trust.unverified if event.watched else trust.unverified | {e.UNWATCHED}
             return replace(trust, unverified=unverified, steps_awaiting=trust.steps_awaiting + event.count)
         case e.ParityChecked():
-            return _checked(trust, event)
+            return _after_check(trust, event)
         case e.LeftUnchecked():
             return replace(
                 trust, raised=(*trust.raised, event.reason), by_choice=trust.by_choice or event.by_choice
@@ -104,13 +112,16 @@ def after(trust: Trust, event: e.Event) -> Trust:
         ):
             return replace(trust, refuted=True, raised=(*trust.raised, fault.evidence))
         case e.CheckpointSaved() if event.trusted or trust.failed_check or not trust.on_gpu:
-            return _saving(replace(trust, awaiting=()), (event.fit, event.step))
+            return _with_checkpoints(replace(trust, awaiting=()), (event.fit, event.step))
         case e.CheckpointSaved():
             return replace(trust, awaiting=(*trust.awaiting[-1:], (event.fit, event.step)))
     return trust
 
 
-def _checked(trust: Trust, check: e.ParityChecked) -> Trust:
+def _after_check(trust: Trust, check: e.ParityChecked) -> Trust:
+    """Return the trust after a check: the work that it covers is verified and, once none is left, so are the
+    waiting checkpoints.
+    """
     if check.not_checked is not None:
         return replace(trust, failed_check=f"a check failed to run ({check.not_checked})")
     if not check.compared:
@@ -123,20 +134,27 @@ def _checked(trust: Trust, check: e.ParityChecked) -> Trust:
     )
     if trust.unverified:
         return trust
-    return _saving(replace(trust, steps_awaiting=0, failed_check=None, awaiting=()), *trust.awaiting)
+    return _with_checkpoints(
+        replace(trust, steps_awaiting=0, failed_check=None, awaiting=()), *trust.awaiting
+    )
 
 
-def _usable(trust: Trust) -> tuple[Saved, ...]:
-    """Work that could not be checked stands, unless this GPU has since been caught in a wrong result."""
+def _usable(trust: Trust) -> tuple[SavedCheckpoint, ...]:
+    """Return the checkpoints that a run may go on from.
+
+    Work that could not be checked stands, unless this GPU has since been caught in a wrong result.
+    """
     return tuple(one for one in trust.saved if one.is_final or not trust.refuted)
 
 
 def _in_a_new_process(trust: Trust) -> Trust:
+    """Return the trust with which a new worker starts: the usable checkpoints, and the doubts of the latest."""
     saved = _usable(trust)
     return Trust(saved, inherited=saved[-1].doubts if saved else (), longest_stretch=trust.longest_stretch)
 
 
 def _back_to(trust: Trust, place: Place) -> Trust:
+    """Return the trust after a rollback to `place`, which forgets every later checkpoint."""
     saved = tuple(one for one in trust.saved if one.place <= place)
     inherited = saved[-1].doubts if saved else ()
     if place[1] and place not in (one.place for one in saved):  # As format 1 did, after a crash.
@@ -146,12 +164,16 @@ def _back_to(trust: Trust, place: Place) -> Trust:
     )
 
 
-def _saving(trust: Trust, *places: Place) -> Trust:
-    doubts, saved = trust.doubts, trust.saved
+def _with_checkpoints(trust: Trust, *places: Place) -> Trust:
+    """Return the trust with checkpoints at these places added under the present doubts, and the needless
+    older ones dropped.
+    """
+    doubts = trust.doubts
+    saved = trust.saved
     # Checks that are off on purpose refute nothing, and neither does the CPU.
     is_final = not doubts or trust.by_choice or not trust.on_gpu
     for place in places:
-        saved = (*(one for one in saved if one.place < place), Saved(place, doubts, is_final))
+        saved = (*(one for one in saved if one.place < place), SavedCheckpoint(place, doubts, is_final))
     # A damaged checkpoint gives way to the one before, and a script needs the last of each fit call.
     finals = [one for one in saved if one.is_final]
     last_of_fit = {one.place[0]: one for one in saved}

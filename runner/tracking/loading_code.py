@@ -10,6 +10,8 @@ from macml.runner.policy.plan import argument_of, name_of
 
 @dataclass(frozen=True)
 class Snippet:
+    """The lines of Python that apply one remedy by hand."""
+
     before_import: str = ""
     before_loading: str = ""
     after_loading: str = ""
@@ -17,6 +19,7 @@ class Snippet:
 
 
 def _passes_off(*names: str) -> str:
+    """Return the line of Python that turns off these passes of TensorFlow's graph optimizer."""
     return f"tf.config.optimizer.set_experimental_options({dict.fromkeys(names, False)})"
 
 
@@ -52,7 +55,9 @@ SNIPPETS = {
 
 
 def loading_lines(remedies: Iterable[str], path: str) -> str | None:
-    """None if plain Keras will do."""
+    """Return Python code that loads the model at `path` with these remedies applied by hand, or None if plain
+    Keras will do.
+    """
     remedies = list(remedies)
     is_mlx = "mlx" in remedies  # Then TensorFlow's remedies have nothing to act on.
     remedies = ["mlx"] if is_mlx else remedies

@@ -17,7 +17,10 @@ _NOT_PARAMETERS = ("argv", "as_typed", "seed")
 
 
 def parameters(job: Job, story: Story) -> dict[str, Any]:
-    """Without secrets. Those of the fit call are known once the run has finished, and have a config's names."""
+    """Return a run's parameters for MLflow, flat and without secrets.
+
+    Those of a script's fit call are known once the run has finished, and have a config's names.
+    """
     hide = Secrets.of_job(job).hide
     if job.kind.from_config:
         return flatten(hide(job.arguments))
@@ -34,9 +37,13 @@ def parameters(job: Job, story: Story) -> dict[str, Any]:
 
 
 def of_command_line(argv: Sequence[str]) -> dict[str, str]:
-    """`--lr 0.1`, `--lr=0.1` and `lr=0.1` are all `lr`. A bare flag is `true`, and the rest are numbered."""
+    """Parse a script's arguments into named values.
+
+    `--lr 0.1`, `--lr=0.1` and `lr=0.1` are all `lr`, a bare flag is `true`, and the rest are numbered.
+    """
     values: dict[str, list[str]] = {}
-    option, unnamed = None, 0
+    option = None
+    unnamed = 0
     for item in argv:
         if named := _OPTION.fullmatch(item) or (
             (option is None or values[option]) and _ASSIGNMENT.fullmatch(item)

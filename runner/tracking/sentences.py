@@ -22,14 +22,17 @@ _CLUTTER = re.compile(
 
 
 def steps(count: int) -> str:
-    return f"{count:,} step{'s' * (count != 1)}"
+    """Format a number of steps, such as "1 step" or "1,200 steps"."""
+    return f"{count:,} step" if count == 1 else f"{count:,} steps"
 
 
 def place(fit: int, step: int, among_several: bool = False) -> str:
+    """Format a place in a run, such as "step 40" or "step 40 of fit call 2"."""
     return f"step {step:,}" + (f" of fit call {fit + 1}" if fit or among_several else "")
 
 
 def fault_sentence(fault: Fault) -> str:
+    """Return the sentence that tells the user of a fault: where it happened, what it was, and its evidence."""
     evidence = " ".join(fault.evidence.split()).rstrip(".")
     headline = None if fault.diverged else FAULTS[fault.kind].headline
     if headline is None:
@@ -44,12 +47,13 @@ def fault_sentence(fault: Fault) -> str:
     sentence = f"{capitalised(where)}: {what}." if where else f"{capitalised(what)}."
     if fault.kind is FaultKind.UNCHECKED:
         return f"{sentence} {FAULTS[fault.kind].advice}"
-    return sentence + f" The traceback is in the attempt's log. {HOW_TO_REPORT}" * (
-        fault.kind is FaultKind.INTERNAL
-    )
+    if fault.kind is FaultKind.INTERNAL:
+        return f"{sentence} The traceback is in the attempt's log. {HOW_TO_REPORT}"
+    return sentence
 
 
 def remedy_sentence(change: PlanChanged) -> str:
+    """Return the sentence that announces a change of plan, and the step from which the run goes on."""
     where = place(change.fit, change.from_step, among_several=bool(change.fault.fit))
     going_on = f"continuing from {where}" if change.from_step else f"starting from {where}"
     if change.taken_back == ("cpu",):
@@ -63,9 +67,11 @@ def remedy_sentence(change: PlanChanged) -> str:
 
 
 def outcome_sentence(story: Story) -> str:
+    """Return the sentence that sums up a run: its status, steps, device, time and attempts."""
     if not story.attempts:
         return f"{capitalised(story.status)} before the first attempt."
-    last, count = story.attempts[-1], len(story.attempts)
+    last = story.attempts[-1]
+    count = len(story.attempts)
     seconds = duration(sum(attempt.ended - attempt.started for attempt in story.attempts))
     fit = last.fit.fit if last.fit else story.resume_point[0]
     how_far = f"at {place(fit, last.last_step)}"
@@ -73,7 +79,7 @@ def outcome_sentence(story: Story) -> str:
         how_far = (
             f"{fit + 1} fit calls, the last of {steps(last.last_step)}," if fit else steps(last.last_step)
         )
-    device = f" on the {last.plan.place}" * story.names_a_device
+    device = f" on the {last.plan.place}" if story.names_a_device else ""
     sentence = f"{capitalised(story.status)} {how_far}{device}, after {seconds}"
     if count == 1:
         return f"{sentence}."
@@ -82,12 +88,12 @@ def outcome_sentence(story: Story) -> str:
 
 
 def verified_sentence(story: Story) -> str:
-    """Of a run that has finished."""
+    """Answer, for a finished run, whether it is verified: "Yes." and how, or "No:" and its doubts."""
     trust = story.trust
     stretch = f"at most {steps(trust.longest_stretch)} apart" if trust.longest_stretch else ""
     if trust.verified:
         return (
-            f"Yes. {_checked(story)} agreed with the CPU in checks {stretch}."
+            f"Yes. {_checked_devices(story)} agreed with the CPU in checks {stretch}."
             if stretch
             else "Yes. " + _how_verified(story)
         )
@@ -96,10 +102,16 @@ def verified_sentence(story: Story) -> str:
 
 
 def _how_verified(story: Story) -> str:
-    return f"{_checked(story)} agreed with the CPU." if story.trust.on_gpu else "Every step ran on the CPU."
+    """Return the sentence that says why a run is verified: its checks passed, or it ran on the CPU."""
+    return (
+        f"{_checked_devices(story)} agreed with the CPU."
+        if story.trust.on_gpu
+        else "Every step ran on the CPU."
+    )
 
 
-def _checked(story: Story) -> str:
+def _checked_devices(story: Story) -> str:
+    """Return what was compared with the CPU: "The GPU", "MLX" or "The GPU and MLX"."""
     plans = [attempt.plan for attempt in story.attempts if attempt.steps_kept]
     if not any(plan.engine == "mlx" for plan in plans):
         return "The GPU"
@@ -107,24 +119,28 @@ def _checked(story: Story) -> str:
 
 
 def start_with_line(story: Story) -> str | None:
-    """The override that starts on the plan that worked."""
+    """Return the `fallback.start_with=[...]` override that starts on the plan that worked, or None without remedies."""
     remedies = story.attempts[-1].remedies if story.attempts else ()
     return f"fallback.start_with=[{','.join(remedies)}]" if remedies else None
 
 
 def metrics_line(metrics: Mapping[str, float]) -> str:
+    """Format metrics as names and rounded values on one line."""
     return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Format a number with its noun, in the plural unless the number is 1."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def sweep_name(sweep: Sweep) -> str:
+    """Return the name under which a sweep is shown: its MLflow run name, or else "Sweep of ..."."""
     return sweep.mlflow.run_name or f"Sweep of {sweep.name}"
 
 
 def score(candidate: Candidate) -> str:
+    """Format a candidate's score with its spread, or where it halted, or else its status."""
     if (so_far := candidate.so_far) is not None:
         return f"{candidate.status} after epoch {so_far[0]:,}, at {so_far[1]:.4g}"
     if not candidate.is_scored:
@@ -133,6 +149,7 @@ def score(candidate: Candidate) -> str:
 
 
 def unknown_objective(ranking: Ranking) -> str:
+    """Return the sentence that says that `sweep.objective` is no metric, and what the ranking goes by instead."""
     return (
         f"sweep.objective={ranking.sweep.objective} is none of {', '.join(ranking.metric_names)}, so the ranking "
         f"is by {ranking.objective}. Resume with another sweep.objective to rank again."
@@ -140,6 +157,7 @@ def unknown_objective(ranking: Ranking) -> str:
 
 
 def _about_a_script(ranking: Ranking) -> list[str]:
+    """Return hints for a swept script: which names changed no score, and which variables could be the objective."""
     told = [
         f"{name} changed no score. The script may never use it, or may override it."
         for name in ranking.without_effect
@@ -154,7 +172,7 @@ def _about_a_script(ranking: Ranking) -> list[str]:
 
 
 def sweep_sentences(ranking: Ranking) -> list[str]:
-    """How the trials ended, and then who won."""
+    """Return the sentences that sum up a sweep: how its trials ended, who won, and who is tied."""
     ends = Counter(ranking.statuses)
     others = "".join(f", {number:,} {status}" for status, number in ends.items() if status != "finished")
     told = [f"{ends['finished']:,} of {count(ends.total(), 'trial')} finished{others}."]
@@ -190,4 +208,5 @@ def sweep_sentences(ranking: Ranking) -> list[str]:
 
 
 def capitalised(text: str) -> str:
+    """Return the text with its first letter in upper case, and the rest unchanged."""
     return text[:1].upper() + text[1:]

@@ -38,6 +38,9 @@ class Diverged(Exception):
 
 
 def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaised:
+    """Turn the exception that ended a job into an `ErrorRaised` event, which says where it came from and
+    whose error it is.
+    """
     if isinstance(error, BadInput):
         return ErrorRaised("input", str(error))
     if isinstance(error, Diverged):
@@ -50,7 +53,8 @@ def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaise
             "python", f"the job's own code called sys.exit({error.code!r})", exit_status=status % 256
         )
     message = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
-    whole, ours = "".join(traceback.format_exception(error)), our_files(error)
+    whole = "".join(traceback.format_exception(error))
+    ours = our_files(error)
     if importing and not (ours and "tensorflow" in sys.modules):
         return ErrorRaised("import", message, whole)
     shown = _users_traceback(error)
@@ -69,6 +73,7 @@ def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaise
 
 
 def _users_traceback(error: BaseException) -> str:
+    """Format an error's traceback without the frames of our own code."""
     report = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = report
     while link is not None:
@@ -85,7 +90,9 @@ def _users_traceback(error: BaseException) -> str:
 
 
 def our_files(error: BaseException) -> list[str]:
-    """The unbroken run of our frames in which the error arose, innermost first. Empty if it is the user's."""
+    """Return the files of the unbroken run of our frames in which the error arose, innermost first, or [] if
+    it is the user's.
+    """
     if isinstance(error, (OSError, SyntaxError)) or not isinstance(error, Exception):
         return []
     if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith(
@@ -94,22 +101,27 @@ def our_files(error: BaseException) -> list[str]:
         return []
     # AutoGraph runs a rewritten copy of a function, and keeps the true frames apart.
     if (rewritten := getattr(error, "ag_error_metadata", None)) is not None:
-        return _leading([frame.filename for frame in rewritten.translated_stack])
-    steps, step = [], error.__traceback__
+        return _our_leading_files([frame.filename for frame in rewritten.translated_stack])
+    steps = []
+    step = error.__traceback__
     while step is not None:
         steps.append(step)
         step = step.tb_next
     if not steps or _may_be_theirs(error, steps):
         return []
-    return _leading([step.tb_frame.f_code.co_filename for step in reversed(steps)])
+    return _our_leading_files([step.tb_frame.f_code.co_filename for step in reversed(steps)])
 
 
 def patch_among(files: list[str]) -> str | None:
+    """Return the name of the first remedy or tuning module among these files, such as "remedies.pinning", or None."""
     found = next(filter(None, map(_PATCH.search, files)), None)
     return found and f"{found[1] or 'tuning'}.{found[2] or found[3]}"
 
 
-def _leading(files: list[str]) -> list[str]:
+def _our_leading_files(files: list[str]) -> list[str]:
+    """Return our own files from the start of a list of frames, up to the first that is neither ours nor of a
+    library that we use.
+    """
     ours = []
     for file in files:
         if file.startswith(OURS):
@@ -120,7 +132,7 @@ def _leading(files: list[str]) -> list[str]:
 
 
 def _may_be_theirs(error: BaseException, steps: list[TracebackType]) -> bool:
-    """Though the last frame may be ours."""
+    """Return whether an error may be the user's even though its last frame is ours, as when they pass a bad argument."""
     last = steps[-1]
     code = last.tb_frame.f_code
     doing = next(

@@ -35,6 +35,8 @@ Layers = Callable[[], list[Any]]
 
 @dataclass(frozen=True)
 class Probe:
+    """One small test of the GPU. `run` returns the fault that it met, or a few words on how it went."""
+
     name: str
     run: Callable[[Pulse], Fault | str]
     gaps: tuple[Kind, ...] = ()
@@ -44,7 +46,10 @@ class Probe:
 
 
 class Workload:
-    """Random numbers will do: what is judged is the device against the CPU, and never the model."""
+    """A small compiled model with a batch of random data.
+
+    Random numbers will do: what is judged is the device against the CPU, and never the model.
+    """
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class Workload:
         xla: bool = False,
         padded: bool = False,
     ) -> None:
+        """Build and compile a classifier around the `middle` layers, and draw three batches of random data."""
         pulse.beat(Activity.STEP)
         keras.utils.set_random_seed(0)
         self.model = keras.Sequential(
@@ -70,18 +76,22 @@ class Workload:
         if padded:
             self.x[:, shape[0] // 2 :] = 0
         self.y = np.random.randint(_CLASSES, size=3 * rows)
-        self._pulse, self.batch = pulse, (tf.constant(self.x[:rows]), tf.constant(self.y[:rows]))
+        self._pulse = pulse
+        self.batch = (tf.constant(self.x[:rows]), tf.constant(self.y[:rows]))
         self.function = tf.function(self.model.train_step, jit_compile=xla)
 
     def engine(self) -> GraphEngine:
+        """Return the engine for the model's traced training step."""
         return engine_of(self.function.get_concrete_function(self.batch))
 
     def step(self) -> None:
+        """Beat the pulse, make one training step, and wait for its loss."""
         self._pulse.beat(Activity.STEP)
         float(self.engine().step([self.batch])["loss"])
 
 
 def _against_the_cpu(middle: Layers, pulse: Pulse, **options: Any) -> Fault | str:
+    """Train a model with these layers for five steps, compare it with the CPU, and return the fault or how it went."""
     work = Workload(pulse, middle, **options)
     for _ in range(5):
         work.step()
@@ -95,17 +105,20 @@ def _against_the_cpu(middle: Layers, pulse: Pulse, **options: Any) -> Fault | st
 
 
 def _runs(middle: Layers, pulse: Pulse, **options: Any) -> str:
+    """Make one training step of a model with these layers, and return "runs" if that raises nothing."""
     Workload(pulse, middle, **options).step()
     return "runs"
 
 
 def _integer_sum(pulse: Pulse) -> str:
+    """Run a graph that sums int64 tensors, and return "runs" if that raises nothing."""
     pulse.beat(Activity.STEP)
     tf.function(lambda x: 2 * x + x // 2 + x // 3 + x // 5)(tf.range(4, dtype=tf.int64)).numpy()
     return "runs"
 
 
 def _speed(width: int, rows: int, pulse: Pulse) -> Fault | str:
+    """Time a dense model's step on both devices, and return a fault if the GPU is far slower, or else the timings."""
     work = Workload(pulse, partial(_dense, width), (width,), rows)
     timer = Checker(lambda name: pulse.beat(Activity.STEP)).seconds_per_step
     gpu, cpu = (timer(engine, work.batch) for engine in (work.engine(), work.engine().reference(work.batch)))
@@ -114,24 +127,31 @@ def _speed(width: int, rows: int, pulse: Pulse) -> Fault | str:
 
 
 def _memory(pulse: Pulse) -> Fault | str:
-    """A cache fills and levels off, so only growth in the last stretches counts."""
-    work, sizes = Workload(pulse, _dense), list[float]()
-    deadline, stretch = time.monotonic() + 10, 1
+    """Train while measuring memory, and return a leak's fault or "stays level". A cache fills and levels off,
+    so only growth in the last stretches counts.
+    """
+    work = Workload(pulse, _dense)
+    sizes: list[float] = []
+    deadline = time.monotonic() + 10
+    stretch = 1
     while len(sizes) < 4 or (len(sizes) < 12 and time.monotonic() < deadline and sizes[-1] - sizes[0] < 500):
         for _ in range(stretch):
             work.step()
         sizes.append(footprint_mb(os.getpid()) or 0.0)
         if len(sizes) == 2 and sizes[1] - sizes[0] < 10 and stretch == 1:
-            stretch, sizes = 25, []
+            stretch = 25
+            sizes = []
     growth = statistics.median(np.diff(sizes[-6:])) / stretch
     return Fault(Kind.LEAK, f"grows by {growth:.3g} MB a step") if growth > _LEAST_LEAK_MB else "stays level"
 
 
 def _dense(width: int = 32) -> list[Any]:
+    """Return two Dense layers with ReLU."""
     return [layers.Dense(width, activation="relu"), layers.Dense(width, activation="relu")]
 
 
 def _convolution() -> list[Any]:
+    """Return a convolution with batch normalisation, ReLU and pooling."""
     return [
         layers.Conv2D(8, 3),
         layers.BatchNormalization(),
@@ -141,18 +161,22 @@ def _convolution() -> list[Any]:
 
 
 def _dropout() -> list[Any]:
+    """Return a Dense layer that is followed by dropout."""
     return [layers.Dense(32, activation="tanh"), layers.Dropout(0.5)]
 
 
 def _linear() -> list[Any]:
+    """Return one Dense layer with no activation."""
     return [layers.Dense(32)]
 
 
 def _masked(layer: Callable[[], Any]) -> Callable[[Pulse], Fault | str]:
+    """Return a probe that compares `layer`, on padded and masked sequences, with the CPU."""
     return partial(_against_the_cpu, lambda: [layers.Masking(), layer()], shape=(6, 4), padded=True)
 
 
 def _attention() -> keras.Model:
+    """Return a small model of self-attention over a masked sequence."""
     x = keras.Input((6, 4))
     masked = layers.Masking()(x)
     return keras.Model(x, layers.MultiHeadAttention(2, 2)(masked, masked))

@@ -11,6 +11,7 @@ from macml.runner.worker.training.assembly.assembling import load_data
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
+    """Load the data of each config, and report its fingerprint."""
     for config in arguments["configs"]:
         start_afresh(config["seed"])
         data = load_data(config)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from macml.runner.worker.training.loop.predict import GuardedPredict
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
-    trained, size = Path(arguments["run"]), arguments["batch_size"]
+    """Predict every row of the input into the output file, going on from the latest checkpoint if there is one."""
+    trained = Path(arguments["run"])
+    size = arguments["batch_size"]
     description = json.loads((trained / file_names.INPUTS).read_text(encoding="utf-8"))
     source = open_input(Path(arguments["input"]), description, size, arguments.get("data"))
     stored = checkpoint.load_latest(guard.folder, 0, guard.report)
@@ -27,10 +30,11 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     ):
         state = {}
     output = PredictionFile(guard.folder, Path(arguments["output"]), description, state, source)
-    total = None if source.rows is None else -(-source.rows // size)
+    total = None if source.rows is None else math.ceil(source.rows / size)
     model = load_trained(trained, arguments["config"])
 
     def capture() -> checkpoint.Checkpoint:
+        """Flush the output to disk, and return a checkpoint of how far it has come."""
         return checkpoint.Checkpoint(
             {**output.sync(), "step": steps.step, "fingerprint": source.fingerprint}, {}
         )

@@ -14,6 +14,7 @@ import tensorflow as tf
 from macml.callbacks.events import Fault
 from macml.runner.policy.diagnosis import Evidence, diagnose
 from macml.runner.records import file_names
+from macml.runner.records.doctor_findings import ProbeResult, RaceResult
 from macml.runner.worker.doctor import races
 from macml.runner.worker.doctor.probes import PROBES, Probe
 from macml.runner.worker.errors import describe
@@ -21,16 +22,21 @@ from macml.runner.worker.guard.attempt import Guard
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
+    """Run the doctor's probes or races, with the guard's own checks held off."""
     with guard.checks.at_work():  # The probes make their own.
         _run(arguments, guard)
 
 
 def _run(arguments: dict[str, Any], guard: Guard) -> None:
-    def write(record: dict[str, Any]) -> None:
+    """Run each probe or race that is not `done` yet, and append its result to `probes.jsonl`."""
+
+    def write(record: ProbeResult | RaceResult) -> None:
+        """Append one record to `probes.jsonl`."""
         with (guard.folder / file_names.PROBES).open("a") as notes:
             print(json.dumps(record), file=notes)
 
     def note(name: str, result: str, kind: str | None = None, detail: str = "") -> None:
+        """Append a probe's result to `probes.jsonl`."""
         write({"probe": name, "result": result, "kind": kind, "detail": detail})
 
     if arguments.get("race"):
@@ -59,6 +65,7 @@ def _run(arguments: dict[str, Any], guard: Guard) -> None:
 
 
 def _finding(probe: Probe, guard: Guard) -> Fault | str:
+    """Run a probe and return what it found, with an op error diagnosed as a fault."""
     try:
         return probe.run(guard.link.pulse)
     except tf.errors.OpError as error:

@@ -28,6 +28,7 @@ _REJECTIONS = (tf.errors.InvalidArgumentError, ValueError, TypeError)
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
+    """Load the trained model, connect to the `Predictor`, and answer its batches until it hangs up."""
     trained = Path(arguments["run"])
     description = json.loads((trained / file_names.INPUTS).read_text(encoding="utf-8"))
     # An answer that the caller holds cannot be lost, so there is nothing to write.
@@ -54,6 +55,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
 
 
 def _inputs(message: bytes, description: dict[str, Any]) -> Any:
+    """Unpickle a caller's message and encode it as model inputs, or raise BadInput."""
     try:
         callers_folder, x = pickle.loads(message)
         os.chdir(callers_folder)  # A relative path is the caller's.
@@ -65,7 +67,11 @@ def _inputs(message: bytes, description: dict[str, Any]) -> Any:
 
 
 def _outputs(predict: GuardedPredict, model: keras.Model, x: Any) -> Any:
-    """A batch that the model rejects on the CPU too is at fault itself, and calls for no remedy."""
+    """Predict a batch.
+
+    One that the model rejects on the CPU too raises BadInput, since it is at fault itself and calls for no
+    remedy.
+    """
     try:
         return predict(x)
     except _REJECTIONS as error:
@@ -75,11 +81,13 @@ def _outputs(predict: GuardedPredict, model: keras.Model, x: Any) -> Any:
 
 
 def _blames_the_device(error: Exception) -> bool:
+    """Return whether an error's message is a known one that is not the user's fault."""
     known = signatures.find(str(error))
     return known is not None and known.kind is not FaultKind.USER_ERROR
 
 
 def _rejection_on_the_cpu(model: keras.Model, x: Any) -> str | None:
+    """Call the model on the CPU, and return the message with which it rejects the batch, or None if it does not."""
     try:
         with tf.device("/CPU:0"):
             model(tf.nest.map_structure(tf.convert_to_tensor, x), training=False)

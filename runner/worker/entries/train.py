@@ -21,10 +21,12 @@ from macml.runner.worker.training.scoring.keep_best import KeepBest
 
 
 def run(config: dict[str, Any], guard: Guard) -> None:
+    """Run a config job: assemble the model, fit it, score it, and export it with its `inputs.json`."""
     if guard.plan.is_reference and not guard.plan.has("tuning_off"):
         fused_batch_norm.install()
     parts = assemble(with_former_encoding(config, guard.folder))
-    model, settings = parts.model, config["train"]
+    model = parts.model
+    settings = config["train"]
     if not settings["score_test"]:
         parts = dataclasses.replace(parts, test=None)
     guard.report(DataLoaded(parts.data_name, parts.fingerprint, parts.train.examples))
@@ -32,7 +34,8 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     if settings["keep"] == "best":
         monitor = settings["monitor"] or ("loss" if parts.validation is None else "val_loss")
         callbacks.append(KeepBest(monitor, settings.get("direction", "auto")))
-    scored, adaptive = ScoredWeights(), settings["steps_per_execution"] is None
+    scored = ScoredWeights()
+    adaptive = settings["steps_per_execution"] is None
     call = FitCall(
         parts.train,
         settings["epochs"],
@@ -53,6 +56,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
 
 
 def _answer_the_held_out(guard: Guard, parts: Assembly, config: dict[str, Any]) -> None:
+    """Write the model's answers for the held-out examples, and turn any error into a notice."""
     fold = config["data"]["fold"] if config["data"].get("folds") else None
     try:
         write_held_out(guard, parts, fold, config["seed"])

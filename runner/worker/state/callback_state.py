@@ -18,14 +18,18 @@ _SET_BY_KERAS = ("params", "validation_data", "keys")
 
 
 class CallbackState:
-    """Made after `on_train_begin`. It keeps only what has changed since, so settings come from the config."""
+    """Saves and restores the attributes of callbacks.
+
+    It is made after `on_train_begin`, and keeps only what has changed since, so that settings come from the
+    config.
+    """
 
     def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         self._callbacks = callbacks
         self._at_first = [dict(vars(callback)) for callback in callbacks]
 
     def capture(self, arrays: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-        """JSON values, whose arrays are put into `arrays` and named."""
+        """Return each callback's changed attributes as JSON values, whose arrays are put into `arrays` and named."""
         return [
             {
                 "class": type(callback).__name__,
@@ -41,6 +45,7 @@ class CallbackState:
         ]
 
     def restore(self, records: list[dict[str, Any]], arrays: dict[str, np.ndarray]) -> None:
+        """Set each callback's attributes from what `capture` returned, where its class is the same."""
         for callback, record in zip(self._callbacks, records, strict=False):
             if type(callback).__name__ == record["class"]:
                 settle_direction(callback)
@@ -50,7 +55,10 @@ class CallbackState:
 
 
 def continue_csv_logs(callbacks: Sequence[keras.callbacks.Callback], epoch: int) -> None:
-    """Keep a CSVLogger's rows for the epochs before this one. Left alone, it would start its file anew."""
+    """Trim each CSVLogger's file to the epochs before this one, and make it append.
+
+    Left alone, it would start its file anew.
+    """
     for logger in callbacks:
         if (
             isinstance(logger, keras.callbacks.CSVLogger)
@@ -67,10 +75,12 @@ def continue_csv_logs(callbacks: Sequence[keras.callbacks.Callback], epoch: int)
 
 
 def _is_same(value: Any, before: Any) -> bool:
+    """Return whether a value is a scalar that still has the type and value that it had before."""
     return isinstance(value, _SCALARS) and type(value) is type(before) and value == before
 
 
 def _is_plain(value: Any, depth: int = 0) -> bool:
+    """Return whether a value can be stored: a scalar, a numeric array, or shallow lists and dicts of those."""
     if type(value) in (list, dict) and depth < 4:
         keys_fit = isinstance(value, list) or all(isinstance(key, str) for key in value)
         items = value.values() if isinstance(value, dict) else value
@@ -81,6 +91,7 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
 
 
 def _pack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """Convert a plain value to JSON, moving each array into `arrays` and leaving its name."""
     if isinstance(value, (np.ndarray, np.generic)):
         name = f"callbacks/{len(arrays)}"
         arrays[name] = np.asarray(value)
@@ -93,6 +104,7 @@ def _pack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def _unpack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """Rebuild the value that `_pack` converted, with its arrays taken from `arrays`."""
     if isinstance(value, list):
         return [_unpack(item, arrays) for item in value]
     if not isinstance(value, dict):

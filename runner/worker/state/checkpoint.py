@@ -22,16 +22,20 @@ LATEST_FORMAT = 3
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The state from which work can go on: a JSON record, and named arrays."""
+
     record: dict[str, Any]
     """Empty if there is nothing to write, since the work is already out of harm's way."""
     arrays: dict[str, np.ndarray]
 
 
 def save(checkpoint: Checkpoint, folder: Path, fit: int, step: int) -> None:
+    """Write a checkpoint into a run folder, under the name for this fit call and step."""
     write(checkpoint, checkpoint_files.path_of(folder, fit, step))
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
+    """Write a checkpoint to an .npz file atomically."""
     path.parent.mkdir(exist_ok=True)
     record = np.frombuffer(json.dumps({"format": FORMAT, **checkpoint.record}).encode(), np.uint8)
     with replacing(path) as scratch:
@@ -39,7 +43,10 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def read(path: Path, prefix: str = "") -> Checkpoint | None:
-    """With the arrays whose names start so, less that start. None if the file is damaged."""
+    """Read a checkpoint with only the arrays whose names start with `prefix`, which is removed.
+
+    Return None if the file is damaged.
+    """
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             names = [name for name in stored if name.startswith(prefix) and name != "record"]
@@ -50,6 +57,10 @@ def read(path: Path, prefix: str = "") -> Checkpoint | None:
 
 
 def load_latest(folder: Path, fit: int, report: Report) -> Checkpoint | None:
+    """Return the latest undamaged checkpoint of a fit call, or None.
+
+    Report each damaged one, and refuse one of a later release.
+    """
     for (its_fit, step), path in reversed(checkpoint_files.on_disk(folder).items()):
         if its_fit != fit:
             continue
@@ -63,17 +74,23 @@ def load_latest(folder: Path, fit: int, report: Report) -> Checkpoint | None:
 
 
 class Interval:
-    """When to save: for under 1% of the time, or 2% if `often`, and as often as that allows once faults appear."""
+    """Decides when the next checkpoint is due: for under 1% of the time, or 2% if `often`, and as often as
+    that allows once faults appear.
+    """
 
     def __init__(
         self, every_seconds: float | None, after_fault: bool, size_bytes: int, now: float, often: bool = False
     ) -> None:
-        self._every_seconds, self._after_fault = every_seconds, after_fault
-        self._began, self._rest = now, 60 if often else 400
+        """Schedule the first checkpoint, from an estimate of how long `size_bytes` take to write."""
+        self._every_seconds = every_seconds
+        self._after_fault = after_fault
+        self._began = now
+        self._rest = 60 if often else 400
         self._cost = 0.01 + size_bytes / 300e6
         self.saved(now, self._cost)
 
     def saved(self, now: float, cost: float) -> None:
+        """Record that a checkpoint took `cost` seconds to write, and set when the next is due."""
         # One slow write should not put off the next for minutes, so the cost rises only by halves.
         self._cost = min(cost, (self._cost + cost) / 2)
         if self._every_seconds is not None:

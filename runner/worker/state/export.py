@@ -17,6 +17,7 @@ from macml.runner.records.run_folder import our_file
 
 
 def export(folder: Path, report: Report, model: keras.Model, details: dict[str, Any]) -> None:
+    """Save the model as `model.keras` and report it or, if Keras cannot, save its weights alone and say so."""
     try:
         with (
             replacing(our_file(folder, file_names.MODEL)) as scratch,
@@ -36,6 +37,7 @@ def export(folder: Path, report: Report, model: keras.Model, details: dict[str, 
 
 
 def _specs(model: keras.Model, side: str) -> list[dict[str, Any]]:
+    """Return the name, shape and dtype of each of the model's "inputs" or "outputs"."""
     tensors = getattr(model, side, None) or []
     return [
         {

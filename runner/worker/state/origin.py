@@ -22,8 +22,12 @@ _IGNORED = ("name", "seed", "use_cudnn", "fused", "layers", "input_layers", "out
 
 
 class Origin:
+    """A fingerprint of the model's layers and of the user's code, which each checkpoint stores."""
+
     def __init__(self, job: Job, model: keras.Model, on_the_cpu: bool, report: Report) -> None:
-        self._job, self._report = job, report
+        """Fingerprint each layer's settings and code, and the user's source files."""
+        self._job = job
+        self._report = report
         parts = dict.fromkeys([*model._flatten_layers(), *getattr(model, "operations", ())])
         layers = [[type(part).__name__, _digest(_computation(part))] for part in parts]
         # Its scale is fitted to the data, which has its own fingerprint, and differs in the last bits by processor.
@@ -35,7 +39,10 @@ class Origin:
         }
 
     def continue_from(self, stored: dict[str, Any]) -> None:
-        """Raises Mismatch if the user has edited the model. An earlier release's checkpoint cannot tell."""
+        """Compare a checkpoint's fingerprint with this model's, and raise Mismatch if the user has edited the model.
+
+        An earlier release's checkpoint cannot tell.
+        """
         self.record["cpu_alone"] &= stored.get("cpu_alone", False)
         # Layers may differ with no edit, if their settings hold a random number or a time. That stops no run.
         if "layers" not in stored or stored["sources"] == self.record["sources"]:
@@ -56,6 +63,7 @@ class Origin:
 
 
 def _computation(layer: Any) -> list[Any]:
+    """Return what decides a layer's result, as JSON: its settings, and the bytecode of the user's own functions in it."""
     try:
         config = {} if isinstance(layer, keras.Model) else layer.get_config()
     except Exception:  # A user's layer need not have one.
@@ -70,6 +78,7 @@ def _computation(layer: Any) -> list[Any]:
 
 
 def _settings(value: Any) -> Any:
+    """Reduce a layer's config to plain JSON, without the keys that do not bear on what it computes."""
     if isinstance(value, dict):
         kept = (key for key in value if key not in _IGNORED and not str(key).endswith("initializer"))
         return {str(key): _settings(value[key]) for key in kept}
@@ -79,13 +88,15 @@ def _settings(value: Any) -> Any:
 
 
 def _instructions(code: types.CodeType) -> list[Any]:
-    """Without comments and line numbers."""
+    """Return a function's bytecode, names and constants, which do not change with its comments and line numbers."""
     constants = [_instructions(c) if isinstance(c, types.CodeType) else _settings(c) for c in code.co_consts]
     return [code.co_code.hex(), code.co_names, constants]
 
 
 def sources_digest(job: Job) -> str:
-    """Of the user's modules, and of the saved model that the job starts from, if any."""
+    """Return a hash of the user's imported modules and script, and of the saved model that the job starts
+    from, if any.
+    """
     modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
     files = {str(vars(module).get("__file__")) for module in modules}
     files.add(str(job.arguments.get("model", {}).get("path")))
@@ -95,4 +106,5 @@ def sources_digest(job: Job) -> str:
 
 
 def _digest(value: Any) -> str:
+    """Return a short hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

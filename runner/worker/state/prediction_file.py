@@ -24,6 +24,8 @@ _SCORED_CELLS = 100_000
 
 
 class PredictionFile:
+    """Writes predictions to a .csv or .npy file, in a way that survives a restart."""
+
     def __init__(
         self,
         folder: Path,
@@ -32,12 +34,13 @@ class PredictionFile:
         state: dict[str, Any],
         source: Input | None = None,
     ) -> None:
-        """`state` is what an earlier `sync` returned, or empty. Whatever was written after it is cut off."""
-        self._partial, self._output, self._description = (
-            folder / file_names.PARTIAL_OUTPUT,
-            output,
-            description,
-        )
+        """Open the partial output.
+
+        `state` is what an earlier `sync` returned, or empty. Whatever was written after it is cut off.
+        """
+        self._partial = folder / file_names.PARTIAL_OUTPUT
+        self._output = output
+        self._description = description
         self._unanswered, self._truth = (source.unanswered, source.truth) if source else (None, None)
         self._is_table = output.suffix.lower() == ".csv"
         self.rows: int = state.get("rows", 0)
@@ -50,11 +53,14 @@ class PredictionFile:
 
     @staticmethod
     def holds(folder: Path, state: dict[str, Any]) -> bool:
+        """Return whether the partial output in `folder` still has all the bytes that `state` counts."""
         partial = folder / file_names.PARTIAL_OUTPUT
         return partial.exists() and partial.stat().st_size >= state["bytes"]
 
     def add(self, ids: list[str], outputs: Any) -> None:
-        first, self.rows = self.rows, self.rows + len(ids)
+        """Append a batch's answers to the partial output, with blanks for the rows that can have none."""
+        first = self.rows
+        self.rows = self.rows + len(ids)
         blank = np.zeros(len(ids), bool) if self._unanswered is None else self._unanswered[first : self.rows]
         if self._is_table:
             rows = zip(
@@ -70,11 +76,15 @@ class PredictionFile:
         self._file.write(values.tobytes())
 
     def sync(self) -> dict[str, Any]:
+        """Flush the partial output to disk, and return the state from which writing can go on."""
         self._file.flush()
         os.fsync(self._file.fileno())
         return {"rows": self.rows, "bytes": self._file.tell(), "row_shape": self._row_shape}
 
     def publish(self) -> None:
+        """Copy the partial output to the real output file atomically, with an .npy header if it needs one,
+        and close it.
+        """
         self._file.seek(0)
         with self._file, replacing(self._output) as scratch, scratch.open("wb") as whole:
             if not self._is_table:
@@ -87,18 +97,27 @@ class PredictionFile:
             shutil.copyfileobj(self._file, whole)
 
     def scores(self) -> dict[str, float]:
-        """Against the input's own targets. From the published file, which has the rows of every attempt."""
-        truth, classifies = self._truth, "classes" in self._description
+        """Score the predictions against the input's own targets, or return {} if it has none.
+
+        They are read from the published file, which has the rows of every attempt.
+        """
+        truth = self._truth
+        classifies = "classes" in self._description
         if truth is None or self._description.get("heads"):
             return {}
         are_labels = self._description.get("task") == "multilabel"
-        first, count, sums = 0, 0, np.zeros(3)
+        first = 0
+        count = 0
+        sums = np.zeros(3)
         for values in self._published(skip=1 + classifies):
-            right, first = truth[first : first + len(values)], first + len(values)
+            right = truth[first : first + len(values)]
+            first = first + len(values)
             if not (classifies or right.shape == values.shape):
                 return {}
             known = ~np.isnan(np.column_stack([right, values])).any(axis=1)
-            right, values, count = right[known], values[known], count + int(known.sum())
+            right = right[known]
+            values = values[known]
+            count = count + int(known.sum())
             if classifies:
                 sums[0] += (right == values.argmax(axis=1)).sum()
             else:
@@ -111,7 +130,7 @@ class PredictionFile:
         return {"scored_rows": count, **scores}
 
     def _published(self, skip: int) -> Iterator[np.ndarray]:
-        """The numbers, some rows at a time. `skip` counts the columns of text in a table."""
+        """Yield the numbers of the published file, some rows at a time. `skip` counts the columns of text in a table."""
         if self._is_table:
             places = range(skip, len(prediction_output.columns(self._description)))
             size = 1 + _SCORED_CELLS // len(places)
@@ -125,6 +144,7 @@ class PredictionFile:
                 yield np.frombuffer(block, "<f4").reshape(-1, width)
 
     def _write_rows(self, rows: list[list[Any]]) -> None:
+        """Append rows to the partial output as CSV."""
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(rows)
         self._file.write(text.getvalue().encode(errors="backslashreplace"))

@@ -19,10 +19,11 @@ _OTHER_MODEL = (
 
 
 class Mismatch(BadInput):
-    """A checkpoint of another model, or of other data."""
+    """Raised for a checkpoint of another model, or of other data."""
 
 
 def variables_of(model: keras.Model) -> dict[str, Any]:
+    """Return the variables of a model, its optimizers and its metrics, by names such as `model/0`."""
     # A model with its own train_step may hold several optimizers.
     optimizers = {id(value): value for value in vars(model).values() if hasattr(value, "apply_gradients")}
     groups = {
@@ -36,26 +37,32 @@ def variables_of(model: keras.Model) -> dict[str, Any]:
 
 
 def capture(model: keras.Model) -> Arrays:
+    """Return the values of the variables of a model, its optimizers and its metrics, as named arrays."""
     return read(variables_of(model))
 
 
 def read(variables: Mapping[str, Any]) -> Arrays:
+    """Return the values of variables as NumPy arrays, under the same names."""
     arrays = {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
     return {name: array.astype(bytes) if array.dtype == object else array for name, array in arrays.items()}
 
 
 def write(variables: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Raises Mismatch, before it changes anything, unless each of `variables` has an array of its shape."""
+    """Assign each variable the array of its name.
+
+    Raise Mismatch, before changing anything, unless each has one of its shape.
+    """
     if any(name not in arrays or arrays[name].shape != tuple(v.shape) for name, v in variables.items()):
         raise Mismatch(_OTHER_MODEL)
     for name, variable in variables.items():
-        target, array = keras_compat.tf_variable(variable), arrays[name]
+        target = keras_compat.tf_variable(variable)
+        array = arrays[name]
         # NumPy stores bfloat16 as raw bytes.
         target.assign(array.view(target.dtype.as_numpy_dtype) if array.dtype.kind == "V" else array)
 
 
 def create_variables(model: keras.Model, element_spec: Any) -> None:
-    """Keras creates metrics and moments while it traces the first step. Trace one, and run none."""
+    """Make Keras create the model's metrics and its optimizer's moments, by tracing a step and running none."""
     own_step = keras_compat.has_own(model, "train_step")
     step = type(model).train_step if own_step else type(model).test_step
     tf.function(lambda batch: step(model, batch)).get_concrete_function(element_spec)
@@ -64,6 +71,7 @@ def create_variables(model: keras.Model, element_spec: Any) -> None:
 
 
 def restore(model: keras.Model, arrays: Arrays) -> None:
+    """Assign a checkpoint's arrays to the model, its optimizers and its metrics, or raise Mismatch if they do not fit."""
     variables = variables_of(model)
     if {name for name in arrays if not name.startswith("callbacks/")} != variables.keys():
         raise Mismatch(_OTHER_MODEL)
@@ -71,7 +79,7 @@ def restore(model: keras.Model, arrays: Arrays) -> None:
 
 
 def weights_are_finite(model: keras.Model, captured: dict[str, np.ndarray] | None = None) -> bool:
-    """`captured` spares reading them from the device again."""
+    """Return whether no trainable weight is NaN or infinite. `captured` spares reading them from the device again."""
     state = enumerate(keras_compat.model_state(model) if captured else ())
     known = {id(variable): (captured or {})[f"model/{index}"] for index, variable in state}
     values = (known[id(w)] if id(w) in known else w.numpy() for w in model.trainable_weights)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import typing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,8 @@ from macml.runner.worker.training.assembly.compiling import compile_model
 
 @dataclass(frozen=True)
 class Assembly:
+    """All that a config job trains with: the compiled model, its batches, its callbacks and facts about the data."""
+
     model: keras.Model
     train: Batches
     validation: Batches | None
@@ -39,7 +42,10 @@ class Assembly:
 
 
 def assemble(config: dict[str, Any]) -> Assembly:
-    """The same config gives the same layers, weights and batches in every process."""
+    """Load a config's data, and build and compile its model.
+
+    The same config gives the same layers, weights and batches in every process.
+    """
     start_afresh(config["seed"])
     keras.mixed_precision.set_global_policy(config["train"]["precision"])
     data = load_data(config)
@@ -50,7 +56,7 @@ def assemble(config: dict[str, Any]) -> Assembly:
     model = _build_model(config["model"], inputs, data)
     model, data, outputs = compile_model(model, data, config)
 
-    described = _each(inputs, lambda spec: {"shape": list(spec.shape[1:]), "dtype": spec.dtype.name})
+    described = _map_specs(inputs, lambda spec: {"shape": list(spec.shape[1:]), "dtype": spec.dtype.name})
     return Assembly(
         model=model,
         train=data.train,
@@ -67,7 +73,9 @@ def assemble(config: dict[str, Any]) -> Assembly:
 
 
 def load_data(config: dict[str, Any]) -> Data:
-    node, request = config["data"], Request(config["train"]["batch_size"], config["seed"])
+    """Load a config's data. For a model that is trained further, it is encoded as the earlier run's was."""
+    node = config["data"]
+    request = Request(config["train"]["batch_size"], config["seed"])
     earlier = earlier_run(config)
     if earlier is None or (trained := description_of(earlier)) is None:
         return _load_source(node, request)
@@ -78,6 +86,7 @@ def load_data(config: dict[str, Any]) -> Data:
 
 
 def _load_source(node: dict[str, Any], request: Request) -> Data:
+    """Call the data source that the `data` config names, or the user's own function, and return its data."""
     if not node["_target_"].startswith("macml."):
         from macml.runner.data import custom
 
@@ -87,15 +96,19 @@ def _load_source(node: dict[str, Any], request: Request) -> Data:
     return load(keys(**({"format": 1} if hasattr(keys, "format") else {}) | node), request)
 
 
-def _each(specs: Any, describe: Any) -> Any:
+def _map_specs(specs: Any, describe: Any) -> Any:
+    """Apply `describe` to each tensor spec in a nest, and return the results as dicts and lists."""
     if isinstance(specs, dict):
-        return {name: _each(spec, describe) for name, spec in specs.items()}
-    return [_each(spec, describe) for spec in specs] if isinstance(specs, tuple | list) else describe(specs)
+        return {name: _map_specs(spec, describe) for name, spec in specs.items()}
+    return (
+        [_map_specs(spec, describe) for spec in specs] if isinstance(specs, tuple | list) else describe(specs)
+    )
 
 
 def _build_model(node: dict[str, Any], inputs: Any, data: Data) -> keras.Model:
+    """Call the config's model function with the data's shapes, and check that the model fits the data."""
     sizes = {
-        "input_shape": _each(inputs, lambda spec: tuple(spec.shape[1:])),
+        "input_shape": _map_specs(inputs, lambda spec: tuple(spec.shape[1:])),
         "num_outputs": data.num_outputs,
     }
     facts = data.facts | {"sample_inputs": functools.partial(_sample_inputs, data.train)}
@@ -116,11 +129,13 @@ def _build_model(node: dict[str, Any], inputs: Any, data: Data) -> keras.Model:
 
 
 def _sample_inputs(train: Batches, count: int) -> Any:
-    inputs = [batch[0] for batch in train.sample(-(-count // (train.batch_size or 32)))]
+    """Return the first `count` training inputs as arrays."""
+    inputs = [batch[0] for batch in train.sample(math.ceil(count / (train.batch_size or 32)))]
     return tf.nest.map_structure(lambda *parts: np.concatenate(parts)[:count], *inputs)
 
 
 def _callbacks(config: dict[str, Any], data: Data) -> list[keras.callbacks.Callback]:
+    """Build the config's callbacks, and refuse one that needs missing validation data or competes with the schedule."""
     callbacks = []
     for name, node in config["callbacks"].items():
         if node is None:

@@ -16,12 +16,15 @@ from macml.runner.errors import BadInput
 from macml.runner.records.trained_run import SAVED
 from macml.runner.worker.training.assembly.linear_start import on_top_of
 from macml.runner.worker.training.assembly.objective import class_weights, metric, objective, own_loss
-from macml.runner.worker.training.assembly.outputs import Output, in_target_units, inspect_outputs
+from macml.runner.worker.training.assembly.outputs import ModelOutput, in_target_units, inspect_outputs
 
 
 def compile_model(model: keras.Model, data: Data, config: dict[str, Any]) -> tuple[keras.Model, Data, Any]:
-    """The compiled model, the data as its loss needs it, and what its outputs mean."""
-    train, task = config["train"], data.description["task"]
+    """Compile a model for its data as the config says, and return it with the data as its loss needs it, and
+    what its outputs mean.
+    """
+    train = config["train"]
+    task = data.description["task"]
     options: dict[str, Any] = {"optimizer": _optimizer(config, data.train.steps)}
     options |= {key: train[key] for key in ("jit_compile", "steps_per_execution") if train[key] is not None}
     if train["class_weight"] is not None:
@@ -40,16 +43,17 @@ def compile_model(model: keras.Model, data: Data, config: dict[str, Any]) -> tup
             options["loss"] = loss
         if train["metrics"]:
             options["metrics"] = [metric(item) for item in train["metrics"]]
-        if isinstance(outputs, Output):
+        if isinstance(outputs, ModelOutput):
             meaning = _meaning(task, outputs)
     elif task == "several":
-        data, meaning = _several(model, data, outputs, config, options)
+        data, meaning = _compile_options_for_heads(model, data, outputs, config, options)
     else:
-        if not isinstance(outputs, Output):
+        if not isinstance(outputs, ModelOutput):
             raise BadInput("The model has several outputs, but the data has one target. Return one output.")
         chosen = objective(config["loss"], train["metrics"], task, data.num_outputs, outputs)
         options |= {"loss": chosen.loss, "metrics": chosen.metrics}
-        meaning, encode = _meaning(task, outputs), chosen.encode
+        meaning = _meaning(task, outputs)
+        encode = chosen.encode
         if encode is not None:
             data = _with_targets(data, encode)
         # A saved head has already learnt its own units.
@@ -58,7 +62,8 @@ def compile_model(model: keras.Model, data: Data, config: dict[str, Any]) -> tup
         targets = data.train_targets if task == "regression" and train["scale_target"] and fresh else None
         variance = 1.0
         if train.get("linear_start") and shipped and data.baselines is not None:
-            setting, classes = train["class_weight"], data.description.get("classes")
+            setting = train["class_weight"]
+            classes = data.description.get("classes")
             weights = None if setting is None else class_weights(setting, classes, data.train_targets)
             linear = data.baselines.fit_linear(weights)
             data = dataclasses.replace(data, baselines=dataclasses.replace(data.baselines, linear=linear))
@@ -74,7 +79,8 @@ def compile_model(model: keras.Model, data: Data, config: dict[str, Any]) -> tup
 
 
 def _with_shapes(description: dict[str, Any], outputs: Any) -> dict[str, Any]:
-    if outputs is None or isinstance(outputs, Output):
+    """Return the description with the shape of each of the model's outputs added."""
+    if outputs is None or isinstance(outputs, ModelOutput):
         return {**description, "output_shape": outputs and list(outputs.shape)}
     names = list(outputs) if isinstance(outputs, dict) else [f"y{index}" for index in range(len(outputs))]
     heads = description.get("heads") or [{"name": name} for name in names]
@@ -84,20 +90,26 @@ def _with_shapes(description: dict[str, Any], outputs: Any) -> dict[str, Any]:
 
 
 def _adds_loss(model: keras.Model, data: Data) -> bool:
+    """Call the model on one batch, and return whether it adds a loss of its own with `add_loss`."""
     model(tf.nest.map_structure(tf.constant, data.train.sample(1)[0][0]))
     return bool(model.losses)
 
 
-def _meaning(task: str, output: Output) -> str:
+def _meaning(task: str, output: ModelOutput) -> str:
+    """Return what an output holds: "values", "probabilities" or "logits"."""
     if task not in ("classification", "multilabel"):
         return "values"
     return "probabilities" if output.probabilities else "logits"
 
 
-def _several(
+def _compile_options_for_heads(
     model: keras.Model, data: Data, outputs: Any, config: dict[str, Any], options: dict[str, Any]
 ) -> tuple[Data, Any]:
-    """Give each output its own loss and metric, by name where the targets have names."""
+    """Put a loss and metrics for each of several outputs into `options`, and return the encoded data and what
+    each output means.
+
+    Outputs are matched by name where the targets have names.
+    """
     heads = data.description["heads"]
     names = [head["name"] for head in heads]
     named = isinstance(data.num_outputs, dict)
@@ -123,9 +135,11 @@ def _several(
     }
 
     def arranged(values: dict[str, Any]) -> Any:
+        """Return values by output name as the model returns its outputs: as a dict, or as a list in its order."""
         return values if order is None else [values[name] for name in order]
 
     def encode(y: Any) -> Any:
+        """Encode each of a batch's targets for its loss, and arrange them as the model's outputs are."""
         given = y if named else dict(zip(names, y, strict=True))
         done = arranged({name: (chosen[name].encode or tf.identity)(given[name]) for name in names})
         return done if order is None else tuple(done)
@@ -140,7 +154,10 @@ def _several(
 
 
 def _with_targets(data: Data, encode: Any) -> Data:
+    """Return the data with `encode` applied to the targets of every batch."""
+
     def change(batch: Batch) -> Batch:
+        """Return a batch with its targets encoded."""
         return (batch[0], encode(batch[1]), *batch[2:])
 
     validation, test = (part and part.mapped(change) for part in (data.validation, data.test))
@@ -148,10 +165,14 @@ def _with_targets(data: Data, encode: Any) -> Data:
 
 
 def _weighted(data: Data, setting: Any) -> Data:
-    """As in Keras, class weights bear on training alone."""
+    """Return the data with class weights as the training batches' sample weights.
+
+    As in Keras, they bear on training alone.
+    """
     table = class_weights(setting, data.description.get("classes"), data.train_targets)
 
     def weigh(batch: Batch) -> Batch:
+        """Give each example of a batch its class's weight, times any weight that it had."""
         weight = tf.gather(table, batch[1])
         return batch[0], batch[1], weight * tf.cast(batch[2], tf.float32) if len(batch) > 2 else weight
 
@@ -159,6 +180,7 @@ def _weighted(data: Data, setting: Any) -> Data:
 
 
 def _optimizer(config: dict[str, Any], steps: int | None) -> Any:
+    """Build the config's optimizer, with its learning-rate schedule stretched over the whole run."""
     node = {key: value for key, value in config["optimizer"].items() if value is not None}
     schedule = config["schedule"]
     if schedule.get("_target_"):

@@ -16,7 +16,10 @@ _GUESSES = {
 
 
 def with_former_encoding(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """They stored the guess nowhere but in a line: format 1 in its first log, and format 2 among its events."""
+    """Return the config with `data.encoding` set to what a run of format 1 or 2 guessed for its table.
+
+    They stored the guess nowhere but in a line: format 1 in its first log, and format 2 among its events.
+    """
     data = config["data"]
     format = data.get("format", 1)
     if (

@@ -12,10 +12,11 @@ _FIRST_SHARE = 0.1
 
 
 def on_top_of(linear: Linear, model: keras.Model, scaled: bool) -> keras.Model:
-    """A shipped model's answer, added to that of a frozen linear layer. It begins near zero."""
+    """Return a model that adds a shipped model's answer, which begins near zero, to that of a frozen linear layer."""
     last = model.get_layer("output")
     last.set_weights([weight * _FIRST_SHARE for weight in last.get_weights()])
-    correction, x = model.outputs[0], model.inputs[0]
+    correction = model.outputs[0]
+    x = model.inputs[0]
     if scaled:
         scale = linear.error.squeeze().tolist()
         correction = keras.layers.Rescaling(scale, dtype="float32", name="target_units")(correction)

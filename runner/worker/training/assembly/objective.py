@@ -16,11 +16,13 @@ from macml.callbacks.keras_compat import operations
 from macml.configs.spelling import suggestion
 from macml.runner.data.instantiation import instantiate, locate
 from macml.runner.errors import BadInput
-from macml.runner.worker.training.assembly.outputs import Output
+from macml.runner.worker.training.assembly.outputs import ModelOutput
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The loss and the metrics of one output."""
+
     loss: Any
     metrics: list[Any]
     encode: Callable[[tf.Tensor], tf.Tensor] | None
@@ -28,9 +30,17 @@ class Objective:
 
 
 def objective(
-    loss: dict[str, Any], metrics: list[Any] | None, task: str, wanted: int, output: Output, name: str = ""
+    loss: dict[str, Any],
+    metrics: list[Any] | None,
+    task: str,
+    wanted: int,
+    output: ModelOutput,
+    name: str = "",
 ) -> Objective:
-    """For one output. `wanted` is the number of classes, or of values."""
+    """Choose the loss, the metrics and the encoding of the targets for one output.
+
+    `wanted` is the number of classes, or of values.
+    """
     width = output.shape[-1] if output.shape else 1
     binary = task == "classification" and wanted == 2 and width == 1
     if width is not None and width != wanted and not binary:
@@ -40,12 +50,14 @@ def objective(
             f"{noun}. End the model with Dense(num_outputs)."
         )
     chosen = own_loss(loss, output)
-    smoothing, from_logits = loss.get("label_smoothing", 0.0), not output.probabilities
+    smoothing = loss.get("label_smoothing", 0.0)
+    from_logits = not output.probabilities
     encode: Callable[[tf.Tensor], tf.Tensor] | None = None
     if task not in ("classification", "multilabel"):
         if smoothing and chosen is None:
             raise BadInput("loss.label_smoothing is for classes, and this task is a regression.")
-        default, shown = keras.losses.MeanSquaredError(), keras.metrics.MeanAbsoluteError(name="mae")
+        default = keras.losses.MeanSquaredError()
+        shown = keras.metrics.MeanAbsoluteError(name="mae")
     elif binary or task == "multilabel":
         default = keras.losses.BinaryCrossentropy(from_logits, smoothing)
         shown = keras.metrics.BinaryAccuracy("accuracy", threshold=0.0 if from_logits else 0.5)
@@ -69,11 +81,15 @@ def objective(
 
 
 def _as_column(labels: tf.Tensor) -> tf.Tensor:
+    """Return labels as floats with a last axis of one, as a single output unit needs them."""
     return tf.cast(labels, tf.float32)[..., None]
 
 
-def own_loss(node: dict[str, Any], output: Output | None) -> Any:
-    """The loss that the config names, if it names one. It learns from the model whether it gets logits."""
+def own_loss(node: dict[str, Any], output: ModelOutput | None) -> Any:
+    """Build the loss that the config names, or return None if it names none.
+
+    The loss learns from the model whether it gets logits.
+    """
     if not node.get("_target_"):
         return None
     found = locate(node["_target_"], "loss._target_")
@@ -88,12 +104,16 @@ def own_loss(node: dict[str, Any], output: Output | None) -> Any:
 
 
 def _takes_one_hot(loss: Any) -> bool:
-    """Keras's own losses do, but for the sparse one. A user's own gets the class numbers."""
+    """Return whether a loss needs one-hot targets.
+
+    Keras's own losses do, but for the sparse one. A user's own gets the class numbers.
+    """
     name = getattr(loss, "__name__", type(loss).__name__).lower()
     return loss is not None and loss.__module__.startswith("keras") and "sparse" not in name
 
 
 def metric(item: Any) -> Any:
+    """Build a Keras metric from one entry of `train.metrics`: a name, an import path or a config with a `_target_`."""
     if isinstance(item, dict):
         return instantiate(item, "train.metrics")
     if "." in item:
@@ -113,16 +133,23 @@ def metric(item: Any) -> Any:
 
 
 def _on_probabilities(inner: Any, classes: int, width: int | None, from_logits: bool) -> Any:
-    """Feed a Keras metric what it expects. Precision on logits, or on both columns, is wrong in silence."""
+    """Return a copy of a Keras metric that first converts logits and class numbers into what it expects.
+
+    Precision on logits, or on both columns, is wrong in silence.
+    """
     kind = type(inner).__name__
     if not type(inner).__module__.startswith("keras") or kind == "MeanMetricWrapper":
         return inner
     thresholded = hasattr(inner, "thresholds") or kind.startswith("Binary")
-    squashes, ops = from_logits and not inner.get_config().get("from_logits"), operations()
+    squashes = from_logits and not inner.get_config().get("from_logits")
+    ops = operations()
 
     # A class, so that it holds wherever Keras builds the metric again from its config, as under MLX.
     class OnProbabilities(type(inner)):  # type: ignore[misc]
+        """The same metric, with its arguments converted first."""
+
         def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+            """Convert logits to probabilities and the labels to this metric's form, and then update it."""
             if squashes:
                 y_pred = ops.sigmoid(y_pred) if width == 1 else ops.nn.softmax(y_pred)
             if width != 1:
@@ -130,7 +157,8 @@ def _on_probabilities(inner: Any, classes: int, width: int | None, from_logits: 
                     y_true = ops.argmax(y_true, -1)
                 y_true = ops.reshape(ops.cast(y_true, "int32"), ops.shape(y_pred)[:-1])
                 if classes == 2 and thresholded:
-                    y_true, y_pred = ops.cast(y_true, "float32")[..., None], y_pred[..., 1:]
+                    y_true = ops.cast(y_true, "float32")[..., None]
+                    y_pred = y_pred[..., 1:]
                 elif kind.endswith("IoU") and not kind.startswith("OneHot"):
                     y_pred = ops.argmax(y_pred, -1)
                 elif not kind.startswith("Sparse"):
@@ -143,7 +171,9 @@ def _on_probabilities(inner: Any, classes: int, width: int | None, from_logits: 
 
 
 def class_weights(setting: Any, classes: list[str] | None, labels: np.ndarray | None) -> np.ndarray:
-    """One weight a class. `balanced` is scikit-learn's rule, on the training part."""
+    """Return a weight for each class, from a map or from `balanced`, which is scikit-learn's rule on the
+    training part.
+    """
     if classes is None:
         raise BadInput("train.class_weight needs a classification task with one output.")
     if setting == "balanced":

@@ -14,27 +14,37 @@ from macml.runner.data.batching.batches import Batches
 
 
 @dataclass(frozen=True)
-class Output:
+class ModelOutput:
+    """One output of a model: its shape, and whether it holds probabilities."""
+
     shape: tuple[int | None, ...]
     """Without the batch."""
     probabilities: bool
 
 
 def inspect_outputs(model: keras.Model, train: Batches) -> Any:
-    """An `Output`, or a dict or list of them. A subclassed model is built by a call on two examples."""
+    """Return a `ModelOutput` for the model's output, or a dict or list of them.
+
+    A subclassed model is built by a call on two examples.
+    """
     if not is_graph(model):
         x = tf.nest.map_structure(lambda array: tf.constant(array[:2]), train.sample(1)[0][0])
         result = model(x, training=False)
         if not is_graph(model):
             # Keras marks what softmax and sigmoid return, to recover their logits.
-            return tf.nest.map_structure(lambda y: Output(tuple(y.shape[1:]), _marked(y, model)), result)
+            return tf.nest.map_structure(
+                lambda y: ModelOutput(tuple(y.shape[1:]), _holds_probabilities(y, model)), result
+            )
     result = model.outputs[0] if isinstance(model, keras.Sequential) else model.output
     if isinstance(result, list | tuple) and len(result) == 1:
         result = result[0]
-    return tf.nest.map_structure(lambda y: Output(tuple(y.shape[1:]), _squashes(producer(y))), result)
+    return tf.nest.map_structure(
+        lambda y: ModelOutput(tuple(y.shape[1:]), _ends_in_softmax_or_sigmoid(producer(y))), result
+    )
 
 
-def _marked(y: tf.Tensor, model: keras.Model) -> bool:
+def _holds_probabilities(y: tf.Tensor, model: keras.Model) -> bool:
+    """Return whether a computed output holds probabilities: Keras has marked it so, or its rows sum to 1."""
     if hasattr(y, "_keras_logits"):
         return True
     values = np.asarray(y, np.float32)
@@ -46,20 +56,26 @@ def _marked(y: tf.Tensor, model: keras.Model) -> bool:
     )
 
 
-def _squashes(layer: Any) -> bool:
+def _ends_in_softmax_or_sigmoid(layer: Any) -> bool:
+    """Return whether a layer, or the last layer of a nested model, applies softmax or sigmoid."""
     if isinstance(layer, keras.Model) and layer.layers:
-        return _squashes(producer(layer.outputs[0]) if is_graph(layer) else layer.layers[-1])
+        return _ends_in_softmax_or_sigmoid(
+            producer(layer.outputs[0]) if is_graph(layer) else layer.layers[-1]
+        )
     if isinstance(layer, keras.layers.TimeDistributed):
-        return _squashes(layer.layer)
+        return _ends_in_softmax_or_sigmoid(layer.layer)
     activation = getattr(getattr(layer, "activation", None), "__name__", "")
     if isinstance(layer, keras.layers.Activation) and activation == "linear":
-        return _squashes(producer(layer.input))  # The cast that ends a mixed-precision model.
+        return _ends_in_softmax_or_sigmoid(
+            producer(layer.input)
+        )  # The cast that ends a mixed-precision model.
     names = (activation, type(layer).__name__.lower(), str(getattr(layer, "symbol", "")).rpartition(".")[2])
     return any(name in ("softmax", "sigmoid") for name in names)
 
 
 def in_target_units(model: keras.Model, targets: np.ndarray) -> tuple[keras.Model, float]:
-    """Let a regression learn standardised values and answer in the target's units. Also gives the variance.
+    """Add a last layer that rescales a regression's standardised answers to the target's units, and return
+    the model and the target's variance.
 
     Only a plain graph that ends in a linear Dense layer is changed: any other ending was chosen on purpose.
     """
@@ -71,7 +87,8 @@ def in_target_units(model: keras.Model, targets: np.ndarray) -> tuple[keras.Mode
         return model, 1.0
     values = targets.reshape(len(targets), -1).astype(np.float64)
     spread = np.where(values.std(axis=0) > 0, values.std(axis=0), 1.0)
-    scale, offset = spread.squeeze().tolist(), values.mean(axis=0).squeeze().tolist()
+    scale = spread.squeeze().tolist()
+    offset = values.mean(axis=0).squeeze().tolist()
     outputs = keras.layers.Rescaling(scale, offset, dtype="float32", name="target_units")(model.outputs[0])
     inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
     return keras.Model(inputs, outputs, name=model.name), float(np.mean(spread**2))

@@ -17,8 +17,12 @@ from macml.runner.worker.training.assembly.assembling import assemble
 
 
 def load_trained(run: Path, config: dict[str, Any]) -> keras.Model:
-    """`config` is the run's own. Its model may need the user's code, which is then imported as in training."""
-    file, modules = run / file_names.MODEL, own_modules(config)
+    """Load the model that a run exported, or build it again from the run's `config` and give it the saved weights.
+
+    The model may need the user's code, which is then imported as in training.
+    """
+    file = run / file_names.MODEL
+    modules = own_modules(config)
     if not file.exists():
         model = assemble(config).model
         with np.load(run / file_names.WEIGHTS) as stored:

@@ -14,21 +14,28 @@ from macml.runner.worker.guard.steps import EvalSteps, activity_of
 
 
 class Evaluation:
+    """Evaluates a model on held-out batches, under the guard."""
+
     def __init__(
         self, steps: EvalSteps, model: keras.Model, batches: Batches, in_bursts: bool = False
     ) -> None:
-        self._steps, self._model, self._batches = steps, model, batches
+        self._steps = steps
+        self._model = model
+        self._batches = batches
         steps.guard.adopt(model, "test")
         self._step = OwnPass(steps.guard, model, "test", batches, in_bursts)
         self._seen = False
 
     def run(self, callbacks: keras.callbacks.CallbackList | None = None) -> Logs:
-        model, batches = self._model, self._batches
+        """Evaluate the model on all the batches, calling the callbacks' test hooks, and return the final metrics."""
+        model = self._model
+        batches = self._batches
         callbacks = callbacks or keras.callbacks.CallbackList([], model=model)
         self._step.begin(0)
         model.reset_metrics()
         callbacks.on_test_begin()
-        done, logs = 0, Logs()
+        done = 0
+        logs = Logs()
         with raising_source_errors(batches):
             while done != batches.steps:
                 callbacks.on_test_batch_begin(done)

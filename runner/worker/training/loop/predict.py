@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,10 @@ _MOST_SHAPES = 1000
 
 
 class GuardedPredict:
-    """A step is one batch. Once its outputs are in safe keeping, call `steps.between`."""
+    """Predicts one batch after another under the guard, and counts each as a step.
+
+    A step is one batch. Once its outputs are in safe keeping, call `steps.between`.
+    """
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class GuardedPredict:
         self.confirm = self._predict.confirm
 
     def __call__(self, x: Any) -> Any:
+        """Return the model's outputs for one batch, and count it as a step."""
         outputs = self._predict(x)
         self.steps.count({})
         return outputs
@@ -50,12 +55,14 @@ class Predictions:
     """A model's outputs for one batch after another, as NumPy arrays."""
 
     def __init__(self, steps: EvalSteps, model: keras.Model) -> None:
-        self._steps, self._function = steps, compiled_predict(model)
+        self._steps = steps
+        self._function = compiled_predict(model)
         self._step = ModelStep(steps.guard, model, "predict", self._function)
         self._rows = Rows(steps.guard, compiled_predict(model))
         self._shapes: set[Any] = set()
 
     def __call__(self, x: Any) -> Any:
+        """Compute the outputs for one batch under the guard, and keep its rows for a later check."""
         shape = tuple(np.shape(array) for array in tf.nest.flatten(x))
         activity = Activity.STEP if shape in self._shapes else Activity.FIRST_STEP
         if len(self._shapes) < _MOST_SHAPES:
@@ -65,12 +72,13 @@ class Predictions:
         return outputs
 
     def confirm(self) -> None:
-        """Before answers leave that cannot be taken back."""
+        """Check the answers so far against the CPU. Call it before answers leave that cannot be taken back."""
         self._rows.confirm()
         if not self._rows.are_independent:
             self._steps.guard.checks.verify()
 
     def _outputs(self, x: Any) -> Any:
+        """Return the model's outputs for a batch as NumPy arrays, computed in micro-batches if the plan says so."""
         parts = in_parts(x, self._steps.guard.plan.micro_batches)
         outputs = [tf.nest.map_structure(np.asarray, self._on_part(part)) for part in parts]
         return (
@@ -78,22 +86,27 @@ class Predictions:
         )
 
     def _on_part(self, x: Any) -> Any:
+        """Run the model's prediction step on one micro-batch, through the engine of the plan."""
         return self._step.on_batches([(x,)], None, lambda: self._function(x))
 
 
 def compiled_predict(model: keras.Model) -> Callable[[Any], Any]:
-    """`model.predict` builds a data pipeline on every call, which costs a hundred times a small batch."""
+    """Return the model's `predict_step` as a graph function of one batch.
+
+    `model.predict` builds a data pipeline on every call, which costs a hundred times a small batch.
+    """
 
     def on_batch(x: Any) -> Any:
+        """Return the model's outputs for one batch of inputs."""
         return model.predict_step((x,))
 
     return tf.function(on_batch, reduce_retracing=True)
 
 
 def in_parts(batch: Any, parts: int) -> list[Any]:
-    """A nest of NumPy arrays, cut along its rows."""
+    """Cut a nest of NumPy arrays along its rows into at most `parts` smaller batches."""
     if parts == 1:
         return [batch]
     rows = len(tf.nest.flatten(batch)[0])
-    size = -(-rows // parts)
+    size = math.ceil(rows / parts)
     return [tf.nest.map_structure(lambda a, at=at: a[at : at + size], batch) for at in range(0, rows, size)]

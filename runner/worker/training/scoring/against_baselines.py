@@ -15,8 +15,13 @@ from macml.runner.worker.training.assembly.assembling import Assembly
 
 
 def report_baselines(guard: Guard, parts: Assembly, metrics: Mapping[str, float], step: int) -> None:
+    """Score the trivial and the linear baseline on the held-out rows, and report them beside the model's score.
+
+    An error becomes a notice.
+    """
     split, prefix = ("test", "test_") if parts.test else ("validation", "val_")
-    baselines, batches = parts.baselines, parts.test or parts.validation
+    baselines = parts.baselines
+    batches = parts.test or parts.validation
     if baselines is None or batches is None:
         return
     guard.link.pulse.beat(Activity.USER_CODE)
@@ -25,7 +30,8 @@ def report_baselines(guard: Guard, parts: Assembly, metrics: Mapping[str, float]
         if own is None:  # train.metrics names others.
             with tf.device("/CPU:0"):
                 outputs = [as_array(parts.model(batch[0]), parts.description) for batch in batches.dataset(0)]
-            truth, answers = baselines.target.values[getattr(baselines.parts, split)], np.concatenate(outputs)
+            truth = baselines.target.values[getattr(baselines.parts, split)]
+            answers = np.concatenate(outputs)
             own = baselines.score(truth, answers)
         scores = baselines.scores(split, baselines.linear or baselines.fit_linear())
         guard.report(BaselinesScored(step, prefix + baselines.metric, own, scores))

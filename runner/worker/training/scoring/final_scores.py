@@ -21,6 +21,7 @@ class ScoredWeights(keras.callbacks.Callback):
     digest = ""
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        """Keep a digest of the weights that this epoch's metrics belong to."""
         self.digest = _digest(self.model)
 
 
@@ -31,13 +32,18 @@ def final_scores(
     scored: ScoredWeights,
     splits: Mapping[str, Batches | None],
 ) -> dict[str, float]:
-    """`splits`, by their prefix, are scored again if the best epoch or an average has replaced the weights."""
+    """Return the metrics of the model's present weights: the last `logs` if they are unchanged, or else a new
+    evaluation.
+
+    `splits`, by their prefix, are scored again if the best epoch or an average has replaced the weights.
+    """
     if scored.digest == _digest(model):
         return {name: value for name, value in scalars(logs).items() if name not in ("lr", "learning_rate")}
     return scores_on(guard, model, splits)
 
 
 def scores_on(guard: Guard, model: keras.Model, splits: Mapping[str, Batches | None]) -> dict[str, float]:
+    """Evaluate the model on each split, and return all the metrics, each under its split's prefix."""
     return {
         prefix + name: value
         for prefix, batches in splits.items()
@@ -47,6 +53,7 @@ def scores_on(guard: Guard, model: keras.Model, splits: Mapping[str, Batches | N
 
 
 def _digest(model: keras.Model) -> str:
+    """Return a hash of the model's trainable weights."""
     digest = hashlib.blake2b()
     for weight in model.trainable_weights:
         digest.update(weight.numpy().tobytes())

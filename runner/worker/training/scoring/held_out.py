@@ -35,9 +35,13 @@ _MOST_FORECASTS = 400
 
 
 def write_held_out(guard: Guard, parts: Assembly, fold: int | None, seed: int) -> None:
-    """Outputs that fit no table are skipped, unless this is a fold, whose answers were asked for."""
+    """Predict the held-out examples, and write `validation.csv` and `review.json`.
+
+    Outputs that fit no table are skipped, unless this is a fold, whose answers were asked for.
+    """
     split, batches = ("validation", parts.validation) if parts.validation else ("test", parts.test)
-    description, folder = parts.description, guard.folder
+    description = parts.description
+    folder = guard.folder
     _remove_earlier_answers(folder)
     if batches is None or (fold is None and description["task"] == "unsupervised"):
         return
@@ -54,7 +58,9 @@ def write_held_out(guard: Guard, parts: Assembly, fold: int | None, seed: int) -
     )
     if is_too_wide and "classes" not in description:
         return
-    predict, mistakes, done = Predictions(EvalSteps(guard), parts.model), _Mistakes(parts), 0
+    predict = Predictions(EvalSteps(guard), parts.model)
+    mistakes = _Mistakes(parts)
+    done = 0
     classes = np.array([as_text_cell(name) for name in description.get("classes", ())], object)
     with (
         replacing(folder / file_names.VALIDATION) as scratch,
@@ -64,7 +70,7 @@ def write_held_out(guard: Guard, parts: Assembly, fold: int | None, seed: int) -
         for x, *rest in batches.dataset(0).as_numpy_iterator():
             raw = predict(x)
             values = outputs.as_array(raw, description)
-            rows = _rows(batches, done, len(values))
+            rows = _example_numbers(batches, done, len(values))
             ids = [str(row if parts.ids is None else parts.ids[row]) for row in rows]
             names, truth = _truth(rest[0] if rest else None, values, description)
             if names == ["true_class"]:
@@ -93,7 +99,10 @@ def write_held_out(guard: Guard, parts: Assembly, fold: int | None, seed: int) -
 
 
 def _remove_earlier_answers(folder: Path) -> None:
-    """Those of the weights before a resume. A run of an earlier release may share its folder with the user's file."""
+    """Delete the `validation.csv` and `review.json` of the weights before a resume.
+
+    A run of an earlier release may share its folder with the user's file of that name, which raises BadInput.
+    """
     if (answers := folder / file_names.VALIDATION).exists():
         with answers.open("rb") as file:
             if not file.readline().startswith(b"id,fold,seed,"):
@@ -102,12 +111,16 @@ def _remove_earlier_answers(folder: Path) -> None:
     (folder / file_names.REVIEW).unlink(missing_ok=True)
 
 
-def _rows(batches: Batches, done: int, count: int) -> np.ndarray:
+def _example_numbers(batches: Batches, done: int, count: int) -> np.ndarray:
+    """Return the numbers, in the whole data, of the `count` held-out examples that follow the first `done`."""
     return batches.rows[done : done + count] if isinstance(batches, ArrayBatches) else done + np.arange(count)
 
 
 def _truth(y: Any, values: np.ndarray, description: dict[str, Any]) -> tuple[list[str], np.ndarray]:
-    """The names of the columns of true answers, and class numbers or cells. Only a single, flat target has any."""
+    """Return the names of the columns of true answers, and a batch's class numbers or cells.
+
+    Only a single, flat target has any.
+    """
     if isinstance(y, np.ndarray) and description.get("classes"):
         return ["true_class"], y.argmax(axis=1) if y.shape == values.shape else y.reshape(len(y)).astype(int)
     if isinstance(y, np.ndarray) and y.ndim == 2 and description.get("targets"):
@@ -117,17 +130,16 @@ def _truth(y: Any, values: np.ndarray, description: dict[str, Any]) -> tuple[lis
 
 @dataclass
 class _Mistakes:
-    """The most confident ones so far."""
+    """The model's most confident wrong answers so far."""
 
     parts: Assembly
     worst: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, x: Any, rows: np.ndarray, ids: list[str], truth: np.ndarray, values: np.ndarray) -> None:
-        classes, answers, confidence = (
-            self.parts.description["classes"],
-            values.argmax(axis=1),
-            values.max(axis=1),
-        )
+        """Consider a batch's wrong answers, and keep the most confident so far, each with its picture or text."""
+        classes = self.parts.description["classes"]
+        answers = values.argmax(axis=1)
+        confidence = values.max(axis=1)
         floor = self.worst[-1]["confidence"] if len(self.worst) == _MOST_MISTAKES else 0
         for at in np.flatnonzero((answers != truth) & (confidence > floor)):
             mistake = {"id": ids[at], "truth": classes[truth[at]], "answer": classes[answers[at]]}
@@ -135,26 +147,31 @@ class _Mistakes:
                 mistake["picture"] = x[at].copy()
             elif self.parts.texts is not None:
                 text = self.parts.texts[rows[at]]
-                mistake["text"] = text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT)
+                mistake["text"] = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
             self.worst.append(mistake | {"confidence": float(confidence[at])})
         self.worst = sorted(self.worst, key=lambda each: -each["confidence"])[:_MOST_MISTAKES]
 
     def shown(self) -> list[dict[str, Any]]:
+        """Return the kept mistakes as `review.json` stores them, with each picture as a base64 PNG."""
         return [
             each | {"picture": _png(each["picture"])} if "picture" in each else each for each in self.worst
         ]
 
 
 def _png(pixels: np.ndarray) -> str:
+    """Return a thumbnail of an image with values from 0 to 1, as a base64 PNG."""
     values = (pixels.clip(0, 1) * 255).round().astype(np.uint8)
     image = Image.fromarray(values[..., 0] if values.shape[-1] == 1 else values)
     image.thumbnail(_THUMBNAIL)
-    image.save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    image.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
 
 
 def _timeline(parts: Assembly, split: str) -> dict[str, Any] | None:
-    """The stretch of `validation.csv` that holds the last forecasts of the first series, and their times."""
+    """Return where in `validation.csv` the last forecasts of the first series lie, and their times, or None
+    for other data.
+    """
     if parts.baselines is None or (past := parts.baselines.past) is None:
         return None
     rows = getattr(parts.baselines.parts, split)

@@ -22,7 +22,11 @@ _BATCH_SIZE = 1024
 
 
 def column_importance(guard: Guard, parts: Assembly, split: str) -> dict[str, Any] | None:
-    """The fall in accuracy or the rise in the mean absolute error. None if that would take too long to find."""
+    """Measure how much each column of a table matters, as the loss of accuracy or the rise in error when it
+    is shuffled.
+
+    Return None for other data, or if that would take too long.
+    """
     from_table = parts.description["kind"] == "table"
     if not from_table or (baselines := parts.baselines) is None:
         return None
@@ -37,6 +41,7 @@ def column_importance(guard: Guard, parts: Assembly, split: str) -> dict[str, An
     rows = rows[evenly_spaced(len(rows), min(_MOST_ROWS, affordable))]
 
     def goodness(_: Any, sources: np.ndarray, truth: np.ndarray) -> float:
+        """Score the model, higher being better, on examples whose columns come from the rows in `sources`."""
         guard.link.pulse.beat(Activity.USER_CODE)
         batches = (
             baselines.x.mixed(sources[at : at + _BATCH_SIZE]) for at in range(0, len(sources), _BATCH_SIZE)
@@ -48,7 +53,8 @@ def column_importance(guard: Guard, parts: Assembly, split: str) -> dict[str, An
         return baselines.score(truth, values) * (1 if baselines.metric == "accuracy" else -1)
 
     # Row numbers are shuffled in place of cells, so that the inputs made from one column move together.
-    sources, truth = np.repeat(rows[:, None], len(names), axis=1), baselines.target.values[rows]
+    sources = np.repeat(rows[:, None], len(names), axis=1)
+    truth = baselines.target.values[rows]
     found = permutation_importance(
         DummyRegressor(), sources, truth, scoring=goodness, n_repeats=REPEATS, random_state=0
     )
