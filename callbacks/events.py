@@ -202,6 +202,8 @@ class FitStarted(Event):
     optimizer: str | None = None
     learning_rate: float | None = None
     """At `first_step`. Both are given for the fit calls of the user's code."""
+    keeps_best: bool = False
+    """A script's trial is scored by the best epoch of this call, and not by the last."""
 
 
 @dataclass(frozen=True)
@@ -245,6 +247,24 @@ class FitEnded(Event):
 
 
 @dataclass(frozen=True)
+class MetricsDescribed(Event):
+    """Which way each metric improves, "min" or "max", by its name without `val_` or `test_`."""
+
+    directions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ModelScored(Event):
+    """The scores of the weights that a script's run exports. They replace those of its fit calls."""
+
+    step: int
+    metrics: dict[str, float]
+    fit: int = 0
+    epoch: int | None = None
+    """The epoch that ended on these weights, counted from 0, if any did."""
+
+
+@dataclass(frozen=True)
 class VariablesRead(Event):
     """The numbers among a swept script's top-level variables, as it ended. One of them may be the `objective`."""
 
@@ -271,6 +291,13 @@ class ModelExported(Event):
     """`model.keras` is whole. `details` holds its signature and scores for MLflow and the report."""
 
     details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SecretsFound(Event):
+    """Secrets that the user's code has loaded, each after the text that leads up to it. It is never stored."""
+
+    secrets: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -33,7 +34,7 @@ def take_all_off() -> None:
         undo()
 
 
-@contextmanager
+@contextlib.contextmanager
 def patched(target: Any, **attributes: Any) -> Iterator[None]:
     undo = shadow(target, **attributes)
     try:
@@ -52,6 +53,10 @@ def wrap(target: Any, name: str, around: Callable[..., Any]) -> Callable[[], Non
 
     # AutoGraph then calls it as it is, and rewrites nothing of ours.
     vars(wrapper)["autograph_info__"] = None
+    # Keras reads arguments with `getfullargspec`, which heeds a signature but does not look through `__wrapped__`.
+    if not hasattr(stock, "__wrapped__"):
+        with contextlib.suppress(ValueError):  # Some functions that are written in C have none.
+            vars(wrapper)["__signature__"] = inspect.signature(stock)
     return shadow(target, **{name: wrapper})
 
 

@@ -72,6 +72,7 @@ class Summary:
         epochs: How many epochs the latest fit call has completed.
         variables: A swept script's top-level numbers, by which a resume may rank anew. They are not in
             `summary.json`.
+        directions: Which way each metric improves, "min" or "max". They are not in `summary.json` either.
 
     Example:
 
@@ -101,9 +102,12 @@ class Summary:
     longest_stretch: int = 0
     epochs: int = 0
     variables: dict[str, float] = field(default_factory=dict)
+    directions: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         """Return the contents of `summary.json`, with None for each metric that is not finite."""
         metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
         record = {"format": 1, **vars(self), "metrics": metrics}
-        return {key: value for key, value in record.items() if key not in ("folder", "variables")}
+        return {
+            key: value for key, value in record.items() if key not in ("folder", "variables", "directions")
+        }

@@ -30,7 +30,7 @@ def run(argv: list[str]) -> int:
         metavar="KEY=VALUE",
         action="append",
         default=[],
-        help="device, seed, debug, fallback.*, monitor.*, checkpoint.* or mlflow.*, and for a sweep also "
+        help="device, seed, train.keep, debug, fallback.*, monitor.*, checkpoint.* or mlflow.*, and for a sweep also "
         "sweep.* and Hydra's launcher and sweeper; may be repeated",
     )
     parser.add_argument(

@@ -16,6 +16,7 @@ from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.overrides import with_overrides
 from macml.runner.records.job import Job
 
+_KEEP = "train.keep="
 _TRAITS = ("family", "model", "optimizer", "data", "batch_size")
 
 
@@ -42,7 +43,18 @@ def script_job(command: list[str], overrides: list[str], is_module: bool = False
         {"module": typed} if is_module else {}
     )
     name = typed if is_module else script.name
+    for item in overrides:
+        if item.startswith(_KEEP):
+            arguments["keep"] = checked_keep(item.removeprefix(_KEEP))
+    overrides = [item for item in overrides if not item.startswith(_KEEP)]
     return code_job("script", arguments, name, code + " ".join([name, *argv]).encode(), overrides)
+
+
+def checked_keep(value: str) -> str:
+    """Return a value of `train.keep`, or raise BadInput if it is neither of the two."""
+    if value not in ("best", "last"):
+        raise BadInput(f"train.keep cannot be {value}. It takes one value, best or last.")
+    return value
 
 
 def _file_of_module(name: str) -> Path:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from macml.configs.supervision import Mlflow
-from macml.runner.records.metric_names import lower_is_better
+from macml.runner.records.metric_names import lower_is_better, without_split
 from macml.runner.summary import Summary
 
 FAILURES_TO_GIVE_UP = 3
@@ -164,8 +164,10 @@ class Ranking:
             self.objective = (
                 "loss" if self.metric_names and "val_loss" not in self.metric_names else "val_loss"
             )
-        automatic = sweep.direction == "auto" or self.objective_is_unknown
-        self.minimise = lower_is_better(self.objective) if automatic else sweep.direction == "min"
+        if sweep.direction == "auto" or self.objective_is_unknown:
+            self.minimise = _improves_downwards(self.objective, summaries.values())
+        else:
+            self.minimise = sweep.direction == "min"
         grouped: dict[str, list[tuple[Trial, Summary | None]]] = {}
         for trial in sweep.trials:
             if not trial.refit:
@@ -237,6 +239,14 @@ class Ranking:
         others = [other for other in self.candidates[1:] if other.is_scored]
         ties = _ties_by_trial(best, others) if len(best.trials) > 1 else _ties_by_example(best, others)
         return [other for other, tie in zip(others, ties, strict=True) if tie or other.mean == best.mean]
+
+
+def _improves_downwards(objective: str, summaries: Iterable[Summary]) -> bool:
+    """Return whether lower is better, as the trials' own metric says, or else as the name suggests."""
+    for summary in summaries:
+        if direction := summary.directions.get(without_split(objective)):
+            return direction == "min"
+    return lower_is_better(objective)
 
 
 def _with_variable(summary: Summary, objective: str | None) -> Summary:

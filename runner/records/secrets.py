@@ -19,6 +19,7 @@ HIDDEN = "[hidden]"
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ALWAYS_SECRET = re.compile(
     r"passw(or)?d|passphrase|secret(?!ar)|credential|authorization|(api|access|private)_?(key|token)(?!i)"
+    r"|(^|(db|sql|pg|redis|mongo|smtp|mail|ftp|ssh|proxy|user|admin|auth|login)_)pass$"
 )
 _SECRET_AS_LAST_WORD = ("token", "key", "auth", "pwd", "cookie")
 # Models have tokens and keys of their own, as in `pad_token` and `label_key`.
@@ -33,6 +34,10 @@ _SECRET_IN_QUERY = re.compile(
     r"([?&][\w-]*(?:token|(?<!by)key|secret|password|signature|sig)=)([^&\s'\"]+)", re.IGNORECASE
 )
 _LITERAL_IN_CODE = re.compile(r"""(\w+)['"\]]*\s*(?::\s*\w+\s*)?[=:,]\s*[rb]?(?=['"][^'"\n]{6,}['"])""")
+# Tokens that their issuers mark: Hugging Face, OpenAI, GitHub, GitLab, AWS and Slack.
+_ISSUED_TOKEN = re.compile(
+    r"\b(?:(?:hf_|gh[pousr]_|AKIA)(?=\w*[A-Z])[A-Za-z0-9]{14,}|(?:sk|glpat|xox[abp])-(?=[\w-]*[A-Z])[\w-]{20,})\b"
+)
 _SHORTEST_SECRET = 6
 """A shorter one is hidden only beside its name, since it would match ordinary words and numbers."""
 _FREE_TEXT = ("text", "message", "traceback", "cause", "evidence", "reason", "not_checked", "name")
@@ -54,7 +59,8 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _is_secret(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
+    """Return whether a variable, key or flag of this name is likely to hold a password or a token."""
     words = "_".join(_WORD.findall(name)).lower()
     if _ALWAYS_SECRET.search(words):
         return True
@@ -65,18 +71,18 @@ def _follows_a_secret_flag(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     """Each item of a command line, with the flag before it if that names a secret, as `--password` does."""
     for before, item in itertools.pairwise(["", *items]):
         is_flag = isinstance(before, str) and before.startswith("-") and "=" not in before
-        yield before if is_flag and _is_secret(before) and not str(item).startswith("--") else "", item
+        yield before if is_flag and is_secret_name(before) and not str(item).startswith("--") else "", item
 
 
-def _found(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Each secret, after the text that leads up to it."""
+def find_secrets(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each secret in a nest of plain values, as the text that leads up to it and the secret itself."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _found(item, name if _is_secret(name) else f"{key}=")
+            yield from find_secrets(item, name if is_secret_name(name) else f"{key}=")
     elif isinstance(value, (list, tuple)):
         for flag, item in _follows_a_secret_flag(value):
-            yield from _found(item, f"{flag} " if flag else name)
-    elif isinstance(value, str) and _is_secret(name):
+            yield from find_secrets(item, f"{flag} " if flag else name)
+    elif isinstance(value, str) and is_secret_name(name):
         # A sweep lists several, and a header says `Bearer` first.
         bare = value.strip("'\"")
         parts = (value, bare, *bare.split(","), re.sub(r"^(Bearer|Basic|Token) ", "", bare))
@@ -85,7 +91,9 @@ def _found(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
         yield from (("", login.split(":", 1)[1]) for login in _LOGIN_IN_URI.findall(value) if ":" in login)
         yield from _SECRET_IN_QUERY.findall(value)
         if named := _NAMED_VALUE.fullmatch(value[:10_000]):
-            yield from _found(named[2], named[1]) if len(value) < 1000 or _is_secret(named[1]) else ()
+            yield from (
+                find_secrets(named[2], named[1]) if len(value) < 1000 or is_secret_name(named[1]) else ()
+            )
 
 
 class Secrets:
@@ -93,8 +101,20 @@ class Secrets:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         environment = {name: value for name, value in os.environ.items() if name != "PWD"}
-        swaps: dict[str, str] = {}
-        for lead, secret in _found([config, environment, sys.argv[1:]]):
+        self._swaps: list[tuple[str, str]] = []
+        self._add(find_secrets([config, environment, sys.argv[1:]]))
+        self.has_learned = False
+        """Whether a worker has told of further secrets, which the user's code loaded itself."""
+
+    def learn(self, secrets: Iterable[tuple[str, str]]) -> None:
+        """Hide these from now on too. They are pairs as `find_secrets` gives them."""
+        self._add(secrets)
+        self.has_learned = True
+
+    def _add(self, secrets: Iterable[tuple[str, str]]) -> None:
+        """Add each spelling of the secrets to the replacements that `hide` makes, the longest first."""
+        swaps = dict(self._swaps)
+        for lead, secret in secrets:
             if len(secret) >= _SHORTEST_SECRET:
                 spellings = (secret, json.dumps(secret)[1:-1], quote(secret, "", errors="replace"))
                 swaps |= dict.fromkeys((*spellings, unquote(secret)), HIDDEN)
@@ -114,9 +134,10 @@ class Secrets:
         """A text or a whole config, without its secrets."""
         if isinstance(value, Mapping):
             return {
-                key: self.hide(item, name if _is_secret(name) else str(key)) for key, item in value.items()
+                key: self.hide(item, name if is_secret_name(name) else str(key))
+                for key, item in value.items()
             }
-        if name and _is_secret(name) and value is not None and not isinstance(value, bool):
+        if name and is_secret_name(name) and value is not None and not isinstance(value, bool):
             return HIDDEN
         if isinstance(value, (list, tuple)):
             return [self.hide(item, flag) for flag, item in _follows_a_secret_flag(value)]
@@ -124,12 +145,12 @@ class Secrets:
             return value
         for secret, stand_in in self._swaps:
             value = value.replace(secret, stand_in)
-        return without_login(value)
+        return without_login(_ISSUED_TOKEN.sub(HIDDEN, value))
 
     def are_in_code(self, source: str) -> bool:
         """Whether it holds a known secret, or gives a string to a name like `API_KEY`. Attention has a `key` too."""
         names = _LITERAL_IN_CODE.findall(source)
-        return self.hide(source) != source or any(_is_secret(name) and name != "key" for name in names)
+        return self.hide(source) != source or any(is_secret_name(name) and name != "key" for name in names)
 
     def hide_in(self, told: Told) -> Told:
         changes: dict[str, Any] = {

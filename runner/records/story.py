@@ -69,6 +69,9 @@ class Story:
         self.attempts: list[AttemptStory] = []
         self.metrics: dict[str, float] = {}
         self.variables: dict[str, float] = {}
+        self.directions: dict[str, str] = {}
+        self.exported_epoch: int | None = None
+        """Of a script, the epoch that ended on the exported weights, counted from 0."""
         self.epochs = 0
         self.fits: dict[int, e.FitStarted] = {}
         """How each fit call began, at its earliest step."""
@@ -117,6 +120,12 @@ class Story:
                 self.baselines = event
             case e.VariablesRead():
                 self.variables, self.metrics = event.values, event.scores | self.metrics
+            case e.MetricsDescribed():
+                self.directions = self.directions | event.directions
+            case e.ModelScored():
+                self.metrics = dict(event.metrics)
+                self.scored_fit = event.fit
+                self.exported_epoch = event.epoch
             case e.PlacementFound():
                 self.placement = event
             case e.DeviceTimed():
@@ -210,6 +219,7 @@ class Story:
             longest_stretch=self.trust.longest_stretch,
             epochs=self.epochs,
             variables=self.variables,
+            directions=self.directions,
             diverged=self.status == "failed"
             and any(a.fault and a.fault.diverged for a in self.attempts[-1:]),
         )

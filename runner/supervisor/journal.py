@@ -56,6 +56,11 @@ class Journal:
         with self._lock:
             if self._file.closed:
                 return
+            if isinstance(event, e.SecretsFound):
+                self.secrets.learn(event.secrets)
+                return
+            if isinstance(event, e.AttemptEnded):
+                self._hide_learned_secrets_in_logs()
             if self.is_held and isinstance(event, e.FitStarted | e.RunEnded):
                 self._release(event.first_step if isinstance(event, e.FitStarted) else None)
             event = self.secrets.hide_in(event)
@@ -72,6 +77,16 @@ class Journal:
                     self.publish(e.Committed(event.step, event.fit))
                 if not self.is_held:
                     self._prune()
+
+    def _hide_learned_secrets_in_logs(self) -> None:
+        """Take out of the attempts' logs the secrets that were printed before the worker had told of them."""
+        if not self.secrets.has_learned:
+            return
+        for path in (self.folder / file_names.LOGS).glob("attempt-*.log"):
+            with contextlib.suppress(OSError):
+                text = path.read_bytes().decode(errors="surrogateescape")
+                if (hidden := self.secrets.hide(text)) != text:
+                    path.write_bytes(hidden.encode(errors="surrogateescape"))
 
     def _release(self, step: int | None) -> None:
         held, self._held = self._held or [], None

@@ -89,7 +89,7 @@ def over_a_script(
         raise BadInput(f"--sweep names {twice[0]} twice. List all its values once.")
     for item in itertools.filterfalse(is_for_the_sweep, settings):
         raise BadInput(
-            f"--set does not take {key_of(item)}. It takes seed, device, sweep.*, fallback.*, monitor.*, "
+            f"--set does not take {key_of(item)}. It takes seed, device, train.keep, sweep.*, fallback.*, monitor.*, "
             "checkpoint.*, mlflow.*, and Hydra's launcher and sweeper. For the script's own values, use --sweep."
         )
     overrides = tidy([*(f"{GROUP}.{item}" for item in swept), *settings])
@@ -126,6 +126,8 @@ def resume(folder: Path, changes: list[str]) -> int:
                 raise BadInput(
                     "seed cannot change in a sweep that has begun. sweep.repeats adds further seeds."
                 )
+            if any(key_of(item) == "train.keep" and item not in sweep.overrides for item in changes):
+                raise BadInput("train.keep cannot change in a sweep that has begun. Start a new sweep.")
         # A key keeps its place, and the `+` that it was first given with.
         earlier = {key_of(item): item for item in sweep.overrides if key_of(item) != "sweep.rerun_failed"}
         for item in changes:

@@ -27,18 +27,23 @@ def curves_of(
     ]
 
 
-def _planned_by_scripts(ranking: Ranking, folder: Path) -> dict[str, int]:
-    """The epochs of each trial's fit call. One that has not begun is taken to be as long as the longest."""
+def _planned_by_scripts(ranking: Ranking, folder: Path) -> dict[str, FitStarted]:
+    """Return how each trial's fit call began. One that has not begun is taken to be like the longest."""
     events = ((name, event) for name in ranking.summaries for event in read_events(folder / name))
-    known = {name: event.epochs for name, event in events if isinstance(event, FitStarted)}
-    return {trial.folder: max(known.values(), default=1) for trial in ranking.sweep.trials} | known
+    known = {name: event for name, event in events if isinstance(event, FitStarted)}
+    longest = max(known.values(), key=lambda fit: fit.epochs, default=FitStarted(0, 0, None, 1, None, None))
+    return {trial.folder: longest for trial in ranking.sweep.trials} | known
 
 
-def _curve(ranking: Ranking, folder: Path, name: str, is_retried: bool, planned: Mapping[str, int]) -> Curve:
+def _curve(
+    ranking: Ranking, folder: Path, name: str, is_retried: bool, planned: Mapping[str, FitStarted]
+) -> Curve:
     try:
-        train = stored_job(folder / name).arguments.get("train") or {"epochs": planned[name], "keep": "last"}
+        train = stored_job(folder / name).arguments.get("train")
     except BadInput:  # A damaged job costs only its own candidate.
         return Curve(name, 1, failed=True)
+    if train is None:
+        train = {"epochs": planned[name].epochs, "keep": "best" if planned[name].keeps_best else "last"}
     status = ranking.summaries[name].status if name in ranking.summaries else None
     sign = 1 if ranking.minimise else -1
     return Curve(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from omegaconf import DictConfig
 
 from macml.callbacks import events as e
 from macml.runner.errors import BadInput
+from macml.runner.jobs.code_job import checked_keep
 from macml.runner.jobs.overrides import with_overrides
 from macml.runner.jobs.swept_script import SweptScript, code_digest
 from macml.runner.records.job import SETTINGS, Job
@@ -31,7 +33,13 @@ def is_for_the_sweep(override: str) -> bool:
     """Whether `--set` takes it."""
     key = key_of(override)
     is_hydras = key.startswith(_HYDRA_KEYS) and not key.startswith("hydra.sweeper.params")
-    return is_hydras or group_of(override) in (*SETTINGS, "sweep", "seed")
+    return is_hydras or key == "train.keep" or group_of(override) in (*SETTINGS, "sweep", "seed")
+
+
+def chosen_keep(sweep: Sweep) -> str | None:
+    """Return the `train.keep` that a script's sweep was given, or None if the script's own choice holds."""
+    values = [item.partition("=")[2] for item in sweep.overrides if key_of(item) == "train.keep"]
+    return checked_keep(values[-1]) if values else None
 
 
 def without_names(overrides: Iterable[str]) -> list[str]:
@@ -87,7 +95,8 @@ class ScriptGrid(Grid):
             )
         if asked.objective and asked.direction == "auto" and not is_known(asked.objective):
             found.append(
-                f"A higher {asked.objective} counts as better. --set sweep.direction=min turns that round."
+                f"A higher {asked.objective} counts as better, unless its Keras metric says otherwise. "
+                "--set sweep.direction=min turns that round."
             )
         return found
 
@@ -138,6 +147,9 @@ class ScriptGrid(Grid):
             name: parse(f"key={text}").value() for name, text in self._own_overrides(overrides).items()
         }
         job = self._script.job(values, self._config.seed, self._config.sweep.objective)
+        if keep := chosen_keep(self._sweep):
+            rule = {"keep": keep, "direction": self._config.sweep.direction}
+            job = replace(job, arguments=job.arguments | rule)
         return self._config, with_overrides(job, [item for item in overrides if group_of(item) in SETTINGS])
 
     def _repeats(self, arguments: dict[str, Any]) -> list[Repeat]:
@@ -154,7 +166,8 @@ class ScriptGrid(Grid):
 
 def rerun_command(sweep: Sweep, values: dict[str, str]) -> str:
     assert sweep.script is not None
-    settings = [item for item in sweep.overrides if key_of(item) in ("device", "seed", "sweep.objective")]
+    keys = ("device", "seed", "sweep.objective", "sweep.direction", "train.keep")
+    settings = [item for item in sweep.overrides if key_of(item) in keys]
     flags = [word for item in settings for word in ("--set", item)]
     flags += [word for name, value in values.items() for word in ("--sweep", f"{name}={value}")]
     return shlex.join(["macml-run", *flags, *["-m"] * sweep.script["is_module"], *sweep.script["command"]])

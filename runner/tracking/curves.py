@@ -24,9 +24,9 @@ class Curves:
         self._pending: dict[tuple[Place, str], Point] = {}
         self._last_step: dict[str, int] = {}
         self._last_value: dict[str, float] = {}
-        self._last_fit: e.FitEnded | None = None
+        self._last_fit: e.FitEnded | e.ModelScored | None = None
         self._trust = Trust()
-        self._unverified: list[e.FitEnded] = []
+        self._unverified: list[e.FitEnded | e.ModelScored] = []
         self._samples = 0
         self._on_gpu = 0.0
         self._memory_mb: float | None = None
@@ -49,7 +49,7 @@ class Curves:
                 self._hold(event.fit, event.step, event.metrics | {"epoch": event.epoch + 1}, event.time)
             case e.Committed():
                 return self._release((event.fit, event.step))
-            case e.FitEnded():
+            case e.FitEnded() | e.ModelScored():
                 self._last_fit = event
                 self._unverified.append(event)
                 is_final = self._trust.verified or self._trust.by_choice or not self._trust.on_gpu
@@ -121,14 +121,14 @@ class Curves:
             self._released.append(point)
         return True
 
-    def _final_scores(self, event: e.FitEnded) -> list[Point]:
+    def _final_scores(self, event: e.FitEnded | e.ModelScored) -> list[Point]:
         """MLflow shows a metric's last point, so scores of weights other than the last go one step further."""
         points = []
         for metric, value in event.metrics.items():
             name = self._name(event.fit, metric)
             if self._last_value.get(name) != value:
-                taken = self._last_step.get(name, -1) >= event.step
-                points.append(Point(name, value, event.step + taken, event.time))
+                step = max(event.step, self._last_step.get(name, -1) + 1)
+                points.append(Point(name, value, step, event.time))
         return [point for point in points if self._is_new(point)]
 
     def _system(self, event: e.Event, **values: float | None) -> list[Point]:

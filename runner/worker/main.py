@@ -25,6 +25,7 @@ from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.reuse import Reuse
 from macml.runner.worker.link import Link, Pause, PipeLink, Stop
+from macml.runner.worker.loaded_secrets import report_loaded_secrets
 from macml.runner.worker.remedies.plugin_block import block_plugins
 from macml.runner.worker.remedies.tuning.quick_import import import_ahead, import_keras
 
@@ -92,6 +93,8 @@ def attempt(
         assignment = take_assignment()
         guard = Guard(link, assignment)
         send_notices_to(link.send)
+        if not assignment.job.may_share_a_worker:  # Such a job runs no code of the user's.
+            report_loaded_secrets(link)
         if Early.IMPORT_KERAS in early:
             guard.configure_tensorflow()
             guard.configure_keras()

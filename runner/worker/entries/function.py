@@ -47,6 +47,8 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     history = model.fit(**options)
     random_state = live_model.random_state()
     calls.finish()
+    if calls.kept is not None:
+        calls.kept.restore_and_score(guard.report)
     export(guard.folder, guard.report, model, {})
     first = calls.first_batch
     inputs = tf.nest.map_structure(np.asarray, first[0] if isinstance(first, tuple) else first)

@@ -44,7 +44,9 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     names.finish()
     if libraries.calls is not None:
         libraries.calls.finish()
-        _export(guard, libraries.calls.trained)
+        if (kept := libraries.calls.kept) is not None:
+            kept.restore_and_score(guard.report)
+            _export(guard, kept.model)
     has_no_gpu = libraries.calls is None and ("tensorflow" not in sys.modules or not machine.plugins())
     if has_no_gpu or (guard.plan.engine == "mlx" and not guard.has_moved_a_model):
         guard.go_on_with_the_cpu()

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from tensorflow.python.eager import record
+from tensorflow.python.framework.ops import EagerTensor
 
 from macml.callbacks import keras_compat
 from macml.callbacks.comparing.layer_scopes import models_in
@@ -26,6 +27,7 @@ from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.link import Stop
 from macml.runner.worker.script.calls import format_1, reads
 from macml.runner.worker.script.calls.fit_call import Epochs, FitCall
+from macml.runner.worker.script.calls.kept_weights import KeepRule, KeptWeights
 from macml.runner.worker.script.calls.own_loops import InnerSteps, OwnLoops
 from macml.runner.worker.script.calls.recordings import Recordings
 
@@ -42,7 +44,8 @@ class Calls:
         self._fit: FitCall | None = None
         self._batch = 0
         self.has_stepped = False
-        self.trained: keras.Model | None = None
+        self.kept: KeptWeights | None = None
+        """Follows the model of the last fit call."""
         self.first_batch: Any = None
         """Of the last fit call."""
 
@@ -60,6 +63,7 @@ class Calls:
         for cls, name in keras_compat.optimizer_updates():
             wrap(cls, name, self._update)
         wrap(tf.GradientTape, "gradient", self._gradient)
+        wrap(keras.layers.Layer, "__call__", self._note_layer_call)
         reads.install()
         self._guard.graphs.hand_others_to(self.graph_call)
 
@@ -109,9 +113,12 @@ class Calls:
         self._guard.notice_hidden_gpu()
         self._loops.end()
         self._guard.works_on(model)
-        given, self.trained = bound.arguments, model
+        given = bound.arguments
         theirs = tf.nest.flatten(getattr(given["callbacks"], "callbacks", given["callbacks"]) or [])
-        call, ours = FitCall(self._guard, self._recordings, model, given), list[Any]()
+        if self.kept is None or self.kept.model is not model:
+            self.kept = KeptWeights(model, KeepRule.of_job(self._guard.assignment.job))
+        self.kept.begin_fit(given, theirs)
+        call, ours = FitCall(self._guard, self._recordings, self.kept, given), list[Any]()
         if isinstance(
             earlier := format_1.take_up(call, self._recordings, given, theirs), keras.callbacks.History
         ):
@@ -168,6 +175,8 @@ class Calls:
         fit = self._fit
         if fit is None or fit.model is not model or not self._is_ours():
             return self._whole_call(stock, model, *args, **kwargs)
+        if self.kept is not None and kwargs.get("_use_cached_eval_dataset"):  # Keras's own validation.
+            self.kept.note_validation(kwargs)
         fit.evaluating += 1
         try:
             return stock(model, *args, **kwargs)
@@ -267,6 +276,13 @@ class Calls:
         with self._guarding():
             self._guard.cannot_move(_OWN_LOOP)
             return self._loops.step(type(optimizer), run, eager=True)
+
+    def _note_layer_call(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a layer, and count it as work of the script's own process if that has computed real numbers."""
+        outputs = stock(*args, **kwargs)
+        if not self.has_stepped:
+            self.has_stepped = any(isinstance(one, EagerTensor) for one in tf.nest.flatten(outputs))
+        return outputs
 
     def _gradient(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly() and os.getpid() == self._process:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,13 +14,14 @@ import tensorflow as tf
 from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
 from macml.callbacks.comparing.graph_engine import GraphEngine, engine_of
-from macml.callbacks.events import DataLoaded, EpochEnded, FitEnded, FitStarted
+from macml.callbacks.events import DataLoaded, EpochEnded, FitEnded, FitStarted, MetricsDescribed
 from macml.runner.worker.engines.tensorflow.keras_step import LearningRate, plain
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.model_step import ModelStep
 from macml.runner.worker.guard.step_reports import scalars
 from macml.runner.worker.guard.steps import Steps, activity_of
 from macml.runner.worker.script.calls import identity
+from macml.runner.worker.script.calls.kept_weights import KeptWeights
 from macml.runner.worker.script.calls.proof import Proof
 from macml.runner.worker.script.calls.reads import Reads
 from macml.runner.worker.script.calls.recordings import (
@@ -35,6 +35,7 @@ from macml.runner.worker.script.calls.replay import NO_MORE_DATA, Replay
 from macml.runner.worker.script.calls.step_state import StepState
 from macml.runner.worker.state import training_state
 from macml.runner.worker.state.checkpoint import Checkpoint
+from macml.runner.worker.state.metric_directions import find_directions
 from macml.runner.worker.state.training_state import Arrays
 
 
@@ -58,8 +59,9 @@ class Epochs(keras.callbacks.Callback):
 
 class FitCall:
     def __init__(
-        self, guard: Guard, recordings: Recordings, model: keras.Model, given: Mapping[str, Any]
+        self, guard: Guard, recordings: Recordings, kept: KeptWeights, given: Mapping[str, Any]
     ) -> None:
+        model, self._kept = kept.model, kept
         self.model, self._guard, self._recordings = model, guard, recordings
         data = [identity.content(given[name]) for name in ("x", "y", "sample_weight", "validation_data")]
         self._data, self._python_state = identity.digest(data), identity.python_state()
@@ -76,7 +78,7 @@ class FitCall:
         self._epoch_end: Arrays | None = None
         """The state as the latest epoch's last step left it, until the next step."""
         self._epoch_end_was_read = self._is_whole = False
-        self._scores: list[tuple[int, dict[str, float]]] = []
+        self._has_described_metrics = False
         self._model_was_run = False
         self.evaluating = 0
         self.first_batch: Any = None
@@ -103,7 +105,11 @@ class FitCall:
         self._whole_epochs += (
             self._steps is not None and self._batch <= self._step - self._steps.started.first_step
         )
-        self._scores.append((_mark_of(self._epoch_end or {}), logs))
+        if self._kept.note_epoch(epoch, logs, self._epoch_end or self._state.capture()):
+            self.model_was_run()  # So that the recording keeps these weights.
+        if not self._has_described_metrics:
+            self._has_described_metrics = True
+            self._guard.report(MetricsDescribed(find_directions(self.model, logs)))
         if (recording := self._recording) is not None and (
             self._steps is not None or self._guard.assignment.lacks_the_end_of(recording.fit, epoch)
         ):
@@ -162,10 +168,11 @@ class FitCall:
                 self._replay.train_again("it ends sooner than it did")
             while self._recording.is_replaying:  # The script must not be left with stale weights.
                 self._state.load(self._recording.replay()[1] or {})
+        scores = self._kept.end_fit(self._recording.fit, self._step) if self._recording is not None else {}
         if (steps := self._steps) is not None:
             self._is_whole = True
             steps.finish()
-            self._guard.report(FitEnded(self._step, self._final_scores(), steps.started.fit))
+            self._guard.report(FitEnded(self._step, scores, steps.started.fit))
 
     def abandon(self) -> None:
         if self._reads is not None:
@@ -291,6 +298,7 @@ class FitCall:
                 steps_per_execution=keras_compat.steps_per_execution(model),
                 optimizer=type(getattr(model.optimizer, "inner_optimizer", model.optimizer)).__name__,
                 learning_rate=rate.now(0),
+                keeps_best=self._kept.keeps_best,
             )
             guard.report(DataLoaded(guard.assignment.job.name, self._fingerprint))
             self._steps = Steps(
@@ -315,21 +323,3 @@ class FitCall:
             "witnesses": self._proof.witnesses(arrays),
         }
         return self._recording.checkpoint(arrays, self._trained_at, whole=self._is_whole, **facts)
-
-    def _final_scores(self) -> dict[str, float]:
-        """Those of the epoch whose weights the model now has, as after `restore_best_weights`, or else the last."""
-        now = _mark_of(self._state.capture())
-        found = [logs for mark, logs in self._scores if mark == now] or [logs for _, logs in self._scores]
-        return {
-            name: value
-            for name, value in (found[-1] if found else {}).items()
-            if name not in ("lr", "learning_rate")
-        }
-
-
-def _mark_of(arrays: Arrays) -> int:
-    """Tells one epoch's weights from another's, at little cost."""
-    weights = (
-        array for name, array in arrays.items() if name.startswith("model/") and array.dtype.kind == "f"
-    )
-    return zlib.crc32(b"".join(array.ravel()[:64].tobytes() for array in weights))

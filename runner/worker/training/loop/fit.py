@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
-from macml.callbacks.events import EpochEnded, FitStarted, Notice
+from macml.callbacks.events import EpochEnded, FitStarted, MetricsDescribed, Notice
 from macml.runner.data.batching.batches import Batches, raising_source_errors
 from macml.runner.worker.engines.tensorflow import bursts
 from macml.runner.worker.engines.tensorflow.bursts import acts_on_batches
@@ -27,6 +27,7 @@ from macml.runner.worker.guard.steps import Steps, activity_of
 from macml.runner.worker.link import Pause
 from macml.runner.worker.state import checkpoint, training_state
 from macml.runner.worker.state.callback_state import CallbackState, continue_csv_logs
+from macml.runner.worker.state.metric_directions import find_directions
 from macml.runner.worker.state.origin import Origin
 from macml.runner.worker.training.loop.evaluation import Evaluation
 
@@ -207,6 +208,8 @@ class _Fit:
         if self._validation is not None:
             logs |= {f"val_{name}": value for name, value in self._validation.run(self._callbacks).items()}
         self._callbacks.on_epoch_end(at.epoch, logs)
+        if at.epoch == 0:
+            self._guard.report(MetricsDescribed(find_directions(self._model, logs)))
         self._guard.report(EpochEnded(at.epoch, at.step, scalars(logs)))
         self._whole_epochs += self._first_batch == 0
         at.epoch, at.batch, at.logs, at.trained = at.epoch + 1, 0, logs, False

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 
 from macml.runner.errors import BadInput
-from macml.runner.records.metric_names import is_known, lower_is_better
+from macml.runner.records.metric_names import without_split
 from macml.runner.records.notices import tell
+from macml.runner.worker.state.metric_directions import find_directions
 
 
 class KeepBest(keras.callbacks.Callback):
@@ -18,11 +19,7 @@ class KeepBest(keras.callbacks.Callback):
     def __init__(self, monitor: str, direction: str = "auto") -> None:
         super().__init__()
         self.monitor = monitor
-        self.sign = 1 if direction == "min" or (direction == "auto" and lower_is_better(monitor)) else -1
-        if direction == "auto" and not is_known(monitor):
-            tell(
-                f"Keeping the epoch with the highest {monitor}. If lower is better, set train.direction=min."
-            )
+        self._direction = direction
         self.best = math.inf
         self.best_weights: list[Any] | None = None
 
@@ -31,8 +28,23 @@ class KeepBest(keras.callbacks.Callback):
             raise BadInput(
                 f"train.monitor={self.monitor} is not a metric of this run. Choose from {', '.join(logs)}."
             )
-        if self.sign * logs[self.monitor] < self.best:
-            self.best, self.best_weights = self.sign * float(logs[self.monitor]), self.model.get_weights()
+        value = float(logs[self.monitor])
+        lower_is_better = self._choose_direction() == "min"
+        score = value if lower_is_better else -value
+        if score < self.best:
+            self.best = score
+            self.best_weights = self.model.get_weights()
+
+    def _choose_direction(self) -> str:
+        """Return "min" or "max" as configured or, since Keras builds metrics late, as the metric now says."""
+        if self._direction != "auto":
+            return self._direction
+        direction = find_directions(self.model, [self.monitor]).get(without_split(self.monitor))
+        if direction is None and self.best_weights is None:
+            tell(
+                f"Keeping the epoch with the highest {self.monitor}. If lower is better, set train.direction=min."
+            )
+        return direction or "max"
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         if self.best_weights is not None:

@@ -19,7 +19,7 @@ def test_the_best_epoch_is_kept(monitor, direction, kept, guessed, capsys):
     from macml.runner.worker.training.scoring.keep_best import KeepBest
 
     weights, callback = [0.0], KeepBest(monitor, direction)
-    callback.set_model(SimpleNamespace(get_weights=weights.copy, set_weights=weights.extend))
+    callback.set_model(SimpleNamespace(metrics=[], get_weights=weights.copy, set_weights=weights.extend))
     for epoch, weights[0] in enumerate([2.0, 1.0, 3.0, 2.5]):
         callback.on_epoch_end(epoch, {monitor: weights[0]})
     callback.on_train_end()

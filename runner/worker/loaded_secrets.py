@@ -1,0 +1,90 @@
+"""Tells the supervisor of secrets that the user's code has loaded itself, as from a `.env` file.
+
+The supervisor hides secrets in all that it stores or sends to MLflow, but by itself it knows only those of its own
+environment and command line. So the worker looks through its environment and through the variables of the user's
+modules, just before each event that may quote one of them.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from macml.callbacks import events as e
+from macml.runner.records.secrets import find_secrets, is_secret_name
+from macml.runner.worker.link import Link, overhear
+
+_BEFORE_THESE_EVENTS = (e.FitStarted, e.FaultSeen, e.ErrorRaised, e.JobEnded)
+_MOST_KEYS = 200
+_DEEPEST_NESTING = 3
+# A variable named `token` or `key` mostly holds an ordinary word, and hiding that would spoil the logs.
+_ORDINARY_TEXT = re.compile(r".{0,7}|.*\s.*|[A-Za-z][a-z]*(\dd)?([_./-]([a-z]+|\d{1,3}))*", re.DOTALL)
+
+
+def is_users_module(module: ModuleType | None) -> bool:
+    """Return whether a module is the user's own code, and neither an installed library nor part of macml."""
+    attributes = getattr(module, "__dict__", {})
+    name = str(attributes.get("__name__", "macml")).partition(".")[0]
+    if name == "__main__":
+        return True
+    if name == "macml" or name in sys.stdlib_module_names:
+        return False
+    # A package with no `__init__.py` has a path and no file.
+    location = attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None)
+    return isinstance(location, str) and re.search(r"/(site|dist)-packages/", location) is None
+
+
+def report_loaded_secrets(link: Link) -> None:
+    """From now on, send the secrets that have been loaded ahead of any event that may quote them."""
+    known = set(find_secrets(_read_environment()))
+
+    def send_new_secrets(event: e.Event) -> None:
+        if isinstance(event, _BEFORE_THESE_EVENTS) and (new := list_secrets() - known):
+            known.update(new)
+            link.send(e.SecretsFound(tuple(sorted(new))))
+
+    overhear(link, send_new_secrets)
+
+
+def list_secrets() -> set[tuple[str, str]]:
+    """Return the secrets in the environment, in the user's modules and in the frames of the error being handled."""
+    namespaces = [vars(module) for module in list(sys.modules.values()) if is_users_module(module)]
+    for frame, _ in traceback.walk_tb(sys.exc_info()[2]):
+        if is_users_module(sys.modules.get(frame.f_globals.get("__name__", ""))):
+            namespaces += [frame.f_globals, frame.f_locals]
+    found = set(find_secrets(_read_environment()))
+    for namespace in namespaces:
+        found.update(("", secret) for secret in _find_in_variables(namespace, _DEEPEST_NESTING))
+    return found
+
+
+def _read_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in ("PWD", "OLDPWD")}
+
+
+def _find_in_variables(variables: Mapping[Any, Any], depth: int) -> Iterator[str]:
+    """Yield the strings that have a secret's name, among variables and in the small dicts and objects they hold."""
+    for name, value in list(variables.items()):
+        if not isinstance(name, str) or name.startswith("__"):
+            continue
+        if isinstance(value, str):
+            if is_secret_name(name) and not _ORDINARY_TEXT.fullmatch(value):
+                yield value
+        elif depth and (inner := _read_settings(value)) and len(inner) <= _MOST_KEYS:
+            yield from _find_in_variables(inner, depth - 1)
+
+
+def _read_settings(value: Any) -> Mapping[Any, Any]:
+    """Return the entries of a dict, or the attributes of a namespace or of a class or object of the user's."""
+    if issubclass(type(value), dict):
+        return value
+    kind = value if isinstance(value, type) else type(value)
+    is_a_namespace = kind.__name__ in ("Namespace", "SimpleNamespace")
+    if is_a_namespace or is_users_module(sys.modules.get(kind.__module__)):
+        return getattr(value, "__dict__", {})
+    return {}
