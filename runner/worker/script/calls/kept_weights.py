@@ -137,7 +137,7 @@ class KeptWeights:
         if self._rule.keep == "script":
             self._best_value = getattr(self._best_saver, "best", None)
             return self._best_value is not None and self._best_value != before
-        names = [name for name in (self._rule.objective, "val_loss", "loss") if name in scores]
+        names = [name for name in (self._rule.objective, "val_loss", "loss") if name and name in scores]
         if self._rule.keep != "best" or not names:
             return False
         direction = self._rule.direction
@@ -181,5 +181,5 @@ def _checksum(weights: Arrays) -> int:
     checksum = 0
     for name in sorted(weights):
         if weights[name].dtype.kind in "fV":  # NumPy knows bfloat16 as "V".
-            checksum = zlib.crc32(np.ascontiguousarray(weights[name]).view(np.uint8), checksum)
+            checksum = zlib.crc32(np.ascontiguousarray(weights[name]).view(np.uint8).data, checksum)
     return checksum

@@ -59,6 +59,5 @@ def test_a_trial_is_ranked_by_the_weights_that_it_exports(tmp_path, how, keep, c
     assert trial.faults == ["native_crash"] * bool(faults)
     assert min(losses) < 0.9 * losses[-1]
     assert float(row["val_loss"]) == pytest.approx(choose(losses), rel=1e-5)
-    assert loss_of_the_exported_model(
-        trial.folder, next(trial.folder.rglob(data.name), data)
-    ) == pytest.approx(choose(losses), rel=1e-4)
+    exported = loss_of_the_exported_model(trial.folder, next(trial.folder.rglob(data.name), data))
+    assert exported == pytest.approx(choose(losses), rel=1e-4)
