@@ -74,11 +74,14 @@ class Fault:
 
 @dataclass(frozen=True)
 class Event:
+    """Something that happened, and when. Each subclass is registered by its name, under which it is stored."""
+
     time: float = field(default_factory=time.time, kw_only=True, compare=False)
 
     types: ClassVar[dict[str, type[Event]]] = {}
 
     def __init_subclass__(cls) -> None:
+        """Register a new type of event, so that `decode` can find it by name."""
         Event.types[cls.__name__] = cls
 
 
@@ -273,6 +276,7 @@ class VariablesRead(Event):
 
     @property
     def scores(self) -> dict[str, float]:
+        """Return the objective with its value if it is among the variables, or else {}."""
         return {name: value for name, value in self.values.items() if name == self.objective}
 
 
@@ -414,7 +418,10 @@ class RunEnded(Event):
 
 
 def warn(event: Event) -> None:
-    """The default `report` of a callback used alone."""
+    """Give a `RuntimeWarning` for a fault, a notice or a failed check.
+
+    It is the default `report` of a callback used alone.
+    """
     if isinstance(event, FaultSeen):
         warnings.warn(f"{event.fault.kind}: {event.fault.evidence}", RuntimeWarning, stacklevel=2)
     elif isinstance(event, Notice):
@@ -424,11 +431,12 @@ def warn(event: Event) -> None:
 
 
 def encode(event: Event) -> str:
+    """Return an event as one line of JSON."""
     return json.dumps({"event": type(event).__name__, **vars(event)}, separators=(",", ":"), default=vars)
 
 
 def decode(line: str | bytes) -> Event | None:
-    """The event on a line, or None for a torn line or a type from a later release."""
+    """Return the event on a line of JSON, or None for a torn line or a type from a later release."""
     try:
         record = json.loads(line)
         if record["event"] == "ParityChecked" and "covers" not in record:  # Earlier releases named no work.
@@ -439,6 +447,7 @@ def decode(line: str | bytes) -> Event | None:
 
 
 def _build(cls: type, record: dict[str, Any]) -> Any:
+    """Build an event or a fault from its JSON record, ignoring the fields that it does not have."""
     values = {f.name: _frozen(record[f.name]) for f in dataclasses.fields(cls) if f.name in record}
     if cls is Fault:
         values["kind"] = FaultKind(values["kind"])
@@ -449,6 +458,7 @@ def _build(cls: type, record: dict[str, Any]) -> Any:
 
 
 def _frozen(value: Any) -> Any:
+    """Turn each list in a JSON value into a tuple."""
     if isinstance(value, list):
         return tuple(_frozen(item) for item in value)
     if isinstance(value, dict):

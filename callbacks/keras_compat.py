@@ -17,18 +17,18 @@ KERAS_3 = int(keras.__version__.split(".")[0]) >= 3
 
 
 def tf_variable(variable: Any) -> tf.Variable:
-    """The TensorFlow variable behind a Keras one."""
+    """Return the TensorFlow variable behind a Keras one."""
     return variable if isinstance(variable, tf.Variable) else variable.value
 
 
 def all_layers(model: keras.Model) -> list[keras.layers.Layer]:
-    """The layers at every depth, in the order that they were made, without the model or its metrics."""
+    """Return a model's layers at every depth, in the order that they were made, without the model or its metrics."""
     layers = model._flatten_layers(include_self=False, recursive=True)
     return [layer for layer in layers if not isinstance(layer, keras.metrics.Metric)]
 
 
 def model_state(model: keras.Model) -> list[Any]:
-    """The weights and the state of the random layers, without the metrics' counters."""
+    """Return the variables of a model's weights and of its random layers, without the metrics' counters."""
     counters = {id(variable) for variable in metric_state(model)}
     # Keras 2 lists a lookup layer's vocabulary too, which no step changes.
     variables = [one for one in model.variables if id(one) not in counters and hasattr(one, "assign")]
@@ -40,11 +40,12 @@ def model_state(model: keras.Model) -> list[Any]:
 
 
 def metric_state(model: keras.Model) -> list[Any]:
+    """Return the variables of all of a model's metrics."""
     return [variable for metric in model.metrics for variable in metric.variables]
 
 
 def optimizer_state(optimizer: Any) -> list[Any]:
-    """The moments, the step count, the learning rate and the loss scale."""
+    """Return an optimizer's variables: the moments, the step count, the learning rate and the loss scale."""
     if KERAS_3:
         return list(optimizer.variables)
     inner = getattr(optimizer, "inner_optimizer", optimizer)
@@ -54,29 +55,30 @@ def optimizer_state(optimizer: Any) -> list[Any]:
 
 
 def is_legacy(optimizer: Any) -> bool:
-    """Whether it is one of Keras 2's `optimizers.legacy`, which update through fused ops already."""
+    """Return whether an optimizer is one of Keras 2's `optimizers.legacy`, which update through fused ops already."""
     return not KERAS_3 and isinstance(optimizer, keras.optimizers.legacy.Optimizer)
 
 
 def learning_rate(optimizer: Any) -> tf.Tensor:
+    """Return an optimizer's current learning rate as a tensor, with any schedule applied."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return inner._decayed_lr(tf.float32) if is_legacy(inner) else tf.convert_to_tensor(inner.learning_rate)
 
 
 def rate_variable(optimizer: Any) -> Any:
-    """What holds the learning rate, which may also be a schedule."""
+    """Return what holds an optimizer's learning rate, which is a variable or a schedule."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return inner._get_hyper("learning_rate") if is_legacy(inner) else getattr(inner, "_learning_rate", None)
 
 
 def has_schedule(optimizer: Any) -> bool:
-    """Whether the rate may change from step to step by itself. For a legacy optimizer, assume so."""
+    """Return whether an optimizer's rate may change from step to step by itself. For a legacy optimizer, assume so."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return not hasattr(getattr(inner, "_learning_rate", None), "assign")
 
 
 def moment(optimizer: Any, name: str, variable: Any) -> tf.Variable:
-    """The optimizer's variable for one weight, from the list that it calls `name`."""
+    """Return the optimizer's variable for one weight, from the list of moments that it calls `name`."""
     index = (
         optimizer._get_variable_index(variable)
         if KERAS_3
@@ -86,21 +88,24 @@ def moment(optimizer: Any, name: str, variable: Any) -> tf.Variable:
 
 
 def settle_direction(callback: keras.callbacks.Callback) -> None:
-    """Keras 3 decides at the first epoch's end whether lower is better, and then flips the sign of `min_delta`."""
+    """Make a callback decide now whether its metric should go down.
+
+    Keras 3 otherwise decides at the first epoch's end, and then flips the sign of `min_delta`.
+    """
     if KERAS_3 and getattr(callback, "monitor_op", ...) is None and hasattr(callback, "_set_monitor_op"):
         with suppress(ValueError):  # Keras raises it again when it needs the answer.
             callback._set_monitor_op()
 
 
 def finalize_weights(model: keras.Model) -> None:
-    """What `fit` does last: an optimizer with `use_ema` puts its averages in place of the weights."""
+    """Do what `fit` does last: let an optimizer with `use_ema` put its averages in place of the weights."""
     finalize = getattr(model.optimizer, "finalize_variable_values", None)
     if finalize is not None and (KERAS_3 or getattr(model.optimizer, "use_ema", False)):
         finalize(model.trainable_weights)
 
 
 def steps_per_execution(model: keras.Model) -> int:
-    """As it is now: Keras 2 lowers it for the last steps of an epoch."""
+    """Return the model's `steps_per_execution` as it is now. Keras 2 lowers it for the last steps of an epoch."""
     return int(model.steps_per_execution or 1)
 
 
@@ -112,7 +117,9 @@ def avoid_cudnn(layer: keras.layers.Layer) -> None:
 
 
 def uncompiled(model: keras.Model) -> AbstractContextManager[None]:
-    """Hide the optimizer, loss and metrics, so that saving stores none of them."""
+    """Return a context in which the model's optimizer, loss and metrics are hidden, so that saving stores
+    none of them.
+    """
     hidden: dict[str, Any] = {"optimizer": None}
     if KERAS_3:
         hidden |= {"compiled": False, "_compile_metrics": None, "_compile_loss": None, "_loss_tracker": None}
@@ -122,7 +129,7 @@ def uncompiled(model: keras.Model) -> AbstractContextManager[None]:
 
 
 def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
-    """Create the moments, which Keras otherwise leaves to the first step."""
+    """Create an optimizer's moments for these variables, which Keras otherwise leaves to the first step."""
     if KERAS_3:
         if not optimizer.built:
             optimizer.build(variables)
@@ -133,36 +140,39 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
 
 
 def has_own(model: keras.Model, method: str) -> bool:
-    """Whether the model's class overrides a method of `keras.Model`, such as `train_step`."""
+    """Return whether the model's class overrides a method of `keras.Model`, such as `train_step`."""
     return getattr(type(model), method) is not getattr(keras.Model, method)
 
 
 def plain_variable(variable: tf.Variable) -> tf.Variable:
-    """Without the wrapper that casts a Keras 2 weight under mixed precision."""
+    """Return a variable without the wrapper that casts a Keras 2 weight under mixed precision."""
     return variable._variable if type(variable).__name__ == "AutoCastVariable" else variable
 
 
 def wrapped_like(wrapper: tf.Variable, plain: tf.Variable) -> tf.Variable:
+    """Wrap a plain variable in the same kind of casting wrapper as `wrapper` is."""
     return type(wrapper)(plain)
 
 
 def retrack(copied: Any) -> None:
-    """Keras 3 remembers what a layer holds by id, and a copy holds other objects."""
+    """Update a copied Keras 3 tracker's ids. It remembers what a layer holds by id, and a copy holds other objects."""
     if KERAS_3 and type(copied).__name__ == "Tracker":
         copied.stored_ids = {name: set(map(id, store)) for name, (_, store) in copied.config.items()}
 
 
 def uses_xla(model: keras.Model) -> bool:
+    """Return whether the model was compiled with XLA on."""
     # Not the property: on Keras 3, reading it decides the matter for an uncompiled model.
     return bool(getattr(model, "_jit_compile", False))
 
 
 def weight_name(weight: Any) -> str:
+    """Return a weight's full name, such as `dense/kernel`."""
     return getattr(weight, "path", None) or weight.name.partition(":")[0]
 
 
 def optimizer_updates() -> list[tuple[type, str]]:
-    """The methods through which every optimizer takes its gradients."""
+    """Return the class and the name of each method through which an optimizer takes its gradients."""
     if KERAS_3:
         classes = {*keras.optimizers.Optimizer.__mro__, keras.optimizers.LossScaleOptimizer}
         return [(cls, "apply") for cls in classes if "apply" in vars(cls)]
@@ -173,7 +183,10 @@ def optimizer_updates() -> list[tuple[type, str]]:
 
 @contextmanager
 def seeds_kept(model: keras.Model) -> Iterator[None]:
-    """On Keras 2, each trace of a random layer moves on the seed that its next trace gets."""
+    """Put the seeds of the model's random layers back after the block.
+
+    On Keras 2, each trace of such a layer moves on the seed that its next trace gets.
+    """
     generators = [
         layer._random_generator for layer in all_layers(model) if hasattr(layer, "_random_generator")
     ]
@@ -191,22 +204,27 @@ END_OF_PASS = "_get_metrics_result_or_logs" if KERAS_3 else "_validate_and_get_m
 
 
 def has_strategy(model: keras.Model) -> bool:
+    """Return whether the model was built under a `tf.distribute` strategy."""
     return getattr(model, "_distribute_strategy" if KERAS_3 else "_distribution_strategy", None) is not None
 
 
 def takes_batches(model: keras.Model) -> bool:
-    """Whether `train_function` takes a plain iterator of batches, and so has a graph that holds no iterator."""
+    """Return whether the model's `train_function` takes a plain iterator of batches, and so has a graph that
+    holds no iterator.
+    """
     return KERAS_3 and hasattr(model, "_make_function")
 
 
 def step_counter(model: keras.Model, name: str) -> tf.Variable | None:
-    """Keras 2 counts a model's "train" and "test" steps for TensorBoard."""
+    """Return the variable in which Keras 2 counts a model's "train" or "test" steps for TensorBoard, or None."""
     return getattr(model, f"_{name}_counter", None)
 
 
 def traced_graphs(step_function: Any) -> list[tf.Graph]:
-    """The graphs that a model's `train_function` or its like has traced so far."""
-    found, pending, seen = [], [step_function], set()
+    """Return the graphs that a model's `train_function` or its like has traced so far."""
+    found = []
+    pending = [step_function]
+    seen = set()
     # Keras 3 keeps the `tf.function` inside plain Python closures.
     while pending:
         function = pending.pop()
@@ -232,7 +250,11 @@ def start_afresh(seed: int) -> None:
 
 
 def global_random_state(create: bool) -> tf.Variable | None:
-    """What `keras.random` draws from when given no seed. Creating it draws from Python's. Keras 2 has none."""
+    """Return the variable that `keras.random` draws from when given no seed, or None if there is none yet and
+    not `create`.
+
+    Creating it draws from Python's generator. Keras 2 has none.
+    """
     if not KERAS_3:
         return None
     from keras.src.backend.common.global_state import get_global_attribute
@@ -243,15 +265,17 @@ def global_random_state(create: bool) -> tf.Variable | None:
 
 
 def is_graph(model: keras.Model) -> bool:
-    """Whether the model is a built Functional or Sequential one, whose outputs are known without a call."""
+    """Return whether the model is a built Functional or Sequential one, whose outputs are known without a call."""
     return bool(getattr(model, "outputs", None))
 
 
 def producer(tensor: Any) -> Any:
-    """The layer or operation that made a symbolic tensor."""
+    """Return the layer or operation that made a symbolic tensor."""
     return tensor._keras_history[0]
 
 
 def operations() -> Any:
-    """Functions of symbolic tensors that a saved model can load again, such as `not_equal`."""
+    """Return the module whose functions of symbolic tensors, such as `not_equal`, a saved model can load
+    again: `keras.ops` or `tf`.
+    """
     return keras.ops if KERAS_3 else tf

@@ -24,10 +24,14 @@ _REFUSED_IN_KEYS = re.compile(r"[^\w\-. /]|\.{2,}|^[./]+|/+$|/(?=[./])")
 
 
 def safe_key(name: str) -> str:
+    """Return a name that MLflow accepts as a key, with "_" for what it refuses."""
     return _REFUSED_IN_KEYS.sub("_", name)[:250] or "_"
 
 
 def absolute_uri(configured: str | None) -> str:
+    """Return the tracking URI to use, with a SQLite path made absolute: the configured one, the
+    environment's, or `./mlflow.db`.
+    """
     uri = configured or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
     if uri.endswith((".db", ".sqlite")) and "://" not in uri:
         uri = _SQLITE + uri
@@ -36,16 +40,21 @@ def absolute_uri(configured: str | None) -> str:
 
 
 def sqlite_file(uri: str) -> Path | None:
+    """Return the database file of a SQLite URI, or None for any other URI."""
     return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
 
 
 def as_problem(error: Exception) -> str:
+    """Return an error of MLflow's as one short line, without SQL or logins."""
     text = without_login(" ".join(str(error).partition("[SQL:")[0].split()))
     return text if isinstance(error, BadInput) else text[:200] or type(error).__name__
 
 
 def ui_command(uri: str) -> str | None:
-    """One worker and no job runner: a quarter of the start-up time of a bare `mlflow ui`."""
+    """Return the command that starts MLflow's UI for a local store, or None for a server.
+
+    With one worker and no job runner, it takes a quarter of the start-up time of a bare `mlflow ui`.
+    """
     if uri.startswith("http"):
         return None
     store = "" if sqlite_file(uri) == Path.cwd() / "mlflow.db" else f" --backend-store-uri {shlex.quote(uri)}"
@@ -53,11 +62,15 @@ def ui_command(uri: str) -> str | None:
 
 
 def run_link(tracked: Tracked) -> str:
+    """Return the URL of a run's page in MLflow's UI."""
     return _link(tracked, f"runs/{tracked.run_id}", {})
 
 
 def trials_link(tracked: Tracked, ranking: Ranking) -> str:
-    """A sweep's trials by their objective. Only a table that is sorted by a metric does not fold them away."""
+    """Return the URL of MLflow's table of a sweep's trials, sorted by their objective.
+
+    Only a table that is sorted by a metric does not fold them away.
+    """
     query = {
         "searchFilter": f"tags.`{SWEEP_TAG}`='{ranking.sweep.key}'",
         "orderByKey": f"metrics.`{safe_key(ranking.objective)}`",
@@ -67,5 +80,6 @@ def trials_link(tracked: Tracked, ranking: Ranking) -> str:
 
 
 def _link(tracked: Tracked, page: str, query: dict[str, str]) -> str:
+    """Return the URL of a page of the run's experiment, on its server or in the local UI."""
     server = tracked.tracking_uri.rstrip("/") if tracked.tracking_uri.startswith("http") else _LOCAL_UI
     return f"{server}/#/experiments/{tracked.experiment_id}/{page}?{urlencode(_TRAINING_VIEW | query, quote_via=quote)}"

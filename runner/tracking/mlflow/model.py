@@ -32,13 +32,16 @@ _ELSEWHERE = "sys_platform != 'linux' or platform_machine != 'x86_64'"
 
 
 def logged_models(client: Any, run: Tracked) -> list[Any]:
-    """Those of a run that are whole, the latest first."""
+    """Return the logged models of an MLflow run that are whole, the latest first."""
     found = client.search_logged_models([run.experiment_id], f"source_run_id = '{run.run_id}'")
     ready = (model for model in found if str(model.status) == "READY")
     return sorted(ready, key=lambda model: model.creation_timestamp, reverse=True)
 
 
 def log_model(client: Any, run: Tracked, job: Job, folder: Path, story: Story) -> None:
+    """Log a run's exported model to MLflow with its code, signature and requirements, unless this export is
+    logged already.
+    """
     assert story.exported is not None and story.applied is not None
     code = own_code(job, our_file(folder, file_names.MODEL))
     stamp = " ".join([str(story.exported.time), f"format {FORMAT}", *code.secret])
@@ -56,7 +59,8 @@ def log_model(client: Any, run: Tracked, job: Job, folder: Path, story: Story) -
         signature=signature,
     )
     with tempfile.TemporaryDirectory() as scratch:
-        staged, versions = Path(scratch), story.applied.versions
+        staged = Path(scratch)
+        versions = story.applied.versions
         _write_data(staged / "data", folder, description, code)
         loader = _write_code(staged / "code", code)
         environments = _write_environments(staged, _requirements(versions, description, code))
@@ -81,15 +85,20 @@ def log_model(client: Any, run: Tracked, job: Job, folder: Path, story: Story) -
 
 
 def _write_data(data: Path, folder: Path, description: dict[str, Any] | None, code: OwnCode) -> None:
+    """Copy the model and its `inputs.json` into the logged model's data folder, and list its modules in `code.json`."""
     data.mkdir()
-    for name in (file_names.MODEL, *[file_names.INPUTS] * bool(description)):
+    names = [file_names.MODEL, file_names.INPUTS] if description else [file_names.MODEL]
+    for name in names:
         shutil.copyfile(our_file(folder, name), data / name)
     record = {"format": FORMAT, "imports": code.imports, "carried": list(code.carried)}
     (data / "code.json").write_text(json.dumps(record), encoding="utf-8")
 
 
 def _write_code(folder: Path, code: OwnCode) -> str:
-    """Returns the loader's module. The codec is named by its content, so that two versions can share a process."""
+    """Copy the codec and the user's carried modules into `folder`, and return the name of the loader's module.
+
+    The codec is named by its content, so that two versions can share a process.
+    """
     sources = {path.name: path.read_bytes() for path in sorted(Path(codec.__file__).parent.glob("*.py"))}
     package = f"codec_{hashlib.sha256(b''.join(sources.values())).hexdigest()[:12]}"
     files = [*((Path(package, name), source) for name, source in sources.items()), *code.carried.values()]
@@ -100,7 +109,10 @@ def _write_code(folder: Path, code: OwnCode) -> str:
 
 
 def _add_keras_flavor(model: Any, data: Path, version: str) -> None:
-    """For the bare Keras model. MLflow's Keras loader needs Keras 3, and its TensorFlow loader reads Keras 2."""
+    """Add the flavor by which MLflow loads the bare Keras model.
+
+    Its Keras loader needs Keras 3, and its TensorFlow loader reads Keras 2.
+    """
     (data / "keras_module.txt").write_text("keras")
     if version.startswith("2."):
         (data / "save_format.txt").write_text("keras")
@@ -112,7 +124,10 @@ def _add_keras_flavor(model: Any, data: Path, version: str) -> None:
 
 
 def _requirements(versions: dict[str, str], description: dict[str, Any] | None, code: OwnCode) -> list[str]:
-    """Without tensorflow-metal, since the model computes on the CPU."""
+    """Return the logged model's pinned pip requirements.
+
+    They leave out tensorflow-metal, since the model computes on the CPU.
+    """
     names = {"mlflow", "numpy", "pandas", "pillow", "pyarrow"}
     if any(token.startswith("##") for token in (description or {}).get("encoding", {}).get("vocabulary", ())):
         names.add("tokenizers")
@@ -128,7 +143,9 @@ def _requirements(versions: dict[str, str], description: dict[str, Any] | None, 
 
 
 def _write_environments(folder: Path, requirements: list[str]) -> dict[str, str]:
-    python, files = platform.python_version(), {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
+    """Write `requirements.txt` and the conda and virtualenv files, and return the names of those two."""
+    python = platform.python_version()
+    files = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
     (folder / "requirements.txt").write_text("\n".join(requirements) + "\n")
     conda = {"name": "mlflow-env", "dependencies": [f"python={python}", "pip", {"pip": requirements}]}
     virtualenv = {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}

@@ -21,6 +21,8 @@ _DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 
 @dataclass
 class OwnCode:
+    """The user's code that a logged model needs, and what of it cannot be carried."""
+
     imports: list[str] = field(default_factory=list)
     """The modules to import before the model is loaded."""
     carried: dict[str, tuple[Path, bytes]] = field(default_factory=dict)
@@ -34,6 +36,7 @@ class OwnCode:
 
     @property
     def sentences(self) -> list[str]:
+        """Return the sentences that tell the user which code the logged model carries, and which it does not."""
         told = []
         if self.carried:
             told.append(
@@ -53,9 +56,11 @@ class OwnCode:
 
 
 def own_code(job: Job, model_file: Path) -> OwnCode:
+    """Find the user's modules that a saved model's custom layers need, and the libraries that those import."""
     with zipfile.ZipFile(model_file) as archive:
         objects = set(_foreign_objects(json.loads(archive.read("config.json"))))
-    code, secrets = OwnCode(), Secrets.of_job(job)
+    code = OwnCode()
+    secrets = Secrets.of_job(job)
     if not objects:
         return code
     script = Path(job.arguments["script"]) if "script" in job.arguments else None
@@ -65,6 +70,7 @@ def own_code(job: Job, model_file: Path) -> OwnCode:
     pending = list(code.imports)
 
     def take(name: str, path: Path, source: bytes) -> None:
+        """Carry a module unless it holds a secret, and queue the modules that it imports."""
         if secrets.are_in_code(source.decode(errors="replace")):
             code.secret.append(name)
         else:
@@ -90,9 +96,13 @@ def own_code(job: Job, model_file: Path) -> OwnCode:
 
 
 def _foreign_objects(node: Any) -> Iterator[tuple[str | None, str]]:
-    """The module and the name of all in a model's config that is not Keras's. A script's own have no module."""
+    """Yield the module and the name of each object in a model's config that is not Keras's.
+
+    A script's own have no module.
+    """
     if isinstance(node, dict) and "module" in node and "class_name" in node:
-        module, name = node["module"], node["config" if node["class_name"] == "function" else "class_name"]
+        module = node["module"]
+        name = node["config" if node["class_name"] == "function" else "class_name"]
         if (module or "").partition(".")[0] != "keras":
             yield None if module in ("builtins", "__main__") else module, str(name).rpartition(">")[2]
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
@@ -100,12 +110,14 @@ def _foreign_objects(node: Any) -> Iterator[tuple[str | None, str]]:
 
 
 def _source_file(module: str, roots: Sequence[Path]) -> tuple[Path, Path] | None:
+    """Return the root folder that holds a module's source and its path from there, or None."""
     stem = Path(*module.split("."))
     paths = (stem / "__init__.py", stem.with_suffix(".py"))
     return next(((root, path) for root in roots for path in paths if (root / path).is_file()), None)
 
 
 def _imported(tree: ast.AST, package: str) -> Iterator[str]:
+    """Yield the absolute name of everything that a module's syntax tree imports."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -116,14 +128,16 @@ def _imported(tree: ast.AST, package: str) -> Iterator[str]:
 
 
 def _definitions(script: Path | None, wanted: list[str]) -> tuple[str, list[str]]:
-    """Importing a script would train again, so take just these definitions and the names that they use.
+    """Return the source of just the `wanted` definitions of a script with the names that they use, and those
+    that it lacks.
 
-    Returns their source, and those that it lacks. Only imports, definitions and literal constants can be taken.
+    Importing the script would train again. Only imports, definitions and literal constants can be taken.
     """
     if script is None or script.suffix != ".py" or not script.is_file():
         return "", wanted
     body = ast.parse(script.read_bytes()).body
-    needed, taken = set(wanted), list[ast.stmt]()
+    needed = set(wanted)
+    taken: list[ast.stmt] = []
     while more := [node for node in body if node not in taken and _bound_by(node) & needed]:
         if not all(map(_runs_nothing, more)):
             return "", wanted
@@ -136,6 +150,7 @@ def _definitions(script: Path | None, wanted: list[str]) -> tuple[str, list[str]
 
 
 def _bound_by(node: ast.stmt) -> set[str]:
+    """Return the names that a statement defines, imports or assigns."""
     if isinstance(node, _DEFINITIONS):
         return {node.name}
     if isinstance(node, ast.Import | ast.ImportFrom):
@@ -146,6 +161,7 @@ def _bound_by(node: ast.stmt) -> set[str]:
 
 
 def _globals_of(node: ast.stmt) -> set[str]:
+    """Return the names that a statement uses without binding them itself."""
     parts = list(ast.walk(node))
     names = [part for part in parts if isinstance(part, ast.Name)]
     local = {part.arg for part in parts if isinstance(part, ast.arg)}
@@ -155,6 +171,7 @@ def _globals_of(node: ast.stmt) -> set[str]:
 
 
 def _runs_nothing(node: ast.stmt) -> bool:
+    """Return whether a statement is only an import, a definition, or an assignment with no call."""
     is_constant = isinstance(node, ast.Assign | ast.AnnAssign) and not any(
         isinstance(part, ast.Call) for part in ast.walk(node)
     )

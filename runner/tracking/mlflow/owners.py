@@ -19,19 +19,27 @@ SCRIPT_TAG = "macml.script_of"
 
 @functools.cache
 def this_process() -> str:
-    """Cached, since a start time changes when the clock is set."""
+    """Return a tag value that identifies this process: its machine, pid and start time.
+
+    It is cached, since a start time changes when the clock is set.
+    """
     created = reading(lambda: psutil.Process().create_time()) or time.time()
     return f"{machine.identity()} {os.getpid()} {created:.0f}"
 
 
 def for_own_runs() -> dict[str, str]:
-    """The variable by which MLflow tags the runs that a script starts itself."""
+    """Return the environment variable by which MLflow tags the runs that a script starts itself, unless it is
+    set already.
+    """
     name = "MLFLOW_RUN_CONTEXT"
     return {} if name in os.environ else {name: json.dumps({SCRIPT_TAG: this_process()})}
 
 
 def is_gone(owner: str | None, store_is_local: bool) -> bool:
-    """False for a process on another machine, of which nothing can be known."""
+    """Return whether the process that a tag names has ended.
+
+    It is False for one on another machine, of which nothing can be known.
+    """
     host, _, rest = (owner or "").partition(" ")
     # Earlier releases stored the host's name, which on a server may be another machine's too.
     if host != machine.identity() and not (store_is_local and host == socket.gethostname()):

@@ -30,8 +30,14 @@ _IN_PLACE_OF_PRIVATE = '<p class="muted">Your examples are shown only by the rep
 
 
 class MlflowRun:
+    """Sends one run's parameters, points, tags, artifacts and model to its MLflow run."""
+
     def __init__(self, job: Job, folder: Path, story: Story, on_answer: Callable[[], None]) -> None:
-        self._job, self._folder, self._story, self._on_answer = job, folder, story, on_answer
+        """Open the store, end its orphaned runs, find or create this one, and send its parameters."""
+        self._job = job
+        self._folder = folder
+        self._story = story
+        self._on_answer = on_answer
         self._secrets = Secrets.of_job(job)
         self._tags_sent: dict[str, str] = {}
         self._parent: str | None = None
@@ -46,6 +52,7 @@ class MlflowRun:
         self._send_params(run.data.params)
 
     def _find_or_create(self, experiment_id: str) -> mlflow.entities.Run:
+        """Return this run's MLflow run, marked as running, and create it if there is none."""
         started = self._story.started
         assert started is not None
         tags = self._secrets.hide(run_tags.lasting_tags(self._job, started)) | {_FORMAT_TAG: "2"}
@@ -53,6 +60,7 @@ class MlflowRun:
         return store.take_run(self._client, experiment_id, started.key, started.time, name, tags)
 
     def _send_params(self, known: dict[str, str]) -> None:
+        """Log the parameters that the store does not have yet, and each changed one as a `resumed.` tag."""
         config = parameters(self._job, self._story)
         params = {safe_key(key): str(value)[:LONGEST_VALUE] for key, value in config.items()}
         # A param cannot change, so what a resume changed becomes a tag.
@@ -64,7 +72,7 @@ class MlflowRun:
         )
 
     def send_points(self, points: list[Point]) -> None:
-        """Takes out of the list what the store has accepted."""
+        """Log points as metrics in batches, and take out of the list what the store has accepted."""
         while points:
             batch = points[:_POINTS_A_CALL]
             metrics = [
@@ -76,6 +84,7 @@ class MlflowRun:
             self._on_answer()
 
     def send_tags(self) -> None:
+        """Log the tags that have changed since they were last sent, with a sweep's parent run among them."""
         tags = run_tags.changing_tags(self._story, self._folder, self._secrets.hide)
         if self._parent is None and (sweep := self._job.tags.get(SWEEP_TAG)):
             parent = store.find_run(self._client, self.tracked.experiment_id, sweep)
@@ -89,6 +98,7 @@ class MlflowRun:
             self._on_answer()
 
     def close(self) -> None:
+        """Log the final parameters, the dataset, the artifacts and the model, and end the MLflow run with its status."""
         story = self._story
         try:
             if self._job.kind.owns_its_process:
@@ -104,6 +114,7 @@ class MlflowRun:
             self._client.set_terminated(self._id, STATUSES[story.status], ended)
 
     def _send_dataset(self) -> None:
+        """Log the data's name, fingerprint and size as the run's training input."""
         if (data := self._story.data) is not None:
             profile = f'{{"num_rows": {data.examples}}}' if data.examples else None
             dataset = mlflow.entities.Dataset(
@@ -113,7 +124,7 @@ class MlflowRun:
             self._client.log_inputs(self._id, [mlflow.entities.DatasetInput(dataset, [context])])
 
     def _link_to_the_earlier_run(self) -> None:
-        """The run that this one trains further becomes a tag, and its model an input."""
+        """If this run trains another further, tag it with that run's id and log that run's model as an input."""
         folder = earlier_run(self._job.arguments) if self._job.kind.from_config else None
         earlier = folder and story_of(folder).tracked
         if not earlier:
@@ -127,6 +138,7 @@ class MlflowRun:
                 self._client.log_inputs(self._id, models=[mlflow.entities.LoggedModelInput(model.model_id)])
 
     def _send_artifacts(self) -> None:
+        """Upload the config, summary, `inputs.json`, report and logs, without secrets or the user's examples."""
         with tempfile.TemporaryDirectory() as scratch:
             staged = Path(scratch)
             config = self._secrets.hide(self._job.arguments)
@@ -148,7 +160,9 @@ class MlflowRun:
 
 
 def _as_in_format_1(points: list[Point]) -> list[Point]:
-    """A script's run that an earlier release began keeps its names: `loss` for the first call, then `fit_1/loss`."""
+    """Rename points for a script's run that an earlier release began, which keeps its names: `loss` for the
+    first call, then `fit_1/loss`.
+    """
     renamed = []
     for point in points:
         if found := re.fullmatch(r"fit_(\d+)/(.*)", point.name):

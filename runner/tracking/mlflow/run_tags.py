@@ -19,6 +19,7 @@ _MOST_FAULTS_TOLD = 8
 
 
 def lasting_tags(job: Job, started: RunStarted) -> dict[str, str]:
+    """Return the tags that are set once, when the run is created: the stack, the source, the user and the git commit."""
     tags = {f"stack.{name}": value for name, value in started.stack.items()}
     tags |= {"mlflow.source.name": f"macml {job.entry}", "mlflow.source.type": "LOCAL", **job.tags}
     try:
@@ -32,6 +33,7 @@ def lasting_tags(job: Job, started: RunStarted) -> dict[str, str]:
 
 
 def changing_tags(story: Story, folder: Path, hide: Callable[[str], str]) -> dict[str, str]:
+    """Return the tags that follow a run's progress: its status, device, faults, remedies and description."""
     tags = {"macml.folder": str(folder)}
     if not story.attempts:
         return tags
@@ -55,6 +57,7 @@ def changing_tags(story: Story, folder: Path, hide: Callable[[str], str]) -> dic
 
 
 def _description(story: Story) -> list[str]:
+    """Return the paragraphs of the run's description in MLflow: its outcome, its faults and remedies, and its scores."""
     changes = [attempt.answer for attempt in story.attempts if attempt.answer]
     told = [f"{sentences.fault_sentence(c.fault)} {sentences.remedy_sentence(c)}" for c in changes]
     if len(told) > _MOST_FAULTS_TOLD:
@@ -68,5 +71,8 @@ def _description(story: Story) -> list[str]:
 
 
 def as_markdown(text: str) -> str:
-    """Markdown that shows this very text. Character references survive every dialect; backslashes do not."""
+    """Escape a text so that Markdown shows it as it is.
+
+    Character references survive every dialect; backslashes do not.
+    """
     return re.sub(r"[\\`*_{}\[\]<>#|~$&!]", lambda found: f"&#{ord(found[0])};", text)

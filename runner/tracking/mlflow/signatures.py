@@ -17,11 +17,14 @@ from macml.runner.errors import BadInput
 from macml.runner.tracking.mlflow.store import mlflow
 
 _MOST_EXAMPLE_CELLS = 200_000
-_Schema, _ColSpec = mlflow.types.Schema, mlflow.types.ColSpec
+_Schema = mlflow.types.Schema
+_ColSpec = mlflow.types.ColSpec
 
 
 def of_arrays(details: dict[str, Any]) -> tuple[Any, Any]:
-    """For a script's model, from the `details` of `ModelExported`."""
+    """Return the MLflow signature and an input example of zeros for a script's model, from the `details` of
+    `ModelExported`.
+    """
     if not (details.get("inputs") and details.get("outputs")):
         return None, None
     taken, given = (_tensors(details[side]) for side in ("inputs", "outputs"))
@@ -29,9 +32,11 @@ def of_arrays(details: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def of_raw_input(description: dict[str, Any]) -> tuple[Any, Any]:
-    kind, answers = description["kind"], _answers(description)
+    """Return the MLflow signature and a made-up input example for a model that takes raw rows, text, images or arrays."""
+    kind = description["kind"]
+    answers = _answers(description)
     if kind in ("table", "series"):
-        example = _rows(description["encoding"])
+        example = _example_rows(description["encoding"])
         encoding = description["encoding"]
         own_id = (
             id_column(encoding.get("id"), [*Reading.of_run(encoding).columns, encoding.get("id")]) or "id"
@@ -41,11 +46,14 @@ def of_raw_input(description: dict[str, Any]) -> tuple[Any, Any]:
         columns = [_ColSpec(any_type, name, required=False) for name in dict.fromkeys([*example, own_id])]
         return mlflow.models.ModelSignature(_Schema(columns), answers), example
     if kind == "text":
-        taken, example = _Schema([_ColSpec("string")]), ["An example."]
+        taken = _Schema([_ColSpec("string")])
+        example = ["An example."]
     elif kind == "images":
         height, width, _ = description["inputs"]["shape"]
-        Image.new("L", (width, height), "grey").save(file := io.BytesIO(), "PNG")
-        taken, example = _Schema([_ColSpec("binary")]), [base64.b64encode(file.getvalue()).decode()]
+        file = io.BytesIO()
+        Image.new("L", (width, height), "grey").save(file, "PNG")
+        taken = _Schema([_ColSpec("binary")])
+        example = [base64.b64encode(file.getvalue()).decode()]
     else:
         taken = _tensors(_named_inputs(description["inputs"]))
         example = _zeros(taken)
@@ -61,18 +69,22 @@ def of_raw_input(description: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _answers(description: dict[str, Any]) -> Any:
+    """Return the MLflow schema of the table of predictions, or None if the outputs fit no table."""
     try:
         names = outputs.columns(description)
     except BadInput:
         return None
     heads = description.get("heads") or []
-    words = {"id", *(f"{head['name']}_class" for head in heads), *["class"] * ("classes" in description)}
+    words = {"id", *(f"{head['name']}_class" for head in heads)}
+    if "classes" in description:
+        words.add("class")
     return _Schema([_ColSpec("string" if name in words else "double", name) for name in dict.fromkeys(names)])
 
 
-def _rows(encoding: dict[str, Any]) -> pd.DataFrame:
-    """One row or, for a series, one window."""
-    count, read = encoding.get("window", 1), Reading.of_run(encoding).columns
+def _example_rows(encoding: dict[str, Any]) -> pd.DataFrame:
+    """Return a made-up input frame with the model's columns: one row or, for a series, one window."""
+    count = encoding.get("window", 1)
+    read = Reading.of_run(encoding).columns
     cells: dict[str, Any] = {
         "number": np.arange(count, dtype=float),
         "date": pd.date_range("2000-01-01", periods=count).strftime("%Y-%m-%d"),
@@ -89,6 +101,7 @@ def _rows(encoding: dict[str, Any]) -> pd.DataFrame:
 
 
 def _named_inputs(spec: Any) -> list[dict[str, Any]]:
+    """Return the model's inputs as a list of specs, each with a name and with a batch axis."""
     if isinstance(spec, list):
         spec = {f"input_{place}": each for place, each in enumerate(spec)}
     elif isinstance(spec.get("dtype"), str):
@@ -97,6 +110,7 @@ def _named_inputs(spec: Any) -> list[dict[str, Any]]:
 
 
 def _tensors(specs: Sequence[dict[str, Any]]) -> Any:
+    """Return an MLflow tensor schema for these specs, with -1 for each unknown size."""
     return _Schema(
         [
             mlflow.types.TensorSpec(
@@ -110,6 +124,7 @@ def _tensors(specs: Sequence[dict[str, Any]]) -> Any:
 
 
 def _zeros(schema: Any) -> Any:
+    """Return an input example of zeros for a tensor schema, or None if it would be too large."""
     arrays = {spec.name: np.zeros(np.abs(spec.shape), spec.type) for spec in schema.inputs}
     if sum(array.size for array in arrays.values()) > _MOST_EXAMPLE_CELLS:
         return None

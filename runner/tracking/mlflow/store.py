@@ -58,7 +58,10 @@ _opening = threading.Lock()
 
 
 def open_experiment(uri: str, name: str) -> tuple[Any, str]:
-    """The client and the experiment's id. Processes that create one SQLite store at once would corrupt it."""
+    """Open a store, creating it and the experiment if need be, and return the client and the experiment's id.
+
+    It takes a lock, since processes that create one SQLite store at once would corrupt it.
+    """
     database = sqlite_file(uri)
     if database is not None:
         database.parent.mkdir(parents=True, exist_ok=True)
@@ -77,8 +80,13 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
 
 
 def _not_deleted(client: Any, wanted: str) -> tuple[str, Any]:
-    """A deleted experiment keeps its name and takes no runs. Restoring it would bring back all that it held."""
-    name, number = wanted, 1
+    """Return the first name, from `wanted` on with a number, that is no deleted experiment's, and its
+    experiment or None.
+
+    A deleted experiment keeps its name and takes no runs. Restoring it would bring back all that it held.
+    """
+    name = wanted
+    number = 1
     while (experiment := client.get_experiment_by_name(name)) and experiment.lifecycle_stage == "deleted":
         number += 1
         name = f"{wanted}-{number}"
@@ -90,7 +98,10 @@ def _not_deleted(client: Any, wanted: str) -> tuple[str, Any]:
 
 
 def _open_sqlite(database: Path) -> Any:
-    """MLflow's client for it. The caller holds the store's lock. Raises BadInput if the store is of no use."""
+    """Return MLflow's client for a SQLite store, creating it if need be, or raise BadInput if it is of no use.
+
+    The caller holds the store's lock.
+    """
     if not (database.exists() and database.stat().st_size):
         _create(database.resolve())
     was_finished = _was_finished(database)
@@ -106,7 +117,10 @@ def _open_sqlite(database: Path) -> Any:
 
 
 def _create(database: Path) -> None:
-    """Under another name first: MLflow makes a store in many steps, and cannot go on after a kill."""
+    """Create a new SQLite store under another name, and then move it into place.
+
+    MLflow makes a store in many steps, and cannot go on after a kill.
+    """
     prefix = f".partial-{database.name}-"
     for leftover in database.parent.iterdir():
         if leftover.name.startswith(prefix):
@@ -125,7 +139,7 @@ def _create(database: Path) -> None:
 
 
 def _was_finished(database: Path) -> bool:
-    """MLflow's last step in making a store is to add its default experiment."""
+    """Return whether a SQLite store was made completely. MLflow's last step in that is to add its default experiment."""
     try:
         with contextlib.closing(sqlite3.connect(database, timeout=30)) as store:
             has_table = store.execute("SELECT 1 FROM sqlite_master WHERE name = 'experiments'").fetchone()
@@ -137,7 +151,10 @@ def _was_finished(database: Path) -> bool:
 
 
 def _follow_a_move(database: Path, recorded: str, artifacts: Path) -> None:
-    """MLflow stores absolute paths and has no call to change them, so a moved project loses its artifacts."""
+    """If the project has moved, rewrite the store's paths of artifacts to their new place.
+
+    MLflow stores absolute paths and has no call to change them, so a moved project would lose its artifacts.
+    """
     old = Path(unquote(urlparse(recorded).path))
     has_moved = recorded.startswith("file:") and old.parts[-2:] == artifacts.parts[-2:] and not old.exists()
     if not (has_moved and artifacts.exists()):
@@ -158,11 +175,12 @@ def _follow_a_move(database: Path, recorded: str, artifacts: Path) -> None:
 
 
 def find_run(client: Any, experiment_id: str, key: str) -> Any:
+    """Return the experiment's MLflow run that is tagged with this key of ours, or None."""
     return next(iter(client.search_runs([experiment_id], f"tags.`{_KEY_TAG}` = '{key}'")), None)
 
 
 def take_run(client: Any, experiment_id: str, key: str, began: float, name: str, tags: dict[str, str]) -> Any:
-    """The run with this key, new or not, marked as running under this process."""
+    """Return the MLflow run with this key, creating it if need be, marked as running under this process."""
     run = find_run(client, experiment_id, key)
     if run is None:
         tags = {_KEY_TAG: key, SUPERVISOR_TAG: this_process(), **tags}
@@ -185,6 +203,7 @@ def end_orphaned_runs(client: Any, script_has_ended: bool = False) -> None:
 
 
 def _all_pages(search: Any, *arguments: Any) -> list[Any]:
+    """Call a paged MLflow search until it has no more pages, and return all the results."""
     found = list(page := search(*arguments))
     while page.token:
         found += (page := search(*arguments, page_token=page.token))

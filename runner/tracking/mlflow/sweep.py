@@ -12,7 +12,7 @@ from macml.runner.records.job import SWEEP_TAG
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.secrets import Secrets, without_login
 from macml.runner.tracking import sentences
-from macml.runner.tracking.mlflow.background import NO_ANSWER, Background
+from macml.runner.tracking.mlflow.background import NO_ANSWER, StoreThread
 from macml.runner.tracking.mlflow.locations import LONGEST_VALUE, safe_key
 from macml.runner.tracking.mlflow.run_tags import as_markdown
 
@@ -21,23 +21,28 @@ _ARTIFACTS = (file_names.RESULTS, file_names.REPORT, file_names.OUT_OF_FOLD)
 
 
 class SweepTracker:
+    """Keeps a sweep's parent run in MLflow."""
+
     def __init__(self, sweep: Sweep, folder: Path) -> None:
-        self._sweep, self._folder = sweep, folder
+        self._sweep = sweep
+        self._folder = folder
         self._secrets = Secrets.of_overrides(sweep.overrides)
-        self._background: Background | None = None
+        self._background: StoreThread | None = None
         self._problem: str | None = None
         self.tracked: Tracked | None = None
 
     def start(self) -> None:
+        """Begin to open the sweep's parent run in the background, if MLflow is enabled."""
         if self._sweep.mlflow.enabled:
-            background = self._background = Background(str(self._sweep.mlflow.tracking_uri))
+            background = self._background = StoreThread(str(self._sweep.mlflow.tracking_uri))
             background.start(lambda: background.tries(self._open))
 
     def behind(self, ranking: Ranking) -> list[str]:
-        """The trials whose MLflow run is missing, or has a status that is out of date."""
+        """Return the folder names of the trials whose MLflow run is missing, or has a status that is out of date."""
         found: list[str] = []
 
         def compare() -> None:
+            """Add to `found` each trial whose status differs from that of its MLflow run."""
             from macml.runner.tracking.mlflow.store import STATUSES
 
             statuses = {
@@ -55,20 +60,25 @@ class SweepTracker:
         return found
 
     def finish(self, ranking: Ranking, status: str) -> str | None:
-        """Returns what is wrong with the store, if anything."""
+        """Log the sweep's results and end its parent run. Return what is wrong with the store, if anything."""
         self._run_in_background(lambda: self._close(ranking, status))
         return self._problem
 
     def abandon(self) -> None:
+        """End the sweep's parent run as FAILED."""
         self._run_in_background(lambda: self._client.set_terminated(self._id, "FAILED"))
 
     def _run_in_background(self, work: Callable[[], None]) -> None:
+        """Do `work` on the store's thread once earlier work has ended, wait for it, and keep any problem."""
+
         def once_open() -> None:
+            """Open the parent run if it is not open yet, and then do the work."""
             if self.tracked is None:
                 self._open()
             work()
 
-        background, extra = self._background, _SECONDS_A_TRIAL * len(self._sweep.trials)
+        background = self._background
+        extra = _SECONDS_A_TRIAL * len(self._sweep.trials)
         if background is None or (self._problem == NO_ANSWER and background.is_busy):
             return
         self._problem = background.outcome(extra)
@@ -77,9 +87,11 @@ class SweepTracker:
             self._problem = background.outcome(extra)
 
     def _open(self) -> None:
+        """Open the store, and find or create the sweep's parent run."""
         from macml.runner.tracking.mlflow import store
 
-        sweep, uri = self._sweep, str(self._sweep.mlflow.tracking_uri)
+        sweep = self._sweep
+        uri = str(self._sweep.mlflow.tracking_uri)
         self._client, experiment_id = store.open_experiment(uri, sweep.mlflow.experiment)
         name = self._secrets.hide(sentences.sweep_name(sweep))
         tags = {"mlflow.source.name": "macml sweep", "macml.folder": str(self._folder)}
@@ -88,8 +100,10 @@ class SweepTracker:
         self.tracked = Tracked(without_login(uri), experiment_id, self._id)
 
     def _children(self) -> Iterator[Any]:
+        """Yield the MLflow run of each of the sweep's trials."""
         assert self.tracked is not None
-        query, token = f"tags.`{SWEEP_TAG}` = '{self._sweep.key}'", None
+        query = f"tags.`{SWEEP_TAG}` = '{self._sweep.key}'"
+        token = None
         while True:
             page = self._client.search_runs(
                 [self.tracked.experiment_id], query, max_results=50, page_token=token
@@ -99,9 +113,12 @@ class SweepTracker:
                 return
 
     def _close(self, ranking: Ranking, status: str) -> None:
+        """Log the winner, the description and the result files to the parent run, and end it with this status."""
         from macml.runner.tracking.mlflow.store import STATUSES
 
-        client, hide, best = self._client, self._secrets.hide, ranking.best
+        client = self._client
+        hide = self._secrets.hide
+        best = ranking.best
         self._tag_children(ranking)
         told = sentences.sweep_sentences(ranking)
         faults = dict.fromkeys(kind for candidate in ranking.candidates for kind in candidate.faults)
@@ -123,10 +140,14 @@ class SweepTracker:
         client.set_terminated(self._id, STATUSES[status])
 
     def _tag_children(self, ranking: Ranking) -> None:
+        """Give each trial's run its parent, tag those of the best candidate, and end any that is still marked
+        as running.
+        """
         winners = ranking.best.trials if ranking.best else []
         best = {summary.mlflow_run_id for _, summary in winners if summary}
         for run in self._children():
-            run_id, tags = run.info.run_id, run.data.tags
+            run_id = run.info.run_id
+            tags = run.data.tags
             if tags.get("mlflow.parentRunId") != self._id:
                 self._client.set_tag(run_id, "mlflow.parentRunId", self._id)
             if run_id in best and "best" not in tags:

@@ -15,7 +15,7 @@ from macml.runner.records.job import Job
 from macml.runner.records.run_folder import our_file
 from macml.runner.records.story import Story
 from macml.runner.tracking.curves import Curves, Point
-from macml.runner.tracking.mlflow.background import Background
+from macml.runner.tracking.mlflow.background import StoreThread
 from macml.runner.tracking.mlflow.locations import sqlite_file
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ _SLOWEST_UPLOAD_BYTES_A_SECOND = 500_000
 
 
 class MlflowThread:
+    """A reader of events that logs them to MLflow from a thread of its own."""
+
     def __init__(
         self,
         job: Job,
@@ -35,47 +37,61 @@ class MlflowThread:
         publish: e.Report,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
-        """`past` is replayed first. A point that the store already holds adds nothing.
+        """Replay the `past` events, without starting the thread. A point that the store already holds adds nothing.
 
         `meanwhile` is called once MLflow is imported. Two threads that import at once can fail each other.
         """
         self._meanwhile = meanwhile
-        self._job, self._folder, self._publish = job, folder, publish
-        self._story, self._curves = Story(), Curves(numbers_every_fit=job.kind.owns_its_process)
+        self._job = job
+        self._folder = folder
+        self._publish = publish
+        self._story = Story()
+        self._curves = Curves(numbers_every_fit=job.kind.owns_its_process)
         self._unsent: list[Point] = []
         for event in past:
             self._take(event)
         self._events: queue.SimpleQueue[e.Event] = queue.SimpleQueue()
-        self._ending, self._tried = threading.Event(), threading.Event()
+        self._ending = threading.Event()
+        self._tried = threading.Event()
         self._run: MlflowRun | None = None
-        self._background = Background(str(job.settings.mlflow.tracking_uri))
+        self._background = StoreThread(str(job.settings.mlflow.tracking_uri))
         self._warned = False
 
     def __call__(self, event: e.Event) -> None:
+        """Queue an event for MLflow, unless it is the user's printed output."""
         if not isinstance(event, e.Printed):
             self._events.put(event)
 
     def start(self) -> None:
+        """Start the thread that sends to the store."""
         self._background.start(self._work)
 
     def wait_for_a_new_store(self) -> None:
-        """A script's own MLflow calls take no lock, and two processes that create one store corrupt it."""
+        """If the SQLite store does not exist yet, wait for the first try to create it.
+
+        A script's own MLflow calls take no lock, and two processes that create one store corrupt it.
+        """
         database = sqlite_file(str(self._job.settings.mlflow.tracking_uri))
         if database is not None and not (database.exists() and database.stat().st_size):
             self._background.wait(until=self._tried.is_set)
 
     def finish(self, give_up: Callable[[], bool]) -> str | None:
-        """Wait while the store keeps answering. Returns what is wrong, if it did not get everything."""
+        """Send what is left and close the run, waiting while the store keeps answering.
+
+        Return what is wrong if it did not get everything.
+        """
         self._ending.set()
         model = our_file(self._folder, file_names.MODEL)
         upload = model.stat().st_size / _SLOWEST_UPLOAD_BYTES_A_SECOND if model.exists() else 0
         return self._background.outcome(upload, give_up)
 
     def _take(self, event: e.Event) -> None:
+        """Add an event to the story, and keep the points that it makes final for sending."""
         self._story.add(event)
         self._unsent += self._curves.add(event)
 
     def _work(self) -> None:
+        """Send the queued events every few seconds until the run ends, pausing for longer while the store fails."""
         pause = _SEND_SECONDS
         while True:
             last_round = self._ending.is_set()
@@ -95,6 +111,7 @@ class MlflowThread:
             self._ending.wait(pause)
 
     def _send(self, last_round: bool) -> None:
+        """Open the MLflow run if need be, send the new points and tags, and in the last round close it."""
         if self._run is None:
             from macml.runner.tracking.mlflow.run import MlflowRun
 
@@ -106,6 +123,7 @@ class MlflowThread:
             self._run.close()
 
     def _warn_once(self) -> None:
+        """Tell the user, the first time only, that MLflow cannot be written to."""
         if not self._warned:
             self._warned = True
             problem = self._background.problem

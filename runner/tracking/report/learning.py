@@ -24,18 +24,24 @@ _ROOM_BELOW_VALIDATION = 10
 
 @dataclass(frozen=True)
 class Learning:
+    """A fit's metrics after each epoch, which the report draws and describes."""
+
     epochs: dict[int, dict[str, float]]
     """The metrics after each epoch, from 1."""
     final: dict[str, float]
-    """Those of the exported weights. Empty unless the run has finished."""
+    """The metrics of the exported weights. Empty unless the run has finished."""
 
     def curve(self, name: str) -> dict[int, float]:
+        """Return a metric's finite values by epoch, in order."""
         found = ((epoch, metrics.get(name, math.nan)) for epoch, metrics in sorted(self.epochs.items()))
         return {epoch: value for epoch, value in found if math.isfinite(value)}
 
     @property
     def exported(self) -> int | None:
-        """The epoch that scored as the exported weights do. An average of weights belongs to none."""
+        """Return the epoch whose loss matches that of the exported weights, or None.
+
+        An average of weights belongs to no epoch.
+        """
         name = "val_loss" if "val_loss" in self.final else "loss"
         gaps = {
             epoch: abs(value - self.final.get(name, math.inf)) for epoch, value in self.curve(name).items()
@@ -49,21 +55,24 @@ class Learning:
 
     @property
     def sentence(self) -> str:
-        held_out, trained = self.curve("val_loss"), self.curve("loss")
+        """Return a sentence that names the best epoch, and says whether the model was still improving, had
+        levelled off or overfitted.
+        """
+        held_out = self.curve("val_loss")
+        trained = self.curve("loss")
         if len(held_out) < 2:
-            return (
-                ""
-                if held_out or not trained
-                else "With no validation data, nothing shows whether it overfitted."
-            )
-        best, last, values = min(held_out, key=held_out.__getitem__), max(held_out), list(held_out.values())
-        size, lowest = abs(held_out[best]) or 1.0, held_out[best]
+            if held_out or not trained:
+                return ""
+            return "With no validation data, nothing shows whether it overfitted."
+        best = min(held_out, key=held_out.__getitem__)
+        last = max(held_out)
+        values = list(held_out.values())
+        size = abs(held_out[best]) or 1.0
+        lowest = held_out[best]
         # The mean of the last tenth, so that one noisy epoch of a long run decides nothing.
         stretch = max(1, len(values) // 10)
-        at_the_end, before = (
-            statistics.fmean(values[-stretch:]),
-            statistics.fmean(values[-2 * stretch : -stretch]),
-        )
+        at_the_end = statistics.fmean(values[-stretch:])
+        before = statistics.fmean(values[-2 * stretch : -stretch])
         rise = (at_the_end - lowest) / size
         if best > last - stretch and (before - at_the_end) / size > _STILL_FALLING:
             trend = "it was still improving, so more epochs may help"
@@ -80,6 +89,9 @@ class Learning:
         return f"Its best epoch was {best:,} of {last:,}{kept or ','} and {trend}.{other}"
 
     def figure(self) -> Markup | None:
+        """Return an SVG with a panel of training against validation for each metric, or None with fewer than
+        two epochs.
+        """
         found = dict.fromkeys(
             name.removeprefix("val_") for metrics in self.epochs.values() for name in metrics
         )
@@ -91,17 +103,20 @@ class Learning:
         rows = math.ceil(len(names) / columns)
 
         def draw(figure: Figure) -> None:
+            """Lay out one panel for each metric, and the legend."""
             axes = figure.subplots(rows, columns, squeeze=False).ravel()
             for axis, name in zip(axes, names, strict=False):
-                self._draw(axis, name)
+                self._draw_metric(axis, name)
             for axis in axes[len(names) :]:
                 axis.remove()
             figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
 
         return svg(draw, 0.3 + 2.3 * rows)
 
-    def _draw(self, axis: Axes, name: str) -> None:
-        trained, held_out = self.curve(name), self.curve(f"val_{name}")
+    def _draw_metric(self, axis: Axes, name: str) -> None:
+        """Plot one metric's training and validation curves, and mark the exported epoch."""
+        trained = self.curve(name)
+        held_out = self.curve(f"val_{name}")
         for label, colour, curve in (("training", BLUE, trained), ("validation", ORANGE, held_out)):
             if points := list(curve.items())[:: 1 + len(curve) // _MOST_POINTS]:
                 marker = "o" if len(points) < 30 else None

@@ -22,7 +22,12 @@ from macml.runner.policy.pace import duration
 from macml.runner.records.files import replacing
 
 # Placeholder colours, which `svg` replaces with the style sheet's variables.
-INK, GRID, BLUE, ORANGE, RED, GREY = "#010101", "#020202", "#030303", "#040404", "#050505", "#060606"
+INK = "#010101"
+GRID = "#020202"
+BLUE = "#030303"
+ORANGE = "#040404"
+RED = "#050505"
+GREY = "#060606"
 _VARIABLES = {
     INK: "--muted",
     GRID: "--line",
@@ -63,6 +68,7 @@ _TEMPLATES.filters |= {
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
+    """Render a Jinja template with these values, and write the HTML atomically to `path`."""
     with replacing(path) as scratch:
         scratch.write_text(
             _TEMPLATES.get_template(template).render(values), encoding="utf-8", errors="replace"
@@ -70,9 +76,11 @@ def write_page(path: Path, template: str, **values: Any) -> None:
 
 
 def svg(draw: Callable[[Figure], None], height_inches: float) -> Markup:
+    """Let `draw` fill a new Matplotlib figure, and return it as inline SVG whose colours follow the page's theme."""
     with _drawing, matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
-        figure, file = Figure(figsize=(6.4, height_inches), layout="constrained"), io.StringIO()
+        figure = Figure(figsize=(6.4, height_inches), layout="constrained")
+        file = io.StringIO()
         draw(figure)
         figure.savefig(
             file,
@@ -89,7 +97,7 @@ def svg(draw: Callable[[Figure], None], height_inches: float) -> Markup:
 
 
 def use_log_scale(axis: Axes, ratio: float) -> None:
-    """For values of which the largest is `ratio` times the smallest."""
+    """Give the y axis a log scale, with ticks that suit values of which the largest is `ratio` times the smallest."""
     axis.set_yscale("log")
     axis.yaxis.set(
         major_locator=LogLocator(subs=(1, 2, 5) if ratio < 300 else (1,)),
@@ -99,4 +107,5 @@ def use_log_scale(axis: Axes, ratio: float) -> None:
 
 
 def shortened(text: str, most: int) -> str:
+    """Cut a text to at most `most` characters, ending in an ellipsis if it was longer."""
     return text if len(text) <= most else f"{text[: most - 1]}…"

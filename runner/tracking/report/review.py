@@ -22,7 +22,7 @@ _MOST_TARGETS = 3
 
 
 def review_of(folder: Path) -> dict[str, Any]:
-    """The values for the template `review`. Empty if the run has no answers to review."""
+    """Return the tables and figures about a run's held-out answers for the template `review`, or {} if it has none."""
     file = folder / file_names.REVIEW
     if not file.is_file() or (answers := read_answers(folder)) is None:
         return {}
@@ -43,13 +43,20 @@ def review_of(folder: Path) -> dict[str, Any]:
 
 
 def _of_classes(answers: Answers) -> dict[str, Any]:
-    truth, predicted, names = answers.truth, answers.predicted, answers.names
+    """Return a classifier's review: precision and recall for each class, the confusion matrix and, for two
+    classes, its curves.
+    """
+    truth = answers.truth
+    predicted = answers.predicted
+    names = answers.names
     numbers = np.arange(len(names))
     support, given, right = (
         np.bincount(one, minlength=len(names)) for one in (truth, predicted, truth[truth == predicted])
     )
     with np.errstate(invalid="ignore"):
-        precision, recall, f1 = right / given, right / support, 2 * right / (given + support)
+        precision = right / given
+        recall = right / support
+        f1 = 2 * right / (given + support)
     is_whole = len(names) <= _MOST_CLASSES
     shown = numbers if is_whole else np.lexsort((-support, f1, support == 0))[:_MOST_CLASSES]
     wrong = truth != predicted
@@ -59,7 +66,7 @@ def _of_classes(answers: Answers) -> dict[str, Any]:
         "class_count": len(names),
         "classes": [(names[each], precision[each], recall[each], int(support[each])) for each in shown],
         "confusion": {
-            "classes": names * is_whole,
+            "classes": names if is_whole else [],
             "matrix": [
                 np.bincount(predicted[truth == row], minlength=len(names)).tolist()
                 for row in numbers
@@ -77,7 +84,10 @@ def _of_classes(answers: Answers) -> dict[str, Any]:
 
 
 def _of_labels(answers: Answers) -> dict[str, Any]:
-    """A label counts as given where its probability is over a half."""
+    """Return a multi-label model's review: precision and recall for each label.
+
+    A label counts as given where its probability is over a half.
+    """
     from sklearn import metrics
 
     precision, recall, f1, support = metrics.precision_recall_fscore_support(
@@ -97,12 +107,15 @@ def _of_labels(answers: Answers) -> dict[str, Any]:
 
 
 def _of_thresholds(answers: Answers, support: np.ndarray) -> dict[str, Any]:
-    """For finding the rarer class, where precision tells the most."""
+    """Return the AUC, the average precision and their curves for finding the rarer of two classes, where
+    precision tells the most.
+    """
     from sklearn import metrics
 
     assert answers.probabilities is not None
     positive = int(support[1] <= support[0])
-    truth, scores = answers.truth == positive, answers.probabilities[:, positive]
+    truth = answers.truth == positive
+    scores = answers.probabilities[:, positive]
     precision, recall, _ = metrics.precision_recall_curve(truth, scores)
     return {
         "positive": answers.names[positive],
@@ -115,6 +128,7 @@ def _of_thresholds(answers: Answers, support: np.ndarray) -> dict[str, Any]:
 
 
 def _of_values(answers: Answers, timeline: dict[str, Any] | None) -> dict[str, Any]:
+    """Return a regression's review: the errors of each target, and figures of its predictions against the truth."""
     from sklearn import metrics
 
     targets = []

@@ -19,11 +19,15 @@ _DOTS: dict[str, Any] = {"color": BLUE, "marker": "o", "linestyle": "", "ms": 3,
 
 
 def _thinned(count: int) -> np.ndarray:
+    """Return up to 1,000 evenly spaced indices below `count`."""
     return np.linspace(0, count - 1, min(count, _MOST_POINTS)).astype(int)
 
 
 def thresholds(roc: Sequence[np.ndarray], precision_recall: Sequence[np.ndarray], share: float) -> Markup:
+    """Return an SVG of the ROC curve beside precision against recall. `share` is that of the positive class."""
+
     def draw(figure: Figure) -> None:
+        """Plot both curves, each over the line of a random guess."""
         left, right = figure.subplots(1, 2)
         left.plot([0, 1], [0, 1], **_GUIDE)
         right.axhline(share, **_GUIDE)
@@ -38,11 +42,14 @@ def thresholds(roc: Sequence[np.ndarray], precision_recall: Sequence[np.ndarray]
 
 
 def against_the_truth(truth: np.ndarray, predicted: np.ndarray) -> Markup:
+    """Return an SVG of predicted against true values, beside their residuals."""
     # Evenly by the size of the residual, which keeps the worst in each direction.
     rows = np.argsort(predicted - truth)[_thinned(len(truth))]
-    truth, predicted = truth[rows], predicted[rows]
+    truth = truth[rows]
+    predicted = predicted[rows]
 
     def draw(figure: Figure) -> None:
+        """Plot the predictions against the truth on the left, and the residuals on the right."""
         left, right = figure.subplots(1, 2)
         ends = [min(truth.min(), predicted.min()), max(truth.max(), predicted.max())]
         left.plot(ends, ends, **_GUIDE)
@@ -59,10 +66,12 @@ def against_the_truth(truth: np.ndarray, predicted: np.ndarray) -> Markup:
 
 
 def forecast(timeline: dict[str, Any], truth: np.ndarray, predicted: np.ndarray) -> Markup:
+    """Return an SVG of the forecast and the true values over time."""
     times = np.array(timeline["times"])
     rows = slice(timeline["first"], timeline["first"] + len(times))
 
     def draw(figure: Figure) -> None:
+        """Plot the true values and the forecast against their times."""
         axis = figure.subplots()
         x = (times * 1000).astype("datetime64[ms]") if timeline["are_dates"] else times
         axis.plot(x, truth[rows], color=INK, linewidth=1, label="true")
@@ -78,9 +87,11 @@ def forecast(timeline: dict[str, Any], truth: np.ndarray, predicted: np.ndarray)
 
 
 def importance(columns: Sequence[tuple[str, float, float]]) -> Markup:
+    """Return an SVG bar chart of the most important columns, each given as its name, mean and spread."""
     names, means, spreads = zip(*columns[:MOST_COLUMNS], strict=True)
 
     def draw(figure: Figure) -> None:
+        """Draw a horizontal bar with its error for each column."""
         axis = figure.subplots()
         axis.barh(
             range(len(names)), means, 0.65, xerr=spreads, color=BLUE, error_kw={"ecolor": INK, "lw": 0.9}

@@ -36,10 +36,12 @@ class Stretch(NamedTuple):
 
 
 def run_figure(attempts: Sequence[Stretch], series: Series) -> Markup:
+    """Return an SVG of a fit call's attempts on each device, over its curves of loss, step time and memory."""
     panels = [panel for panel in _PANELS if any(series.get(name) for name in panel[2])]
     heights = [0.9, *(2.0 if title == "Loss" else 1.05 for title, _, _ in panels)]
 
     def draw(figure: Figure) -> None:
+        """Draw the attempts and each panel of curves over one axis of steps, with a line at each fault."""
         axes = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
         _draw_attempts(axes[0], attempts)
         for axis, (title, scale, colours) in zip(axes[1:], panels, strict=True):
@@ -59,6 +61,7 @@ def run_figure(attempts: Sequence[Stretch], series: Series) -> Markup:
 
 
 def _draw_attempts(axis: Axes, attempts: Sequence[Stretch]) -> None:
+    """Draw each attempt as a bar over its steps in the lane of its device, and number those that met a fault."""
     numbers: dict[int, list[str]] = {}
     for attempt in attempts:
         lane, colour = _LANES[attempt.device]
@@ -80,6 +83,7 @@ def _draw_attempts(axis: Axes, attempts: Sequence[Stretch]) -> None:
 
 
 def _draw_curves(axis: Axes, title: str, curves: Series, scale: float, colours: Mapping[str, str]) -> None:
+    """Plot some curves against the step in one panel, with their values multiplied by `scale`."""
     for name, points in curves.items():
         steps, values = zip(*points, strict=True)
         marker = "o" if len(points) < 30 else None

@@ -30,11 +30,14 @@ _MOST_MEMORY_SAMPLES = 2000
 
 
 def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
-    story, fits, notices = _read(events)
-    hide, finished = Secrets.of_job(job).hide, story.status == "finished"
+    """Write a run's `report.html` from its events, with its secrets hidden."""
+    story, fits, notices = _fold_events(events)
+    hide = Secrets.of_job(job).hide
+    finished = story.status == "finished"
     line = sentences.start_with_line(story) if finished else None
     number = story.scored_fit if story.scored_fit in fits else max(fits, default=0)
-    fit, several = fits.get(number, _Fit()), max(fits, default=0) > 0
+    fit = fits.get(number, _FitCurves())
+    several = max(fits, default=0) > 0
     learning = Learning(fit.epochs, story.metrics if finished else {})
     review = review_of(folder) if finished and job.kind.from_config else {}
     # An earlier release stored the matrix with its events, and no answers.
@@ -60,9 +63,9 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
         cause=hide(story.ended.cause) if story.ended else "",
         traceback=hide(story.ended.traceback) if story.ended else "",
         faults=_faults(story, hide, several),
-        timelines=[(f"Fit call {index + 1}" * several, timelines[index]) for index in troubled],
+        timelines=[(f"Fit call {index + 1}" if several else "", timelines[index]) for index in troubled],
         start_with=line and shlex.quote(line),
-        of_fit=f" in fit call {number + 1}" * several,
+        of_fit=f" in fit call {number + 1}" if several else "",
         curves=learning.figure(),
         steps=None if number in troubled else timelines.get(number),
         review=review,
@@ -78,6 +81,9 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
 
 
 def _verdict(story: Story, learning: Learning, review: dict[str, Any], confusion: Any) -> str:
+    """Return the report's opening sentences: how the model scores, whether that is verified, and how the
+    learning went.
+    """
     if scored := story.baselines:
         others = " and ".join(f"{each['score']:.4g} for {each['name']}" for each in scored.baselines.values())
         score = f"{scored.metric} {scored.own:.4g}, against {others}"
@@ -101,7 +107,7 @@ def _verdict(story: Story, learning: Learning, review: dict[str, Any], confusion
 
 
 @dataclass
-class _Fit:
+class _FitCurves:
     """What is drawn of one fit call."""
 
     epochs: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -110,16 +116,20 @@ class _Fit:
     """By the number of the attempt."""
 
 
-def _fits_with_faults(fits: dict[int, _Fit]) -> list[int]:
+def _fits_with_faults(fits: dict[int, _FitCurves]) -> list[int]:
+    """Return the indices of the first few fit calls in which an attempt met a fault."""
     found = (
         index for index, fit in sorted(fits.items()) if any(one.has_fault for one in fit.stretches.values())
     )
     return list(found)[:_MOST_TIMELINES]
 
 
-def _read(events: Iterable[e.Event]) -> tuple[Story, dict[int, _Fit], list[str]]:
-    story, curves, points = Story(), Curves(numbers_every_fit=True), []
-    fits: dict[int, _Fit] = defaultdict(_Fit)
+def _fold_events(events: Iterable[e.Event]) -> tuple[Story, dict[int, _FitCurves], list[str]]:
+    """Fold a run's events into its story, what to draw of each fit call, and its first notices."""
+    story = Story()
+    curves = Curves(numbers_every_fit=True)
+    points = []
+    fits: dict[int, _FitCurves] = defaultdict(_FitCurves)
     notices: dict[str, None] = {}
     for event in events:
         story.add(event)
@@ -128,7 +138,8 @@ def _read(events: Iterable[e.Event]) -> tuple[Story, dict[int, _Fit], list[str]]
             notices[event.text] = None
         if not story.attempts:
             continue
-        attempt, number = story.attempts[-1], len(story.attempts)
+        attempt = story.attempts[-1]
+        number = len(story.attempts)
         index = attempt.fit.fit if attempt.fit else story.resume_point[0]
         match event:
             case e.SystemSampled() if attempt.fit:
@@ -156,10 +167,11 @@ def _read(events: Iterable[e.Event]) -> tuple[Story, dict[int, _Fit], list[str]]
 
 
 def _faults(story: Story, hide: Callable[[str], str], several: bool) -> list[dict[str, Any]]:
+    """Return a row for each attempt that met a fault: where it was, the evidence, the remedy and the time lost."""
     return [
         {
             "attempt": index + 1,
-            "device": f"on the {attempt.plan.place}" * story.names_a_device,
+            "device": f"on the {attempt.plan.place}" if story.names_a_device else "",
             "place": sentences.place(
                 attempt.fit.fit if attempt.fit else attempt.fault.fit, attempt.last_step, several
             ),
@@ -174,13 +186,15 @@ def _faults(story: Story, hide: Callable[[str], str], several: bool) -> list[dic
 
 
 def _placement(story: Story) -> list[tuple[str, str]]:
-    """Each layer, and where it ran at the end."""
-    last, found = story.attempts[-1] if story.attempts else None, story.placement
+    """Return each layer's name with where it ran at the end, or [] if TensorFlow did not have the GPU."""
+    last = story.attempts[-1] if story.attempts else None
+    found = story.placement
     if last is None or not last.plan.tensorflow_has_the_gpu or found is None:
         return []
     pinned = last.plan.pinned_layers
 
     def place(layer: str) -> str:
+        """Say where a layer ran: on the GPU, on the CPU, or with some ops on each."""
         if layer in pinned:
             return "CPU (pin_to_cpu)"
         return f"GPU, but {', '.join(found.cpu_ops[layer])} on the CPU" if layer in found.cpu_ops else "GPU"

@@ -33,7 +33,9 @@ _WIDE_RANGE = 10
 
 
 def leaders(ranking: Ranking) -> Markup | None:
-    """Each candidate's mean and spread, over a dot for each of its trials."""
+    """Return an SVG of the best candidates' means and spreads, over a dot for each trial, or None with fewer
+    than two scores.
+    """
     scored = [candidate for candidate in ranking.candidates[:_MOST_LEADERS] if candidate.is_scored]
     if sum(len(candidate.scores) for candidate in scored) < 2:
         return None
@@ -43,9 +45,11 @@ def leaders(ranking: Ranking) -> Markup | None:
     names = [textwrap.wrap(shortened(hide(one.name), _LONGEST_NAME), _LABEL_WIDTH) for one in scored]
 
     def draw(figure: Figure) -> None:
+        """Draw a row for each leading candidate, highlighting those that are tied with the best."""
         axis = figure.subplots()
         for row, candidate in enumerate(scored):
-            colour, scores = BLUE if candidate in ahead else GREY, list(candidate.scores.values())
+            colour = BLUE if candidate in ahead else GREY
+            scores = list(candidate.scores.values())
             if len(scores) > 1:
                 axis.plot(scores, [row] * len(scores), "o", color=colour, alpha=0.35, ms=4, mew=0)
             axis.errorbar(candidate.mean, row, xerr=candidate.spread, fmt="o", color=colour, ms=5.5, mew=0)
@@ -63,7 +67,10 @@ def leaders(ranking: Ranking) -> Markup | None:
 
 
 def mean_curves(folder: Path, ranking: Ranking) -> Curves:
-    """Over each candidate's folds and seeds, as far as all of them got. A large sweep is sampled evenly by rank."""
+    """Return each candidate's learning curve, averaged over its folds and seeds as far as all of them got.
+
+    A large sweep is sampled evenly by rank.
+    """
     found = []
     for candidate in ranking.candidates[:: math.ceil(len(ranking.candidates) / _MOST_CURVES) or 1]:
         each = [learning_curve(folder / trial.folder, ranking.objective) for trial, _ in candidate.trials]
@@ -74,6 +81,7 @@ def mean_curves(folder: Path, ranking: Ranking) -> Curves:
 
 
 def learning_curves(ranking: Ranking, curves: Curves) -> Markup | None:
+    """Return an SVG of every candidate's objective by epoch, or None if no curve has two points."""
     if not any(len(curve) > 1 for _, curve in curves):
         return None
     styles: dict[str, dict[str, Any]] = {
@@ -84,11 +92,13 @@ def learning_curves(ranking: Ranking, curves: Curves) -> Markup | None:
     }
 
     def kind_of(candidate: Candidate) -> str:
+        """Return the style of a candidate's curve: "best", "finished", "pruned" or "unfinished"."""
         if candidate is ranking.best:
             return "best"
         return candidate.status if candidate.status in styles else "unfinished"
 
     def draw(figure: Figure) -> None:
+        """Plot each candidate's curve in its style, with a legend of the styles."""
         axis = figure.subplots()
         for candidate, curve in curves:
             at = np.unique(np.linspace(0, len(curve) - 1, _MOST_POINTS).round().astype(int))
@@ -98,13 +108,13 @@ def learning_curves(ranking: Ranking, curves: Curves) -> Markup | None:
         axis.legend(handles, kinds, loc="lower right", bbox_to_anchor=(1, 0.98), ncols=4, borderaxespad=0)
         axis.set(title=ranking.objective, xlabel="epoch")
         axis.xaxis.set_major_locator(MaxNLocator(8, integer=True))
-        _scale(axis, ranking, np.concatenate([curve for _, curve in curves]))
+        _choose_y_scale(axis, ranking, np.concatenate([curve for _, curve in curves]))
 
     return svg(draw, 3.2)
 
 
 def effects(ranking: Ranking, curves: Curves) -> tuple[str, Markup] | None:
-    """A caption, and the objective against each varied key."""
+    """Return a caption and an SVG of the objective against each varied key, or None if there is nothing to compare."""
     # In a pruned sweep, compare at the first pruning epoch: final scores exist only for the values that won.
     epoch = min((so_far[0] for one in ranking.candidates if (so_far := one.so_far)), default=None)
     points = [(one, one.mean) for one in ranking.candidates if one.is_scored]
@@ -115,10 +125,12 @@ def effects(ranking: Ranking, curves: Curves) -> tuple[str, Markup] | None:
     keys = ranking.varied[:_MOST_KEYS]
     if len(points) < 2 or not keys:
         return None
-    hide, columns = Secrets.of_overrides(ranking.sweep.overrides).hide, min(3, len(keys))
+    hide = Secrets.of_overrides(ranking.sweep.overrides).hide
+    columns = min(3, len(keys))
     rows = math.ceil(len(keys) / columns)
 
     def draw(figure: Figure) -> None:
+        """Draw one panel for each varied key, with the candidates' scores grouped by its value."""
         axes = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
         for axis, key in zip(axes, keys, strict=False):
             scores = defaultdict(list)
@@ -126,7 +138,7 @@ def effects(ranking: Ranking, curves: Curves) -> tuple[str, Markup] | None:
                 scores[hide(candidate.trials[0][0].overrides.get(key, "default"), key)].append(score)
             _draw_effect(axis, scores, 36 // columns)
             axis.set_title(shortened(key, 78 // columns))
-            _scale(axis, ranking, np.array([score for _, score in points]))
+            _choose_y_scale(axis, ranking, np.array([score for _, score in points]))
         for axis in axes[len(keys) :]:
             axis.remove()
 
@@ -135,6 +147,7 @@ def effects(ranking: Ranking, curves: Curves) -> tuple[str, Markup] | None:
 
 
 def _draw_effect(axis: Axes, scores: dict[str, list[float]], room: int) -> None:
+    """Plot the scores at each value of one key as dots, with a bar at each median if the values are few."""
     try:
         numbers = {value: float(value) for value in scores}
     except ValueError:
@@ -158,14 +171,19 @@ def _draw_effect(axis: Axes, scores: dict[str, list[float]], room: int) -> None:
 
 
 def _widened(low: float, high: float) -> tuple[float, float]:
-    """To a tenth of their size at least, so that a tiny difference looks tiny."""
+    """Widen a range to at least a tenth of its values' size, so that a tiny difference looks tiny."""
     margin = max(0.0, abs(low + high) / 20 - (high - low)) / 2
     return low - margin, high + margin
 
 
-def _scale(axis: Axes, ranking: Ranking, scores: np.ndarray) -> None:
-    """On a plain scale, one hopeless loss would flatten all the others."""
-    low, high = np.nanmin(scores), np.nanmax(scores)
+def _choose_y_scale(axis: Axes, ranking: Ranking, scores: np.ndarray) -> None:
+    """Give the y axis a log scale if losses span a wide range, since on a plain scale one hopeless loss would
+    flatten all the others.
+
+    Otherwise widen its limits.
+    """
+    low = np.nanmin(scores)
+    high = np.nanmax(scores)
     if ranking.minimise and 0 < _WIDE_RANGE * low < high:
         use_log_scale(axis, high / low)
     else:

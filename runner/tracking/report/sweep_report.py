@@ -16,7 +16,9 @@ _MOST_TROUBLES = 50
 
 
 def write_sweep_report(folder: Path, ranking: Ranking, status: str, rerun: str | None) -> None:
-    sweep, hide = ranking.sweep, Secrets.of_overrides(ranking.sweep.overrides).hide
+    """Write a sweep's `report.html`: its ranking, its figures and the trials that met faults."""
+    sweep = ranking.sweep
+    hide = Secrets.of_overrides(ranking.sweep.overrides).hide
     troubled = [
         {"name": hide(label(trial, ranking.varied)), "folder": trial.folder, "summary": summary}
         | {"faults": faults_of(summary), "cause": hide(summary.cause)}

@@ -17,6 +17,7 @@ _SWEPT = "--sweep "
 
 
 def write_results(folder: Path, ranking: Ranking) -> None:
+    """Write a sweep's `results.csv`, with one row for each trial and the best candidate's first."""
     rows: list[dict[str, Any]] = []
     for rank, candidate in enumerate(ranking.candidates, 1):
         score = (
@@ -27,7 +28,9 @@ def write_results(folder: Path, ranking: Ranking) -> None:
     repeats = [name for name in ("fold", "seed") if any(row.get(name) is not None for row in rows)]
     varied = [_column_of(key, ranking) for key in ranking.varied]
     columns = ["rank", "trial", *varied, *repeats, "status", *ranking.metric_names]
-    columns += [*["mean", "spread"] * bool(repeats), "device", "faults", "remedies", "attempts"]
+    if repeats:
+        columns += ["mean", "spread"]
+    columns += ["device", "faults", "remedies", "attempts"]
     columns = list(dict.fromkeys([*columns, "seconds_lost", "mlflow_run_id", "cause", "epochs"]))
     rows = Secrets.of_overrides(ranking.sweep.overrides).hide(rows)
     # A script's names are its own, so where one is also a column of ours, ours takes a prefix.
@@ -43,7 +46,9 @@ def write_results(folder: Path, ranking: Ranking) -> None:
 
 
 def write_out_of_fold(folder: Path, ranking: Ranking) -> None:
-    """The winner's files as one, if each of its folds has left one."""
+    """Join the winner's `out_of_fold.csv` files into one for the sweep if each of its folds has left one, or
+    else delete a stale one.
+    """
     trials = [trial for trial, _ in ranking.best.trials] if ranking.best else []
     parts = [folder / trial.folder / file_names.OUT_OF_FOLD for trial in trials]
     if not (parts and all(map(Path.exists, parts)) and trials[0].fold is not None):
@@ -56,14 +61,20 @@ def write_out_of_fold(folder: Path, ranking: Ranking) -> None:
     ):
         for part in parts:
             with part.open(newline="", encoding="utf-8") as file:
-                csv.writer(whole).writerows(itertools.islice(csv.reader(file), part != parts[0], None))
+                header_rows = 0 if part == parts[0] else 1
+                csv.writer(whole).writerows(itertools.islice(csv.reader(file), header_rows, None))
 
 
 def _column_of(key: str, ranking: Ranking) -> str:
+    """Return the internal column name of a varied key.
+
+    A script's gets a prefix, so that it cannot clash with one of ours.
+    """
     return _SWEPT + key if ranking.sweep.script else key
 
 
 def _row(trial: Trial, ranking: Ranking) -> dict[str, Any]:
+    """Return a trial's row of `results.csv`: its overrides, status, metrics, device and faults."""
     summary = ranking.summaries.get(trial.folder)
     row: dict[str, Any] = {"fold": trial.fold, "seed": trial.seed}
     row |= {_column_of(key, ranking): value for key, value in trial.overrides.items()}

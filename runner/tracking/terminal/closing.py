@@ -21,15 +21,21 @@ _STYLES = {"finished": "bold green", "failed": "bold red", "interrupted": "bold 
 
 
 def _relative(path: Path) -> Path:
+    """Return a path relative to the working directory if it lies inside that, or else unchanged."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def short_path(path: Path) -> str:
+    """Return a path as it is pasted into a shell: relative where it can be, and quoted where it must be."""
     return shlex.quote(str(_relative(path)))
 
 
 def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: str | None) -> None:
-    finished, resume = story.status == "finished", f"macml-train resume={short_path(folder)}"
+    """Print how a run ended: its outcome, its metrics, where its files are, how to go on, and last any cause
+    of failure.
+    """
+    finished = story.status == "finished"
+    resume = f"macml-train resume={short_path(folder)}"
     can_go_on = (folder / file_names.JOB).exists() and (story.trust.saved or story.status == "interrupted")
     if (
         story.status == "interrupted"
@@ -39,7 +45,8 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
         resume = "There is no checkpoint, so a new start begins at the first step."
     say(console, "")
     say(console, sentences.outcome_sentence(story), _STYLES.get(story.status, ""))
-    report, has_answers = our_file(folder, file_names.REPORT), (folder / file_names.REVIEW).exists()
+    report = our_file(folder, file_names.REPORT)
+    has_answers = (folder / file_names.REVIEW).exists()
     rows = {
         "Metrics": sentences.metrics_line(story.metrics) if finished else None,
         "Baselines": finished and story.baselines and baseline_scores.scores_line(story.baselines),
@@ -64,25 +71,33 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
 def mlflow_rows(
     tracked: Tracked | None, problem: str | None, folder: Path, link_to: Callable[[Tracked], str] = run_link
 ) -> dict[str, str]:
+    """Return the summary's rows about MLflow: how to open the run in its UI, or how to catch a store up that
+    is behind.
+    """
     if problem is not None:
         catch_up = f"macml-train log={short_path(folder)}"
         return {"MLflow": f"is behind ({problem}). Nothing is lost. To catch it up: {catch_up}"}
     if tracked is None:
         return {}
-    command, link = ui_command(tracked.tracking_uri), link_to(tracked)
+    command = ui_command(tracked.tracking_uri)
+    link = link_to(tracked)
     return {"MLflow": command, "then open": link} if command else {"MLflow": link}
 
 
 def print_rows(console: Console, rows: Mapping[str, object]) -> None:
+    """Print each label with its value, aligned, and skip the empty ones."""
     for label, value in rows.items():
         if value:
             say(console, f"  {label:<10} {value}")
 
 
 def print_cause(story: Story) -> None:
+    """Print to stderr why a run did not finish, with the traceback if there is one."""
     if story.ended is None or not story.ended.cause:
         return
-    errors, cause, traceback = open_console(stderr=True), story.ended.cause, story.ended.traceback
+    errors = open_console(stderr=True)
+    cause = story.ended.cause
+    traceback = story.ended.traceback
     say(errors, "")
     # A cause that only repeats the exception would push the traceback off the last line for nothing.
     if cause.rstrip(".").casefold() not in traceback.casefold():

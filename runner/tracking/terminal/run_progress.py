@@ -22,10 +22,16 @@ _EPOCHS_BETWEEN_ETAS = 25
 
 
 class Terminal:
-    """Prints from a thread of its own, so that a stalled terminal never stalls the worker."""
+    """Shows a run's events in the terminal.
+
+    It prints from a thread of its own, so that a stalled terminal never stalls the worker.
+    """
 
     def __init__(self, console: Console, story: Story, *, progress: bool = True, live: bool = True) -> None:
-        self._console, self._story, self._shows_progress = console, story, progress
+        """Set up the progress bar if the console can show one, and start the printing thread."""
+        self._console = console
+        self._story = story
+        self._shows_progress = progress
         self._events: queue.SimpleQueue[e.Event | None] = queue.SimpleQueue()
         self._bar = progress_bar(console) if progress and live and console.is_interactive else None
         self._task = self._bar.add_task("", total=None, status="") if self._bar else None
@@ -37,13 +43,16 @@ class Terminal:
         self._thread.start()
 
     def __call__(self, event: e.Event) -> None:
+        """Queue an event to be shown."""
         self._events.put(event)
 
     def close(self) -> None:
+        """Wait until every queued event is shown, and end the thread."""
         self._events.put(None)
         self._thread.join()
 
     def _run(self) -> None:
+        """Take events from the queue, add each to the story and show it, until `close` is called."""
         with contextlib.suppress(OSError), self._bar or contextlib.nullcontext():
             while (event := self._events.get()) is not None:
                 self._story.add(event)
@@ -53,6 +62,7 @@ class Terminal:
                 say(self._console, rest)
 
     def _show(self, event: e.Event) -> None:
+        """Print one event, or update the progress bar with it, as its type calls for."""
         match event:
             case e.Printed():
                 self._pass_on(event)
@@ -75,6 +85,7 @@ class Terminal:
                 self._show_epoch(event)
 
     def _announce_fit(self, fit: e.FitStarted) -> None:
+        """Show that a fit has begun and, for a run's first, print what runs on which device."""
         attempt = self._story.attempts[-1]
         self._set_bar(attempt.plan.place, "first step")
         self._last_line_at = time.monotonic()
@@ -84,6 +95,7 @@ class Terminal:
             say(self._console, f"Running {name} on the {attempt.plan.place}{length}.")
 
     def _show_steps(self, event: e.StepsEnded) -> None:
+        """Show the step, the ETA and the losses in the progress bar or, without one, in a line now and then."""
         attempt = self._story.attempts[-1]
         total = attempt.fit.total_steps if attempt.fit else None
         place = f"step {attempt.last_step:,}" + ("" if total is None else f"/{total:,}")
@@ -103,10 +115,12 @@ class Terminal:
         elif time.monotonic() - self._last_line_at > _PLAIN_LINE_SECONDS or (
             has_eta and self._epochs_since_eta >= _EPOCHS_BETWEEN_ETAS
         ):
-            self._last_line_at, self._epochs_since_eta = time.monotonic(), 0
+            self._last_line_at = time.monotonic()
+            self._epochs_since_eta = 0
             say(self._console, f"{attempt.plan.place}  {status}")
 
     def _show_epoch(self, event: e.EpochEnded) -> None:
+        """Print the line with an epoch's metrics."""
         self._epoch_metrics = event.metrics
         fit = self._story.attempts[-1].fit
         self._epochs_since_eta += 1
@@ -115,10 +129,12 @@ class Terminal:
             say(self._console, epoch_line(event, fit.epochs, width))
 
     def _set_bar(self, description: str, status: str) -> None:
+        """Set the progress bar's description and status, if there is a bar."""
         if self._bar is not None and self._task is not None:
             self._bar.update(self._task, description=description, status=status)
 
     def _pass_on(self, printed: e.Printed) -> None:
+        """Pass the user's own output on to the terminal, line by line above the progress bar if there is one."""
         stream = sys.stdout if printed.stream == "stdout" else sys.stderr
         if self._bar is None or not stream.isatty():
             stream.write(printed.text)
@@ -134,8 +150,12 @@ class Terminal:
 
 
 def epoch_line(event: e.EpochEnded, epochs: int, width: int) -> str:
-    """If it is too wide, it goes on under its first metric, and no name is parted from its value."""
-    lines = [label := f"Epoch {event.epoch + 1}/{epochs}"]
+    """Format an epoch's metrics as a line.
+
+    If it is too wide, it goes on under its first metric, and no name is parted from its value.
+    """
+    label = f"Epoch {event.epoch + 1}/{epochs}"
+    lines = [label]
     for name in sorted(event.metrics, key=lambda name: (name.startswith("val_"), not name.endswith("loss"))):
         item = f"  {name} {event.metrics[name]:.4g}"
         if len(lines[-1] + item) > width and lines[-1].strip() not in (label, ""):

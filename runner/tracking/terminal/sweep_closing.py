@@ -29,7 +29,9 @@ def print_sweep_summary(
     hopeless: bool,
     out_of_time: bool = False,
 ) -> None:
-    statuses, resume = set(ranking.statuses), f"macml-train resume={short_path(folder)}"
+    """Print how a sweep ended: its ranking, its winner, where its files are and the commands to go on with."""
+    statuses = set(ranking.statuses)
+    resume = f"macml-train resume={short_path(folder)}"
     say(console, "")
     if any(candidate.is_scored or candidate.so_far for candidate in ranking.candidates):
         _print_table(console, ranking)
@@ -70,6 +72,7 @@ def print_sweep_summary(
 
 
 def _print_table(console: Console, ranking: Ranking) -> None:
+    """Print the best candidates as an aligned table of their values, scores, devices and faults."""
     keys = ranking.varied
     table = [["rank", *keys, ranking.objective, "device", "faults"]]
     for rank, candidate in enumerate(ranking.candidates[:_MOST_ROWS], 1):

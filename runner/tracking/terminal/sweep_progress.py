@@ -12,7 +12,8 @@ from macml.callbacks import events as e
 from macml.runner.policy.pace import duration
 from macml.runner.policy.pruning import Round, TrialWork, seconds_for
 from macml.runner.records.ranking import Ranking, Sweep, status_of
-from macml.runner.records.story import AttemptStory, Story, Summary
+from macml.runner.records.story import AttemptStory, Story
+from macml.runner.summary import Summary
 from macml.runner.tracking import sentences
 from macml.runner.tracking.terminal.console import progress_bar, say
 
@@ -20,6 +21,8 @@ _MOST_NOTICES = 200
 
 
 class SweepTerminal:
+    """Shows a sweep's progress in the terminal."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._bar = progress_bar(console, above_prints=True) if console.is_interactive else None
@@ -27,41 +30,51 @@ class SweepTerminal:
         self._shares: dict[str, float] = {}
         self._total = self._done = 0
         self._until: int | None = None
-        self._each, self._later, self._worked = TrialWork(1, 1), TrialWork(), TrialWork()
+        self._each = TrialWork(1, 1)
+        self._later = TrialWork()
+        self._worked = TrialWork()
         self._seconds_in_steps = self._seconds_in_trials = 0.0
-        self._began, self._has_forecast = time.monotonic(), False
+        self._began = time.monotonic()
+        self._has_forecast = False
         self._max_hours: float | None = None
 
     def announce(self, sweep: Sweep, total: int, done: int, max_hours: float | None = None) -> None:
+        """Print what is swept and in how many trials, and start the progress bar."""
         over = f" over {', '.join(sweep.varied)}" if sweep.varied else ""
         left = f", {done:,} of them already run" if done else ""
         say(self._console, f"Sweeping {sweep.name}{over}: {sentences.count(total, 'trial')}{left}.")
-        self._began, self._max_hours = time.monotonic(), max_hours
+        self._began = time.monotonic()
+        self._max_hours = max_hours
         if self._bar is not None:
             self._bar.add_task("", total=total, completed=done, status="starting")
             self._bar.start()
 
     def expect(self, total: int, done: int) -> None:
-        self._total, self._done, self._until, self._each, self._later = (
-            total,
-            done,
-            None,
-            TrialWork(1, 1),
-            TrialWork(),
-        )
+        """Set how many trials there are and how many are done, for trials that each run to their end."""
+        self._total = total
+        self._done = done
+        self._until = None
+        self._each = TrialWork(1, 1)
+        self._later = TrialWork()
 
     def expect_round(self, turn: Round, epochs: int) -> None:
-        self._total, self._done, self._until = len(turn.trials), 0, turn.until
-        self._each, self._later = turn.work * (1 / self._total), turn.later
+        """Announce a round of a pruned sweep, and measure progress against its trials from now on."""
+        self._total = len(turn.trials)
+        self._done = 0
+        self._until = turn.until
+        self._each = turn.work * (1 / self._total)
+        self._later = turn.later
         goal = f"epoch {turn.until:,} of {epochs:,}" if turn.until else "the end"
         say(self._console, f"Running {sentences.count(self._total, 'trial')} to {goal}.", "bold")
         self._redraw("")
 
     def pruned(self, by_epoch: Mapping[int, int]) -> None:
+        """Print how many trials are pruned after each epoch."""
         for epoch, trials in sorted(by_epoch.items()):
             say(self._console, f"Pruning {sentences.count(trials, 'trial')} after epoch {epoch:,}.", "bold")
 
     def show(self, name: str, label: str, event: e.Event, story: Story) -> None:
+        """Take an event of one trial: print a notice or a change of plan, or update the progress and the timings."""
         if isinstance(event, e.Notice):
             self.say_once(event.text)
         elif isinstance(event, e.LeftUnchecked):
@@ -79,15 +92,19 @@ class SweepTerminal:
             self._seconds_in_trials += attempt.ended - attempt.started
 
     def _share_done(self, attempt: AttemptStory) -> float:
+        """Return the share, from 0 to 1, of this round's steps that a trial's attempt has made."""
         if (fit := attempt.fit) is None or not fit.total_steps:
             return 0.0
         last = fit.total_steps * min(1.0, (self._until or fit.epochs) / fit.epochs)
         return min(1.0, (attempt.last_step - attempt.first_step) / max(1.0, last - attempt.first_step))
 
     def trial_ended(self, name: str, label: str, summary: Summary, ranking: Ranking) -> None:
+        """Count a trial as done, and print its line with its score or with why it failed."""
         self._shares.pop(name, None)
-        self._done, self._worked = self._done + 1, self._worked + self._each
-        place, status = f"[{self._done}/{self._total}] {label}", status_of(summary, ranking.objective)
+        self._done = self._done + 1
+        self._worked = self._worked + self._each
+        place = f"[{self._done}/{self._total}] {label}"
+        status = status_of(summary, ranking.objective)
         if summary.status in ("finished", "paused"):
             score = sentences.metrics_line(
                 {k: v for k, v in summary.metrics.items() if k == ranking.objective}
@@ -102,6 +119,7 @@ class SweepTerminal:
         self._redraw("")
 
     def _forecast_once(self) -> None:
+        """Print when the sweep should end, the first time that this can be estimated."""
         if self._has_forecast or not (left := self._seconds_left()):
             return
         self._has_forecast = True
@@ -112,11 +130,13 @@ class SweepTerminal:
         say(self._console, text, "cyan")
 
     def say_once(self, text: str) -> None:
+        """Print a notice unless it has been printed before."""
         if text not in self._said and len(self._said) < _MOST_NOTICES:
             self._said.add(text)
             say(self._console, text, "cyan")
 
     def _seconds_left(self) -> float | None:
+        """Estimate the seconds until the sweep ends, or return None if that cannot be told yet."""
         under_way = sum(self._shares.values())
         done = self._worked + self._each * under_way
         left = self._each * (self._total - self._done - under_way) + self._later
@@ -128,9 +148,11 @@ class SweepTerminal:
         return max(1.0, seconds_for(left, done, time.monotonic() - self._began, in_steps))
 
     def _eta(self) -> str:
+        """Return "ETA" with the estimated time left, or "" if there is no estimate."""
         return f"ETA {duration(left)}" if (left := self._seconds_left()) else ""
 
     def _redraw(self, status: str) -> None:
+        """Update the progress bar with the trials done, the ETA and `status`."""
         for task in self._bar.task_ids if self._bar else ():
             self._bar.update(  # type: ignore[union-attr]
                 task,
@@ -141,6 +163,7 @@ class SweepTerminal:
             )
 
     def close(self) -> None:
+        """Remove the progress bar."""
         if self._bar is not None:
             with contextlib.suppress(OSError):
                 self._bar.stop()
