@@ -12,7 +12,7 @@ from macml.callbacks.events import Fault
 
 
 class CannotCompare(Exception):
-    """No check of this step is possible. The message says why."""
+    """Raised when no check of a step is possible. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,9 @@ State = Mapping[int, Value]
 """By the `id` of each variable's TensorFlow handle, which all engines of one model share."""
 
 
-class Trial(NamedTuple):
+class TrialResult(NamedTuple):
+    """What one trial step gave: its outputs, its gradients and the variables after it."""
+
     outputs: Sequence[np.ndarray]
     gradients: Sequence[np.ndarray]
     """As the optimizer is given them."""
@@ -38,7 +40,10 @@ class Trial(NamedTuple):
 
 
 class Engine(Protocol):
-    """Between steps the state lies in the model's own variables, so writing those writes the engine's."""
+    """One step function, as one device computes it.
+
+    Between steps the state lies in the model's own variables, so writing those writes the engine's.
+    """
 
     name: str
     """Its device as events name it: "cpu", "gpu" or "mlx"."""
@@ -47,16 +52,22 @@ class Engine(Protocol):
         """Make a real step, and return its outputs."""
 
     def read(self, batch: Any) -> State:
-        """A copy of all that a step on this batch would start from."""
+        """Return a copy of all the state that a step on this batch would start from."""
 
-    def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> Trial:
-        """A step from `state` with fixed random draws, of which nothing is kept. A reference updates by `gradients`."""
+    def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> TrialResult:
+        """Make a step from `state` with fixed random draws, keep nothing of it, and return what it gave.
+
+        A reference updates by `gradients`.
+        """
 
     def rehearse(self, batch: Any) -> float:
-        """The seconds that a step takes. Nothing of it is kept."""
+        """Make a step, keep nothing of it, and return the seconds that it took."""
 
     def reference(self, batch: Any) -> Engine:
-        """The same step on TensorFlow's CPU."""
+        """Return the engine that computes the same step on TensorFlow's CPU."""
 
     def diagnose(self, fault: Fault | None, differing: Callable[[Engine], list[int]]) -> Fault | None:
-        """Narrow a fault down, or find one that trials hide. `differing` gives another engine's wrong outputs."""
+        """Narrow a fault down to a layer or an op, or find one that trials hide.
+
+        `differing` gives another engine's wrong outputs.
+        """

@@ -17,6 +17,8 @@ from typing import Any, ClassVar
 
 
 class FaultKind(str, enum.Enum):
+    """The kinds of fault. `policy/faults.py` has a row for each."""
+
     XLA_UNSUPPORTED = "xla_unsupported"
     OPTIMIZER = "optimizer"
     MISSING_KERNEL = "missing_kernel"
@@ -142,6 +144,8 @@ class PlacementFound(Event):
 
 @dataclass(frozen=True)
 class DeviceMemorySampled(Event):
+    """A reading of how much of the GPU's memory is in use."""
+
     step: int
     megabytes: float
 
@@ -181,6 +185,8 @@ class LeftUnchecked(Event):
 
 @dataclass(frozen=True)
 class DataLoaded(Event):
+    """The job's data has been loaded. A resume compares its `fingerprint`."""
+
     name: str
     fingerprint: str
     examples: int | None = None
@@ -188,6 +194,8 @@ class DataLoaded(Event):
 
 @dataclass(frozen=True)
 class FitStarted(Event):
+    """A fit call, or another loop of steps, begins or goes on at `first_step`."""
+
     fit: int
     first_step: int
     total_steps: int | None
@@ -227,6 +235,8 @@ class StepsEnded(Event):
 
 @dataclass(frozen=True)
 class EpochEnded(Event):
+    """An epoch, counted from 0, has ended with these metrics."""
+
     epoch: int
     step: int
     metrics: dict[str, float]
@@ -235,6 +245,8 @@ class EpochEnded(Event):
 
 @dataclass(frozen=True)
 class CheckpointSaved(Event):
+    """A checkpoint is whole on disk, and took `seconds` to write."""
+
     step: int
     seconds: float
     trusted: bool
@@ -244,6 +256,8 @@ class CheckpointSaved(Event):
 
 @dataclass(frozen=True)
 class FitEnded(Event):
+    """A fit call has ended, with the metrics of the weights that it leaves."""
+
     step: int
     metrics: dict[str, float]
     fit: int = 0
@@ -351,6 +365,8 @@ class RunStarted(Event):
 
 @dataclass(frozen=True)
 class AttemptStarted(Event):
+    """The supervisor has started a worker under this plan."""
+
     attempt: int
     device: str
     remedies: tuple[str, ...]
@@ -368,6 +384,8 @@ class Committed(Event):
 
 @dataclass(frozen=True)
 class SystemSampled(Event):
+    """A reading of the worker's memory and CPU use, and of the machine's memory."""
+
     step: int
     memory_mb: float
     cpu_percent: float
@@ -384,6 +402,8 @@ class Printed(Event):
 
 @dataclass(frozen=True)
 class AttemptEnded(Event):
+    """A worker has ended, by this fault if there was one."""
+
     attempt: int
     last_step: int
     fault: Fault | None
@@ -411,6 +431,8 @@ class Tracked(Event):
 
 @dataclass(frozen=True)
 class RunEnded(Event):
+    """The supervisor is done with the run, and says how it ended."""
+
     status: str
     exit_status: int
     cause: str = ""

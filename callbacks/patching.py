@@ -14,11 +14,14 @@ _lasting: dict[Callable[[], None], None] = {}
 
 
 def shadow(target: Any, **attributes: Any) -> Callable[[], None]:
-    """Set them on an object, a class or a module, unseen by Keras's tracking. Returns what takes them off."""
+    """Set attributes on an object, a class or a module, unseen by Keras's tracking, and return the function
+    that takes them off.
+    """
     before = {name: vars(target).get(name, _ABSENT) for name in attributes}
     _put(target, attributes)
 
     def undo() -> None:
+        """Put back what the shadowed attributes were. Calling it again does nothing."""
         _put(target, before)
         before.clear()
         _lasting.pop(undo, None)
@@ -29,13 +32,14 @@ def shadow(target: Any, **attributes: Any) -> Callable[[], None]:
 
 
 def take_all_off() -> None:
-    """Leave every class and module as it was, for a process that goes on to another job."""
+    """Undo every patch on a class or a module, for a process that goes on to another job."""
     for undo in reversed(list(_lasting)):
         undo()
 
 
 @contextlib.contextmanager
 def patched(target: Any, **attributes: Any) -> Iterator[None]:
+    """Shadow these attributes of `target` for the length of a `with` block."""
     undo = shadow(target, **attributes)
     try:
         yield
@@ -44,11 +48,14 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
 
 
 def wrap(target: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
-    """Shadow a function with `around(stock, *args, **kwargs)`."""
+    """Replace the function `name` of `target` with one that calls `around(stock, *args, **kwargs)`, and
+    return what undoes that.
+    """
     stock = getattr(target, name)
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        """Call `around` with the original function and these arguments."""
         return around(stock, *args, **kwargs)
 
     # AutoGraph then calls it as it is, and rewrites nothing of ours.
@@ -61,9 +68,13 @@ def wrap(target: Any, name: str, around: Callable[..., Any]) -> Callable[[], Non
 
 
 def _put(target: Any, attributes: dict[str, Any]) -> None:
+    """Set attributes directly on a class or in an object's `__dict__`, and delete those that are marked as absent."""
     for name, value in attributes.items():
         if isinstance(target, type):
-            delattr(target, name) if value is _ABSENT else setattr(target, name, value)
+            if value is _ABSENT:
+                delattr(target, name)
+            else:
+                setattr(target, name, value)
         elif value is _ABSENT:
             del vars(target)[name]
         else:

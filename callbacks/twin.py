@@ -34,11 +34,11 @@ _LEFT_BEHIND = ("_obj_reference_counts_dict", "history")
 
 
 class CannotCopy(Exception):
-    """The message says why."""
+    """Raised when a model cannot be copied. The message says why."""
 
 
 def cpu_twin(model: keras.Model) -> keras.Model:
-    """A copy on the CPU, compiled if the model is, with the same weights and its own optimizer.
+    """Return a copy of a model on the CPU, compiled if the model is, with the same weights and its own optimizer.
 
     Call it under `tf.device("/CPU:0")`. Unscoped, its ops would run on the GPU.
     """
@@ -68,6 +68,7 @@ class _Copier:
         self._unfilled: list[tuple[Any, Any]] = []
 
     def whole(self, root: Any) -> Any:
+        """Copy an object and everything under it that may hold a variable, and return the finished copy."""
         twin = self.copy(root)
         # Objects are filled from a growing list, since recursion would be as deep as the network.
         for original, shell in self._unfilled:
@@ -80,12 +81,17 @@ class _Copier:
         return twin
 
     def copy(self, value: Any) -> Any:
+        """Return the one copy of a value, making it the first time.
+
+        An object's attributes are filled in later, by `whole`.
+        """
         if id(value) not in self.copies:
             self._seen.append(value)
             self.copies[id(value)] = self._made_from(value)
         return self.copies[id(value)]
 
     def _made_from(self, value: Any) -> Any:
+        """Copy a value in the way that suits its type, or return it as it is if it can hold no variable."""
         # Not isinstance: TensorFlow's tracking proxies claim the class of what they wrap.
         kind: Any = type(value)
         if kind.__name__ in ("_DictWrapper", "_TupleWrapper"):
@@ -106,12 +112,14 @@ class _Copier:
         return self._callable(value)
 
     def _shell(self, original: Any, shell: Any) -> Any:
+        """Register an empty object as the copy of `original`, queue its attributes to be filled, and return it."""
         self.copies[id(original)] = shell
         if type(original).__dictoffset__:
             self._unfilled.append((original, shell))
         return shell
 
     def _variable(self, variable: tf.Variable) -> tf.Variable:
+        """Return a new variable with the same value, name and id, in the same casting wrapper if it has one."""
         plain = plain_variable(variable)
         if plain is not variable:
             return wrapped_like(variable, self.copy(plain))
@@ -122,6 +130,7 @@ class _Copier:
         return twin
 
     def _container(self, value: Any) -> Any:
+        """Copy a list, a set or a dict of any subclass, with each item copied."""
         # Through the base class, since Keras's subclasses track whatever is added to them.
         kind = type(value)
         bases = (collections.OrderedDict, collections.defaultdict, dict, list, set)
@@ -137,6 +146,10 @@ class _Copier:
         return twin
 
     def _callable(self, value: Any) -> Any:
+        """Copy a bound method, a partial, a closure or a `tf.function`, so that it refers to the copies.
+
+        Anything else is returned as it is.
+        """
         kind = type(value)
         if kind is types.MethodType:
             return kind(self.copy(value.__func__), self.copy(value.__self__))
@@ -149,6 +162,7 @@ class _Copier:
         return value
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
+        """Copy a Python function, with copies of its closure and its defaults."""
         cells = tuple(types.CellType() for _ in function.__closure__ or ())
         twin = types.FunctionType(function.__code__, function.__globals__, closure=cells)
         self.copies[id(function)] = twin
@@ -166,20 +180,26 @@ class _Copier:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    """Return an object's own `__dict__`, past any proxy."""
     return object.__getattribute__(value, "__dict__")
 
 
 def _is_global(function: types.FunctionType) -> bool:
-    """Such a function belongs to no model, and layers compare activations by identity."""
+    """Return whether a function is defined at the top of its module.
+
+    Such a function belongs to no model, and layers compare activations by identity.
+    """
     return getattr(sys.modules.get(function.__module__), function.__name__, None) is function
 
 
 def _is_plain_tuple(kind: type) -> bool:
+    """Return whether a type is `tuple` itself or a named tuple."""
     return kind is tuple or hasattr(kind, "_fields")
 
 
 @functools.cache
 def _may_hold_state(kind: Any) -> bool:
+    """Return whether objects of this class may lead to a variable, and so must be copied."""
     # A functional model finds its symbolic tensors by id, so the copy shares them.
     if any(base.__name__ == "KerasTensor" for base in kind.__mro__) or not kind.__dictoffset__:
         return False

@@ -18,7 +18,7 @@ from macml.configs.limits import (
     Seed,
     limits_of,
 )
-from macml.configs.supervision import Checkpoint, Fallback, Mlflow, Monitor
+from macml.configs.supervision import CheckpointSettings, Fallback, Mlflow, Monitor
 from macml.configs.training_types import Train
 
 
@@ -70,7 +70,7 @@ class Config:
     """What the supervisor may do about a fault or a slow device."""
     monitor: Monitor = field(default_factory=Monitor)
     """When a worker counts as hung or as out of memory."""
-    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     """When checkpoints are written, and which may be restored."""
     mlflow: Mlflow = field(default_factory=Mlflow)
     """Whether and where the run is logged to MLflow."""

@@ -46,7 +46,7 @@ class Monitor:
 
 
 @dataclass
-class Checkpoint:
+class CheckpointSettings:
     """The `checkpoint` keys, which say when checkpoints are written and which may be restored."""
 
     every_seconds: Amount | None = None

@@ -13,7 +13,7 @@ import numpy as np
 
 from macml.callbacks.detectors import parity
 from macml.callbacks.detectors.parity import Excess, Key, wide
-from macml.callbacks.engine import CannotCompare, Engine, State, Trial
+from macml.callbacks.engine import CannotCompare, Engine, State, TrialResult
 from macml.callbacks.events import Fault, FaultKind
 
 _TIMING_SECONDS, _MOST_TIMINGS = 0.03, 5
@@ -26,7 +26,7 @@ _NUDGE = 1e-3
 class Checker:
     def __init__(self, turn: Callable[[str], None] = lambda name: None) -> None:
         """`turn` is told an engine's name before that engine runs."""
-        self._turn, self._schedule, self._cost = turn, parity.Schedule(), 0.0
+        self._turn, self._schedule, self._cost = turn, parity.ParitySchedule(), 0.0
         self._warm: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.compared: tuple[str, ...] = ()
         """The parts of a step that the latest check has compared."""
@@ -87,7 +87,7 @@ class Checker:
 class Pair:
     """One trial, beside the CPU's from the same state. It runs only the CPU, and may do so on any thread."""
 
-    def __init__(self, reference: Engine, batch: Any, state: State, theirs: Trial) -> None:
+    def __init__(self, reference: Engine, batch: Any, state: State, theirs: TrialResult) -> None:
         self._reference, self._batch, self._state = reference, batch, state
         self._cpus, self.epsilon = (
             reference.trial(batch, state, theirs.gradients),
@@ -112,7 +112,7 @@ class Pair:
         """Of this very trial, which a fault that has passed would not give again."""
         return parity.excesses([self.gaps], list(map(self.noise, range(_CONFIRMING_RUNS))), self.epsilon)
 
-    def _gaps_of(self, trial: Trial, start: State) -> parity.Gaps:
+    def _gaps_of(self, trial: TrialResult, start: State) -> parity.Gaps:
         # What one side lacks, as after fewer turns of a loop, is as far off as can be.
         numbers = {**dict.fromkeys(self._right, np.zeros(0)), **_numbers(trial, start, self._cpus)[0]}
         return parity.gaps(numbers, self._right, self._least)
@@ -126,7 +126,7 @@ def fault_of(found: Sequence[Excess], device: str) -> Fault | None:
     return Fault(FaultKind.WRONG_RESULT, evidence, in_update=in_update)
 
 
-def _numbers(trial: Trial, start: State, cpus: Trial) -> tuple[parity.Numbers, dict[Key, float]]:
+def _numbers(trial: TrialResult, start: State, cpus: TrialResult) -> tuple[parity.Numbers, dict[Key, float]]:
     """What a trial gave, and for each variable the least change that its own precision can show."""
     numbers: dict[Key, np.ndarray] = {}
     least: dict[Key, float] = {}

@@ -22,7 +22,10 @@ _updating = threading.local()
 
 
 def install() -> contextlib.ExitStack:
-    """Until the end of the `with` block, if it is used as one."""
+    """Patch every optimizer to mark its gradients while a graph is traced.
+
+    The patches last until the returned stack is closed.
+    """
     patches = contextlib.ExitStack()
     for cls, name in optimizer_updates():
         patches.callback(wrap(cls, name, _with_marks))
@@ -30,10 +33,12 @@ def install() -> contextlib.ExitStack:
 
 
 def _with_marks(stock: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call an optimizer's update with each gradient passed through a named marker op, if a graph is being traced."""
     # An optimizer that scales the loss passes the gradients on to another.
     if not args or tf.executing_eagerly() or getattr(_updating, "now", False):
         return stock(optimizer, *args, **kwargs)
-    given, rest = list(args[0]), args[1:]
+    given = list(args[0])
+    rest = args[1:]
     if KERAS_3:
         weights = (rest[0] if rest else kwargs.get("trainable_variables")) or ()
         names = dict(enumerate(map(weight_name, weights))) if isinstance(weights, (list, tuple)) else {}
@@ -48,6 +53,7 @@ def _with_marks(stock: Callable[..., Any], optimizer: Any, *args: Any, **kwargs:
 
 
 def _mark(gradient: Any, weight: str) -> Any:
+    """Pass a gradient through an identity op that is named after its weight."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(_mark(gradient.values, weight), gradient.indices, gradient.dense_shape)
     if not isinstance(gradient, tf.Tensor):

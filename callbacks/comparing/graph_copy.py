@@ -39,6 +39,8 @@ _serial = itertools.count()
 
 
 class Made(NamedTuple):
+    """What one call of a graph's copy gave."""
+
     outputs: list[Any]
     """The graph's own, and then what it has handed to Python."""
     taps: list[Any]
@@ -47,9 +49,17 @@ class Made(NamedTuple):
 
 
 class GraphCopy:
+    """A rewritten copy of a step's graph, which can be run for a check without changing anything outside it."""
+
     def __init__(self, graph: StepGraph, on_cpu: bool, tapped: Tapped | None, writes: bool) -> None:
-        """Unless told otherwise it taps the gradients, and on the CPU its optimizers take those that `call` gets."""
-        self._graph, self._on_cpu, self._writes = graph, on_cpu, writes
+        """Rewrite and register the copy.
+
+        Unless told otherwise it taps the gradients, and on the CPU its optimizers take those that `call`
+        gets.
+        """
+        self._graph = graph
+        self._on_cpu = on_cpu
+        self._writes = writes
         # A loop or a branch can pass no further tensors on, so gradients leave it through Python.
         self._taps_in_python = tapped is None and graph.has_nested_marks
         self._tapped: Tapped = tapped or ((lambda _: ()) if self._taps_in_python else marked_gradients)
@@ -65,7 +75,11 @@ class GraphCopy:
         self._name, self.taps = self._rewritten(graph.definition, reachable=True)
 
     def call(self, inputs: list[Any], gradients: Sequence[Any], answers: Mapping[bytes, list[Any]]) -> Made:
-        """`answers` are those of the user's Python functions, by their tokens."""
+        """Run the copy on these inputs, and return its outputs and tapped tensors.
+
+        `gradients` replace the CPU's own. `answers` are those of the user's Python functions, by their
+        tokens.
+        """
         for token, stand_in in self._python:
             stand_in.begin(lambda turn, given, token=token: answers[token])  # type: ignore[misc]
         for key, stand_in in self._seeds:
@@ -91,7 +105,12 @@ class GraphCopy:
         return Made(outputs, taps, [node for node, _ in self._marks] * (len(taps) // len(self._marks)))
 
     def _execute(self, inputs: list[Any], count: int) -> Any:
-        name, now = self._name.encode(), context.context()
+        """Run the registered copy and return its `count` outputs.
+
+        One with a loop is cancelled after a deadline, with CannotCompare.
+        """
+        name = self._name.encode()
+        now = context.context()
         if self._graph.ops.isdisjoint(LOOPS):
             return now.call_function(name, inputs, count)
         attributes = tuple(itertools.chain(*now.function_call_options.as_attrs().items()))
@@ -107,7 +126,11 @@ class GraphCopy:
             timer.cancel()
 
     def _rewritten(self, original: Any, reachable: bool) -> tuple[str, list[Tap]]:
-        """The name to call in its place, and the further outputs that it has. Only plain calls can pass those on."""
+        """Rewrite a function and those that it calls, and return the name to call in its place with the
+        tapped outputs that it gained.
+
+        Only plain calls can pass those outputs on.
+        """
         definition = type(original)()
         definition.CopyFrom(original)
         reachable = reachable and "api_implements" not in original.attr
@@ -141,12 +164,16 @@ class GraphCopy:
         return self._register(definition), taps
 
     def _register(self, definition: Any) -> str:
+        """Register a function's definition with TensorFlow under a new name, and return that name."""
         definition.signature.name += f"_copy_{next(_serial)}"
         context.context().add_function_def(definition)
         self._registered.append(definition.signature.name)
         return definition.signature.name
 
     def _adapt(self, node: Any, definition: Any, runs_once: bool) -> None:
+        """Rewrite one node in place for the copy: move it to the CPU, silence its effects, fix its random
+        draws or replace its Python.
+        """
         if self._on_cpu and node.device and "CPU" not in node.device:
             node.device = CPU
         if not self._keeps_xla:
@@ -175,8 +202,10 @@ class GraphCopy:
             node.ClearField("attr")
 
     def _give_seed(self, node: Any, definition: Any, runs_once: bool) -> None:
+        """Replace a stateful random op with its stateless form, and feed it a fixed seed."""
         seed = definition.node_def.add(name=f"{node.name}/fixed_seed", op="Const", device=CPU)
-        key, int64 = next(self._draws), tf.int64.as_datatype_enum
+        key = next(self._draws)
+        int64 = tf.int64.as_datatype_enum
         seed.attr["dtype"].type = node.attr["Tseed"].type = int64
         seed.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([7, key], tf.int64))
         if not runs_once:  # A loop that draws until it is content needs other numbers at each turn.
@@ -189,11 +218,17 @@ class GraphCopy:
 
 
 def _fed_gradient(gradients: Sequence[np.ndarray], turn: int, own: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the given gradient for this turn of a loop in place of the graph's `own`, which stays where that
+    is NaN or missing.
+    """
     is_given = turn < len(gradients) and gradients[turn].shape == own[0].shape
     return [np.where(np.isnan(gradients[turn]), own[0], gradients[turn])] if is_given else own
 
 
 def _feed(definition: Any, node: Any, name: str, dtype: int) -> None:
+    """Add an input to a function's definition, and make `node` use it in place of its own gradient or pass it
+    on to its call.
+    """
     definition.signature.input_arg.add(name=name, type=dtype)
     if node.op in CALLS:
         node.input.insert(len(node.attr["Tin"].list.type), name)
@@ -211,17 +246,21 @@ def _feed(definition: Any, node: Any, name: str, dtype: int) -> None:
 
 
 def _silence(node: Any) -> None:
-    node.op, node.input[:] = "NoOp", [name for name in node.input if name.startswith("^")]
+    """Turn a node into a NoOp that keeps only its control inputs."""
+    node.op = "NoOp"
+    node.input[:] = [name for name in node.input if name.startswith("^")]
     node.ClearField("attr")
 
 
 def _drop_attributes(holder: Any, *names: str) -> None:
+    """Delete these attributes from a node or a function's definition, where it has them."""
     for name in names:
         if name in holder.attr:
             del holder.attr[name]
 
 
 def _unregister(names: list[str]) -> None:
+    """Remove the functions of these names from TensorFlow's context."""
     for name in names:
         with contextlib.suppress(tf.errors.OpError):
             context.remove_function(name)

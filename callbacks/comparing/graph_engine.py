@@ -32,7 +32,7 @@ from macml.callbacks.comparing.values import (
     values_after,
     variable_type,
 )
-from macml.callbacks.engine import CannotCompare, Engine, State, Trial, Value
+from macml.callbacks.engine import CannotCompare, Engine, State, TrialResult, Value
 from macml.callbacks.events import Fault, FaultKind
 
 STUCK = Fault(FaultKind.WRONG_RESULT, "the GPU's random ops give the same numbers at every call")
@@ -49,31 +49,38 @@ _DRAWS: dict[str, Callable[[int], tf.Tensor]] = {
 
 
 def engine_of(function: Any) -> GraphEngine:
-    """It lives as long as the concrete function does."""
+    """Return the GPU engine of a concrete function, which is made once and lives as long as the function does."""
     if "macml_engine" not in vars(function):
         function.macml_engine = GraphEngine(function)
     return function.macml_engine
 
 
 class GraphEngine:
-    """A batch is the function's arguments, or those and all that it captures."""
+    """The engine of a traced function. A batch is the function's arguments, or those and all that it captures."""
 
     def __init__(
         self, function: Any, name: str = "gpu", taps: Tapped | None = None, writes: bool = True
     ) -> None:
-        """With `taps`, a trial gives out those tensors and nothing else. Without `writes`, it updates nothing."""
-        self.function, self.name, self._taps, self._writes = function, name, taps, writes
+        """Wrap a concrete function for the device `name`.
+
+        With `taps`, a trial gives out those tensors and nothing else. Without `writes`, it updates nothing.
+        """
+        self.function = function
+        self.name = name
+        self._taps = taps
+        self._writes = writes
         self.variables = {id(variable.handle): variable for variable in function.variables}
         self.has_weights = any(variable.trainable for variable in function.variables)
         self.arguments = len(function.inputs) - len(function.captured_inputs)
         self._unchanged: weakref.WeakKeyDictionary[Value, tf.Tensor] = weakref.WeakKeyDictionary()
 
     def __str__(self) -> str:
+        """Return the name of the function's graph."""
         return self.function.graph.name
 
     @functools.cached_property
     def written(self) -> list[int]:
-        """The places, among its inputs, of the variables that it may change."""
+        """Return the places, among the function's inputs, of the variables that it may change."""
         only_read = set(get_read_only_resource_input_indices_graph(self.function.graph))
         return [
             at
@@ -83,33 +90,41 @@ class GraphEngine:
 
     @functools.cached_property
     def _python(self) -> list[Any]:
+        """Return the graph's nodes that call Python."""
         return [node for node in self.graph.nodes() if node.op in PYTHON]
 
     @functools.cached_property
     def graph(self) -> StepGraph:
+        """Return the function's graph as plain definitions."""
         return StepGraph(self.function)
 
     @functools.cached_property
     def epsilon(self) -> float:
+        """Return the precision of the coarsest type that the graph computes in, or 0 for float32."""
         return self.graph.epsilon
 
     @functools.cached_property
     def _copy(self) -> GraphCopy:
+        """Return the copy of the graph that trials run, or raise CannotCompare if the graph must not be run twice."""
         if (obstacle := self.graph.obstacle) is not None:
             raise CannotCompare(obstacle)
         return GraphCopy(self.graph, self.name == "cpu", self._taps, self._writes)
 
     @functools.cached_property
     def _on_the_cpu(self) -> GraphEngine:
+        """Return the engine of the same function on the CPU, which is made once."""
         return GraphEngine(self.function, "cpu", self._taps)
 
     def reference(self, batch: Any) -> GraphEngine:
+        """Return the engine of the same function on the CPU."""
         return self._on_the_cpu
 
     def step(self, batch: Any) -> Any:
+        """Call the real function on a batch, and return its outputs."""
         return self.function(*batch)
 
     def read(self, batch: Any) -> State:
+        """Return a copy of the variables that a step reads, and of the latest answers of its Python calls."""
         state = state_of(self._inputs(batch), self.variables, self.arguments)
         for node in self._python:
             state |= {
@@ -117,26 +132,36 @@ class GraphEngine:
             }
         return state
 
-    def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> Trial:
+    def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> TrialResult:
+        """Run the graph's copy from `state`, and return its outputs, gradients and new state, or only its
+        tapped tensors.
+        """
         made, handles, _ = self._run(batch, state, gradients)
         taps = list(map(np.asarray, made.taps))
         if self._taps is not None:
             names = [f"#{index}" for index, node in enumerate(made.nodes) if is_backward(node)]
             forward = [np.zeros(0) if f"#{index}" in names else one for index, one in enumerate(taps)]
-            return Trial(forward, [taps[int(name[1:])] for name in names], {}, names)
+            return TrialResult(forward, [taps[int(name[1:])] for name in names], {}, names)
         names = [f"of {marked_weight(node)}#{index}" for index, node in enumerate(made.nodes)]
-        return Trial(made.outputs, taps, values_after(handles, state), names)
+        return TrialResult(made.outputs, taps, values_after(handles, state), names)
 
     def rehearse(self, batch: Any) -> float:
+        """Run the graph's copy on a copy of the current state, and return the seconds that it took."""
         return self._run(batch, self.read(batch), ())[-1]
 
     def _inputs(self, batch: Any) -> list[tf.Tensor]:
+        """Return a batch as the function's flat input tensors, followed by those that it captures."""
         given = [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(batch) if leaf is not None]
         return given if len(given) == len(self.function.inputs) else [*given, *self.function.captured_inputs]
 
     def _run(self, batch: Any, state: State, gradients: Sequence[np.ndarray]) -> tuple[Made, Any, float]:
-        """What it made, the handles of the copies that it has written, and the seconds of the call alone."""
-        copy, given, handles, written = self._copy, self._inputs(batch), {}, set(self.written)
+        """Run the graph's copy on copies of the variables, and return what it made, the handles that it wrote
+        and the seconds of the call alone.
+        """
+        copy = self._copy
+        given = self._inputs(batch)
+        handles = {}
+        written = set(self.written)
         for at, tensor in enumerate(given):
             value = state.get(id(tensor)) or (value_of(tensor) if variable_type(tensor) else None)
             if value is not None and at in written:
@@ -152,11 +177,15 @@ class GraphEngine:
             )
         }
         with tf.device(CPU) if self.name == "cpu" else contextlib.nullcontext():
-            began, made = time.monotonic(), copy.call(given, gradients, answers)
+            began = time.monotonic()
+            made = copy.call(given, gradients, answers)
             made = made._replace(outputs=as_arrays(made.outputs))
         return made, handles, time.monotonic() - began
 
     def diagnose(self, fault: Fault | None, differing: Callable[[Engine], list[int]]) -> Fault | None:
+        """Name the first layer whose values differ in a fault or, with no fault, return one if the GPU's
+        random ops are stuck.
+        """
         # Trials draw on the CPU, so the GPU's own draws are tried apart.
         stuck = stuck_among(self.graph.ops)
         nodes = (
@@ -184,5 +213,5 @@ class GraphEngine:
 
 
 def stuck_among(ops: Iterable[str]) -> set[str]:
-    """The random ops that give the same numbers twice on the GPU, as Metal's have been seen to."""
+    """Return those of these random ops that give the same numbers twice on the GPU, as Metal's have been seen to."""
     return {op for op in ops if op in _DRAWS and np.array_equal(*map(_DRAWS[op], (0, 1)))}

@@ -21,7 +21,7 @@ _FLOATS = {dtype.as_datatype_enum for dtype in (tf.float16, tf.bfloat16, tf.floa
 
 
 def models_in(function: Any) -> list[keras.Model]:
-    """The live models whose weights a traced function reads."""
+    """Return the live models whose weights a traced function reads."""
     read = _variables_read(function)
     return [
         model
@@ -31,16 +31,21 @@ def models_in(function: Any) -> list[keras.Model]:
 
 
 def _variables_read(function: Any) -> set[int]:
+    """Return the ids of the variables that a traced function reads."""
     return {id(plain_variable(variable)) for variable in function.variables}
 
 
 def _has_weights_in(layer: keras.layers.Layer, read: set[int]) -> bool:
+    """Return whether any of a layer's weights is among the variables of these ids."""
     return any(id(plain_variable(tf_variable(weight))) in read for weight in layer.weights)
 
 
 class LayerScopes:
+    """Maps the nodes of a traced function to the layers that made them, by their name scopes."""
+
     def __init__(self, function: Any) -> None:
-        self._models, self._graph = models_in(function), StepGraph(function)
+        self._models = models_in(function)
+        self._graph = StepGraph(function)
         self._layers = {layer.name: layer for model in self._models for layer in blamable_layers(model)}
         # Some releases of Keras 3 open every scope twice, and then the scope `dense_1` is the layer `dense`.
         scopes = {scope for node in self._graph.nodes() for scope in node.name.split("/")[:-1]}
@@ -49,7 +54,7 @@ class LayerScopes:
         self._doubled = bool((used - scopes) & {_SUFFIX.sub("", scope) for scope in scopes})
 
     def layer_of(self, node: str) -> str | None:
-        """The innermost, in the forward or the backward pass."""
+        """Return the innermost layer whose scope holds a node, in the forward or the backward pass, or None."""
         for scope in reversed(node.split("/")[:-1]):
             bare = _SUFFIX.sub("", scope)
             for name in (bare, scope) if self._doubled else (scope, bare):
@@ -58,6 +63,7 @@ class LayerScopes:
         return None
 
     def blaming(self, fault: Fault, nodes: list[str]) -> Fault:
+        """Return the fault with the layers of these nodes blamed, and marked if they are recurrent or BatchNorm."""
         named = tuple(dict.fromkeys(filter(None, map(self.layer_of, nodes))))
         recurrent = any(one.name in named for model in self._models for one in recurrent_layers(model))
         return replace(
@@ -70,7 +76,7 @@ class LayerScopes:
         )
 
     def between_layers(self, definition: Any) -> Iterator[tuple[str, Tap]]:
-        """The tensors of floats that a layer makes, and that something outside it reads."""
+        """Yield a tap for each tensor of floats that a layer makes, and that something outside it reads."""
         nodes = {node.name: node for node in definition.node_def}
         owners = {name: (self.layer_of(name), is_backward(name)) for name in nodes}
         reads = [(source, owners[node.name]) for node in nodes.values() for source in node.input]
@@ -85,6 +91,9 @@ class LayerScopes:
                 yield source, Tap(name, dtype)
 
     def after_activations(self, definition: Any) -> Iterator[tuple[str, Tap]]:
+        """Yield the taps between layers, without those after a layer that has weights and no activation,
+        which could undo a fusion.
+        """
         for source, tap in self.between_layers(definition):
             layer = self._layers[self.layer_of(tap.node) or ""]
             activation = getattr(layer, "activation", keras.activations.linear)
@@ -93,6 +102,7 @@ class LayerScopes:
 
 
 def _type_of(node: Any, output: str) -> int:
+    """Return the dtype, as TensorFlow's enum, of a node's named output, or 0 if it has no such output."""
     name, _, index = output.partition(":")
     for argument in op_def_registry.get(node.op).output_arg:
         if argument.name == name and argument.type_list_attr:

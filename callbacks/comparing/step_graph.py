@@ -47,6 +47,8 @@ Tapped = Callable[[Any], Iterable[tuple[str, Tap]]]
 
 
 class StepGraph:
+    """The definition of a traced function, with those of all the functions that it calls."""
+
     def __init__(self, function: Any) -> None:
         self.definition = function.function_def
         self.library: dict[str, Any] = {}
@@ -59,12 +61,13 @@ class StepGraph:
         self.ops = {node.op for node in self.nodes()}
 
     def nodes(self) -> Iterator[Any]:
+        """Yield every node of the function, and of the functions that it calls."""
         for definition in (self.definition, *self.library.values()):
             yield from definition.node_def
 
     @property
     def obstacle(self) -> str | None:
-        """Why it must not be run twice, if so."""
+        """Return why the graph must not be run twice, such as a stateful op, or None if it may be."""
         for op in sorted(self.ops):
             if op.startswith(("Iterator", "MultiDeviceIterator")):
                 return "it reads its data inside its graph"
@@ -77,27 +80,31 @@ class StepGraph:
 
     @property
     def draws(self) -> bool:
+        """Return whether the graph has any random op."""
         return any(map(is_random, self.ops))
 
     @property
     def has_hidden_state(self) -> bool:
-        """Whether its next run depends on something that no variable holds."""
+        """Return whether the graph's next run depends on something that no variable holds: a stateful random
+        op, or Python.
+        """
         return any(
             op in SEEDED or "PyFunc" in op or op in ("RandomGamma", "RandomPoissonV2") for op in self.ops
         )
 
     @property
     def epsilon(self) -> float:
-        """The precision of the coarsest type that it computes in, or 0 for float32."""
+        """Return the precision of the coarsest type that the graph computes in, or 0 for float32."""
         return max(
             (_EPSILON.get(node.attr["T"].type, 0.0) for node in self.nodes() if "T" in node.attr), default=0.0
         )
 
     @property
     def has_nested_marks(self) -> bool:
-        """Whether an optimizer gets marked gradients inside a loop or a branch."""
+        """Return whether an optimizer gets marked gradients inside a loop or a branch."""
 
         def marks(definition: Any, plain: bool) -> Iterator[bool]:
+            """Yield, for each marked gradient under a definition, whether it is reached through plain calls alone."""
             for node in definition.node_def:
                 if marked_weight(node.name):
                     yield plain
@@ -108,20 +115,24 @@ class StepGraph:
 
 
 def marked_weight(node_name: str) -> str | None:
+    """Return the name of the weight whose gradient a marker node stands for, or None for any other node."""
     leaf = node_name.rpartition("/")[2]
     return leaf.removeprefix(MARK).replace(".", "/") if leaf.startswith(MARK) else None
 
 
 def marked_gradients(definition: Any) -> Iterable[tuple[str, Tap]]:
+    """Return a tap for each marked gradient in a function's definition."""
     nodes = (node for node in definition.node_def if marked_weight(node.name))
     return [(node.input[0], Tap(node.name, node.attr["T"].type)) for node in nodes]
 
 
 def is_random(op: str) -> bool:
+    """Return whether an op draws random numbers, by its name."""
     return bool(_RANDOM.search(op))
 
 
 def functions_of(node: Any) -> Iterator[Any]:
+    """Yield the reference to each function that a node's attributes name, such as a loop's body."""
     for value in node.attr.values():
         if value.HasField("func"):
             yield value.func
@@ -130,4 +141,5 @@ def functions_of(node: Any) -> Iterator[Any]:
 
 
 def is_backward(node: str) -> bool:
+    """Return whether a node's name places it in the backward pass."""
     return "gradient_tape/" in node or "gradients/" in node

@@ -15,7 +15,10 @@ from macml.callbacks.engine import State, Value
 
 
 def variable_type(tensor: tf.Tensor) -> Any:
-    """None unless it is a variable's handle. A lookup table's, for one, is only read."""
+    """Return the dtype of the variable that a tensor is the handle of, or None for any other tensor.
+
+    A lookup table's handle, for one, is only read.
+    """
     if tensor.dtype != tf.resource:
         return None
     kinds: Any = getattr(get_eager_safe_handle_data(tensor), "shape_and_type", ())
@@ -23,6 +26,7 @@ def variable_type(tensor: tf.Tensor) -> Any:
 
 
 def value_of(handle: tf.Tensor, variable: Any = None) -> Value:
+    """Return a copy of the variable behind a handle, with its name and whether it is trained if `variable` is given."""
     array = _read(handle, variable_type(handle))
     return (
         Value(array)
@@ -32,7 +36,10 @@ def value_of(handle: tf.Tensor, variable: Any = None) -> Value:
 
 
 def state_of(inputs: Sequence[tf.Tensor], variables: Mapping[int, Any], arguments: int) -> dict[int, Value]:
-    """The variables among the inputs. With no weights for a check to nudge, the floats among the `arguments` too."""
+    """Return copies of the variables among the inputs, by id.
+
+    With no weights for a check to nudge, copy the floats among the first `arguments` too.
+    """
     state = {id(one): value_of(one, variables.get(id(one))) for one in inputs if variable_type(one)}
     if not any(value.array.ndim for value in state.values()):
         floats = (one for one in inputs[:arguments] if one.dtype.is_floating or one.dtype.is_complex)
@@ -41,7 +48,9 @@ def state_of(inputs: Sequence[tf.Tensor], variables: Mapping[int, Any], argument
 
 
 def copy_of(tensor: tf.Tensor, value: Value, device: str) -> tf.Tensor:
-    """What stands for an input in a trial: a new tensor, or the handle of a new variable."""
+    """Return what stands for an input in a trial, holding `value` on this device: a new tensor, or the handle
+    of a new variable.
+    """
     with tf.device(CPU if device == "cpu" else tensor.device):
         copy = tf.constant(value.array)
         if tensor.dtype != tf.resource:
@@ -54,6 +63,7 @@ def copy_of(tensor: tf.Tensor, value: Value, device: str) -> tf.Tensor:
 
 
 def values_after(handles: Mapping[int, tf.Tensor], state: State) -> dict[int, np.ndarray]:
+    """Read the variables behind these handles as arrays, for the keys that `state` has."""
     return {
         key: _read(handle, tf.as_dtype(state[key].array.dtype))
         for key, handle in handles.items()
@@ -62,17 +72,19 @@ def values_after(handles: Mapping[int, tf.Tensor], state: State) -> dict[int, np
 
 
 def as_arrays(tensors: Iterable[Any]) -> list[np.ndarray]:
-    """Without the handles and containers among them."""
+    """Convert tensors to NumPy arrays, leaving out the handles and containers among them."""
     is_opaque = [tf.is_tensor(one) and one.dtype in (tf.resource, tf.variant) for one in tensors]
     return [_array(one) for one, opaque in zip(tensors, is_opaque, strict=True) if not opaque]
 
 
 def _read(handle: tf.Tensor, dtype: tf.DType) -> np.ndarray:
+    """Read the variable behind a handle as an array."""
     with tf.device(handle.device):
         return _array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
 
 
 def _array(tensor: Any) -> np.ndarray:
+    """Convert a tensor or any other value to a NumPy array, keeping a tensor's dtype."""
     return (
         np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
         if tf.is_tensor(tensor)

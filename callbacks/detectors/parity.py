@@ -153,7 +153,7 @@ def least_change(part: str, before: np.ndarray) -> float:
     return 10 * precision * size / min(_LEAST_TOLERANCES[part].values())
 
 
-class Schedule:
+class ParitySchedule:
     """Spaces the checks so that they take under 1% of the time, and asks for one when the loss runs away."""
 
     _REST = 150

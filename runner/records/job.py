@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from macml.configs.supervision import Checkpoint, Fallback, Mlflow, Monitor
+from macml.configs.supervision import CheckpointSettings, Fallback, Mlflow, Monitor
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Settings:
     debug: bool = False
     fallback: Fallback = field(default_factory=Fallback)
     monitor: Monitor = field(default_factory=Monitor)
-    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     mlflow: Mlflow = field(default_factory=Mlflow)
 
     @property
@@ -74,7 +74,7 @@ class Settings:
             debug=config.get("debug", False),
             fallback=Fallback(**config.get("fallback", {})),
             monitor=Monitor(**config.get("monitor", {})),
-            checkpoint=Checkpoint(**config.get("checkpoint", {})),
+            checkpoint=CheckpointSettings(**config.get("checkpoint", {})),
             mlflow=Mlflow(**config.get("mlflow", {})),
         )
 

@@ -28,12 +28,14 @@ _MOST_COMPARED_BY_EXAMPLE = 15
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a sweep."""
+
     folder: str
-    """Inside the sweep's folder."""
+    """The name of its folder, inside the sweep's."""
     overrides: dict[str, str]
-    """Those that tell its candidate from the others."""
+    """The overrides that tell its candidate from the others."""
     digest: str
-    """Of the candidate's resolved config, by which it is known under other overrides too."""
+    """A hash of the candidate's resolved config, by which it is known under other overrides too."""
     fold: int | None = None
     seed: int | None = None
     refit: bool = False
@@ -61,12 +63,15 @@ class Sweep:
 
     @property
     def varied(self) -> list[str]:
+        """Return the keys whose values differ between trials."""
         keys = dict.fromkeys(key for trial in self.trials for key in trial.overrides)
         return [key for key in keys if len({trial.overrides.get(key) for trial in self.trials}) > 1]
 
 
 def label(trial: Trial, varied: Sequence[str], *, whole: bool = True) -> str:
-    """A trial by what varies or, if not `whole`, its candidate."""
+    """Name a trial by the values of the varied keys and, if `whole`, also by its fold, its seed and whether
+    it is the refit.
+    """
     leaves = [key.rpartition(".")[2] for key in varied]
     parts = [
         f"{leaf if leaves.count(leaf) == 1 else key}={trial.overrides[key]}"
@@ -76,18 +81,22 @@ def label(trial: Trial, varied: Sequence[str], *, whole: bool = True) -> str:
     if whole:
         repeat = {"fold": trial.fold, "seed": trial.seed}
         parts += [f"{name}={value}" for name, value in repeat.items() if value is not None]
-        parts += ["refit"] * trial.refit
+        if trial.refit:
+            parts.append("refit")
     return " ".join(parts) or "as configured"
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One point of the grid, with its trials and how each ended."""
+
     name: str
     trials: list[tuple[Trial, Summary | None]]
     objective: str
 
     @property
     def scores(self) -> dict[tuple[int | None, int | None], float]:
+        """Return the objective of each trial that finished with a finite one, by fold and seed."""
         return {
             (trial.fold, trial.seed): score
             for trial, summary in self.trials
@@ -98,20 +107,28 @@ class Candidate:
 
     @property
     def is_scored(self) -> bool:
-        """A mean over the folds that happened to finish would flatter it."""
+        """Return whether every trial has a score.
+
+        A mean over the folds that happened to finish would flatter the candidate.
+        """
         return len(self.scores) == len(self.trials)
 
     @property
     def mean(self) -> float:
+        """Return the mean score of the trials, or NaN unless all have one."""
         return statistics.fmean(self.scores.values()) if self.is_scored else math.nan
 
     @property
     def spread(self) -> float | None:
+        """Return the standard deviation of the trials' scores, or None unless there are several and all have one."""
         return statistics.stdev(self.scores.values()) if self.is_scored and len(self.trials) > 1 else None
 
     @property
     def so_far(self) -> tuple[int, float] | None:
-        """Of one that has halted: the epoch, and its mean there. A fold that stopped early counts as it ended."""
+        """For a paused or pruned candidate, return the epoch at which it halted and its mean score there, or else None.
+
+        A fold that stopped early counts as it ended.
+        """
         halted = {summary.epochs for _, summary in self.trials if summary and summary.status in HALTED}
         scores = [
             summary.metrics.get(self.objective, math.nan)
@@ -123,25 +140,30 @@ class Candidate:
 
     @property
     def status(self) -> str:
+        """Return the worst status among the candidate's trials."""
         statuses = {status_of(summary, self.objective) for _, summary in self.trials}
         worst_first = ("diverged", "failed", "interrupted", "not run", *HALTED, "finished")
         return next(status for status in worst_first if status in statuses)
 
     @property
     def devices(self) -> str:
+        """Return the devices on which the trials ended, such as "GPU+CPU"."""
         ended = (summary.attempts[-1]["device"] for _, summary in self.trials if summary and summary.attempts)
         return "+".join(sorted(set(ended), reverse=True)).upper()
 
     @property
     def faults(self) -> list[str]:
+        """Return the different kinds of fault that the trials met."""
         return list(dict.fromkeys(kind for _, summary in self.trials for kind in faults_of(summary)))
 
 
 def faults_of(summary: Summary | None) -> list[str]:
+    """Return the kind of each fault that ended an attempt of a run, in order."""
     return [attempt["fault"]["kind"] for attempt in summary.attempts if attempt["fault"]] if summary else []
 
 
 def status_of(summary: Summary | None, objective: str) -> str:
+    """Return a trial's status for the ranking, which may also be "not run" or "diverged"."""
     if summary is None:
         return "not run"
     if summary.diverged or not math.isfinite(summary.metrics.get(objective, 0.0)):
@@ -150,9 +172,14 @@ def status_of(summary: Summary | None, objective: str) -> str:
 
 
 class Ranking:
+    """A sweep's candidates, sorted by their objective with the best first."""
+
     def __init__(self, sweep: Sweep, summaries: Mapping[str, Summary]) -> None:
+        """Settle the objective and its direction, group the trials into candidates, and sort them."""
         summaries = {name: _with_variable(one, sweep.objective) for name, one in summaries.items()}
-        self.sweep, self.summaries, self.varied = sweep, summaries, sweep.varied
+        self.sweep = sweep
+        self.summaries = summaries
+        self.varied = sweep.varied
         scored = [summary for summary in summaries.values() if summary.status == "finished"]
         scored = scored or [summary for summary in summaries.values() if summary.status in HALTED]
         self.metric_names = list(dict.fromkeys(name for summary in scored for name in summary.metrics))
@@ -176,9 +203,10 @@ class Ranking:
             digest: Candidate(label(trials[0][0], self.varied, whole=False), trials, self.objective)
             for digest, trials in grouped.items()
         }
-        self.candidates = sorted(self.by_digest.values(), key=self._place)
+        self.candidates = sorted(self.by_digest.values(), key=self._sort_key)
 
-    def _place(self, candidate: Candidate) -> tuple[int, int, float]:
+    def _sort_key(self, candidate: Candidate) -> tuple[int, int, float]:
+        """Return a candidate's sort key: scored ones by score, then halted ones by how far they came, then the rest."""
         sign = 1 if self.minimise else -1
         if candidate.is_scored:
             return 0, 0, sign * candidate.mean
@@ -188,17 +216,19 @@ class Ranking:
 
     @property
     def best(self) -> Candidate | None:
+        """Return the candidate with the best score, or None if none is fully scored."""
         return self.candidates[0] if self.candidates and self.candidates[0].is_scored else None
 
     @property
     def refit(self) -> tuple[Trial, Summary | None] | None:
+        """Return the trial that trains the best candidate once more, with its summary, or None if there is none."""
         digest = self.best and self.best.trials[0][0].digest
         found = (trial for trial in self.sweep.trials if trial.refit and trial.digest == digest)
         return next(((trial, self.summaries.get(trial.folder)) for trial in found), None)
 
     @property
     def winner(self) -> Trial | None:
-        """The trial whose model to use: the refitted one, or else the best of the best candidate."""
+        """Return the trial whose model to use: the refitted one, or else the best of the best candidate."""
         trial, summary = self.refit or (None, None)
         if trial and summary and summary.status == "finished":
             return trial
@@ -209,15 +239,17 @@ class Ranking:
 
     @property
     def statuses(self) -> list[str]:
+        """Return the status of each trial, in the sweep's order."""
         return [status_of(self.summaries.get(trial.folder), self.objective) for trial in self.sweep.trials]
 
     @property
     def has_work_left(self) -> bool:
+        """Return whether any trial is interrupted, paused or not yet run."""
         return not {"interrupted", "not run", "paused"}.isdisjoint(self.statuses)
 
     @property
     def without_effect(self) -> list[str]:
-        """The varied keys whose values all gave one score, whatever the other keys were."""
+        """Return the varied keys whose values all gave one score, whatever the other keys were."""
         found = []
         for key in self.varied:
             scores: dict[str, list[float]] = {}
@@ -225,15 +257,19 @@ class Ranking:
                 others = sorted((candidate.trials[0][0].overrides | {key: ""}).items())
                 scores.setdefault(str(others), []).append(candidate.mean)
             compared = [set(means) for means in scores.values() if len(means) > 1]
-            found += [key] * (bool(compared) and all(len(means) == 1 for means in compared))
+            if compared and all(len(means) == 1 for means in compared):
+                found.append(key)
         return found
 
     def tied_with_best(self) -> list[Candidate]:
-        """Those that a paired t-test cannot tell from the leader: over folds and seeds, or else over examples."""
+        """Return the candidates that a paired t-test cannot tell from the leader: over folds and seeds, or
+        else over examples.
+        """
         return self._tied
 
     @functools.cached_property
     def _tied(self) -> list[Candidate]:
+        """Find the scored candidates that are statistically tied with the best, once."""
         if (best := self.best) is None:
             return []
         others = [other for other in self.candidates[1:] if other.is_scored]
@@ -250,13 +286,14 @@ def _improves_downwards(objective: str, summaries: Iterable[Summary]) -> bool:
 
 
 def _with_variable(summary: Summary, objective: str | None) -> Summary:
-    """A script's variable stands in for a metric that it does not have."""
+    """Return the summary with the script's variable named `objective` standing in for a metric that it does not have."""
     if objective is None or objective not in summary.variables:
         return summary
     return replace(summary, metrics={objective: summary.variables[objective]} | summary.metrics)
 
 
 def _ties_by_trial(best: Candidate, others: list[Candidate]) -> Iterator[bool]:
+    """Yield, for each other candidate, whether its gap to the best over the same folds and seeds is only noise."""
     for other in others:
         yield _is_noise(
             [score - other.scores[key] for key, score in best.scores.items() if key in other.scores]
@@ -264,10 +301,14 @@ def _ties_by_trial(best: Candidate, others: list[Candidate]) -> Iterator[bool]:
 
 
 def _ties_by_example(best: Candidate, others: list[Candidate]) -> Iterator[bool]:
-    """False for a candidate that was judged on other examples, or lies too far down to be worth reading."""
+    """Yield, for each other candidate, whether its gap to the best over the validation examples is only noise.
+
+    It is False for one that was judged on other examples, or lies too far down to be worth reading.
+    """
     from macml.runner.records.answers import read_answers
 
     def answers_of(candidate: Candidate) -> Any:
+        """Read the validation answers of a candidate's first trial, or return None."""
         summary = candidate.trials[0][1]
         return summary and read_answers(Path(summary.folder))
 
@@ -284,6 +325,7 @@ def _ties_by_example(best: Candidate, others: list[Candidate]) -> Iterator[bool]
 
 
 def _is_noise(gaps: Any) -> bool:
+    """Return whether a t-test at the 5% level cannot tell the mean of these paired differences from zero."""
     if len(gaps) < 2:
         return False
     import numpy as np
@@ -294,7 +336,7 @@ def _is_noise(gaps: Any) -> bool:
 
 
 def shared_error(ended: Iterable[Summary]) -> str | None:
-    """The user's error with which all of these trials failed, if there is one."""
+    """Return the user's error with which all of these trials failed, or None if they did not all fail with one."""
     causes = {
         summary.cause if faults_of(summary)[-1:] == ["user_error"] and not summary.diverged else None
         for summary in ended
@@ -303,7 +345,9 @@ def shared_error(ended: Iterable[Summary]) -> str | None:
 
 
 def is_hopeless(sweep: Sweep, ended: Mapping[str, Summary]) -> bool:
-    """Whether several trials, and all so far, share one error that no varied key has any bearing on."""
+    """Return whether a sweep should stop: several trials, and all so far, share one error that no varied key
+    has any bearing on.
+    """
     if ended and all(summary.cause.startswith("--sweep ") for summary in ended.values()):
         return True  # A worker has refused a name, whatever its value.
     tried = [trial for trial in sweep.trials if trial.folder in ended]

@@ -46,10 +46,12 @@ Told = TypeVar("Told", Event, Fault)
 
 
 def without_login(uri: str) -> str:
+    """Remove the user name and password from each URI in a text, and hide the tokens in its query."""
     return _SECRET_IN_QUERY.sub(rf"\1{HIDDEN}", _LOGIN_IN_URI.sub("", uri))
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested mappings into one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping):
@@ -68,7 +70,9 @@ def is_secret_name(name: str) -> bool:
 
 
 def _follows_a_secret_flag(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Each item of a command line, with the flag before it if that names a secret, as `--password` does."""
+    """Yield each item of a command line, paired with the flag before it if that names a secret as
+    `--password` does, or else with "".
+    """
     for before, item in itertools.pairwise(["", *items]):
         is_flag = isinstance(before, str) and before.startswith("-") and "=" not in before
         yield before if is_flag and is_secret_name(before) and not str(item).startswith("--") else "", item
@@ -97,9 +101,10 @@ def find_secrets(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 
 class Secrets:
-    """Those of a config, of this process's command line and of its environment."""
+    """Hides the secrets that are found in a config, in this process's command line and in its environment."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
+        """Collect every secret, in each spelling under which it might be printed."""
         environment = {name: value for name, value in os.environ.items() if name != "PWD"}
         self._swaps: list[tuple[str, str]] = []
         self._add(find_secrets([config, environment, sys.argv[1:]]))
@@ -124,14 +129,16 @@ class Secrets:
 
     @classmethod
     def of_job(cls, job: Job) -> Secrets:
+        """Collect the secrets of a job's arguments and of its tracking URI."""
         return cls({"arguments": job.arguments, "store": job.settings.mlflow.tracking_uri})
 
     @classmethod
     def of_overrides(cls, overrides: Iterable[str]) -> Secrets:
+        """Collect the secrets in a list of `KEY=VALUE` overrides."""
         return cls({"overrides": list(overrides)})
 
     def hide(self, value: Any, name: str = "") -> Any:
-        """A text or a whole config, without its secrets."""
+        """Return a copy of a text or a whole config with each secret replaced by "[hidden]"."""
         if isinstance(value, Mapping):
             return {
                 key: self.hide(item, name if is_secret_name(name) else str(key))
@@ -148,11 +155,15 @@ class Secrets:
         return without_login(_ISSUED_TOKEN.sub(HIDDEN, value))
 
     def are_in_code(self, source: str) -> bool:
-        """Whether it holds a known secret, or gives a string to a name like `API_KEY`. Attention has a `key` too."""
+        """Return whether source code holds a known secret, or gives a string to a name like `API_KEY`.
+
+        Attention has a `key` too, which does not count.
+        """
         names = _LITERAL_IN_CODE.findall(source)
         return self.hide(source) != source or any(is_secret_name(name) and name != "key" for name in names)
 
     def hide_in(self, told: Told) -> Told:
+        """Return an event or a fault with the secrets in its free text hidden."""
         changes: dict[str, Any] = {
             name: self.hide_in(value) if isinstance(value, Fault) else self.hide(value)
             for name, value in vars(told).items()

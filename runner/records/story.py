@@ -19,6 +19,8 @@ _TIMED_PARTS = ("step", "check", "gradients")
 
 @dataclass
 class AttemptStory:
+    """What happened in one attempt."""
+
     device: str
     remedies: tuple[str, ...]
     restart: str | None
@@ -39,24 +41,29 @@ class AttemptStory:
 
     @property
     def plan(self) -> Plan:
-        """As applied, which is less than was asked where there is no GPU."""
+        """Return the plan as it was applied, which is less than was asked where there is no GPU."""
         return Plan(self.device, self.remedies)
 
     @property
     def remedy_names(self) -> list[str]:
+        """Return the names of the remedies in force, and of the restart that began the attempt."""
         return list(dict.fromkeys(map(name_of, (*self.remedies, *filter(None, [self.restart])))))
 
     @property
     def was_the_users_fault(self) -> bool:
+        """Return whether an error in the user's own code or data ended the attempt."""
         return self.fault is not None and self.fault.kind is FaultKind.USER_ERROR
 
     @property
     def steps_left(self) -> int | None:
+        """Return how many steps the fit has yet to make, or None if its length is unknown."""
         total = self.fit.total_steps if self.fit else None
         return None if total is None else max(0, total - self.last_step)
 
 
 class Story:
+    """What has happened in a run so far, kept up to date by `add`."""
+
     def __init__(self, events: Iterable[e.Event] = ()) -> None:
         self.started: e.RunStarted | None = None
         self.ended: e.RunEnded | None = None
@@ -84,29 +91,37 @@ class Story:
 
     @property
     def status(self) -> str:
+        """Return the status with which the run ended, or "running"."""
         return self.ended.status if self.ended else "running"
 
     @property
     def names_a_device(self) -> bool:
-        """Until TensorFlow has been imported or a step made, the plan's device is only an intention."""
+        """Return whether the run has really used a device.
+
+        Until TensorFlow has been imported or a step made, the plan's device is only an intention.
+        """
         has_looked = self.applied is not None and "tensorflow" in self.applied.versions
         return has_looked or any(attempt.fit or attempt.remedies for attempt in self.attempts)
 
     @property
     def resume_point(self) -> trust.Place:
+        """Return the fit call and step from which the next attempt would go on."""
         return self.trust.start
 
     @property
     def cpu_seconds_per_step(self) -> float | None:
+        """Return the best available timing of a step on the CPU, or None if there is none."""
         return next(
             (self.timings["cpu", part] for part in _TIMED_PARTS if ("cpu", part) in self.timings), None
         )
 
     def add(self, event: e.Event) -> None:
+        """Update the story with the next event."""
         self.trust = trust.after(self.trust, event)
         match event:
             case e.RunStarted():
-                self.started, self.ended = self.started or event, None
+                self.started = self.started or event
+                self.ended = None
                 self.baselines = None
             case e.RunEnded():
                 self.ended = event
@@ -119,7 +134,8 @@ class Story:
             case e.BaselinesScored():
                 self.baselines = event
             case e.VariablesRead():
-                self.variables, self.metrics = event.values, event.scores | self.metrics
+                self.variables = event.values
+                self.metrics = event.scores | self.metrics
             case e.MetricsDescribed():
                 self.directions = self.directions | event.directions
             case e.ModelScored():
@@ -141,13 +157,16 @@ class Story:
                 self._add_to_attempt(event, self.attempts[-1])
 
     def _add_to_attempt(self, event: e.Event, attempt: AttemptStory) -> None:
+        """Update the current attempt's steps, metrics, checkpoints or fault with an event."""
         attempt.ended = event.time
         match event:
             case e.PlanApplied():
                 self.applied = event
-                attempt.device, attempt.remedies = event.device, event.remedies
+                attempt.device = event.device
+                attempt.remedies = event.remedies
             case e.FitStarted():
-                attempt.fit, attempt.fit_ended = event, False
+                attempt.fit = event
+                attempt.fit_ended = False
                 attempt.first_step = attempt.last_step = event.first_step
                 attempt.pace = Pace()
                 if event.first_step <= self.fits.get(event.fit, event).first_step:
@@ -159,18 +178,23 @@ class Story:
                 if event.warm:
                     attempt.pace.add(event.seconds, event.count)
             case e.EpochEnded():
-                self.metrics, self.epochs, attempt.fit_ended = dict(event.metrics), event.epoch + 1, False
+                self.metrics = dict(event.metrics)
+                self.epochs = event.epoch + 1
+                attempt.fit_ended = False
                 self.scored_fit = event.fit
             case e.FitEnded():
-                self.metrics, attempt.fit_ended = dict(event.metrics), True
+                self.metrics = dict(event.metrics)
+                attempt.fit_ended = True
                 self.scored_fit = event.fit
             case e.CheckpointSaved() if self.resume_point == (event.fit, event.step):
-                attempt.steps_kept, attempt.kept_at = attempt.steps_done, event.time
+                attempt.steps_kept = attempt.steps_done
+                attempt.kept_at = event.time
                 attempt.kept_place = self.resume_point
             case e.AttemptEnded():
-                attempt.last_step, attempt.fault = max(attempt.last_step, event.last_step), event.fault
+                attempt.last_step = max(attempt.last_step, event.last_step)
+                attempt.fault = event.fault
                 if event.fault is not None and event.fault.kind is FaultKind.USER_ERROR:
-                    self._acquit_the_gpu(event.fault)
+                    self._blame_the_user(event.fault)
             case e.PlanChanged():
                 attempt.answer = event
                 if attempt.kept_place and (event.fit, event.from_step) < attempt.kept_place:
@@ -178,23 +202,31 @@ class Story:
 
     @property
     def cpu_failed_the_same_way(self) -> bool:
-        return any(attempt.was_the_users_fault for attempt in self._those_before()[:1])
+        """Return whether the attempt before the last turned out to have failed by the user's error too."""
+        return any(attempt.was_the_users_fault for attempt in self._earlier_attempts()[:1])
 
-    def _those_before(self) -> list[AttemptStory]:
-        """The latest first. One that could not move to MLX says nothing of the fault that sent it there."""
+    def _earlier_attempts(self) -> list[AttemptStory]:
+        """Return the attempts before the last, the latest first.
+
+        One that could not move to MLX is left out, since it says nothing of the fault that sent it there.
+        """
         earlier = reversed(self.attempts[:-1])
         return [one for one in earlier if not (one.fault and one.fault.kind is FaultKind.UNPORTABLE)]
 
-    def _acquit_the_gpu(self, on_cpu: Fault) -> None:
-        """The CPU failed the same way, so the same failures just before were the user's all along."""
-        for attempt in self._those_before():
+    def _blame_the_user(self, on_cpu: Fault) -> None:
+        """Mark the same faults in the attempts just before as the user's error, now that the CPU has failed
+        the same way.
+        """
+        for attempt in self._earlier_attempts():
             fault = attempt.fault
             if fault is None or not was_the_users(fault, on_cpu):
                 return
             attempt.fault = replace(fault, kind=FaultKind.USER_ERROR)
 
     def seconds_lost(self, index: int) -> float:
-        """From an attempt's last work that was kept to the first step of the next."""
+        """Return the time that an attempt's fault cost: from its last work that was kept to the first step of
+        the next.
+        """
         attempt = self.attempts[index]
         if attempt.answer is None or index + 1 == len(self.attempts):
             return 0.0
@@ -203,6 +235,7 @@ class Story:
         return max(0.0, (following.first_step_at or following.ended) - since)
 
     def summary(self, folder: str) -> Summary:
+        """Return the run's `Summary` as it stands now."""
         return Summary(
             status=self.status,
             exit_status=self.ended.exit_status if self.ended else 0,
@@ -226,6 +259,7 @@ class Story:
 
 
 def _attempt_record(attempt: AttemptStory) -> AttemptRecord:
+    """Return an attempt as `summary.json` stores it."""
     fault = attempt.fault
     return {
         "device": attempt.device,

@@ -9,6 +9,8 @@ from macml.runner.policy.trust import Place, Trust, after
 
 
 class Point(NamedTuple):
+    """One value of one metric, as MLflow takes it."""
+
     name: str
     value: float
     step: int
@@ -16,9 +18,15 @@ class Point(NamedTuple):
 
 
 class Curves:
+    """Turns a run's events into points, and holds each back until no rollback can reach its step."""
+
     def __init__(self, numbers_every_fit: bool = False) -> None:
-        """A script may call fit again at any time. So each call's curves are numbered, from 1, and those of the call
-        that gives the run's metrics get the plain names too, once the run has finished."""
+        """Start with no points.
+
+        A script may call fit again at any time. So with `numbers_every_fit` each call's curves are numbered,
+        from 1, and those of the call that gives the run's metrics get the plain names too, once the run has
+        finished.
+        """
         self._numbers_every_fit = numbers_every_fit
         self._released: list[Point] = []
         self._pending: dict[tuple[Place, str], Point] = {}
@@ -32,7 +40,7 @@ class Curves:
         self._memory_mb: float | None = None
 
     def add(self, event: e.Event) -> list[Point]:
-        """The points that this event makes final. The same events always give the same points."""
+        """Take the next event, and return the points that it makes final. The same events always give the same points."""
         self._trust = after(self._trust, event)
         match event:
             case e.PlanApplied():
@@ -79,15 +87,19 @@ class Curves:
         return []
 
     def uncommitted(self) -> list[Point]:
+        """Return the points that are still held back."""
         return list(self._pending.values())
 
     def _release_fits(self) -> list[Point]:
-        ended, self._unverified = self._unverified, []
+        """Return the held points and the final scores of every fit call that has ended and was waiting for a check."""
+        ended = self._unverified
+        self._unverified = []
         return [
             point for one in ended for point in self._release((one.fit, one.step)) + self._final_scores(one)
         ]
 
     def _curves_of_the_run(self) -> list[Point]:
+        """Return the last fit call's points once more, under their plain names without its number."""
         if self._last_fit is None:
             return []
         prefix = self._name(self._last_fit.fit, "")
@@ -95,43 +107,54 @@ class Curves:
         return [
             plain
             for point in own
-            if self._is_new(plain := point._replace(name=point.name.removeprefix(prefix)))
+            if self._record_if_new(plain := point._replace(name=point.name.removeprefix(prefix)))
         ]
 
     def _name(self, fit: int, metric: str) -> str:
+        """Return a metric's name in MLflow, with a prefix such as `fit_2/` where fit calls are numbered."""
         return f"fit_{fit + 1}/{metric}" if fit or self._numbers_every_fit else metric
 
     def _hold(self, fit: int, step: int, metrics: dict[str, float], time: float) -> None:
-        """A new value replaces the one held, as when a refuted validation is made again. The same value keeps its
-        first time, since MLflow takes a point with another time for another point."""
+        """Hold a step's metrics back until it is committed.
+
+        A new value replaces the one held, as when a refuted validation is made again. The same value keeps
+        its first time, since MLflow takes a point with another time for another point.
+        """
         for name, value in metrics.items():
             key = (fit, step), name
             if key not in self._pending or self._pending[key].value != value:
                 self._pending[key] = Point(self._name(fit, name), value, step, time)
 
     def _release(self, place: tuple[int, int]) -> list[Point]:
+        """Remove and return the held points up to this fit call and step, apart from those that were returned before."""
         ready = [self._pending.pop(key) for key in list(self._pending) if key[0] <= place]
-        return [point for point in ready if self._is_new(point)]
+        return [point for point in ready if self._record_if_new(point)]
 
-    def _is_new(self, point: Point) -> bool:
+    def _record_if_new(self, point: Point) -> bool:
+        """Return whether a point lies past the last of its curve, and if so record it as the last."""
         if point.step <= self._last_step.get(point.name, -1):
             return False
-        self._last_step[point.name], self._last_value[point.name] = point.step, point.value
+        self._last_step[point.name] = point.step
+        self._last_value[point.name] = point.value
         if self._numbers_every_fit:
             self._released.append(point)
         return True
 
     def _final_scores(self, event: e.FitEnded | e.ModelScored) -> list[Point]:
-        """MLflow shows a metric's last point, so scores of weights other than the last go one step further."""
+        """Return points for a fit's final metrics that differ from its curves' ends.
+
+        MLflow shows a metric's last point, so these go one step further.
+        """
         points = []
         for metric, value in event.metrics.items():
             name = self._name(event.fit, metric)
             if self._last_value.get(name) != value:
                 step = max(event.step, self._last_step.get(name, -1) + 1)
                 points.append(Point(name, value, step, event.time))
-        return [point for point in points if self._is_new(point)]
+        return [point for point in points if self._record_if_new(point)]
 
     def _system(self, event: e.Event, **values: float | None) -> list[Point]:
+        """Return a `system/` point for each reading that is not None, numbered by the count of samples."""
         self._samples += 1
         return [
             Point(f"system/{name}", value, self._samples, event.time)

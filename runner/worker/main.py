@@ -33,6 +33,8 @@ _OPEN_FILES = 10_240  # The most that every macOS grants. It starts a process wi
 
 
 class Ending(enum.Enum):
+    """How the worker's process goes on after an attempt."""
+
     BY_THE_JOB = enum.auto()
     BY_US = enum.auto()
     STAYS = enum.auto()
@@ -40,6 +42,7 @@ class Ending(enum.Enum):
 
 
 def main() -> None:
+    """Run a worker: set up its signals and its link, run attempts for as long as it can be reused, and exit."""
     early, orders, events, stderr, pulse, tracebacks = map(int, sys.argv[1:])
     for descriptor in (orders, events, stderr, pulse, tracebacks):
         os.set_inheritable(descriptor, False)
@@ -51,6 +54,9 @@ def main() -> None:
     link = PipeLink(orders, events, pulse)
 
     def take_assignment() -> Assignment:
+        """Import ahead while there is time, separate the user's stderr from the log, and wait for the first
+        assignment.
+        """
         if Early.IMPORT_KERAS in Early(early):
             import_ahead(until=lambda: link.is_assigned)
         _split_stderr(os.fdopen(stderr, "w", buffering=1, encoding="utf-8", errors="backslashreplace"))
@@ -72,6 +78,7 @@ def main() -> None:
 
 
 def _allow_more_open_files() -> None:
+    """Raise the soft limit on open files towards 10,240, as far as the system allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
@@ -82,7 +89,7 @@ def _allow_more_open_files() -> None:
 def attempt(
     link: Link, early: Early, take_assignment: Callable[[], Assignment], reuse: Reuse | None = None
 ) -> Ending:
-    """Run one attempt and report its end."""
+    """Import TensorFlow, take an assignment, run its job under a guard, and report how it ended."""
     guard = None
     try:
         is_fresh = reuse is None or not reuse.has_served
@@ -105,7 +112,7 @@ def attempt(
         entry.run(assignment.job.arguments, guard)
         guard.verify()
     except Stop as stop:
-        return _end(link, JobEnded(finished=False, paused=isinstance(stop, Pause)), guard, reuse)
+        return _report_end(link, JobEnded(finished=False, paused=isinstance(stop, Pause)), guard, reuse)
     except BaseException as error:
         raised = describe(error, importing=guard is None, model=guard and guard.model)
         if guard is not None and raised.origin == "python":  # Wrong numbers may be what it has tripped over.
@@ -113,10 +120,11 @@ def attempt(
                 guard.verify()
         link.send(raised)
         return Ending.BY_THE_JOB if raised.origin == "python" else Ending.BY_US
-    return _end(link, JobEnded(finished=True), guard, reuse)
+    return _report_end(link, JobEnded(finished=True), guard, reuse)
 
 
-def _end(link: Link, ended: JobEnded, guard: Guard | None, reuse: Reuse | None) -> Ending:
+def _report_end(link: Link, ended: JobEnded, guard: Guard | None, reuse: Reuse | None) -> Ending:
+    """Tell the supervisor that the job has ended, and return whether this worker exits or stays for another."""
     if guard and reuse and (ended.finished or ended.paused) and reuse.is_safe_after(guard):
         guard.close()
         link.send(replace(ended, stays=True))
@@ -126,7 +134,7 @@ def _end(link: Link, ended: JobEnded, guard: Guard | None, reuse: Reuse | None) 
 
 
 def _split_stderr(users: TextIO) -> None:
-    """From here on `sys.stderr` reaches the terminal, while the libraries' own logs stay in the attempt's."""
+    """Point `sys.stderr` at the user's terminal, while the libraries' own logs stay in the attempt's log."""
     if "tensorflow" in sys.modules:  # A script's are its own, as under `python`.
         absl = importlib.import_module("absl.logging").get_absl_logger()
         absl.propagate = sys.modules["tensorflow"].get_logger().propagate = False

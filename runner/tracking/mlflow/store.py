@@ -204,7 +204,9 @@ def end_orphaned_runs(client: Any, script_has_ended: bool = False) -> None:
 
 def _all_pages(search: Any, *arguments: Any) -> list[Any]:
     """Call a paged MLflow search until it has no more pages, and return all the results."""
-    found = list(page := search(*arguments))
+    page = search(*arguments)
+    found = list(page)
     while page.token:
-        found += (page := search(*arguments, page_token=page.token))
+        page = search(*arguments, page_token=page.token)
+        found += page
     return found

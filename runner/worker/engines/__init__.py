@@ -11,10 +11,10 @@ if TYPE_CHECKING:
 
 
 class CannotMove(Exception):
-    """A model's step must stay with TensorFlow. The text says why, as a clause about the model."""
+    """Raised when a model's step must stay with TensorFlow. The text says why, as a clause about the model."""
 
 
-class Runtime(Protocol):
+class EngineProcess(Protocol):
     """A process in which another library makes the steps of Keras's models."""
 
     pid: int
@@ -22,16 +22,24 @@ class Runtime(Protocol):
     """Sentences about what comes out otherwise than under TensorFlow, for the steps loaded so far."""
 
     def share_variables(self) -> None:
-        """From now on, whatever reads or writes a variable here meets the value that real steps have left."""
+        """Arrange that whatever reads or writes a variable in this process first gets the value that real
+        steps have left.
+        """
 
     def load(self, model: Any, name: str, batch: Any) -> Engine:
-        """For the model's "train", "test" or "predict" step. This, or the first step, may raise CannotMove."""
+        """Return an engine for the model's "train", "test" or "predict" step.
 
-    def close(self) -> None: ...
+        This, or the first step, may raise CannotMove.
+        """
+
+    def close(self) -> None:
+        """End the process."""
 
 
 def start(
     name: str, on_gpu: bool, on_death: Callable[[int], NoReturn], deadline: float | None = None
-) -> Runtime:
-    """With a `deadline` it is silent, and an answer that takes longer raises TimeoutError."""
+) -> EngineProcess:
+    """Start the runtime of the engine `name`, such as "mlx". With a `deadline` it is silent, and an answer
+    that takes longer raises TimeoutError.
+    """
     return importlib.import_module(f"{__name__}.{name}.runtime").Runtime(on_gpu, on_death, deadline)

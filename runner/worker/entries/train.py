@@ -13,7 +13,7 @@ from macml.runner.worker.remedies.tuning import fused_batch_norm
 from macml.runner.worker.state.export import export
 from macml.runner.worker.training.assembly.assembling import Assembly, assemble
 from macml.runner.worker.training.assembly.former_encoding import with_former_encoding
-from macml.runner.worker.training.loop.fit import FitCall, guarded_fit
+from macml.runner.worker.training.loop.fit import FitArguments, guarded_fit
 from macml.runner.worker.training.scoring.against_baselines import report_baselines
 from macml.runner.worker.training.scoring.final_scores import ScoredWeights, final_scores, scores_on
 from macml.runner.worker.training.scoring.held_out import write_held_out
@@ -36,7 +36,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
         callbacks.append(KeepBest(monitor, settings.get("direction", "auto")))
     scored = ScoredWeights()
     adaptive = settings["steps_per_execution"] is None
-    call = FitCall(
+    call = FitArguments(
         parts.train,
         settings["epochs"],
         parts.fingerprint,

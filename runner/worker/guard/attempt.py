@@ -51,7 +51,7 @@ class Guard(Reporter):
         """The one at work, in which an error is looked for."""
         self.unfit_remedies: dict[str, str] = {}
         """Those that do not fit the model that was last adopted for training, with reasons."""
-        self.runtime: engines.Runtime | None = None
+        self.runtime: engines.EngineProcess | None = None
         """What computes the steps of Keras's models, if TensorFlow does not."""
         self.has_moved_a_model = False
 

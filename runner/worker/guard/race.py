@@ -34,7 +34,7 @@ class Rivals:
         """`graph` is the engine in hand, with its `inputs`. MLX gets the `model`, its `batch` and a `deadline`."""
         self._guard, self._model, self._batch, self._deadline = guard, model, batch, deadline
         self._engines = {graph.name: (graph, inputs), "cpu": (graph.reference(inputs), inputs)}
-        self._runtime: engines.Runtime | None = None
+        self._runtime: engines.EngineProcess | None = None
         self.failure: str | None = None
         """Why MLX has dropped out."""
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from macml.callbacks.comparing.checker import Pair, fault_of
 from macml.callbacks.comparing.graph_engine import GraphEngine, engine_of
-from macml.callbacks.engine import State, Trial
+from macml.callbacks.engine import State, TrialResult
 from macml.runner.worker.guard.attempt import Guard
 
 _ROWS_IN_A_CALL = 64
@@ -64,7 +64,7 @@ class Rows:
                 k: v for k, v in cpu.read(inputs).items() if k in cpu.variables
             }
             if not (cpu.graph.draws or cpu.graph.has_hidden_state or cpu.written):
-                pair = Pair(cpu, inputs, state, Trial(answers, (), {}))
+                pair = Pair(cpu, inputs, state, TrialResult(answers, (), {}))
                 fault = fault_of(pair.excesses(), "gpu") if pair.is_suspect else None
                 self.are_independent = fault is None or all(
                     _alone_alike(cpu, one, state) for one in (inputs, self._latest)
@@ -84,7 +84,7 @@ def _alone_alike(cpu: GraphEngine, batch: list[np.ndarray], state: State) -> boo
     """Whether, on the CPU, a batch's first and last rows get the same answers with and without the others."""
     whole = cpu.trial(batch, state).outputs
     pairs = (
-        Pair(cpu, [one[[row]] for one in batch], state, Trial([one[[row]] for one in whole], (), {}))
+        Pair(cpu, [one[[row]] for one in batch], state, TrialResult([one[[row]] for one in whole], (), {}))
         for row in (0, -1)
     )
     return not any(pair.is_suspect for pair in pairs)

@@ -15,6 +15,7 @@ Step = Callable[[Any], Any]
 
 
 def why_inexact(model: keras.Model) -> str | None:
+    """Return the message that says why splitting this model's batches would change its maths, or None if it would not."""
     layers = all_layers(model)
     if any(isinstance(layer, keras.layers.BatchNormalization) and layer.trainable for layer in layers):
         cause = "BatchNormalization would see smaller batches"
@@ -30,11 +31,15 @@ def why_inexact(model: keras.Model) -> str | None:
 
 
 def _losses(model: keras.Model) -> list[Any]:
+    """Return the model's loss objects that have a `reduction`."""
     return [loss for loss in tf.nest.flatten(model.loss) if isinstance(getattr(loss, "reduction", None), str)]
 
 
 def install(model: keras.Model, parts: int, name: str = "train") -> None:
-    """Split the "train" or the "test" step. Splitting the second never changes the maths."""
+    """Make the model's "train" or "test" step go through each batch in `parts` parts.
+
+    Splitting the second never changes the maths.
+    """
     if f"{name}_step" in vars(model):
         return
     step = getattr(model, f"{name}_step")
@@ -47,13 +52,15 @@ def install(model: keras.Model, parts: int, name: str = "train") -> None:
 
 
 def _train(model: keras.Model, train_step: Step, data: Any, parts: int) -> Any:
-    """Run the model's own step on each part, but hold its gradients back until all are in."""
+    """Run the model's own step on each part of a batch, and apply the weighted sum of their gradients in one update."""
     variables: list[Any] = []
 
     def on_part(part: Any, share: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+        """Run the training step on one part without updating, and return its gradients times `share`, and its logs."""
         held: list[tuple[Any, Any]] = []
 
         def hold(pairs: Iterable[tuple[Any, Any]], *args: Any, **kwargs: Any) -> None:
+            """Keep the gradients that the optimizer would have applied."""
             held.extend((gradient, variable) for gradient, variable in pairs if gradient is not None)
 
         with patched(model.optimizer, apply_gradients=hold):
@@ -70,11 +77,14 @@ def _train(model: keras.Model, train_step: Step, data: Any, parts: int) -> Any:
 def _over_parts(
     on_part: Callable[[Any, tf.Tensor], tuple[list[tf.Tensor], Any]], data: Any, parts: int
 ) -> tuple[list[tf.Tensor], Any]:
-    """The sum of each part's tensors, and the last part's logs, which hold the running metrics."""
+    """Call `on_part` on each part of a batch in turn, and return the sums of their tensors and the last logs,
+    which hold the running metrics.
+    """
     rows = tf.shape(next(tensor for tensor in tf.nest.flatten(data) if tensor is not None))[0]
     size = (rows + parts - 1) // parts
 
     def run(start: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+        """Call `on_part` on the rows from `start` on, with their share of the batch."""
         end = tf.minimum(start + size, rows)
         part = tf.nest.map_structure(lambda tensor: None if tensor is None else tensor[start:end], data)
         return on_part(part, (end - start) / rows)
@@ -82,6 +92,7 @@ def _over_parts(
     def add_next(
         start: tf.Tensor, sums: list[tf.Tensor], logs: Any
     ) -> tuple[tf.Tensor, list[tf.Tensor], Any]:
+        """Run the next part, and add its tensors to the sums."""
         tensors, logs = run(start)
         return start + size, [a + b for a, b in zip(sums, tensors, strict=True)], logs
 

@@ -18,8 +18,11 @@ _SCOPE = "pinned_to_cpu"
 
 
 def without_cudnn() -> None:
+    """Patch Keras so that every recurrent layer uses its plain loop, and not the cuDNN kernel."""
+
     @contextlib.contextmanager
     def scope(layer: keras.layers.Layer) -> Iterator[None]:
+        """Turn a layer's cuDNN kernel off before it is built or called."""
         avoid_cudnn(layer)
         yield
 
@@ -27,11 +30,15 @@ def without_cudnn() -> None:
 
 
 def pin(names: frozenset[str], by_kind: bool = False) -> None:
-    """`by_kind` takes in the later layers that run the same kernels, since a grid's next model has other names."""
+    """Patch Keras so that the layers of these names are built, run and differentiated on the CPU.
+
+    `by_kind` takes in the later layers that run the same kernels, since a grid's next model has other names.
+    """
     kinds: list[Any] = []
 
     @contextlib.contextmanager
     def scope(layer: keras.layers.Layer) -> Iterator[None]:
+        """Place what a layer does on the CPU if it is pinned, and otherwise leave it alone."""
         is_named = getattr(layer, "name", None) in names
         if is_named and by_kind and kind_of(layer) not in kinds:
             kinds.append(kind_of(layer))
@@ -50,7 +57,10 @@ def pin(names: frozenset[str], by_kind: bool = False) -> None:
 def _around_every_layer(
     scope: Callable[[keras.layers.Layer], contextlib.AbstractContextManager[None]],
 ) -> None:
+    """Patch every Keras layer so that it is called and built inside the context `scope(layer)`."""
+
     def within_it(stock: Callable[..., Any], layer: keras.layers.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a layer's original method inside its scope."""
         with scope(layer):
             return stock(layer, *args, **kwargs)
 
@@ -59,9 +69,13 @@ def _around_every_layer(
 
 
 def _pin_gradients() -> None:
-    """A tape gives a gradient op the name scope of its forward op, but not the device."""
+    """Patch `GradientTape` to place the gradient ops of pinned layers on the CPU.
+
+    A tape gives them the name scope of their forward op, but not its device.
+    """
 
     def gradient(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Compute gradients, with each op in a pinned layer's scope placed on the CPU."""
         if not tf.inside_function():
             return stock(*args, **kwargs)
         with tf.compat.v1.get_default_graph().device(lambda op: _CPU if _SCOPE in op.name else op.device):

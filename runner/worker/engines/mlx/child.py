@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import pickle
 import signal
@@ -19,19 +18,24 @@ from macml.runner.reaper import Reaper
 from macml.runner.worker.remedies.plugin_block import block_plugins
 
 _START = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import serve; serve()"
-_SERVER = "macml.runner.worker.engines.mlx.server"
+
 # On an M5, MLX otherwise multiplies float32 with 10 bits, which is 8e-4 off.
 _ENVIRONMENT = {"KERAS_BACKEND": "mlx", "MLX_ENABLE_TF32": "0"}
 _BUFFER_BYTES = 2 << 20  # macOS gives a socket 8 kB.
 
 
 class Refused(Exception):
-    """The child raised an error, and lives on."""
+    """Raised when the child met an error in a call, and lives on."""
 
 
 class Child:
+    """The worker's end of the child process that runs MLX."""
+
     def __init__(self, on_gpu: bool, on_death: Callable[[int], NoReturn], deadline: float | None) -> None:
-        """`on_death` gets its return code. Without a `deadline`, what it prints is evidence of the attempt's."""
+        """Start the child process, and connect to it by a socket.
+
+        `on_death` gets its return code. Without a `deadline`, what it prints is evidence of the attempt's.
+        """
         self._socket, theirs = socket.socketpair()
         for end in (self._socket, theirs):
             for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
@@ -47,14 +51,16 @@ class Child:
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
             )
-        self.pid, self._on_death = self._process.pid, on_death
-        self._reaper, self._line = Reaper(self.pid), self._socket.makefile("rwb")
+        self.pid = self._process.pid
+        self._on_death = on_death
+        self._reaper = Reaper(self.pid)
+        self._line = self._socket.makefile("rwb")
         self._socket.settimeout(deadline)
         self._owes_an_answer = False
         self.lock = threading.RLock()
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        """Call a method of `Server`."""
+        """Call a method of `Server` in the child, and return its result or raise Refused with its error."""
         with self.lock:
             try:
                 if self._owes_an_answer:  # Ctrl-C cut the wait short, and the script went on.
@@ -69,11 +75,13 @@ class Child:
         return value
 
     def _answer(self) -> Any:
+        """Wait for the child's next answer, and return it."""
         self._line.peek(1)  # The wait, which alone may be cut short without harm.
         self._owes_an_answer = False
         return pickle.load(self._line)
 
     def close(self) -> None:
+        """Kill the child process, and close the line to it."""
         self._process.kill()
         self._process.wait()
         self._reaper.dismiss()
@@ -83,19 +91,27 @@ class Child:
 
 
 def _send(line: BinaryIO | Any, message: Any) -> None:
+    """Pickle a message onto the line, and flush it."""
     pickle.dump(message, line, protocol=5)  # Which writes an array without a copy.
     line.flush()
 
 
 def serve() -> None:
+    """Be the child process: answer each call that comes over the socket with a `Server`'s method, until the
+    worker hangs up.
+    """
     # A signal to the whole process group must leave the worker time to fetch the state and save it.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    line, device = socket.socket(fileno=int(sys.argv[1])).makefile("rwb"), sys.argv[2]
+    line = socket.socket(fileno=int(sys.argv[1])).makefile("rwb")
+    device = sys.argv[2]
     block_plugins()  # The user's modules may import TensorFlow.
     server: Any = None
     try:
-        server = importlib.import_module(_SERVER).Server(on_gpu=device == "gpu")
+        # Only now, since it imports Keras and MLX, and a failure is to be given as the answer to each call.
+        from macml.runner.worker.engines.mlx.server import Server
+
+        server = Server(on_gpu=device == "gpu")
     except Exception as error:
         failure = error
     while line.peek(1):

@@ -20,22 +20,27 @@ WITHOUT_A_STAND_IN = ("beta", "binomial", "categorical", "gamma", "shuffle")
 
 
 def _uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None) -> Any:
+    """Stand in for `keras.random.uniform`, with numbers from the fixed table."""
     shape = [int(size) for size in shape]
     places = ops.mod(ops.arange(math.prod(shape), dtype="int32"), len(_TABLE))
-    low, high = ops.cast(minval, "float32"), ops.cast(maxval, "float32")
+    low = ops.cast(minval, "float32")
+    high = ops.cast(maxval, "float32")
     drawn = low + (high - low) * ops.reshape(ops.take(_TABLE, places), shape)
     return ops.cast(drawn, dtype or keras.config.floatx())
 
 
 def _normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None) -> Any:
+    """Stand in for `keras.random.normal`, with uniform numbers of that mean and deviation from the fixed table."""
     return mean + stddev * _uniform(shape, -math.sqrt(3), math.sqrt(3), dtype)
 
 
 def _randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: Any = None) -> Any:
+    """Stand in for `keras.random.randint`, with numbers from the fixed table."""
     return ops.cast(ops.floor(_uniform(shape, minval, maxval, "float32")), dtype)
 
 
 def _dropout(inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -> Any:
+    """Stand in for `keras.random.dropout`, with a mask from the fixed table."""
     given = inputs.shape if noise_shape is None else noise_shape
     shape = [inputs.shape[axis - len(given)] if size is None else size for axis, size in enumerate(given)]
     is_kept = _uniform(shape, dtype="float32") >= rate
@@ -53,13 +58,18 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 
 @contextlib.contextmanager
 def fixed_draws() -> Iterator[set[str]]:
-    """Yields the names of the draws that have been asked for."""
+    """Within the block, make Keras's random functions draw from the fixed table.
+
+    Yield the set of the names that get called.
+    """
     asked: set[str] = set()
 
     def noting(name: str) -> Callable[..., Any]:
+        """Return the stand-in for the random function `name`, or else the real one, wrapped to record its use."""
         draw = _STAND_INS.get(name) or getattr(backend.random, name)
 
         def noted(*args: Any, **kwargs: Any) -> Any:
+            """Record that this random function was called, and call it."""
             asked.add(name)
             return draw(*args, **kwargs)
 

@@ -22,18 +22,23 @@ _COMPILED = {"jit_compile": True, "run_eagerly": False, "steps_per_execution": 1
 
 
 def variable_groups(model: keras.Model, name: str) -> list[list[Any]]:
-    """The state of a "train", "test" or "predict" step, as Keras's stateless trainers take it."""
+    """Return the variables of a "train", "test" or "predict" step, in the groups that Keras's stateless trainers take."""
     groups = [model.trainable_variables, model.non_trainable_variables]
     groups += [model.optimizer.variables] if name == "train" else []
     return [list(group) for group in groups + [model.metrics_variables] * (name != "predict")]
 
 
 def pack(model: keras.Model, name: str) -> bytes:
-    """Without the variables' values."""
+    """Serialise a model's structure, compile settings and custom objects for the step `name`, without its
+    variables' values.
+    """
     own: dict[str, Any] = {}
     name_in_keras = object_registration.get_registered_name
 
     def key_of(thing: Any) -> str:
+        """Return Keras's name for one of its own objects, or else keep the user's object under a unique key
+        and return that.
+        """
         if (getattr(thing, "__module__", None) or "").startswith("keras."):
             return name_in_keras(thing)
         key = f"{thing.__name__}_{id(thing)}"  # Two closures may share a name.
@@ -73,7 +78,7 @@ def pack(model: keras.Model, name: str) -> bytes:
 
 
 def unpack(packed: bytes, name: str, batch: Any) -> keras.Model:
-    """Built and compiled for a step on `batch`."""
+    """Build the model that `pack` serialised, and compile it for the step `name` on `batch`."""
     sys.path[:], pickled = pickle.loads(packed)
     facts = pickle.loads(pickled)
     for setting, value in facts["settings"].items():
@@ -103,6 +108,7 @@ def unpack(packed: bytes, name: str, batch: Any) -> keras.Model:
 
 
 def _set_trainable(things: list[Any], flags: list[bool]) -> None:
+    """Set each layer's or variable's `trainable` to its flag, or raise ValueError if their numbers differ."""
     if len(things) != len(flags):
         raise ValueError(_ANOTHER_MODEL)
     for thing, flag in zip(things, flags, strict=True):
@@ -110,20 +116,24 @@ def _set_trainable(things: list[Any], flags: list[bool]) -> None:
 
 
 def _shapes(model: keras.Model, name: str) -> list[list[tuple[int, ...]]]:
+    """Return the shape of each variable of a step, by group."""
     return [[tuple(variable.shape) for variable in group] for group in variable_groups(model, name)]
 
 
 def weighing_as_tensorflow(model: keras.Model, batch: Any) -> Callable[[], contextlib.ExitStack]:
-    """Keras weighs each output's logged loss by the rows of a batch, as far as a trace knows them.
+    """Return a function that patches the model to weigh its logged losses as TensorFlow does.
 
-    TensorFlow knows those of the first `batch` that it meets, and gives a batch of any other size the weight 1.
+    Keras weighs each output's logged loss by the rows of a batch, as far as a trace knows them. TensorFlow
+    knows those of the first `batch` that it meets, and gives a batch of any other size the weight 1.
     """
     rows = next(part for part in keras.tree.flatten(batch) if part is not None).shape[0]
 
     def update(stock: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
+        """Update a loss's metric, and drop the weight unless it is the size of the first batch."""
         return stock(value, sample_weight=sample_weight if sample_weight == rows else None)
 
     def install() -> contextlib.ExitStack:
+        """Patch the metric of each output's loss, and return the stack that takes the patches off."""
         patches = contextlib.ExitStack()
         for metric in getattr(getattr(model, "_compile_loss", None), "metrics", ()):
             patches.callback(wrap(metric, "update_state", update))

@@ -27,6 +27,8 @@ _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
 class OpCall(NamedTuple):
+    """One call of an eager op."""
+
     op: str
     inputs: Sequence[Any]
     attributes: Sequence[Any]
@@ -34,14 +36,23 @@ class OpCall(NamedTuple):
 
 
 def next_sample(calls: int, share: int = 4) -> int:
-    """The gap after so many calls. It grows with them, so that a short run is sampled closely too."""
+    """Return how many calls to leave before the next sample, after so many `calls`.
+
+    The gap grows with them, so that a short run is sampled closely too.
+    """
     return min(LONGEST_STRETCH, max(1, calls // share))
 
 
 class EagerOps:
+    """Listens to the eager ops on the GPU, and keeps or samples their calls for a check."""
+
     def __init__(self, begin: Callable[[], None], sample: Callable[[OpCall], None]) -> None:
-        """`begin` hears when an op runs and none awaited a check. `sample` gets some calls of each op and shape."""
-        self._begin, self._sample = begin, sample
+        """Prepare to listen.
+
+        `begin` hears when an op runs and none awaited a check. `sample` gets some calls of each op and shape.
+        """
+        self._begin = begin
+        self._sample = sample
         self._latest: dict[Any, tuple[Any, ...]] = {}
         self._kinds: dict[Any, list[int]] = {}
         """For each op and shape, the calls so far and the next to be sampled."""
@@ -49,32 +60,38 @@ class EagerOps:
         self.is_listening = self._is_paused = False
 
     def listen(self) -> None:
+        """Start to hear every eager op, and keep the ops of new threads on the CPU."""
         op_callbacks.add_op_callback(self._hear)
         wrap(threading.Thread, "start", _start_on_the_cpu)
         self.is_listening = True
 
     def stop(self) -> None:
+        """Stop hearing eager ops."""
         if self.is_listening:
             op_callbacks.remove_op_callback(self._hear)
             self.is_listening = False
 
     def pause(self, is_paused: bool) -> bool:
-        """Returns whether it was paused before."""
-        before, self._is_paused = self._is_paused, is_paused
+        """Pause or resume listening, and return whether it was paused before."""
+        before = self._is_paused
+        self._is_paused = is_paused
         return before
 
     @property
     def are_awaited(self) -> bool:
+        """Return whether any op has run on the GPU since `take_latest`, and so awaits a check."""
         return bool(self._latest)
 
     def take_latest(self) -> list[OpCall]:
-        """One call of each op that has run since the last time."""
-        latest, self._latest = self._latest, {}
+        """Return the latest call of each op that has run since the last time, and forget them."""
+        latest = self._latest
+        self._latest = {}
         return [OpCall(tf.compat.as_text(op), *rest) for op, rest in latest.items()]
 
     def _hear(
         self, op: Any, inputs: Any, attributes: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> None:
+        """Keep a call that computed on the GPU as its op's latest, and pass it to `sample` if its turn has come."""
         # This runs for every op, so it does as little as it can.
         if graph is not None or self._is_paused or op in self._ignored or not (outputs or inputs):
             return
@@ -97,9 +114,9 @@ class EagerOps:
 
 
 def _computes(op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
-    if op_def_registry.get(op) is None or _PLUMBING.match(
-        op
-    ):  # The first is a graph, which is checked whole.
+    """Return whether an eager op computes numbers that can be compared, and does not only move or describe data."""
+    is_a_graph = op_def_registry.get(op) is None  # Which is checked whole.
+    if is_a_graph or _PLUMBING.match(op):
         return False
     return all(
         one.dtype != tf.variant and (one.dtype != tf.resource or variable_type(one))
@@ -108,9 +125,10 @@ def _computes(op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
 
 
 def _start_on_the_cpu(stock: Callable[..., Any], thread: threading.Thread) -> Any:
-    """Only the main thread's ops can be heard, so those of the others use the CPU."""
+    """Start a thread with the CPU as its default device. Only the main thread's ops can be heard."""
 
     def run(own: Callable[[], Any]) -> Any:
+        """Make the CPU this thread's default device, and then run the thread's own code."""
         # Not tf.device, which would open the devices before the script has configured them.
         context.context()._set_device(_HOST, tf.DeviceSpec.from_string(_HOST))
         return own()

@@ -24,6 +24,7 @@ _AHEAD = (
 
 
 def import_keras() -> None:
+    """Import TensorFlow and Keras, and put off the optional libraries that Keras would import until they are used."""
     hidden = [name for name in _OPTIONAL | _FOR_AUDIO if not {name, "keras"} & sys.modules.keys()]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
@@ -41,7 +42,10 @@ def import_keras() -> None:
 
 
 def import_ahead(until: Callable[[], bool]) -> None:
-    """A standby has time to spare, and a restart or the next trial has none."""
+    """Import modules that a job may need, until `until` says to stop.
+
+    A standby has time to spare, and a restart or the next trial has none.
+    """
     for name in _AHEAD:
         if not until():
             with contextlib.suppress(Exception):  # A job that needs it will raise the same.
@@ -49,6 +53,7 @@ def import_ahead(until: Callable[[], bool]) -> None:
 
 
 def _import_for_good(name: str) -> None:
+    """Import a module with garbage collection off, and exempt all that exists from later collections."""
     # Nothing that an import makes is garbage, yet each collection would walk all of it.
     gc.disable()
     try:
@@ -59,14 +64,18 @@ def _import_for_good(name: str) -> None:
 
 
 class _ImportedOnUse:
+    """Stands in for a module, and imports it when it is first used."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
     def __getattr__(self, attribute: str) -> object:
+        """Import the module, and return its attribute."""
         return getattr(importlib.import_module(self._name), attribute)
 
 
 def _import_again_on_use(package: ModuleType, corners: list[str]) -> None:
+    """Unload these submodules of a package, and make the package import each again when it is first used."""
     corners = [corner for corner in corners if corner in vars(package)]
     for corner in corners:
         delattr(package, corner)
@@ -74,6 +83,7 @@ def _import_again_on_use(package: ModuleType, corners: list[str]) -> None:
             del sys.modules[name]
 
     def look_up(name: str) -> ModuleType:
+        """Import and return one of the unloaded submodules, or raise AttributeError."""
         if name not in corners:
             raise AttributeError(f"module {package.__name__!r} has no attribute {name!r}")
         return importlib.import_module(f"{package.__name__}.{name}")

@@ -33,11 +33,13 @@ from macml.runner.worker.training.loop.evaluation import Evaluation
 
 
 @dataclass(frozen=True)
-class FitCall:
+class FitArguments:
+    """What a config job trains on, and for how long."""
+
     train: Batches
     epochs: int
     fingerprint: str
-    """Of the data. A checkpoint with another is refused."""
+    """The fingerprint of the data. A checkpoint with another is refused."""
     validation: Batches | None = None
     callbacks: Sequence[keras.callbacks.Callback] = ()
     allows_bursts: bool = False
@@ -45,6 +47,8 @@ class FitCall:
 
 @dataclass
 class Position:
+    """How far a training has come. Each checkpoint stores it."""
+
     epoch: int = 0
     batch: int = 0
     step: int = 0
@@ -57,24 +61,34 @@ class Position:
 
 
 def guarded_fit(
-    guard: Guard, model: keras.Model, call: FitCall, also: Sequence[keras.callbacks.Callback] = ()
+    guard: Guard, model: keras.Model, call: FitArguments, also: Sequence[keras.callbacks.Callback] = ()
 ) -> Position:
-    """`also` are callbacks of our own, which come before the user's."""
-    return _Fit(guard, model, call, also).run()
+    """Train a model under the guard, from the latest checkpoint if there is one, and return where it ended.
+
+    `also` are callbacks of our own, which come before the user's.
+    """
+    return _TrainingLoop(guard, model, call, also).run()
 
 
-class _Fit:
+class _TrainingLoop:
+    """One training of a config job, from its first or its resumed step to its last."""
+
     def __init__(
-        self, guard: Guard, model: keras.Model, call: FitCall, also: Sequence[keras.callbacks.Callback]
+        self, guard: Guard, model: keras.Model, call: FitArguments, also: Sequence[keras.callbacks.Callback]
     ) -> None:
-        self._guard, self._model, self._call, self._also = guard, model, call, also
+        """Restore the latest checkpoint, set up the callbacks, and tell the guard that the fit starts."""
+        self._guard = guard
+        self._model = model
+        self._call = call
+        self._also = also
         self._origin = Origin(guard.assignment.job, model, guard.plan.is_reference, guard.report)
         unfit = guard.adopt(model, "train")
         self._stored = checkpoint.load_latest(guard.folder, 0, guard.report)
         self._at = Position()
         if self._stored is not None:
-            self._take_up(self._stored)
-        train, at = call.train, self._at
+            self._resume_from(self._stored)
+        train = call.train
+        at = self._at
         self._callbacks = keras.callbacks.CallbackList(
             [*also, *call.callbacks],
             add_history=True,
@@ -86,12 +100,13 @@ class _Fit:
         # The list converts the logs again at every call, which takes longer than all our monitors.
         self._hears_batches = any(map(acts_on_batches, call.callbacks))
         rate = LearningRate(model, changed_by_callbacks=self._hears_batches)
+        total_steps = None
+        if train.steps is not None:
+            total_steps = at.step + max(0, (call.epochs - at.epoch) * train.steps - at.batch)
         started = FitStarted(
             0,
             at.step,
-            None
-            if train.steps is None
-            else at.step + max(0, (call.epochs - at.epoch) * train.steps - at.batch),
+            total_steps,
             call.epochs,
             train.steps,
             train.batch_size,
@@ -115,7 +130,8 @@ class _Fit:
             Evaluation(self._steps, model, call.validation, in_bursts) if call.validation else None
         )
 
-    def _take_up(self, stored: checkpoint.Checkpoint) -> None:
+    def _resume_from(self, stored: checkpoint.Checkpoint) -> None:
+        """Check that a checkpoint fits this data and model, and restore its weights and its position."""
         train = self._call.train
         if stored.record["fingerprint"] != self._call.fingerprint:
             raise training_state.Mismatch(
@@ -133,7 +149,10 @@ class _Fit:
         continue_csv_logs(self._call.callbacks, self._at.epoch)
 
     def run(self) -> Position:
-        call, at, model = self._call, self._at, self._model
+        """Train the remaining epochs, pausing if the assignment asks for that, and return the final position."""
+        call = self._call
+        at = self._at
+        model = self._model
         model.stop_training = False
         self._callbacks.on_train_begin()
         self._callback_state = CallbackState([*self._also, *call.callbacks, model.history])
@@ -155,11 +174,16 @@ class _Fit:
         return at
 
     def _restore(self) -> None:
+        """Put back the model's and the callbacks' state from the checkpoint that is being resumed, if any."""
         if self._stored is not None:
             training_state.restore(self._model, self._stored.arrays)
             self._callback_state.restore(self._stored.record["callbacks"], self._stored.arrays)
 
     def _begin_epoch(self) -> None:
+        """Reset the metrics and tell the callbacks that an epoch begins.
+
+        In a resumed epoch, restore the checkpoint's state again.
+        """
         at = self._at
         self._model.reset_metrics()
         self._steps.begin_epoch(at.epoch, at.batch)
@@ -167,10 +191,14 @@ class _Fit:
         if at.batch:
             # The metrics have just been reset, and a scheduler has acted a second time on this epoch.
             self._restore()
-        self._stored, self._first_batch = None, at.batch
+        self._stored = None
+        self._first_batch = at.batch
 
     def _train_epoch(self) -> None:
-        at, model, train = self._at, self._model, self._call.train
+        """Make the remaining steps of the current epoch, until the data ends or a callback stops the training."""
+        at = self._at
+        model = self._model
+        train = self._call.train
         self._step.begin(at.epoch, at.batch)
         with raising_source_errors(train):
             while not (at.trained or model.stop_training):
@@ -188,13 +216,16 @@ class _Fit:
                 except (StopIteration, tf.errors.OutOfRangeError):
                     break
                 self._end_step(count, logs)
-        at.trained, at.stopped = True, model.stop_training
+        at.trained = True
+        at.stopped = model.stop_training
 
     def _end_step(self, count: int, logs: Logs) -> None:
+        """Count the steps just made, tell the callbacks, and let the guard check or save."""
         at = self._at
         at.batch += count
         at.step += count
-        at.logs, at.trained = logs, at.batch == self._call.train.steps
+        at.logs = logs
+        at.trained = at.batch == self._call.train.steps
         self._steps.count(logs, count, self._step.latest_batch)
         if self._hears_batches:
             self._callbacks.on_train_batch_end(at.batch - 1, logs)
@@ -202,21 +233,29 @@ class _Fit:
             self._steps.between(logs.get("loss"))
 
     def _end_epoch(self) -> None:
+        """Validate, tell the callbacks and the supervisor that the epoch has ended, and move the position to the next."""
         at = self._at
         self._steps.end_epoch()
-        logs, stopped = dict(at.logs), at.stopped
+        logs = dict(at.logs)
+        stopped = at.stopped
         if self._validation is not None:
             logs |= {f"val_{name}": value for name, value in self._validation.run(self._callbacks).items()}
         self._callbacks.on_epoch_end(at.epoch, logs)
         if at.epoch == 0:
             self._guard.report(MetricsDescribed(find_directions(self._model, logs)))
         self._guard.report(EpochEnded(at.epoch, at.step, scalars(logs)))
-        self._whole_epochs += self._first_batch == 0
-        at.epoch, at.batch, at.logs, at.trained = at.epoch + 1, 0, logs, False
+        if self._first_batch == 0:
+            self._whole_epochs += 1
+        at.epoch = at.epoch + 1
+        at.batch = 0
+        at.logs = logs
+        at.trained = False
         at.stopped = stopped or self._model.stop_training
 
     def _capture(self) -> checkpoint.Checkpoint:
-        at, arrays = self._at, training_state.capture(self._model)
+        """Return a checkpoint of the model, the position and the callbacks as they are now."""
+        at = self._at
+        arrays = training_state.capture(self._model)
         record: dict[str, Any] = {
             "position": {**vars(at), "logs": scalars(at.logs)},
             "fingerprint": self._call.fingerprint,

@@ -24,6 +24,7 @@ class KeepBest(keras.callbacks.Callback):
         self.best_weights: list[Any] | None = None
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        """Keep a copy of the weights if the monitored metric is the best so far."""
         if self.monitor not in logs:
             raise BadInput(
                 f"train.monitor={self.monitor} is not a metric of this run. Choose from {', '.join(logs)}."
@@ -47,5 +48,6 @@ class KeepBest(keras.callbacks.Callback):
         return direction or "max"
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        """Give the model the weights of its best epoch."""
         if self.best_weights is not None:
             self.model.set_weights(self.best_weights)
