@@ -7,6 +7,10 @@ Each was made in a folder that no longer exists. `table`, `series` and `text` fi
 In format 1, `run` had met a fault, `sweep` was interrupted in its second trial, and `home` has the remedy that the
 first trial found. In format 2, `sweep` has pruned its first trial, and `function` was interrupted in the call that
 `fit_function.py` makes.
+
+Format 3 has the same kinds as format 2, and two more of `keeps_notes.py`, which imports `network.py`, appends a line
+to `notes.txt` and prints `keeps_notes.out`. `script-with-notes` was interrupted after it had appended, and
+`script-sweep` was interrupted in its second trial.
 """
 
 import hashlib
@@ -25,8 +29,12 @@ from macml.runner.records import remembered
 from macml.runner.records.run_folder import read_events, stored_job
 from macml.runner.records.story import Story
 
-ONE, TWO = (Path(__file__).with_name(f"format-{number}") for number in (1, 2))
-UNBROKEN_LOSS = {ONE: {"run": 2.03658, "sweep/1": 1.36355}, TWO: {"run": 2.17192, "sweep/0": 2.29912}}
+ONE, TWO, THREE = (Path(__file__).with_name(f"format-{number}") for number in (1, 2, 3))
+UNBROKEN_LOSS = {
+    ONE: {"run": 2.03658, "sweep/1": 1.36355},
+    TWO: {"run": 2.17192, "sweep/0": 2.29912},
+    THREE: {"run": 2.17192, "sweep/0": 2.29912},
+}
 """Of the same jobs, run to their end on the CPU when the folders were made."""
 INPUTS = {"table": "houses.csv", "series": "levels.csv", "text": "reviews.csv"}
 
@@ -36,11 +44,11 @@ def with_engine(attempts):
     return [{**attempt, "engine": "tensorflow"} for attempt in attempts]
 
 
-def only(folder):
-    return pytest.mark.parametrize("stored", [folder], ids=[folder.name])
+def only(*folders):
+    return pytest.mark.parametrize("stored", folders, ids=[folder.name for folder in folders])
 
 
-@pytest.fixture(params=[ONE, TWO], ids=lambda folder: folder.name)
+@pytest.fixture(params=[ONE, TWO, THREE], ids=lambda folder: folder.name)
 def stored(request):
     return request.param
 
@@ -89,22 +97,22 @@ def test_the_sweep_resumes_only_its_unfinished_trial(project):
 
 @pytest.mark.tensorflow
 @pytest.mark.full
-@only(TWO)
-def test_the_pruned_trial_goes_on_to_the_end_of_an_unpruned_one(project):
+@only(TWO, THREE)
+def test_the_pruned_trial_goes_on_to_the_end_of_an_unpruned_one(stored, project):
     sweep = resume(project, "sweep.prune=false", folder="sweep")
     assert (sweep.exit_status, [row["status"] for row in results(sweep.folder)]) == (0, ["finished"] * 2)
     trial = Run(project, sweep.folder / "0")
     assert trial.attempts[-1]["first_step"] == 45
-    assert trial.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS[TWO]["sweep/0"], rel=1e-3)
+    assert trial.summary["metrics"]["loss"] == pytest.approx(UNBROKEN_LOSS[stored]["sweep/0"], rel=1e-3)
 
 
 @pytest.mark.tensorflow
 @pytest.mark.full
-@only(TWO)
+@only(TWO, THREE)
 def test_the_function_goes_on_to_what_an_unbroken_call_returns(project):
     run = finish(start(project, "fit_function.py", "function", program="python"), project, "function")
     assert (run.exit_status, run.attempts[-1]["first_step"] > 0) == (0, True), run.screen
-    assert printed_numbers(run)[-1] == pytest.approx(np.loadtxt(TWO / "fit_function.out"), rel=1e-3)
+    assert printed_numbers(run)[-1] == pytest.approx(np.loadtxt(project / "fit_function.out"), rel=1e-3)
 
 
 @pytest.mark.tensorflow
@@ -153,8 +161,9 @@ def test_a_finished_run_trains_on(project, name):
 
 @pytest.mark.tensorflow
 def test_the_script_goes_on_to_what_python_prints(project):
+    stopped_at = Run(project, project / "script").summary["steps"]
     run = resume(project, folder="script")
-    assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, 17), run.screen
+    assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, stopped_at), run.screen
     assert printed_numbers(run) == pytest.approx(np.loadtxt(project / "two_fits.out"), rel=1e-3)
 
 
