@@ -23,7 +23,8 @@ def pytest_configure(config):
     if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
     on_the_real_gpu = any("metal/checks.py" in argument for argument in config.args)
-    if machine.installed("tensorflow-metal") and not on_the_real_gpu:
+    on_the_test_device = "TEST_DEVICE_STATE" in os.environ  # It may itself pass for tensorflow-metal.
+    if machine.installed("tensorflow-metal") and not (on_the_real_gpu or on_the_test_device):
         folder = TESTS / "without_metal"
         runpy.run_path(folder / "sitecustomize.py")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

@@ -139,6 +139,29 @@ def macml_run(cwd, *line, settings=("mlflow.enabled=false",), faults=None, **var
     return Run(cwd, cwd / "run", done.returncode, done.stderr), done.stdout
 
 
+def pytest_on_device(module, cwd, **faults):
+    """Run a module's tests in a new pytest process that has the test device, and fail if any of them does.
+
+    TensorFlow takes its devices when it is imported, so such tests cannot share this process. The module's
+    name does not start with `test_`, which keeps the outer pytest from collecting it.
+    """
+    line = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={cwd / 'tmp'}",
+        module,
+    ]
+    done = subprocess.run(
+        line, cwd=TESTS.parent, env=environment(cwd, faults), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    assert device.kernel_calls(cwd / "device-state")["steps"] > 0
+
+
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):

@@ -1,4 +1,4 @@
-"""The faults that end a process, which the scenes in tests/callbacks cannot play."""
+"""The faults that end a process, which tests that share a process cannot meet."""
 
 import os
 import signal

@@ -1,16 +1,9 @@
-import os
-import subprocess
-import sys
-
 import pytest
 
-import device
+from harness import pytest_on_device
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.legacy]
 
 
-def test_every_scene_passes(tmp_path):
-    environment = os.environ | device.environment(tmp_path, metal=True)
-    command = [sys.executable, "-m", "device.metal_scenes"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+def test_the_device_that_is_shaped_like_metal(tmp_path):
+    pytest_on_device("tests/device/metal_on_device.py", tmp_path, metal=True)

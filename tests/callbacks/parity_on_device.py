@@ -1,4 +1,4 @@
-"""`ParityCheck` and `cpu_twin` against the test device. Run by test_scenes.py."""
+"""`ParityCheck` and `cpu_twin` against the test device. test_on_device.py runs these."""
 
 import os
 import random
@@ -8,12 +8,11 @@ from unittest import mock
 
 import keras
 import numpy as np
-import scenes
 import tensorflow as tf
 from keras import layers
-from small_models import X, Y, compiled, mlp, values
 
 import device
+from device.small_models import X, Y, compiled, mlp, values
 from macml.callbacks import ParityCheck
 from macml.callbacks.events import DeviceTimed, FaultSeen, ParityChecked
 from macml.callbacks.keras_compat import KERAS_3, metric_state, model_state, optimizer_state, tf_variable
@@ -90,7 +89,7 @@ def two_headed():
     return keras.Model(inputs, [layers.Dense(2)(hidden), layers.Dense(2)(hidden)])
 
 
-def scene_each_wrong_kernel_is_caught_and_its_layer_named():
+def test_each_wrong_kernel_is_caught_and_its_layer_named():
     check = checker(compiled(mlp()))
     assert_passes(check.check(0))
     with device.switched(wrong_relu=True):
@@ -103,7 +102,7 @@ def scene_each_wrong_kernel_is_caught_and_its_layer_named():
     assert_passes(check.check(4))
 
 
-def scene_a_bad_fusion_is_caught_in_an_uncompiled_model():
+def test_a_bad_fusion_is_caught_in_an_uncompiled_model():
     apart = keras.Sequential([keras.Input((8,)), layers.Dense(8), layers.ReLU(name="relu"), layers.Dense(2)])
     with device.switched(bad_fusion=True):
         assert blamed(checker(mlp(), X).check(0, training=False)) == ("first",)
@@ -115,7 +114,7 @@ def scene_a_bad_fusion_is_caught_in_an_uncompiled_model():
             tf.config.optimizer.set_experimental_options({"use_plugin_optimizers": True})
 
 
-def scene_training_is_the_same_with_and_without_it():
+def test_training_is_the_same_with_and_without_it():
     def train(build, callbacks):
         keras.utils.set_random_seed(3)
         model = compiled(build())
@@ -131,14 +130,14 @@ def scene_training_is_the_same_with_and_without_it():
             assert_passes(result)
 
 
-def scene_the_cpu_is_timed_before_the_gpu_runs():
+def test_the_cpu_is_timed_before_the_gpu_runs():
     before, seen = calls()["Relu"], []
     checker(compiled(mlp()), report=lambda event: seen.append((event, calls()["Relu"] - before))).check(0)
     (cpu, relus_then), (gpu, relus_later), _ = seen
     assert (cpu.device, gpu.device, relus_then) == ("cpu", "gpu", 0) and relus_later > 0
 
 
-def scene_noise_is_no_fault_even_in_mixed_precision():
+def test_noise_is_no_fault_even_in_mixed_precision():
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:
         half = compiled(mlp())
@@ -152,13 +151,13 @@ def scene_noise_is_no_fault_even_in_mixed_precision():
         assert blamed(check.check(1)) == ("first",)
 
 
-def scene_random_ops_that_repeat_are_caught():
+def test_random_ops_that_repeat_are_caught():
     check = checker(compiled(mlp()))
     with device.switched(stuck_random=True):
         assert blamed(check.check(0)) == ("dropout",)
 
 
-def scene_what_cannot_be_compared_is_not_a_fault():
+def test_what_cannot_be_compared_is_not_a_fault():
     with device.switched(oom=True):
         assert "OOM" in checker(mlp(), X).check(0, training=False).not_checked
     in_python = layers.Lambda(lambda x: tf.numpy_function(np.sin, [x], x.dtype), output_shape=(8,))
@@ -169,7 +168,7 @@ def scene_what_cannot_be_compared_is_not_a_fault():
     assert "no batch" in checker(mlp(), []).check(0).not_checked
 
 
-def scene_a_loop_that_never_ends_meets_the_deadline():
+def test_a_loop_that_never_ends_meets_the_deadline():
     def for_ever(x):
         return tf.while_loop(lambda x: tf.reduce_min(tf.abs(x)) >= 0, lambda x: [-x], [x])[0]
 
@@ -178,7 +177,7 @@ def scene_a_loop_that_never_ends_meets_the_deadline():
         assert "has not ended" in checker(model, X).check(0, training=False).not_checked
 
 
-def scene_alone_it_warns_once_in_evaluate_and_in_predict():
+def test_alone_it_warns_once_in_evaluate_and_in_predict():
     model = compiled(mlp())
     dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(32)
     with device.switched(wrong_relu=True), warnings.catch_warnings(record=True) as caught:
@@ -188,7 +187,7 @@ def scene_alone_it_warns_once_in_evaluate_and_in_predict():
     assert sum("starting in layer first" in str(warning.message) for warning in caught) == 2
 
 
-def scene_a_twin_trains_on_the_cpu_like_its_model_and_shares_nothing():
+def test_a_twin_trains_on_the_cpu_like_its_model_and_shares_nothing():
     pair = ({"a": X, "b": X[::-1]}, (Y, Y))
     for model, batch in ((compiled(two_headed(), ["mse", "mae"]), pair), (compiled(Subclassed()), (X, Y))):
         model.train_on_batch(*batch)
@@ -205,7 +204,7 @@ def scene_a_twin_trains_on_the_cpu_like_its_model_and_shares_nothing():
         assert_passes(checker(model, batch).check(1))
 
 
-def scene_an_unbuilt_model_with_its_own_train_step_is_checked():
+def test_an_unbuilt_model_with_its_own_train_step_is_checked():
     class Autoencoder(keras.Sequential):
         def train_step(self, x):
             with tf.GradientTape() as tape:
@@ -222,12 +221,8 @@ def scene_an_unbuilt_model_with_its_own_train_step_is_checked():
     assert blamed(events[-1]) == ("code",)
 
 
-def scene_a_recurrent_twin_keeps_off_cudnn():
+def test_a_recurrent_twin_keeps_off_cudnn():
     model = keras.Sequential([keras.Input((8, 1)), layers.LSTM(2, dropout=0.2)])
     with tf.device("/CPU:0"):
         assert tf.function(cpu_twin(model))(X[..., None]).shape == Y.shape
     assert model.layers[0].use_cudnn if KERAS_3 else model.layers[0]._could_use_gpu_kernel
-
-
-if __name__ == "__main__":
-    scenes.main(globals())

@@ -1,4 +1,4 @@
-"""The Metal-shaped device against the CPU. test_metal_shape.py plays these in one process."""
+"""The Metal-shaped device against the CPU. test_metal_shape.py runs these."""
 
 import importlib.metadata
 import os
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import scenes
 import tensorflow as tf
 
 import device
@@ -48,24 +47,24 @@ def gap_to_the_generic_loop(kind, mask):
     return np.abs(got - outputs_and_gradients(lambda x: loop(x, mask=mask), layer)).max()
 
 
-def scene_every_row_of_the_table_is_a_kernel():
+def test_every_row_of_the_table_is_a_kernel():
     missing = kernel_table.recorded() - kernel_table.registered()
     assert {row.split()[0] for row in missing} == {kernel_table.DEFINED_BY_METAL}, missing
 
 
-def scene_recurrent_kernels_agree_with_keras():
+def test_recurrent_kernels_agree_with_keras():
     for kind in (keras.layers.LSTM, keras.layers.GRU):
         for mask in (None, MASK):
             assert gap_to_the_generic_loop(kind, mask) < 1e-4, (kind, mask)
 
 
-def scene_masks_are_ignored_on_request():
+def test_masks_are_ignored_on_request():
     with device.switched(ignore_masks=True):
         assert gap_to_the_generic_loop(keras.layers.LSTM, None) < 1e-4
         assert gap_to_the_generic_loop(keras.layers.LSTM, MASK) > 0.01
 
 
-def scene_a_conv_net_trains_on_the_gpu_without_xla():
+def test_a_conv_net_trains_on_the_gpu_without_xla():
     layers = [keras.layers.Conv2D(2, 3, activation="relu"), keras.layers.Flatten(), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((4, 4, 1)), *layers])
     model.compile(keras.optimizers.Adam(), "mse")
@@ -73,7 +72,7 @@ def scene_a_conv_net_trains_on_the_gpu_without_xla():
     assert all(calls(op) for op in ("Conv2D", "Conv2DBackpropFilter", "MatMul", "Relu", "steps"))
 
 
-def scene_the_faulty_kernels_stand_in_for_their_rows():
+def test_the_faulty_kernels_stand_in_for_their_rows():
     dense = keras.layers.Dense(3, activation="relu", kernel_initializer="ones", bias_initializer="ones")
     x = -tf.ones((2, 3))
     assert np.min(dense(x)) == 0
@@ -83,10 +82,6 @@ def scene_the_faulty_kernels_stand_in_for_their_rows():
         assert np.min(tf.function(lambda x: dense(x))(x)) == -2
 
 
-def scene_only_keras_and_macml_see_a_mac():
+def test_only_keras_and_macml_see_a_mac():
     assert (machine.stack()["os"], machine.stack()["chip"]) == ("macOS 15.1", "arm64")
     assert (importlib.metadata.version("tensorflow-metal"), platform.system()) == ("1.2.0", "Linux")
-
-
-if __name__ == "__main__":
-    scenes.main(globals())

@@ -1,4 +1,4 @@
-"""What the scenes train."""
+"""Small models and their data, for tests that run inside a process with the device."""
 
 import keras
 import numpy as np

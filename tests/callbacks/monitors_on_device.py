@@ -1,4 +1,4 @@
-"""The monitors, `locate` and the fused updates, on the test device. Run by test_scenes.py."""
+"""The monitors, `locate` and the fused updates, on the test device. test_on_device.py runs these."""
 
 import os
 import warnings
@@ -9,13 +9,12 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
-import scenes
 import tensorflow as tf
 from keras import layers
-from small_models import X, Y, compiled, mlp, values
 
 import device
 from device.models import Crunch, integer_sum
+from device.small_models import X, Y, compiled, mlp, values
 from macml.callbacks import MemoryMonitor, PlacementMonitor, StepTimeMonitor
 from macml.callbacks.blame import locate, with_alike
 from macml.callbacks.events import DeviceMemorySampled, FaultKind, FaultSeen, Notice
@@ -60,7 +59,7 @@ def findings_on_slowing(data, seconds):
     return [event for event in events if "has gone" in str(event)]
 
 
-def scene_errors_are_located_in_their_layer():
+def test_errors_are_located_in_their_layer():
     with device.switched(spurious_shape=True):
         nested = keras.Sequential([keras.Input((8,)), mlp()])
         fault = error_of(nested)
@@ -79,7 +78,7 @@ def scene_errors_are_located_in_their_layer():
     assert (fault.op, fault.dtype, fault.made_by_arithmetic_pass) == ("AddN", "int64", True)
 
 
-def scene_ops_with_no_gpu_kernel_are_listed_by_layer():
+def test_ops_with_no_gpu_kernel_are_listed_by_layer():
     events = []
     model = compiled(
         keras.Sequential([keras.Input((8,)), layers.Dense(2, name="dense"), layers.ReLU(name="relu")])
@@ -94,12 +93,12 @@ def scene_ops_with_no_gpu_kernel_are_listed_by_layer():
     assert monitor.summary().startswith("dense: ")
 
 
-def scene_a_slow_device_is_a_fault():
+def test_a_slow_device_is_a_fault():
     (fault,) = faults(findings_on_slowing(tf.data.Dataset.from_tensors((X, Y)).repeat(200), seconds=1.0))
     assert (fault.kind, fault.began_fast, fault.seconds_per_step) == (FaultKind.SLOW, True, 20.0)
 
 
-def scene_a_slow_input_pipeline_is_not():
+def test_a_slow_input_pipeline_is_not():
     def load(index):
         x = X + tf.cast(index, tf.float32) / 1000
         return tf.cond(index < 115, lambda: x, lambda: slow.call(x)), Y
@@ -109,7 +108,7 @@ def scene_a_slow_input_pipeline_is_not():
     assert "input pipeline has slowed" in notice.text
 
 
-def scene_a_fast_leak_is_stopped_short_of_the_limit():
+def test_a_fast_leak_is_stopped_short_of_the_limit():
     model, events = tiny(), []
     model.jit_compile = False
     model.predict(X[:8], verbose=0)
@@ -124,14 +123,14 @@ def scene_a_fast_leak_is_stopped_short_of_the_limit():
     assert any(isinstance(event, Notice) and "run out near step" in event.text for event in events)
 
 
-def scene_device_memory_is_sampled_where_tensorflow_counts_it():
+def test_device_memory_is_sampled_where_tensorflow_counts_it():
     events = []
     with mock.patch.object(tf.config.experimental, "get_memory_info", return_value={"current": 3 << 20}):
         compiled(tiny()).fit(X, Y, verbose=0, callbacks=[MemoryMonitor(report=events.append)])
     assert events[0] == DeviceMemorySampled(step=1, megabytes=3.0)
 
 
-def scene_a_healthy_run_raises_no_alarm():
+def test_a_healthy_run_raises_no_alarm():
     monitors = [StepTimeMonitor(), MemoryMonitor()]
     model = compiled(tiny())
     with warnings.catch_warnings():
@@ -141,7 +140,7 @@ def scene_a_healthy_run_raises_no_alarm():
     assert loss == pytest.approx(history["val_loss"][-1])
 
 
-def scene_the_fused_updates_match_the_cpus():
+def test_the_fused_updates_match_the_cpus():
     adam = {"beta1_power": 0.9, "beta2_power": 0.99, "lr": 0.1, "beta1": 0.9, "beta2": 0.99, "epsilon": 1e-7}
     rms = {"lr": 0.1, "rho": 0.9, "epsilon": 1e-7}
     table = {
@@ -167,7 +166,3 @@ def scene_the_fused_updates_match_the_cpus():
             results.append(values(variables.values()))
         assert calls()[op] == 2, op
         np.testing.assert_allclose(*results, atol=1e-5, err_msg=op)
-
-
-if __name__ == "__main__":
-    scenes.main(globals())
