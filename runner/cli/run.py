@@ -6,7 +6,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from macml.runner.cli.exits import exit_with
+from macml.runner.cli.exits import add_version_flag, exit_with
 
 _EPILOG = """\
 After a fault the script starts again from its first line. Steps that had finished are not computed again, but
@@ -45,6 +45,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument(
         "command", metavar="script.py [ARGS...]", nargs=argparse.REMAINDER, help="a Python file or a notebook"
     )
+    add_version_flag(parser)
     flags = parser.parse_args(argv)
     command = (
         [*flags.module, *flags.command] if flags.module else flags.command[flags.command[:1] == ["--"] :]

@@ -114,7 +114,7 @@ def test_the_package_knows_its_version():
     assert macml.runner.__version__ == PROJECT["version"]
 
 
-@pytest.mark.parametrize("name", sorted(set(PROJECT["scripts"]) - {"macml-run"}))
+@pytest.mark.parametrize("name", PROJECT["scripts"])
 def test_every_command_prints_the_version(name):
     printed = subprocess.check_output([command(name), "--version"], text=True)
     assert printed == f"{name} {PROJECT['version']}\n"
