@@ -41,6 +41,7 @@ class FaultKind(str, enum.Enum):
     UNKNOWN = "unknown"
 
     def __str__(self) -> str:
+        """Return the kind's stored name, such as "hang"."""
         return self.value
 
 

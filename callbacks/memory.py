@@ -61,6 +61,7 @@ class MemoryMonitor(keras.callbacks.Callback):
         *,
         report: Report = warn,
     ) -> None:
+        """Check the limit, and set up the leak detector with no samples."""
         super().__init__()
         if limit_mb is not None and not limit_mb > 0:
             raise ValueError(f"limit_mb must be above 0, or None for the default. Received: {limit_mb!r}")

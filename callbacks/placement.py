@@ -58,6 +58,7 @@ class PlacementMonitor(keras.callbacks.Callback):
     """
 
     def __init__(self, *, report: Report = warn) -> None:
+        """Keep where to report. Nothing is inspected before the first step."""
         super().__init__()
         self.found: PlacementFound | None = None
         self._report = report

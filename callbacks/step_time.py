@@ -60,6 +60,7 @@ class StepTimeMonitor(keras.callbacks.Callback):
     def __init__(
         self, *, report: Report = warn, varying_shapes: bool = False, lasting_seconds: float = LASTING_SECONDS
     ) -> None:
+        """Check the settings, and start with no step times."""
         super().__init__()
         if not lasting_seconds > 0:
             raise ValueError(f"lasting_seconds must be above 0, such as 30. Received: {lasting_seconds!r}")

@@ -62,6 +62,7 @@ class _Copier:
     """Copies variables, and whatever may lead to one. Everything else is shared."""
 
     def __init__(self) -> None:
+        """Start with nothing copied."""
         self.copies: dict[int, Any] = {}
         self.originals: dict[int, tf.Variable] = {}
         self._seen: list[Any] = []  # Kept alive, so that no id is used twice.

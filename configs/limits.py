@@ -20,6 +20,7 @@ class OneOf:
     """Limits a key to a few choices."""
 
     def __init__(self, *choices: object) -> None:
+        """Keep the values that the key may take."""
         self.choices = choices
 
 
@@ -27,6 +28,7 @@ class Exists:
     """Limits a key to a path that exists, or to one of `words`."""
 
     def __init__(self, *words: str) -> None:
+        """Keep the words that the key may take in place of a path."""
         self.words = words
 
 

@@ -35,5 +35,6 @@ class RunFailed(RuntimeError):
     """
 
     def __init__(self, cause: str, summary: Summary | None = None) -> None:
+        """Keep the cause as the message, and the summary beside it."""
         super().__init__(cause)
         self.summary = summary

@@ -1,4 +1,8 @@
-"""Ends a child process when this one dies, however that happens."""
+"""Ends a child process when this one dies, however that happens.
+
+A worker that outlived its supervisor would keep the GPU and write to the run folder. So a small shell waits
+on a pipe from this process, and kills the child if the pipe closes without a word.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Finds a trend in samples of a process's memory, and forecasts when it meets the limit."""
+"""Finds a trend in samples of a process's memory, and forecasts when it meets the limit.
+
+Caches grow too, and then level off. So only growth that is steady over each quarter of the samples counts as
+a leak. It is a fault only once the room that is left is about what a checkpoint needs, and never if the run
+will end before the memory does.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +34,7 @@ class MemoryDetector:
     """
 
     def __init__(self, limit_mb: float, enforced: bool = False) -> None:
+        """Start with no samples, and with this limit in megabytes."""
         self.limit_mb = limit_mb
         self._enforced = enforced
         self._recent: collections.deque[Sample] = collections.deque(maxlen=16)

@@ -1,4 +1,9 @@
-"""Whether two devices' numbers differ by more than rounding, and when to look again."""
+"""Decides whether two devices' numbers differ by more than rounding, and when to look again.
+
+Sound devices never agree bit for bit, so each tensor's gap is measured as a share of its size. Its tolerance
+is the largest of a fixed floor, what the model's precision allows, and a multiple of what rounding does to
+the same step on the CPU. Over several runs the median gap counts, so that one odd batch is no fault.
+"""
 
 from __future__ import annotations
 
@@ -160,6 +165,7 @@ class ParitySchedule:
     _LEAST_SECONDS = 1.0
 
     def __init__(self) -> None:
+        """Start with a check due at once."""
         self._next = -math.inf
         self._ceiling = math.inf
         self._exploded = self._diverged = False

@@ -1,4 +1,9 @@
-"""Finds spikes and lasting slowdowns in a series of step times, and says whose fault they are."""
+"""Finds spikes and lasting slowdowns in a series of step times, and says whose fault they are.
+
+Single steps are noisy, so the medians of short windows are compared with the best pace so far. A slowdown
+counts only once it has lasted, and it is the device's fault only if neither the input pipeline nor other
+programs explain it.
+"""
 
 from __future__ import annotations
 
@@ -51,6 +56,7 @@ class StepTimeDetector:
     """
 
     def __init__(self, varying_shapes: bool = False, lasting_seconds: float = LASTING_SECONDS) -> None:
+        """Start with no step times. A slowdown must last `lasting_seconds`, and be greater if shapes vary."""
         self._varying_shapes = varying_shapes
         self._factor = _SLOW_IF_SHAPES_VARY if varying_shapes else _SLOW
         self._patience = lasting_seconds

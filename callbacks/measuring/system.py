@@ -27,6 +27,7 @@ class MachineLoad:
     """Measures how much of the machine's CPU time other processes take."""
 
     def __init__(self) -> None:
+        """Start with no reading, which counts as an idle machine."""
         self._share = 0.0
         self._next = 0.0
         self._last: tuple[float, float] | None = None

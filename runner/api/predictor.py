@@ -61,6 +61,7 @@ class Predictor:
     """
 
     def __init__(self, run: str | os.PathLike[str], overrides: Sequence[str] = ()) -> None:
+        """Start a supervised worker that serves the run's model, and read the run's classes."""
         self._service = _Service(run, list(overrides))
         self.classes = outputs.classes(description_of(self._service.run) or {})
         self._one_at_a_time = threading.Lock()

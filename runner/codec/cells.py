@@ -1,4 +1,10 @@
-"""Decides what each column holds, and reads it so. What could be read in two ways is refused, with its row."""
+"""Decides what each column of a table holds, and reads it so.
+
+People write numbers and dates in many ways, and a wrong guess would train a model on wrong values in silence.
+So a sample of a column suggests its kind, and then every cell must fit that kind. A few odd cells are refused
+with their row, many make the column text, and what could be read in two ways is always refused. How each
+column was read is recorded, so that a prediction reads it the same way.
+"""
 
 from __future__ import annotations
 
@@ -47,6 +53,7 @@ class _NotPlain(Exception):
     """
 
     def __init__(self, reason: str, advice: str = "") -> None:
+        """Keep the reason as the message, and the advice beside it."""
         super().__init__(reason)
         self.advice = advice
 

@@ -1,4 +1,9 @@
-"""Columns to a matrix, by a recipe that is plain JSON."""
+"""Turns the columns of a table into a matrix of model inputs.
+
+A recipe, which is fitted on the training rows and stored as plain JSON, has one step for each column: numbers
+are standardised, dates also get sines and cosines, and labels become one-hot. Training and prediction both go
+through `encode`, so the same row always gives the same inputs.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +37,7 @@ class Encoded:
     dtype = np.dtype(np.float32)
 
     def __init__(self, parts: list[np.ndarray], widths: list[int]) -> None:
+        """Keep the encoded array of each step of the recipe, and how many inputs each makes."""
         self.parts = parts
         self._widths = widths
         """For each step a matrix or, for labels, each row's place among the categories, with -1 for none."""

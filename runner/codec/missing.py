@@ -24,6 +24,7 @@ class Marked(BadInput):
     """A column of numbers has cells that may stand for a missing value. `place` names the first."""
 
     def __init__(self, message: str, place: str = "", marks: Sequence[str] = ()) -> None:
+        """Keep the message, the place of the first odd cell, and the cells that may be marks."""
         super().__init__(message)
         self.place = place
         self.marks = list(marks)

@@ -127,6 +127,7 @@ class Unseen:
     """Counts what training never met, over all the pieces of an input."""
 
     def __init__(self) -> None:
+        """Start with no rows counted."""
         self._rows = 0
         self._counts: Counter[str] = Counter()
         self._labels: dict[str, str] = {}

@@ -102,6 +102,7 @@ class Notes:
     """Warnings about a table. Each is given once, and advises only `data.` keys that the command takes."""
 
     def __init__(self, keys: Collection[str] = DIALECT_KEYS, quiet: bool = False) -> None:
+        """Start with no warnings. Advice may name only `keys`, and with `quiet` nothing is shown."""
         self.keys = keys
         self._quiet = quiet
         self.lines: list[str] = []

@@ -19,6 +19,7 @@ class Windows:
     """A column of windows that are cut as a batch needs them, so that no row is stored twice."""
 
     def __init__(self, values: Encoded, starts: np.ndarray, length: int) -> None:
+        """Describe the windows of `length` rows of `values` that begin at `starts`, without cutting them."""
         self._values = values
         self._starts = starts
         self._offsets = np.arange(length)

@@ -56,6 +56,7 @@ class Tokenizer:
     def __init__(
         self, vocabulary: Sequence[str], length: int, lowercase: bool, rules: Rules = "words"
     ) -> None:
+        """Index the vocabulary, and set up word pieces if it has any."""
         self._numbers = {token: number for number, token in enumerate(vocabulary)}
         self._length = length
         self._lowercase = lowercase

@@ -1,4 +1,9 @@
-"""The simple answers that a network must beat on a table or a series: a trivial one and a linear one."""
+"""The simple answers that a network must beat on a table or a series: a trivial one and a linear one.
+
+A score alone does not say whether a network has learnt anything. So the commonest class, the mean or the last
+value, and a ridge or logistic regression, are scored on the network's own held-out rows. The linear model and
+its penalty are fitted on training rows alone, and on a bounded number of them.
+"""
 
 from __future__ import annotations
 

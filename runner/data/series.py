@@ -1,4 +1,9 @@
-"""Sliding windows over the rows of a table. No window spans two groups."""
+"""Cuts a table into sliding windows, each of which is one example.
+
+The rows are sorted by group and time, and each window predicts the target some rows after its end. No window
+spans two groups. Under a split by time, no held-out forecast is made before the last training answer was
+known, and the encoding is fitted only on rows that training windows hold.
+"""
 
 from __future__ import annotations
 

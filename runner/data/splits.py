@@ -1,4 +1,9 @@
-"""Which examples train, which validate and which test. Every source asks here."""
+"""Decides which examples train, which validate and which test. Every source asks here.
+
+Rows that belong together must not lie on both sides, so a split goes by time, or else by group, or else by
+class. It depends on `data.split_seed` and never on `seed`, so runs that differ in their seed, and a run after
+its restart, are judged on the same examples.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""`diagnose`: from all that is known of a worker's end to one fault."""
+"""Turns all that is known of a worker's end into one fault.
+
+A worker may end with an exception, a signal or a failed import, and the same message may be the GPU's fault
+or the user's. So the evidence is sorted by where it came from, and only the messages that `faults.py` allows
+for that place are looked for.
+
+An error that could be either counts as the GPU's until the CPU has failed in the same way.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""`next_plan`: the cheapest remedy that fits a fault and has not been tried."""
+"""Chooses what to do about a fault: the cheapest remedy that fits it and has not been tried.
+
+Each kind of fault has a ladder of remedies in `faults.py`, and each rung in `rungs.py` says whether its
+remedy fits the history. `next_plan` climbs that ladder, and takes back a remedy that did not help.
+
+It is a pure function of the history and the rules. A fault that never heals must end in giving up, and a
+finding that rests only on our own estimate must not end a run that could finish.
+"""
 
 from __future__ import annotations
 

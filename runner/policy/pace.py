@@ -18,6 +18,7 @@ class Pace:
     """The median seconds a step, over the latest stretches of warm steps."""
 
     def __init__(self) -> None:
+        """Start with no timings."""
         self._recent: deque[float] = deque(maxlen=101)
         self._seconds = 0.0
 

@@ -1,4 +1,8 @@
-"""A plan: the device and the remedies in force."""
+"""A plan: the device that an attempt runs on, and the remedies in force.
+
+A remedy is a string: its name, and for some an argument after a colon, as in `micro_batch:4`. Plans are
+immutable, so the history of a run keeps the very plan under which each fault was met.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Which remedies a finished run has proved, and for which other jobs the proof holds."""
+"""Decides which remedies a finished run has proved, and for which other jobs the proof holds.
+
+A remembered remedy saves the next run a failed attempt, but a wrong one keeps it off the GPU for nothing. So
+a remedy counts only if it was still in force when the run worked, and a move to MLX or the CPU only if the
+fault would come again. A proof that rests on timing or on chance expires.
+"""
 
 from __future__ import annotations
 

@@ -22,9 +22,11 @@ class TrialWork:
     """The steps, counted in full runs."""
 
     def __add__(self, other: TrialWork) -> TrialWork:
+        """Return the sum of two amounts of work."""
         return TrialWork(self.starts + other.starts, self.runs + other.runs)
 
     def __mul__(self, factor: float) -> TrialWork:
+        """Return this amount of work scaled by `factor`."""
         return TrialWork(self.starts * factor, self.runs * factor)
 
 

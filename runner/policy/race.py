@@ -1,4 +1,9 @@
-"""Which device is faster, and whether that is worth a move."""
+"""Judges which device is faster for a model, and whether that is worth a move.
+
+Small models often train faster on the CPU, but a move costs a restart and timings are noisy. So only a long
+run is raced, the devices are timed in turn, and a run moves only for a clear gain. The pace after a move is
+reviewed, so that a mistaken move can be taken back.
+"""
 
 from __future__ import annotations
 
@@ -78,6 +83,7 @@ class Heats:
     """
 
     def __init__(self, names: Iterable[str], most: int = HEATS) -> None:
+        """Start a race of these contestants, with `most` timings for each at most."""
         self._most = most
         self._taken: dict[str, list[float]] = {name: [] for name in names}
 

@@ -21,13 +21,13 @@ _ENDS_IN_A_KERAS_SCORE = re.compile(r"(^|_)(acc|accuracy|auc|precision|recall|f1
 
 
 def lower_is_better(metric: str) -> bool:
-    """Return whether a metric's name marks it as a loss or an error, which should go down."""
+    """Return whether a metric's name sounds like a loss or an error. An unknown name does not."""
     name = metric.lower()
     return _LOWER.search(name) is not None and _ENDS_IN_A_KERAS_SCORE.search(name) is None
 
 
 def is_known(metric: str) -> bool:
-    """Return whether a metric's name tells which way it improves."""
+    """Return whether a metric's name holds a word that tells which way it improves."""
     return lower_is_better(metric) or _HIGHER.search(metric.lower()) is not None
 
 

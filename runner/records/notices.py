@@ -19,6 +19,7 @@ class _Reporting(logging.Handler):
     """A logging handler that reports each message as a `Notice`."""
 
     def __init__(self, report: Report) -> None:
+        """Keep the function to which notices are reported."""
         super().__init__()
         self._report = report
 

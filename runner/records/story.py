@@ -65,6 +65,7 @@ class Story:
     """What has happened in a run so far, kept up to date by `add`."""
 
     def __init__(self, events: Iterable[e.Event] = ()) -> None:
+        """Start an empty story, and add these events to it."""
         self.started: e.RunStarted | None = None
         self.ended: e.RunEnded | None = None
         self.tracked: e.Tracked | None = None

@@ -1,4 +1,9 @@
-"""From events to the points of each curve. MLflow cannot take a point back, so only committed steps pass."""
+"""Turns a run's events into the points of each curve.
+
+MLflow cannot take a point back, and a fault may roll a run back. So each point is held until its step is
+committed, and is dropped if a rollback passes it. The same events always give the same points, so replaying a
+journal adds nothing twice.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Turns the exception that ended a job into an event, and tells the user's errors from ours."""
+"""Turns the exception that ended a job into an event, and tells the user's errors from ours.
+
+Our patches lie between the user's code and Keras, so our frames appear in their tracebacks too. An error is
+ours only if it arose in our own frames, and not because we refused or passed on an argument of theirs. The
+user's error is shown without our frames, and ours is shown whole.
+"""
 
 from __future__ import annotations
 

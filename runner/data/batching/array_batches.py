@@ -1,4 +1,9 @@
-"""Batches of arrays, as a pure function of the seed, the epoch and the batch's index."""
+"""Batches of arrays, as a pure function of the seed, the epoch and the batch's index.
+
+A run must be able to go on at any batch and end on the same bits. So nothing here keeps a position: an
+epoch's order comes from the seed and the epoch, and each batch's augmentation from the seed and the step. Any
+transform must use stateless random ops with the seed that it is given.
+"""
 
 from __future__ import annotations
 
@@ -44,6 +49,7 @@ class ArrayBatches(Batches):
         transforms: tuple[Transform, ...] = (),
         steps: int | None = None,
     ) -> None:
+        """Describe the batches over these rows of `columns`, with at most `steps` in an epoch."""
         self.columns = columns
         self.rows = rows
         self.transforms = transforms

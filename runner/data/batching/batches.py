@@ -50,6 +50,7 @@ class _Mapped(Batches):
     """Other batches, with a function applied to each."""
 
     def __init__(self, inner: Batches, change: Callable[[Batch], Batch]) -> None:
+        """Wrap `inner` with the function `change`, and take over its sizes."""
         self._inner = inner
         self._change = change
         self.steps = inner.steps

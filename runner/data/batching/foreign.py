@@ -77,6 +77,7 @@ class _SparseRows:
     dtype = np.dtype(np.float32)
 
     def __init__(self, matrix: Any) -> None:
+        """Keep the matrix in CSR form, whose rows are quick to take."""
         self._matrix = matrix.tocsr()
         self.shape = matrix.shape
 

@@ -1,4 +1,9 @@
-"""A user's own tf.data.Dataset, PyDataset or generator. These continue by skipping, which may not be exact."""
+"""Wraps a user's own tf.data.Dataset, PyDataset or generator as `Batches`.
+
+Such a source keeps its own position and may draw its own random numbers, so a restart can only skip the
+batches that are done, which may not be exact. Looking at a source, to learn its shapes or to take a sample,
+should not change what training later gets from it.
+"""
 
 from __future__ import annotations
 
@@ -90,6 +95,7 @@ class DatasetBatches(Batches):
     exact = False
 
     def __init__(self, source: tf.data.Dataset) -> None:
+        """Wrap a dataset, and read its length and batch size where it knows them."""
         self._source = source if isinstance(source.element_spec, tuple) else source.map(lambda x: (x,))
         count = int(source.cardinality())
         self.steps = count if count >= 0 else None
@@ -181,6 +187,7 @@ class IndexedBatches(_FromPython):
     """A PyDataset or Sequence. Its batches can be reached directly, so nothing is read to be skipped."""
 
     def __init__(self, source: Any, count: int, steps: int | None, shuffle: bool, seed: int) -> None:
+        """Wrap a source of `count` batches, and learn their shapes from a few of them."""
         self._source = source
         self._count = count
         self._shuffle = shuffle
@@ -224,6 +231,7 @@ class IteratedBatches(_FromPython):
     """An iterator, or a function that makes one. With `steps`, each epoch goes on where the last one ended."""
 
     def __init__(self, source: Any, steps: int | None, spec: Any = None) -> None:
+        """Start the iterator, and read its first batches ahead to learn their shapes."""
         self._reopen = source if callable(source) else None
         self._iterator = iter(source() if callable(source) else source)
         self.steps = steps

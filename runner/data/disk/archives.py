@@ -1,4 +1,9 @@
-"""Unpacks zip and tar archives once, into the cache: regular files only, inside one folder, within limits."""
+"""Unpacks zip and tar archives into the cache, once.
+
+An archive may come from anyone, so only regular files are written, only inside one folder, and only up to
+limits on their number and size. It is unpacked under another name and renamed when it is whole, so a kill
+never leaves a folder that passes for a finished one.
+"""
 
 from __future__ import annotations
 

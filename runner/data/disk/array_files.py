@@ -26,6 +26,7 @@ class MappedArray:
     """A memory-mapped array that gives its pages back after each read, so that memory stays flat."""
 
     def __init__(self, array: np.memmap) -> None:
+        """Wrap a memory-mapped array, whose values are then given in native byte order."""
         self._array = array
         self.shape = array.shape
         self.dtype = array.dtype.newbyteorder("=")

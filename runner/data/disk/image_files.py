@@ -57,6 +57,7 @@ class ImageFiles:
     dtype = np.dtype(np.uint8)
 
     def __init__(self, paths: Sequence[str], shape: Shape) -> None:
+        """Keep the paths and the shape of an image, and make the pool of threads that decodes them."""
         self._paths = paths
         self._each = shape
         self.shape = (len(paths), *shape)

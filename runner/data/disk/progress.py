@@ -13,6 +13,7 @@ class Progress:
     """A progress bar that prints a line at most every tenth of the work, and none for work that ends quickly."""
 
     def __init__(self, label: str, total: int) -> None:
+        """Start with none of `total` done, and print nothing yet."""
         self._label = label
         self._total = total
         self._done = self._tenths = 0

@@ -1,4 +1,9 @@
-"""Parsed tables, kept so that a restart or a sweep's next trial does not parse the file again."""
+"""Keeps parsed tables, so that a restart or a sweep's next trial does not parse the file again.
+
+A table is stored as an Arrow file, under a hash of its file's size and times, the settings and the code that
+reads tables. The cache must never change a result: whatever cannot be loaded is parsed again, and a failure
+to store is ignored.
+"""
 
 from __future__ import annotations
 

@@ -45,6 +45,7 @@ class TableFile:
         trained: Reading | None = None,
         format: int = FORMAT,
     ) -> None:
+        """Keep the path and how to read it. The file is not opened yet."""
         self.path = path
         self.delimiter = ""
         self.has_header = True

@@ -17,6 +17,7 @@ class StoreThread:
     """Runs work on an MLflow store on a thread, and waits for it only while the store keeps answering."""
 
     def __init__(self, uri: str) -> None:
+        """Choose how long to wait for the store at `uri`, without starting a thread."""
         self._patience = _PATIENCE_SECONDS if uri.startswith("http") else _LOCAL_PATIENCE_SECONDS
         self._thread: threading.Thread | None = None
         self._answered_at = time.monotonic()

@@ -24,6 +24,7 @@ class SweepTracker:
     """Keeps a sweep's parent run in MLflow."""
 
     def __init__(self, sweep: Sweep, folder: Path) -> None:
+        """Keep the sweep and its folder. The store is not opened before `start`."""
         self._sweep = sweep
         self._folder = folder
         self._secrets = Secrets.of_overrides(sweep.overrides)

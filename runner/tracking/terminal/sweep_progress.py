@@ -24,6 +24,7 @@ class SweepTerminal:
     """Shows a sweep's progress in the terminal."""
 
     def __init__(self, console: Console) -> None:
+        """Start with no trials, and with a progress bar if the console can show one."""
         self._console = console
         self._bar = progress_bar(console, above_prints=True) if console.is_interactive else None
         self._said: set[str] = set()

@@ -25,6 +25,7 @@ class CallbackState:
     """
 
     def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        """Remember each callback's attributes as they are now, to tell later which have changed."""
         self._callbacks = callbacks
         self._at_first = [dict(vars(callback)) for callback in callbacks]
 

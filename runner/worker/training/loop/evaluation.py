@@ -19,6 +19,7 @@ class Evaluation:
     def __init__(
         self, steps: EvalSteps, model: keras.Model, batches: Batches, in_bursts: bool = False
     ) -> None:
+        """Apply the plan to the model's evaluation step, and prepare a pass over the batches."""
         self._steps = steps
         self._model = model
         self._batches = batches

@@ -37,6 +37,7 @@ class GuardedPredict:
         batch_size: int | None = None,
         capture: Callable[[], Checkpoint],
     ) -> None:
+        """Apply the plan to the model, and tell the guard that a prediction of `total` batches starts at `step`."""
         unfit = guard.adopt(model, "predict")
         # A batch of any size can be cut, so one whose size is unknown counts as large.
         started = FitStarted(0, step, total, 1, total, batch_size or 1024, unfit_remedies=unfit)
@@ -55,6 +56,7 @@ class Predictions:
     """A model's outputs for one batch after another, as NumPy arrays."""
 
     def __init__(self, steps: EvalSteps, model: keras.Model) -> None:
+        """Prepare the model's prediction function to run under the guard."""
         self._steps = steps
         self._function = compiled_predict(model)
         self._step = ModelStep(steps.guard, model, "predict", self._function)

@@ -17,6 +17,7 @@ class KeepBest(keras.callbacks.Callback):
     """Ends the training on the weights of its best epoch."""
 
     def __init__(self, monitor: str, direction: str = "auto") -> None:
+        """Keep the metric to monitor and its direction, with no best epoch yet."""
         super().__init__()
         self.monitor = monitor
         self._direction = direction
