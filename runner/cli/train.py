@@ -63,8 +63,10 @@ def _compose_for_its_mode(hydra: Hydra, name: str, overrides: list[str], multiru
     try:
         return compose(hydra, name, overrides, RunMode.MULTIRUN if multirun else RunMode.RUN)
     except BadInput:
-        if not multirun and is_a_sweep(config := compose(hydra, name, overrides, RunMode.MULTIRUN)):
-            return config
+        if not multirun:
+            config = compose(hydra, name, overrides, RunMode.MULTIRUN)
+            if is_a_sweep(config):
+                return config
         raise
 
 

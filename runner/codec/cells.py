@@ -86,7 +86,8 @@ class Cells:
         """Return a reader for a table's cells, with the decimal mark that its numeric columns agree on."""
         proven = set()
         for _, column in frame.items():
-            if typed_numbers(column := missing.blanked(column, dialect.missing)) is None:
+            column = missing.blanked(column, dialect.missing)
+            if typed_numbers(column) is None:
                 text = sample(text_of(column))
                 text = text.filter(is_present(text))
                 if numbers.fits(text).sum() >= (1 - _TYPOS) * len(text):
@@ -100,7 +101,9 @@ class Cells:
         """Return how a column is read, and its values: text for labels, or else float64 with NaN for a gap."""
         how, values = self._read(missing.blanked(column, self.dialect.missing), known, is_target)
         self.decided[column.name] = how
-        return how, missing.blanked_numbers(values, self.dialect.missing) if how.kind == "number" else values
+        if how.kind == "number":
+            values = missing.blanked_numbers(values, self.dialect.missing)
+        return how, values
 
     def _read(self, column: pd.Series, known: Column | None, is_target: bool) -> tuple[Column, Any]:
         """Read a column as the `known` kind or else the kind that it looks like, falling back to text if a
@@ -131,7 +134,9 @@ class Cells:
             return known or Column("empty"), np.full(len(whole), np.nan)
         how = known or Column(self._kind_of_text(sample(text)))
         if how.kind == "label":
-            if (figures := matches(few := sample(text), r"[-+$€£¥]?\d.*")).mean() > 0.5:
+            few = sample(text)
+            figures = matches(few, r"[-+$€£¥]?\d.*")
+            if figures.mean() > 0.5:
                 cell = few[int(figures.argmax())].as_py()
                 self.notes.warn(
                     f"Reading {column.name} as text, since {cell[:40]!r} is not plainly a number or a date."
@@ -155,17 +160,16 @@ class Cells:
 
     def kind(self, column: pd.Series) -> Kind:
         """Return what a sample of the column looks like: numbers, dates, times of day, labels or nothing."""
-        if typed_numbers(column := missing.blanked(column, self.dialect.missing)) is not None:
+        column = missing.blanked(column, self.dialect.missing)
+        if typed_numbers(column) is not None:
             return "number"
         text = text_of(column)
         if len(text) and is_present(few := sample(text)).all():
             return self._kind_of_text(few)
         present = is_present(text)
-        return (
-            self._kind_of_text(sample(text if present.all() else text.filter(present)))
-            if present.any()
-            else "empty"
-        )
+        if not present.any():
+            return "empty"
+        return self._kind_of_text(sample(text if present.all() else text.filter(present)))
 
     def _kind_of_text(self, text: pa.Array) -> Kind:
         """Return whether most of these cells are numbers, dates or times of day, or else "label".
@@ -198,7 +202,8 @@ class Cells:
 
     def _row(self, column: pd.Series, cell: str) -> Any:
         """Return the number of the first row that holds `cell`, which may have lost its suffix."""
-        found = flags(pc.equal(text := text_of(column), cell))
+        text = text_of(column)
+        found = flags(pc.equal(text, cell))
         return column.index[(found if found.any() else flags(pc.starts_with(text, cell))).argmax()]
 
     def _place(self, column: pd.Series, cell: str) -> str:

@@ -155,7 +155,12 @@ class DateParts:
         unread = {order: np.isnan(self.seconds(order)).sum() for order in ("DMY", "MDY", "YMD")}
         best = [order for order, count in unread.items() if count == min(unread.values())]
         # Points are written day first, and only dashes are usual with a short year first.
-        usual = ["DMY"] if self.marks == {"."} else best if "-" in self.marks else ["DMY", "MDY"]
+        if self.marks == {"."}:
+            usual = ["DMY"]
+        elif "-" in self.marks:
+            usual = best
+        else:
+            usual = ["DMY", "MDY"]
         return [order for order in best if order in usual] or best
 
     def last_year(self, order: str) -> int | None:

@@ -67,7 +67,7 @@ class Encoded:
 
         A date's sines and cosines follow from its value.
         """
-        return [part if part.ndim == 1 else part[:, 0] if part.shape[1] > 2 else part for part in self.parts]
+        return [part[:, 0] if part.ndim > 1 and part.shape[1] > 2 else part for part in self.parts]
 
     def in_graph(self) -> Callable[[tf.Tensor], tf.Tensor]:
         """Return a TensorFlow function that gathers the model's inputs for a tensor of row numbers."""

@@ -63,7 +63,9 @@ class Format1Cells:
     def of(cls, frame: pd.DataFrame, where: str, dialect: Dialect, delimiter: str = "") -> Format1Cells:
         """Return a reader for a table's cells, with the decimal mark that its first rows prove."""
         proven = _proven_mark([cell for cell in frame.head(500).to_numpy().ravel() if isinstance(cell, str)])
-        return cls(where, dialect, proven.pop() if len(proven) == 1 else "" if delimiter == ";" else None)
+        if len(proven) == 1:
+            return cls(where, dialect, proven.pop())
+        return cls(where, dialect, "" if delimiter == ";" else None)
 
     def refuse(self, column: pd.Series, cell: str, problem: str) -> NoReturn:
         """Raise a BadInput that names the file, the row, the column and the cell, followed by `problem`."""

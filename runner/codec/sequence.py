@@ -67,6 +67,7 @@ def refuse_repeats(
     groups: np.ndarray, times: np.ndarray, lines: pd.Index, where: str, name: str, fix: str
 ) -> None:
     """Raise a BadInput that names two rows of one group with the same time, if there are any."""
-    if len(repeated := repeats(groups, times)):
+    repeated = repeats(groups, times)
+    if len(repeated):
         first, second = sorted(lines[repeated[0] :][:2])
         raise BadInput(f"{where}, rows {first} and {second}, have the same {name}. {fix}")

@@ -77,7 +77,8 @@ class Tokenizer:
                 numbers = [self._numbers.get(word, unknown) for word in found]
             else:
                 numbers = list(self._pieces.encode(" ".join(found)).ids)
-            self.cut += len(numbers) > room
+            if len(numbers) > room:
+                self.cut += 1
             row[: min(len(numbers), room) + 2] = [first, *numbers[:room], last]
         return result
 

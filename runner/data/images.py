@@ -96,8 +96,10 @@ def _native_size(paths: list[str]) -> tuple[int, int]:
                 sizes.add(image.size if turned else image.size[::-1])
         except BROKEN:
             continue  # Decoding names it.
-    if len(sizes) == 1 and max(size := sizes.pop()) <= LARGEST_NATIVE_SIDE:
-        return size[0], size[1]
+    if len(sizes) == 1:
+        height, width = sizes.pop()
+        if max(height, width) <= LARGEST_NATIVE_SIDE:
+            return height, width
     tell(
         f"Resizing the images to {DEFAULT_SIDE}x{DEFAULT_SIDE}. Set 'data.size=[HEIGHT,WIDTH]' to change that."
     )

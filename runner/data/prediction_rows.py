@@ -48,7 +48,8 @@ class EncodedRows:
 
     def __init__(self, pieces: Iterable[_Piece], description: Description) -> None:
         """Write each piece to the temporary file, and gather which rows have no answer and the true targets."""
-        self._description, self._file = description, tempfile.TemporaryFile()  # noqa: SIM115
+        self._description = description
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._stored: list[tuple[int, int]] = []
         """Each piece's place in the file, and its number of rows."""

@@ -76,9 +76,8 @@ def encode_target(
     if task == "auto":
         task = "classification" if textual or classes or _look_like_classes(y) else "regression"
         if not textual and not classes:
-            other, noun = (
-                ("regression", "classes") if task == "classification" else ("classification", "values")
-            )
+            other = "regression" if task == "classification" else "classification"
+            noun = "classes" if task == "classification" else "values"
             hint = f" Set data.task={other} if that is wrong." if (y % 1 == 0).all() else ""
             tell(f"Treating {name} as {noun}: a {task}.{hint}")
     if task == "regression":

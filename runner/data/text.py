@@ -57,7 +57,9 @@ def load(config: Text, request: Request) -> Data:
         ids = table.ids
         description = table.description("text", text=name)
 
-    rules: tokens.Rules = "format_1" if config.format == 1 else "bert" if config.vocabulary else "words"
+    rules: tokens.Rules = "bert" if config.vocabulary else "words"
+    if config.format == 1:
+        rules = "format_1"
     if request.encoding:
         vocabulary = request.encoding["vocabulary"]
         rules = request.encoding.get("rules", "format_1")
@@ -103,7 +105,8 @@ def _text_column(table: labelled_table.LabelledTable, config: Text) -> str:
     wordy = [name for name in others if as_text(table.frame[name].head(500)).str.count(" ").mean() >= 2]
     if not others:
         raise BadInput(f"{config.path} has no column of text beside {', '.join(table.reserved)}.")
-    if len(candidates := wordy or others) != 1:
+    candidates = wordy or others
+    if len(candidates) != 1:
         raise BadInput(
             f"Name the column of {config.path} that holds the text with data.text: {', '.join(candidates)}."
         )

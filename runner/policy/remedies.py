@@ -63,7 +63,8 @@ def announce(remedy: str) -> str:
     """Return the sentence that tells the user of a remedy, such as "Moving dense and dense_1 to the CPU"."""
     *first, last = argument_of(remedy).split(LAYER_SEPARATOR)
     if len(first) > 4:
-        first, last = first[:3], f"{len(first) - 2} more layers"
+        last = f"{len(first) - 2} more layers"
+        first = first[:3]
     argument = f"{', '.join(first)} and {last}" if first else last
     return REMEDIES[name_of(remedy)].announcement.format(argument)
 

@@ -55,9 +55,10 @@ def problems(facts: Mapping[str, str]) -> list[Problem]:
         facts["os"].startswith("macOS") and facts["chip"] == "arm64"
     )
     if version is None or (facts.get("tensorflow-macos") == "2.15.1" and "tensorflow" not in facts):
-        text = "tensorflow-macos 2.15.1 is an empty wheel." if version else "TensorFlow is not installed."
-        fix = _LEGACY if version else _CURRENT if apple else 'pip install "tensorflow==2.18.1"'
-        return [Problem("tensorflow", text, fix)]
+        if version:
+            return [Problem("tensorflow", "tensorflow-macos 2.15.1 is an empty wheel.", _LEGACY)]
+        fix = _CURRENT if apple else 'pip install "tensorflow==2.18.1"'
+        return [Problem("tensorflow", "TensorFlow is not installed.", fix)]
     found = list(_on_apple_silicon(facts, version)) if apple or "tensorflow-metal" in facts else []
     # The fix for those brings another TensorFlow, with other needs.
     return found or list(_around_tensorflow(facts, _release(version)))

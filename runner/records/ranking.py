@@ -212,7 +212,7 @@ class Ranking:
             return 0, 0, sign * candidate.mean
         if (so_far := candidate.so_far) is not None:
             return 1, -so_far[0], sign * so_far[1]
-        return 2 + (candidate.status == "diverged"), 0, 0.0
+        return 3 if candidate.status == "diverged" else 2, 0, 0.0
 
     @property
     def best(self) -> Candidate | None:

@@ -12,7 +12,7 @@ from macml.runner.policy.diagnosis import was_the_users
 from macml.runner.policy.pace import Pace
 from macml.runner.policy.plan import Plan, name_of
 from macml.runner.records import baseline_scores
-from macml.runner.summary import AttemptRecord, Summary
+from macml.runner.summary import AttemptRecord, FaultRecord, Summary
 
 _TIMED_PARTS = ("step", "check", "gradients")
 
@@ -261,7 +261,6 @@ class Story:
 
 def _attempt_record(attempt: AttemptStory) -> AttemptRecord:
     """Return an attempt as `summary.json` stores it."""
-    fault = attempt.fault
     return {
         "device": attempt.device,
         "engine": attempt.plan.engine,
@@ -269,13 +268,16 @@ def _attempt_record(attempt: AttemptStory) -> AttemptRecord:
         "start_with": list(attempt.remedies),
         "first_step": attempt.first_step,
         "last_step": attempt.last_step,
-        "fault": None
-        if fault is None
-        else {
-            "kind": fault.kind.value,
-            "evidence": fault.evidence,
-            "op": fault.op,
-            "step": fault.step,
-            "layers": list(fault.layers),
-        },
+        "fault": None if attempt.fault is None else _fault_record(attempt.fault),
+    }
+
+
+def _fault_record(fault: Fault) -> FaultRecord:
+    """Return a fault as `summary.json` stores it."""
+    return {
+        "kind": fault.kind.value,
+        "evidence": fault.evidence,
+        "op": fault.op,
+        "step": fault.step,
+        "layers": list(fault.layers),
     }

@@ -109,11 +109,8 @@ class Curves:
             return []
         prefix = self._name(self._last_fit.fit, "")
         own = [point for point in self._released if point.name.startswith(prefix)]
-        return [
-            plain
-            for point in own
-            if self._record_if_new(plain := point._replace(name=point.name.removeprefix(prefix)))
-        ]
+        renamed = [point._replace(name=point.name.removeprefix(prefix)) for point in own]
+        return [point for point in renamed if self._record_if_new(point)]
 
     def _name(self, fit: int, metric: str) -> str:
         """Return a metric's name in MLflow, with a prefix such as `fit_2/` where fit calls are numbered."""

@@ -49,8 +49,14 @@ def list_classes(root: Path, suffixes: tuple[str, ...], noun: str) -> Listing:
     if not top.is_dir():
         raise BadInput(f"{root} is neither a folder nor a zip or tar archive of {noun}.")
     # An archive often wraps everything in one folder.
-    while len(inside := subfolders(top)) == 1 and subfolders(only := next(iter(inside.values()))):
+    inside = subfolders(top)
+    while len(inside) == 1:
+        [only] = inside.values()
+        below = subfolders(only)
+        if not below:
+            break
         top = only
+        inside = below
     parts = {
         part: path
         for part, names in PART_NAMES.items()

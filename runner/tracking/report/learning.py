@@ -47,11 +47,9 @@ class Learning:
             epoch: abs(value - self.final.get(name, math.inf)) for epoch, value in self.curve(name).items()
         }
         nearest = min(reversed(gaps), key=gaps.__getitem__, default=None)
-        return (
-            nearest
-            if nearest and name in self.final and gaps[nearest] <= 1e-4 * abs(self.final[name])
-            else None
-        )
+        if nearest and name in self.final and gaps[nearest] <= 1e-4 * abs(self.final[name]):
+            return nearest
+        return None
 
     @property
     def sentence(self) -> str:
@@ -84,9 +82,13 @@ class Learning:
             trend = (
                 f"after that it got worse: val_loss rose by {rise:.0%}, and the training loss did not fall"
             )
-        kept = {None: "", best: ", the one exported,"}.get(self.exported)
-        other = f" The exported weights are those of epoch {self.exported:,}." if kept is None else ""
-        return f"Its best epoch was {best:,} of {last:,}{kept or ','} and {trend}.{other}"
+        exported = self.exported
+        opening = f"Its best epoch was {best:,} of {last:,}"
+        if exported == best:
+            return f"{opening}, the one exported, and {trend}."
+        if exported is None:
+            return f"{opening}, and {trend}."
+        return f"{opening}, and {trend}. The exported weights are those of epoch {exported:,}."
 
     def figure(self) -> Markup | None:
         """Return an SVG with a panel of training against validation for each metric, or None with fewer than

@@ -58,7 +58,9 @@ def _run(arguments: dict[str, Any], guard: Guard) -> None:
         note(name, "not run")
         finding = _finding(probe, guard)
         if isinstance(finding, Fault):
-            result = "avoided" if bare else "gap" if finding.kind in probe.gaps else "fault"
+            result = "gap" if finding.kind in probe.gaps else "fault"
+            if bare:
+                result = "avoided"
             note(name, result, finding.kind.value, finding.evidence)
         else:
             note(name, "ok", detail=finding)

@@ -109,7 +109,7 @@ class PredictionFile:
         first = 0
         count = 0
         sums = np.zeros(3)
-        for values in self._published(skip=1 + classifies):
+        for values in self._published(skip=2 if classifies else 1):
             right = truth[first : first + len(values)]
             first = first + len(values)
             if not (classifies or right.shape == values.shape):

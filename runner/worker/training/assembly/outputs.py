@@ -48,12 +48,9 @@ def _holds_probabilities(y: tf.Tensor, model: keras.Model) -> bool:
     if hasattr(y, "_keras_logits"):
         return True
     values = np.asarray(y, np.float32)
-    return (
-        values.ndim > 1
-        and values.shape[-1] > 1
-        and values.min() >= 0
-        and np.allclose(values.sum(-1), 1, 1e-3)
-    )
+    if values.ndim < 2 or values.shape[-1] < 2:
+        return False
+    return values.min() >= 0 and np.allclose(values.sum(-1), 1, 1e-3)
 
 
 def _ends_in_softmax_or_sigmoid(layer: Any) -> bool:

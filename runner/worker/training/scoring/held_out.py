@@ -77,9 +77,8 @@ def write_held_out(guard: Guard, parts: Assembly, fold: int | None, seed: int) -
                 mistakes.add(x, rows, ids, truth, values)
                 truth = classes[truth, None]
             if not done:
-                writer.writerow(
-                    [first, "fold", "seed", *names, *(["class", "probability"] if is_too_wide else predicted)]
-                )
+                answer_names = ["class", "probability"] if is_too_wide else predicted
+                writer.writerow([first, "fold", "seed", *names, *answer_names])
             if is_too_wide:
                 answers = zip(
                     map(as_text_cell, ids), classes[values.argmax(axis=1)], values.max(axis=1), strict=True
