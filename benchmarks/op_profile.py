@@ -14,9 +14,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
+from macml.callbacks.comparing import gradient_marks
 from macml.runner.data.batching.array_batches import ArrayBatches
 from macml.runner.models import recurrent, resnet
-from macml.runner.worker.engines.tensorflow.bursts import Bursts
+from macml.runner.worker.backends.tensorflow.bursts import Bursts
+from macml.runner.worker.remedies import rewrites
 from macml.runner.worker.remedies.tuning import fused_batch_norm
 
 JOBS = {
@@ -63,6 +65,8 @@ def profile(name):
 
 
 fused_batch_norm.install()
+gradient_marks.install()
+rewrites.install()
 for job in sys.argv[1:] or JOBS:
     profile(job)
 square = tf.random.uniform((4096, 4096))

@@ -15,6 +15,10 @@ class CannotCompare(Exception):
     """Raised when no check of a step is possible. The message says why."""
 
 
+class NotYetComparable(CannotCompare):
+    """The step cannot be checked until it has really run once."""
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """A copy of one variable, or of something else that a step starts from."""

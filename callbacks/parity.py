@@ -14,6 +14,7 @@ import tensorflow as tf
 from macml.callbacks.comparing import gradient_marks
 from macml.callbacks.comparing.checker import Checker, gist_of
 from macml.callbacks.comparing.graph_engine import GraphEngine, engine_of
+from macml.callbacks.detectors.parity import RestSchedule
 from macml.callbacks.engine import CannotCompare
 from macml.callbacks.events import DeviceTimed, Fault, FaultSeen, ParityChecked, Report, warn
 from macml.callbacks.keras_compat import seeds_kept, uses_xla
@@ -58,6 +59,7 @@ class ParityCheck(keras.callbacks.Callback):
     def __init__(self, batches: Any, *, report: Report = warn) -> None:
         super().__init__()
         self._data, self._report, self._checker = batches, report, Checker()
+        self._schedule = RestSchedule()
         self._batches: list[tuple[Any, ...]] = []
         self._step = self._checks = 0
         self._fitting = self._settled = False
@@ -70,7 +72,7 @@ class ParityCheck(keras.callbacks.Callback):
 
     def due(self, loss: float | None = None) -> bool:
         """Whether it is time for a check. Cheap enough to ask after every step."""
-        return self._checker.is_due(loss)
+        return self._schedule.due(time.monotonic(), loss)
 
     def check(self, step: int, training: bool = True) -> ParityChecked | FaultSeen:
         """Compare now, and report the result. `training=False` compares only the predict function."""
@@ -114,7 +116,7 @@ class ParityCheck(keras.callbacks.Callback):
         except Exception as error:  # If it matters, the real step will raise it too.
             reason = gist_of(error)
         self._setup, seconds = _setup_of(self.model), time.monotonic() - started
-        self._checker.rest()
+        self._schedule.checked(time.monotonic(), self._checker.take_cost())
         result = FaultSeen(replace(fault, step=step)) if fault else ParityChecked(step, seconds, reason)
         self._report(result)
         return result

@@ -1,4 +1,4 @@
-"""Compares an engine with the CPU, times it, and spaces the checks."""
+"""Compares an engine with the CPU, and times it."""
 
 from __future__ import annotations
 
@@ -24,22 +24,24 @@ _NUDGE = 1e-3
 
 
 class Checker:
-    def __init__(self, turn: Callable[[str], None] = lambda name: None) -> None:
-        """`turn` is told an engine's name before that engine runs."""
-        self._turn, self._schedule, self._cost = turn, parity.ParitySchedule(), 0.0
+    def __init__(
+        self, turn: Callable[[str], None] = lambda name: None, share_of_tolerance: float = 1.0
+    ) -> None:
+        """`turn` is told an engine's name before that engine runs. `share_of_tolerance` narrows the least ones."""
+        self._share = share_of_tolerance
+        self._turn = turn
+        self._cost = 0.0
         self._warm: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.compared: tuple[str, ...] = ()
         """The parts of a step that the latest check has compared."""
         self.closest = 0.0
         """The largest gap so far, as a share of its tolerance."""
 
-    def is_due(self, loss: float | None = None) -> bool:
-        return self._schedule.due(time.monotonic(), loss)
-
-    def rest(self, since_a_crash: float | None = None, before_it: float = 0.0) -> None:
-        """Put off the next check, by what those since the last rest have cost."""
-        self._schedule.checked(time.monotonic(), self._cost, since_a_crash, before_it)
+    def take_cost(self) -> float:
+        """Return the seconds that checks have cost since the last call, without the first runs of their graphs."""
+        cost = self._cost
         self._cost = 0.0
+        return cost
 
     def seconds_per_step(self, engine: Engine, batch: Any) -> float:
         self._turn(engine.name)
@@ -53,7 +55,7 @@ class Checker:
 
     def find_fault(self, engine: Engine, batch: Any, is_warm: bool = False) -> Fault | None:
         began, state = time.monotonic(), engine.read(batch)
-        found = self._compare(engine, batch, state)
+        found = self.compare(engine, batch, state)
         # An engine's first run prepares its graph, which no later check pays for.
         self._cost += (time.monotonic() - began) * (is_warm or engine in self._warm)
         self._warm.add(engine)
@@ -62,14 +64,14 @@ class Checker:
         fault = fault_of(found, engine.name)
 
         def differing(other: Engine) -> list[int]:
-            wrong = (excess.key for excess in self._compare(other, batch, state) if excess.ratio > 1)
+            wrong = (excess.key for excess in self.compare(other, batch, state) if excess.ratio > 1)
             return sorted(int(name.rpartition("#")[2]) for _, name in wrong)
 
         self._turn(engine.name)
         return engine.diagnose(fault, differing)
 
-    def _compare(self, engine: Engine, batch: Any, state: State) -> list[Excess]:
-        """Each tensor's gap beside its tolerance. Only a first sign of trouble pays for more runs."""
+    def compare(self, engine: Engine, batch: Any, state: State) -> list[Excess]:
+        """Return each tensor's gap from the reference, beside its tolerance. A suspect run is made again."""
         reference, seen, noise = engine.reference(batch), list[parity.Gaps](), list[parity.Gaps]()
         for run in range(_CONFIRMING_RUNS):
             start = _shaken(state, _NUDGE, run) if run else state
@@ -78,10 +80,10 @@ class Checker:
             self._turn(reference.name)
             pair = Pair(reference, batch, start, theirs)
             seen.append(pair.gaps)
-            if not run and not pair.is_suspect:
+            if not run and not pair.exceeds(self._share):
                 break
             noise.append(pair.noise(run))
-        return parity.excesses(seen, noise, pair.epsilon)
+        return parity.excesses(seen, noise, pair.epsilon, self._share)
 
 
 class Pair:
@@ -101,7 +103,14 @@ class Pair:
 
     @property
     def is_suspect(self) -> bool:
-        return any(excess.ratio > 1 for excess in parity.excesses([self.gaps], epsilon=self.epsilon))
+        """Whether some gap is above its least tolerance, so that rounding alone may not explain it."""
+        return self.exceeds(1.0)
+
+    def exceeds(self, share_of_tolerance: float) -> bool:
+        """Return whether some gap is above this share of its least tolerance."""
+        return any(
+            excess.ratio > 1 for excess in parity.excesses([self.gaps], (), self.epsilon, share_of_tolerance)
+        )
 
     def noise(self, seed: int) -> parity.Gaps:
         """What rounding alone does to this step: the CPU against itself, with the weights slightly changed."""

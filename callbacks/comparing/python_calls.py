@@ -12,17 +12,10 @@ import tensorflow as tf
 from tensorflow.python.ops import script_ops
 
 from macml.callbacks.comparing.step_graph import CPU
-from macml.callbacks.engine import CannotCompare
+from macml.callbacks.engine import NotYetComparable
 from macml.callbacks.patching import shadow, wrap
 
 _answers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-class NotYetAnswered(CannotCompare):
-    """Raised when a graph's Python function has not run yet, so that no answer can be given to its copy."""
-
-    def __init__(self) -> None:
-        super().__init__("it calls Python from inside its graph")
 
 
 def record() -> None:
@@ -53,7 +46,7 @@ def latest_answer(node: Any) -> list[np.ndarray]:
     types = node.attr["Tout"].list.type
     function = script_ops._py_funcs.get(node.attr["token"].s.decode())
     if types and (function is None or function not in _answers):
-        raise NotYetAnswered
+        raise NotYetComparable("it calls Python from inside its graph")
     answer = _answers[function] if types else []
     return [np.array(part) for part in (answer if isinstance(answer, list) else [answer])]
 

@@ -83,11 +83,13 @@ def gaps(other: Numbers, cpu: Numbers, least: Mapping[Key, float] | None = None)
     return found
 
 
-def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 0.0) -> list[Excess]:
+def excesses(
+    seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 0.0, share: float = 1.0
+) -> list[Excess]:
     """Return each tensor's median gap over some runs, beside its tolerance. A ratio above 1 is a mismatch.
 
     `noise` holds the gaps that mere rounding gave on the CPU, and `epsilon` is the precision of the coarsest
-    type that the model computes in.
+    type that the model computes in. `share` scales the least tolerances.
     """
     found = []
     for key in seen[0]:
@@ -99,7 +101,7 @@ def excesses(seen: Sequence[Gaps], noise: Sequence[Gaps] = (), epsilon: float = 
             rounding = max(
                 (abs(getattr(batch[key], measure)) for batch in noise if key in batch), default=0.0
             )
-            tolerance = min(max(floor, 10 * epsilon, _NOISE_FACTOR * rounding), 1e30)
+            tolerance = min(max(share * floor, 10 * epsilon, _NOISE_FACTOR * rounding), 1e30)
             by_measure.append(Excess(key, gap, tolerance))
         columns: list[Any] = [batch[key].columns for batch in seen]
         if all(one is not None for one in columns) and len({np.size(one) for one in columns}) == 1:
@@ -158,7 +160,7 @@ def least_change(part: str, before: np.ndarray) -> float:
     return 10 * precision * size / min(_LEAST_TOLERANCES[part].values())
 
 
-class ParitySchedule:
+class RestSchedule:
     """Spaces the checks so that they take under 1% of the time, and asks for one when the loss runs away."""
 
     _REST = 150

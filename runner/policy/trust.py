@@ -19,6 +19,20 @@ NEVER_COMPARED = "some work on the GPU was never compared with the CPU"
 
 
 @dataclass(frozen=True)
+class CheckedWork:
+    """The work behind a state that did not run on the CPU, and has passed its checks."""
+
+    engines: frozenset[str] = frozenset()
+    """Where it ran: "gpu" or "mlx"."""
+    longest_stretch: int = 0
+    """The most steps that lay between two of its checks."""
+
+    def __or__(self, other: CheckedWork) -> CheckedWork:
+        """Return the work of both together."""
+        return CheckedWork(self.engines | other.engines, max(self.longest_stretch, other.longest_stretch))
+
+
+@dataclass(frozen=True)
 class SavedCheckpoint:
     """A checkpoint's place in the run, and the doubts about the work that led to it."""
 
@@ -26,6 +40,7 @@ class SavedCheckpoint:
     doubts: tuple[str, ...] = ()
     is_final: bool = True
     """No rollback can reach it."""
+    work: CheckedWork = CheckedWork()
 
 
 @dataclass(frozen=True)
@@ -42,15 +57,31 @@ class Trust:
     """The doubts that this process has added."""
     failed_check: str | None = None
     """Why the latest check could not be made. A later one that passes makes up for it."""
-    on_gpu: bool = False
-    """Or under MLX, which is trusted no more, on whatever device."""
+    engine: str = "cpu"
+    """What this process computes with: "cpu", "gpu" or "mlx"."""
     by_choice: bool = False
     refuted: bool = False
     unverified: frozenset[str] = frozenset()
     """The work that no check has covered since it last ran."""
     steps_awaiting: int = 0
-    longest_stretch: int = 0
-    """The most steps that the GPU has made between two checks."""
+    inherited_work: CheckedWork = CheckedWork()
+    """That of the checkpoint that the present state came from. Work that a rollback has undone is not in it."""
+    own_work: CheckedWork = CheckedWork()
+
+    @property
+    def on_gpu(self) -> bool:
+        """Return whether this process needs checks. MLX does on whatever device, as it is trusted no more."""
+        return self.engine != "cpu"
+
+    @property
+    def work(self) -> CheckedWork:
+        """Return all the checked work behind the present state."""
+        return self.inherited_work | self.own_work
+
+    @property
+    def longest_stretch(self) -> int:
+        """Return the most steps behind the present state that the GPU has made between two checks."""
+        return self.work.longest_stretch
 
     @property
     def doubts(self) -> tuple[str, ...]:
@@ -87,11 +118,9 @@ def after(trust: Trust, event: e.Event) -> Trust:
     """Return the state of trust that follows from one more event."""
     match event:
         case e.AttemptStarted():
-            return replace(
-                _in_a_new_process(trust), on_gpu=not Plan(event.device, event.remedies).is_reference
-            )
+            return replace(_in_a_new_process(trust), engine=_engine_of(Plan(event.device, event.remedies)))
         case e.PlanApplied():
-            return replace(trust, on_gpu=not Plan(event.device, event.remedies).is_reference)
+            return replace(trust, engine=_engine_of(Plan(event.device, event.remedies)))
         case e.FitStarted(resumable=True):
             return _back_to(trust, (event.fit, event.first_step))
         case e.PlanChanged():
@@ -118,6 +147,11 @@ def after(trust: Trust, event: e.Event) -> Trust:
     return trust
 
 
+def _engine_of(plan: Plan) -> str:
+    """Return what computes the steps under a plan: "cpu", "gpu" or "mlx"."""
+    return "mlx" if plan.engine == "mlx" else plan.device
+
+
 def _after_check(trust: Trust, check: e.ParityChecked) -> Trust:
     """Return the trust after a check: the work that it covers is verified and, once none is left, so are the
     waiting checkpoints.
@@ -130,7 +164,7 @@ def _after_check(trust: Trust, check: e.ParityChecked) -> Trust:
     trust = replace(
         trust,
         unverified=trust.unverified - set(check.covers),
-        longest_stretch=max(trust.longest_stretch, stretch),
+        own_work=trust.own_work | CheckedWork(frozenset([trust.engine]) - {"cpu"}, stretch),
     )
     if trust.unverified:
         return trust
@@ -150,7 +184,9 @@ def _usable(trust: Trust) -> tuple[SavedCheckpoint, ...]:
 def _in_a_new_process(trust: Trust) -> Trust:
     """Return the trust with which a new worker starts: the usable checkpoints, and the doubts of the latest."""
     saved = _usable(trust)
-    return Trust(saved, inherited=saved[-1].doubts if saved else (), longest_stretch=trust.longest_stretch)
+    if not saved:
+        return Trust()
+    return Trust(saved, inherited=saved[-1].doubts, inherited_work=saved[-1].work)
 
 
 def _back_to(trust: Trust, place: Place) -> Trust:
@@ -160,7 +196,11 @@ def _back_to(trust: Trust, place: Place) -> Trust:
     if place[1] and place not in (one.place for one in saved):  # As format 1 did, after a crash.
         inherited += (NEVER_COMPARED,)
     return replace(
-        trust, saved=saved, inherited=inherited, awaiting=tuple(at for at in trust.awaiting if at <= place)
+        trust,
+        saved=saved,
+        inherited=inherited,
+        inherited_work=saved[-1].work if saved else CheckedWork(),
+        awaiting=tuple(at for at in trust.awaiting if at <= place),
     )
 
 
@@ -173,7 +213,10 @@ def _with_checkpoints(trust: Trust, *places: Place) -> Trust:
     # Checks that are off on purpose refute nothing, and neither does the CPU.
     is_final = not doubts or trust.by_choice or not trust.on_gpu
     for place in places:
-        saved = (*(one for one in saved if one.place < place), SavedCheckpoint(place, doubts, is_final))
+        saved = (
+            *(one for one in saved if one.place < place),
+            SavedCheckpoint(place, doubts, is_final, trust.work),
+        )
     # A damaged checkpoint gives way to the one before, and a script needs the last of each fit call.
     finals = [one for one in saved if one.is_final]
     last_of_fit = {one.place[0]: one for one in saved}

@@ -88,34 +88,21 @@ def outcome_sentence(story: Story) -> str:
 
 
 def verified_sentence(story: Story) -> str:
-    """Answer, for a finished run, whether it is verified: "Yes." and how, or "No:" and its doubts."""
+    """Answer, for a finished run, whether it is verified: "Yes." and how, or "No:" and its doubts.
+
+    It speaks only of the work behind the result, and not of work that was thrown away after a fault.
+    """
     trust = story.trust
     stretch = f"at most {steps(trust.longest_stretch)} apart" if trust.longest_stretch else ""
-    if trust.verified:
-        return (
-            f"Yes. {_checked_devices(story)} agreed with the CPU in checks {stretch}."
-            if stretch
-            else "Yes. " + _how_verified(story)
-        )
-    rest = f" The other checks were {stretch}." if stretch else ""
-    return f"No: {'; '.join(doubt.rstrip('.') for doubt in trust.doubts)}.{rest}"
-
-
-def _how_verified(story: Story) -> str:
-    """Return the sentence that says why a run is verified: its checks passed, or it ran on the CPU."""
-    return (
-        f"{_checked_devices(story)} agreed with the CPU."
-        if story.trust.on_gpu
-        else "Every step ran on the CPU."
-    )
-
-
-def _checked_devices(story: Story) -> str:
-    """Return what was compared with the CPU: "The GPU", "MLX" or "The GPU and MLX"."""
-    plans = [attempt.plan for attempt in story.attempts if attempt.steps_kept]
-    if not any(plan.engine == "mlx" for plan in plans):
-        return "The GPU"
-    return "The GPU and MLX" if any(plan.tensorflow_has_the_gpu for plan in plans) else "MLX"
+    if not trust.verified:
+        rest = f" The other checks were {stretch}." if stretch else ""
+        return f"No: {'; '.join(doubt.rstrip('.') for doubt in trust.doubts)}.{rest}"
+    if not trust.work.engines:
+        return "Yes. Every step ran on the CPU."
+    devices = " and ".join("The GPU" if engine == "gpu" else "MLX" for engine in sorted(trust.work.engines))
+    how = f" in checks {stretch}" if stretch else ""
+    rest = "" if trust.on_gpu else " The rest ran on the CPU."
+    return f"Yes. {devices} agreed with the CPU{how}.{rest}"
 
 
 def start_with_line(story: Story) -> str | None:

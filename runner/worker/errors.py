@@ -23,6 +23,7 @@ import macml.configs
 import macml.runner
 from macml.callbacks.events import ErrorRaised, Fault, FaultKind
 from macml.runner.errors import BadInput
+from macml.runner.worker.link import Diverged
 
 _PACKAGES = (macml.runner, macml.callbacks, macml.configs)
 OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in _PACKAGES)
@@ -36,10 +37,6 @@ _FRAME_IN_MESSAGE = re.compile(
     r'^ +File "([^"]*)", line \d+, in .*\n(?: {4,}(?!File ")\S.*\n)?\n?', re.MULTILINE
 )
 _LONGEST_MESSAGE = 50_000
-
-
-class Diverged(Exception):
-    """The loss is no longer a number."""
 
 
 def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaised:

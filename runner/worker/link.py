@@ -17,6 +17,10 @@ from macml.callbacks.patching import wrap
 from macml.runner.records.protocol import INTERRUPT, STOP, Assignment, Pulse
 
 
+class Diverged(Exception):
+    """The loss is no longer a number."""
+
+
 class Stop(BaseException):
     """Raised to leave `fit` at once, since `stop_training` would still run the end of the epoch."""
 

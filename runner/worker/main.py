@@ -23,11 +23,11 @@ from macml.runner.records.notices import send_notices_to
 from macml.runner.records.protocol import Activity, Assignment, Early
 from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.reuse import Reuse
 from macml.runner.worker.link import Link, Pause, PipeLink, Stop
 from macml.runner.worker.loaded_secrets import report_loaded_secrets
 from macml.runner.worker.remedies.plugin_block import block_plugins
 from macml.runner.worker.remedies.tuning.quick_import import import_ahead, import_keras
+from macml.runner.worker.reuse import Reuse
 
 _OPEN_FILES = 10_240  # The most that every macOS grants. It starts a process with 256.
 
@@ -103,8 +103,9 @@ def attempt(
         if not assignment.job.may_share_a_worker:  # Such a job runs no code of the user's.
             report_loaded_secrets(link)
         if Early.IMPORT_KERAS in early:
-            guard.configure_tensorflow()
-            guard.configure_keras()
+            from macml.runner.worker.backends.tensorflow.backend import TensorFlowBackend
+
+            TensorFlowBackend(guard).configure_keras()
         link.pulse.beat(Activity.USER_CODE)
         os.chdir(assignment.job.directory)
         sys.path.insert(0, assignment.job.directory)

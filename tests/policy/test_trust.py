@@ -53,6 +53,13 @@ def test_what_format_1_took_over_from_an_unchecked_checkpoint_stays_in_doubt():
 
 
 def test_the_longest_stretch_is_between_two_checks_of_one_process():
-    assert (
-        trust_after(GPU, STEPS, STEPS, PASSED, STEPS, STEPS, STEPS, GPU, STEPS, PASSED).longest_stretch == 20
-    )
+    first = [GPU, STEPS, STEPS, PASSED, saved(20), STEPS, STEPS, STEPS]
+    assert trust_after(*first, GPU, STEPS, PASSED).longest_stretch == 20
+
+
+def test_work_that_was_thrown_away_is_no_part_of_the_result():
+    checked = [GPU, STEPS, PASSED, saved(10), CAUGHT, CPU]
+    kept = trust_after(*checked, e.FitStarted(0, 10, 20, 1, 20, 8))
+    redone = trust_after(*checked, e.FitStarted(0, 0, 20, 1, 20, 8))
+    assert (kept.work.engines, kept.longest_stretch) == ({"gpu"}, 10)
+    assert (redone.work.engines, redone.longest_stretch) == (set(), 0)

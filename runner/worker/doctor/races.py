@@ -10,9 +10,10 @@ from keras import layers
 
 from macml.runner.policy.race import Heats
 from macml.runner.records.doctor_findings import RaceResult
+from macml.runner.worker.backends.tensorflow.rivals import GraphRivals
 from macml.runner.worker.doctor.probes import Layers, Workload
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.race import Rivals
+from macml.runner.worker.guard.ledger import Call
 
 _MLX_SECONDS = 60.0
 
@@ -48,7 +49,7 @@ def race(name: str, guard: Guard) -> RaceResult:
     The watchdog holds TensorFlow to its deadline.
     """
     work = Workload(guard.link.pulse, *MODELS[name], optimizer="Adam")
-    rivals = Rivals(guard, work.engine(), work.batch, work.model, work.batch, _MLX_SECONDS)
+    rivals = GraphRivals(guard, Call(work.engine(), work.batch), work.model, work.batch, _MLX_SECONDS)
     heats = Heats(["cpu", "mlx", "gpu"] if guard.on_gpu else ["cpu", "mlx"])
     with contextlib.closing(rivals):
         while names := heats.next:

@@ -45,7 +45,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     steps = predict.steps
     for ids, x in source.batches(output.rows):
         output.add(ids, predict(x))
-        steps.between()
+        steps.maybe_check_and_save()
     steps.finish()
     output.publish()
     guard.report(FitEnded(steps.step, {"rows": output.rows, **output.scores()}))

@@ -23,7 +23,7 @@ from macml.runner.worker.guard.attempt import Guard
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     """Run the doctor's probes or races, with the guard's own checks held off."""
-    with guard.checks.at_work():  # The probes make their own.
+    with guard.checks.checking_scope():  # The probes make their own.
         _run(arguments, guard)
 
 

@@ -48,8 +48,8 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
             kept.restore_and_score(guard.report)
             _export(guard, kept.model)
     has_no_gpu = libraries.calls is None and ("tensorflow" not in sys.modules or not machine.plugins())
-    if has_no_gpu or (guard.plan.engine == "mlx" and not guard.has_moved_a_model):
-        guard.go_on_with_the_cpu()
+    if has_no_gpu or (guard.plan.engine == "mlx" and not _has_used_mlx(guard)):
+        guard.switch_to_cpu()
     if not (libraries.has_other_backend or (libraries.calls and libraries.calls.has_stepped)):
         guard.report(
             LeftUnchecked(
@@ -62,6 +62,17 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
             VariablesRead(programs.top_level_numbers(arguments["objective"]), arguments["objective"])
         )
     stdin.forget(guard.folder)
+
+
+def _has_used_mlx(guard: Guard) -> bool:
+    """Return whether any of the script's models has made a step under MLX."""
+    if not guard.has_backend:
+        return False
+    from macml.runner.worker.backends.tensorflow.backend import (
+        tensorflow_of,  # The script has imported TensorFlow.
+    )
+
+    return tensorflow_of(guard).mlx.has_moved_a_model
 
 
 def _pause_after(epochs: int, link: Link) -> None:

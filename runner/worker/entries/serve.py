@@ -51,7 +51,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
                     caller.send(error)
             except (EOFError, ConnectionError):
                 return
-            predict.steps.between()
+            predict.steps.maybe_check_and_save()
 
 
 def _inputs(message: bytes, description: dict[str, Any]) -> Any:

@@ -9,7 +9,6 @@ from macml.callbacks.events import DataLoaded, FitEnded, Notice
 from macml.runner.records import file_names
 from macml.runner.records.files import write_json
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.remedies.tuning import fused_batch_norm
 from macml.runner.worker.state.export import export
 from macml.runner.worker.training.assembly.assembling import Assembly, assemble
 from macml.runner.worker.training.assembly.former_encoding import with_former_encoding
@@ -22,8 +21,6 @@ from macml.runner.worker.training.scoring.keep_best import KeepBest
 
 def run(config: dict[str, Any], guard: Guard) -> None:
     """Run a config job: assemble the model, fit it, score it, and export it with its `inputs.json`."""
-    if guard.plan.is_reference and not guard.plan.has("tuning_off"):
-        fused_batch_norm.install()
     parts = assemble(with_former_encoding(config, guard.folder))
     model = parts.model
     settings = config["train"]

@@ -1,1 +1,1 @@
-"""What stands at every step, whoever drives it: the pulse, the clock, the checks, checkpoints and the stop."""
+"""Decides when to check and when to save. It imports no TensorFlow and no PyTorch: a back end knows how."""

@@ -1,61 +1,84 @@
-"""The CPU's half of a sample, on a thread of its own. A Mac's CPU is idle while its GPU trains."""
+"""Runs the CPU's half of a sample on a thread of its own. A Mac's CPU is idle while its GPU trains."""
 
 from __future__ import annotations
 
-import contextlib
 import statistics
 import threading
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from macml.callbacks.comparing.checker import Pair, fault_of
-from macml.callbacks.engine import Engine
 from macml.callbacks.events import Fault
+from macml.runner.worker.guard.ledger import Call, ShapeRecord
 
 # One odd trial is no fault, since rounding may flip a ReLU. That never takes most gradients this far past their bounds.
 _BEYOND_ROUNDING = 3.0
 
 
-class Call(NamedTuple):
-    engine: Engine
-    batch: Any
-    one_step: Call | None = None
-    """Of a burst, the step that it repeats. That is what can be timed, and searched for a wrong layer."""
+@dataclass
+class Sample:
+    """One step that is compared with the CPU while the run goes on."""
+
+    record: ShapeRecord
+    call: Call
+    step: int
+    has_agreed: bool = False
+    """It stays False if the numbers differed, if there were none, or if either half raised."""
+    fault: Fault | None = None
+    """Set if this one trial is proof of a fault, which may have passed before a second could be made."""
 
 
-class Background:
+class BackgroundSampler:
+    """Has at most one sample under way."""
+
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
-        self._suspect: tuple[Call, Fault | None] | None = None
+        self._sample: Sample | None = None
 
     @property
     def is_busy(self) -> bool:
+        """Whether the CPU is still computing its half of a sample."""
         return self._thread is not None and self._thread.is_alive()
 
     @property
-    def has_a_suspect(self) -> bool:
-        return self._suspect is not None
+    def needs_attention(self) -> bool:
+        """Whether a sample has ended without the two devices having agreed."""
+        return self._sample is not None and not self.is_busy and not self._sample.has_agreed
 
-    def begin(self, call: Call) -> None:
-        """The engine's own half is made here and now, and its gradients feed the CPU's."""
-        engine, batch = call.engine, call.batch
-        state = engine.read(batch)
-        theirs, reference = engine.trial(batch, state), engine.reference(batch)
+    def begin(self, sample: Sample) -> None:
+        """Make the GPU's half of a sample now, and start the CPU's, which is fed the GPU's gradients."""
+        self._sample = sample
+        engine, batch, _ = sample.call
+        try:
+            state = engine.read(batch)
+            on_gpu = engine.trial(batch, state)
+            reference = engine.reference(batch)
+        except Exception:  # The sample has not agreed, so a full check follows, and that says why.
+            return
 
-        def compare() -> None:
-            with contextlib.suppress(Exception):  # The next check will say why.
-                if (pair := Pair(reference, batch, state, theirs)).is_suspect:
-                    gradients = [excess for excess in pair.excesses() if excess.key[0] == "gradient"]
-                    is_sure = (
-                        gradients and statistics.median(one.ratio for one in gradients) > _BEYOND_ROUNDING
-                    )
-                    self._suspect = call, fault_of(gradients, engine.name) if is_sure else None
+        def compare_with_cpu() -> None:
+            try:
+                _judge(sample, Pair(reference, batch, state, on_gpu))
+            except Exception:  # As above.
+                sample.has_agreed = False
 
-        self._thread = threading.Thread(target=compare, name="check")
+        self._thread = threading.Thread(target=compare_with_cpu, name="check")
         self._thread.start()
 
-    def suspect(self) -> tuple[Call, Fault | None] | None:
-        """Waits for the sample. If it differed: its call, and the fault if that one trial is proof enough."""
+    def collect(self) -> Sample | None:
+        """Wait for the sample that is under way and hand it over, or return None if there is none."""
         if self._thread is not None:
             self._thread.join()
-        suspect, self._suspect, self._thread = self._suspect, None, None
-        return suspect
+        sample = self._sample
+        self._sample = None
+        self._thread = None
+        return sample
+
+
+def _judge(sample: Sample, pair: Pair) -> None:
+    """Write into the sample whether the two trials agree and, if their gradients prove one, the fault."""
+    if not pair.is_suspect:
+        sample.has_agreed = bool(pair.gaps)
+        return
+    gradients = [excess for excess in pair.excesses() if excess.key[0] == "gradient"]
+    if gradients and statistics.median(excess.ratio for excess in gradients) > _BEYOND_ROUNDING:
+        sample.fault = fault_of(gradients, sample.call.engine.name)

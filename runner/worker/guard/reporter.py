@@ -13,46 +13,58 @@ from macml.runner.worker.link import Link
 
 
 class Reporter:
+    """Sends one attempt's events to the supervisor."""
+
     def __init__(self, link: Link, assignment: Assignment) -> None:
-        self.link, self.assignment = link, assignment
-        self.settings, self.folder = assignment.job.settings, Path(assignment.folder)
-        self._began, self._said = time.monotonic(), set[str]()
-        self.flush: Callable[[], None] = lambda: None
-        """Reports the steps that the supervisor has not heard of yet."""
+        self.link = link
+        self.assignment = assignment
+        self.settings = assignment.job.settings
+        self.folder = Path(assignment.folder)
+        self.flush_steps: Callable[[], None] = lambda: None
+        """Reports the steps of the present loop that the supervisor has not heard of yet."""
         self.steps_left: Callable[[], int | None] = lambda: None
+        """Returns how many steps the run has yet to make, or None if that is unknown."""
+        self._began = time.monotonic()
+        self._said: set[str] = set()
 
     @property
     def age(self) -> float:
+        """The seconds since this attempt began."""
         return time.monotonic() - self._began
 
-    def follow(self, flush: Callable[[], None], steps_left: Callable[[], int | None] = lambda: None) -> None:
-        """From now on, the steps are those of another loop."""
-        self.flush()
-        self.flush, self.steps_left = flush, steps_left
+    def follow_loop(
+        self, flush_steps: Callable[[], None], steps_left: Callable[[], int | None] = lambda: None
+    ) -> None:
+        """Report what is left of the previous loop's steps, and ask these functions about steps from now on."""
+        self.flush_steps()
+        self.flush_steps = flush_steps
+        self.steps_left = steps_left
 
     def report(self, event: Event) -> None:
+        """Send an event. A fault gets the present step, and this returns only once the supervisor has judged it."""
         if isinstance(event, FaultSeen):
-            self.flush()
+            self.flush_steps()
             self.link.ask(FaultSeen(replace(event.fault, step=self.link.pulse.read().step)))
         else:
             self.link.send(event)
 
     def say_once(self, text: str) -> None:
-        self._once(text, Notice(text))
+        """Show the user a sentence, unless this attempt has shown it already."""
+        self._report_once(text, Notice(text))
 
-    def unchecked(self, reason: str, *, by_choice: bool = False) -> None:
-        """Some work on the GPU cannot be compared with the CPU. Under `fallback.strict`, the run moves there."""
-        is_strict = self.settings.is_strict
-        self._once(
-            reason,
-            FaultSeen(Fault(FaultKind.UNCHECKED, reason)) if is_strict else LeftUnchecked(reason, by_choice),
-        )
+    def report_unchecked(self, reason: str, *, by_choice: bool = False) -> None:
+        """Report GPU work that cannot be compared with the CPU. Under `fallback.strict`, the run then moves there."""
+        if self.settings.is_strict:
+            self._report_once(reason, FaultSeen(Fault(FaultKind.UNCHECKED, reason)))
+        else:
+            self._report_once(reason, LeftUnchecked(reason, by_choice))
 
     def unproved(self, reason: str) -> None:
-        """The result rests on something that no device could verify, so the run stays where it is."""
-        self._once(reason, LeftUnchecked(reason, by_choice=True))
+        """Mark the result as not verified, for a reason that a move to another device would not cure."""
+        self._report_once(reason, LeftUnchecked(reason, by_choice=True))
 
-    def _once(self, text: str, event: Event) -> None:
+    def _report_once(self, text: str, event: Event) -> None:
+        """Report the event, unless one with this text has been reported before."""
         if text not in self._said:
             self._said.add(text)
             self.report(event)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ _MOST_POINTS = 1000
 
 
 def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
+    """Return those of the logs that are single numbers, as floats."""
     return {
         name: float(value)
         for name, value in (logs or {}).items()
@@ -22,6 +24,8 @@ def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
 
 
 class StepReports:
+    """Reports the steps of one loop, several in one event."""
+
     def __init__(
         self,
         report: Report,
@@ -31,44 +35,56 @@ class StepReports:
         at_points: Callable[[float], dict[str, float]],
     ) -> None:
         """`at_points(seconds_per_step)` gives further values for each point of the grid."""
-        self._report, self._fit, self._at_points = report, fit, at_points
-        self._stride = 100 if total_steps is None else 10 * max(1, -(-total_steps // (10 * _MOST_POINTS)))
-        self._first = self._step = step
+        self._report = report
+        self._fit = fit
+        self._at_points = at_points
+        self._stride = (
+            100 if total_steps is None else 10 * max(1, math.ceil(total_steps / (10 * _MOST_POINTS)))
+        )
+        self._first = step
+        self._step = step
         self._seconds = 0.0
         self._logs: Mapping[str, Any] = {}
         self._points: list[tuple[int, dict[str, float]]] = []
-        self._sent_at = float("-inf")
-        self._warm, self._watched = False, True
+        self._sent_at = -math.inf
+        self._all_watched = True
 
     @property
     def steps_to_next_point(self) -> int:
+        """How many steps lie between the latest and the next point of the logging grid."""
         return self._stride - self._step % self._stride
 
     def add(self, count: int, seconds: float, logs: Mapping[str, Any], watched: bool = False) -> None:
-        self._watched &= watched
-        before, self._step = self._step, self._step + count
+        """Take `count` more steps with their time and logs, and send an event if the last was a while ago."""
+        passes_a_point = count >= self.steps_to_next_point
+        self._all_watched &= watched
+        self._step += count
         self._seconds += seconds
         self._logs = logs
-        if self._step // self._stride > before // self._stride:
+        if passes_a_point:
             pace = self._seconds / (self._step - self._first)
             self._points.append((self._step, scalars(logs) | self._at_points(pace)))
         if time.monotonic() - self._sent_at >= _SEND_SECONDS:
             self.flush()
 
     def flush(self) -> None:
-        if self._step > self._first:
-            count, points = self._step - self._first, tuple(self._points)
-            self._report(
-                StepsEnded(
-                    self._first,
-                    count,
-                    self._seconds,
-                    scalars(self._logs),
-                    self._fit,
-                    points,
-                    self._warm,
-                    self._watched,
-                )
+        """Send the steps that have not been reported yet, if there are any."""
+        if self._step == self._first:
+            return
+        self._report(
+            StepsEnded(
+                first=self._first,
+                count=self._step - self._first,
+                seconds=self._seconds,
+                metrics=scalars(self._logs),
+                fit=self._fit,
+                points=tuple(self._points),
+                warm=math.isfinite(self._sent_at),  # The first event's time includes tracing.
+                watched=self._all_watched,
             )
-            self._first, self._seconds, self._points = self._step, 0.0, []
-            self._sent_at, self._warm, self._watched = time.monotonic(), True, True
+        )
+        self._first = self._step
+        self._seconds = 0.0
+        self._points = []
+        self._sent_at = time.monotonic()
+        self._all_watched = True

@@ -1,64 +1,71 @@
-"""Each of our rewrites is compared with stock Keras on the CPU before it is used, and left out if it differs.
-
-Checks compare the GPU with the CPU on the rewritten graph, so this is what ties them to Keras's own maths.
-"""
+"""Compares a rewritten graph with the graph of stock Keras, on the CPU and on copies of the variables."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from macml.runner.records.notices import tell
+from macml.callbacks.comparing.checker import Checker
+from macml.callbacks.comparing.graph_engine import GraphEngine
+from macml.callbacks.comparing.step_graph import PYTHON
+from macml.callbacks.detectors.parity import is_float, wide
+from macml.callbacks.engine import CannotCompare, State
 
-_TOLERANCE = 1e-3
-_verdicts: dict[Hashable, bool] = {}
-
-
-def agrees(what: str, case: Hashable, results: Callable[[bool], Sequence[Any]]) -> bool:
-    """`results(rewritten)` computes a small example of the `case`, with or without the rewrite."""
-
-    def compare() -> bool:
-        with tf.device("/CPU:0"):
-            pairs = [
-                (np.asarray(a), np.asarray(b)) for a, b in zip(results(True), results(False), strict=True)
-            ]
-        return all(
-            a.shape == b.shape and np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b) + 1e-7
-            for a, b in pairs
-        )
-
-    if (what, case) not in _verdicts:
-        # Another thread is outside the trace, the tapes and Keras's scopes that this one may be in.
-        with ThreadPoolExecutor(1) as pool:
-            attempt = pool.submit(compare)
-        _verdicts[what, case] = attempt.exception() is None and attempt.result()
-        if attempt.exception() is None and not attempt.result():
-            tell(f"Our faster {what} gives other numbers than Keras's own here, so Keras's is used.")
-    return _verdicts[what, case]
+# Both graphs run on one device, so they get a tenth of the tolerance that two devices get.
+_SHARE_OF_TOLERANCE = 0.1
+# Loss scaling, gradient accumulation and warm-up all begin with steps that move no weight.
+_MOST_STEPS = 20
 
 
-def example(*shape: int | None, exact: bool = False) -> tf.Tensor:
-    """Random numbers in a small shape, unless it must be `exact`. Sizes that were equal stay so."""
-    sizes = [2 if size is None else size if exact or size <= 8 else 3 + size % 5 for size in shape]
-    return tf.constant(np.random.default_rng(sizes).normal(1, 2, sizes), tf.float32)
+class _RewrittenEngine(GraphEngine):
+    """A rewritten graph on the CPU, whose reference is the stock graph."""
+
+    def __init__(self, function: Any, stock: GraphEngine) -> None:
+        super().__init__(function, "cpu")
+        self._stock = stock
+
+    def reference(self, batch: Any) -> GraphEngine:
+        return self._stock
 
 
-def with_gradients(function: Callable[..., Any], *inputs: tf.Tensor) -> list[Any]:
-    with tf.GradientTape() as tape:
-        tape.watch(inputs)
-        outputs = tf.nest.flatten(function(*inputs))
-        total = tf.add_n([tf.reduce_sum(tf.sin(tf.cast(one, tf.float32))) for one in outputs])
-    return [*outputs, *(one for one in tape.gradient(total, inputs) if one is not None)]
+def trace_and_compare(
+    stock: Any, trace_rewritten: Callable[[], Any], arguments: Sequence[Any], *, must_move_weights: bool
+) -> Any | None:
+    """Trace the rewritten graph, and return it if it gives the stock graph's results up to rounding.
+
+    With `must_move_weights`, steps are repeated on the same batch until a second or later one has followed a change
+    of the weights, since an optimizer's first step leaves out most of its formula. Raises if the two cannot be compared.
+    """
+    reference = GraphEngine(stock, "cpu")
+    if reference.graph.obstacle is not None:
+        raise CannotCompare(reference.graph.obstacle)
+    if not reference.graph.ops.isdisjoint(PYTHON):
+        raise CannotCompare("it calls Python from inside its graph")
+    rewritten = _RewrittenEngine(trace_rewritten(), reference)
+    checker = Checker(share_of_tolerance=_SHARE_OF_TOLERANCE)
+    state = {**rewritten.read(arguments), **reference.read(arguments)}
+    has_moved = not must_move_weights
+    for _ in range(_MOST_STEPS):
+        excesses = checker.compare(rewritten, arguments, state)
+        if any(excess.ratio > 1 for excess in excesses):
+            return None
+        if not excesses:
+            raise CannotCompare("it has no result that could be compared")
+        if has_moved:
+            return rewritten.function
+        written = reference.trial(arguments, state).state
+        # Fused ops and Keras's formulas part ways once a moment is infinite, and no gap can be measured there.
+        if not all(
+            np.isfinite(wide(array)).all() for array in written.values() if array.ndim and is_float(array)
+        ):
+            raise CannotCompare("Keras's own update overflows")
+        has_moved = _any_weight_differs(state, written)
+        state |= {key: replace(state[key], array=array) for key, array in written.items()}
+    raise CannotCompare(f"{_MOST_STEPS} steps have moved no weight")
 
 
-def same_op(
-    what: str, ours: Callable[..., Any], stock: Callable[..., Any], case: Hashable, *shapes: Any
-) -> bool:
-    def results(rewritten: bool) -> list[Any]:
-        return with_gradients(ours if rewritten else stock, *(example(*shape) for shape in shapes))
-
-    return agrees(what, (case, *map(tuple, shapes)), results)
+def _any_weight_differs(before: State, after: Any) -> bool:
+    return any(before[key].is_weight and not np.array_equal(before[key].array, after[key]) for key in after)

@@ -62,28 +62,37 @@ def _pin_ops(names: frozenset[str]) -> None:
     wrap(op_def_library, "_apply_op_helper", where(0))
 
 
+def uses_rewrites(plan: Plan) -> bool:
+    """Return whether the plan has a remedy that rewrites Keras's ops, and so needs `rewrites.install`."""
+    return any(map(plan.has, ("pack_masks", "legacy_optimizer", "gpu_tuning")))
+
+
 def on_keras(plan: Plan, by_kind: bool = False) -> None:
-    """micro_batch needs the model, so `Guard.adopt` applies it."""
+    """Apply the plan's remedies that patch Keras. `micro_batch` needs the model, and is applied when that is known."""
     # Only now, since a script chooses its Keras after it has imported TensorFlow.
     from macml.runner.worker.remedies import fused_updates, packed_masks, pinning
     from macml.runner.worker.remedies.tuning import fewer_crossings, fused_batch_norm
 
-    def tune() -> None:
+    if plan.has("cudnn_off"):
+        pinning.without_cudnn()
+    if plan.has("pack_masks"):
+        packed_masks.install()
+    if plan.has("legacy_optimizer") or plan.has("gpu_tuning"):
         fused_updates.install()
+    if plan.has("gpu_tuning"):
         fused_batch_norm.install(one_epsilon=True)
         fewer_crossings.install()
-
-    effects: dict[str, Callable[[], None]] = {
-        "cudnn_off": pinning.without_cudnn,
-        "pack_masks": packed_masks.install,
-        "legacy_optimizer": fused_updates.install,
-        "gpu_tuning": tune,
-        "pin_to_cpu": lambda: pinning.pin(plan.pinned_layers, by_kind),
-    }
-    for name in filter(plan.has, effects):
-        effects[name]()
+    if plan.has("pin_to_cpu"):
+        pinning.pin(plan.pinned_layers, by_kind)
 
 
 def apply(plan: Plan) -> None:
+    """Apply all of a plan's remedies, in a process that has no guard."""
+    from macml.callbacks.comparing import gradient_marks
+    from macml.runner.worker.remedies import rewrites
+
     on_tensorflow(plan)
     on_keras(plan)
+    if uses_rewrites(plan):
+        gradient_marks.install()
+        rewrites.install()

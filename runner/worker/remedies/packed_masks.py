@@ -15,13 +15,14 @@ import tensorflow as tf
 
 from macml.callbacks.keras_compat import KERAS_3
 from macml.callbacks.patching import patched, wrap
-from macml.runner.worker.remedies.against_stock import agrees, example, with_gradients
+from macml.runner.worker.remedies.rewrites import may_rewrite
 
 Stock = Callable[..., Any]
-_EXAMPLE_MASK = [[0, 0, 1, 1, 1], [1, 1, 0, 0, 0], [1, 0, 1, 0, 1], [0, 0, 0, 0, 0]]
+REWRITE = "masked LSTM or GRU"
 
 
 def install() -> None:
+    """Give masked LSTMs and GRUs Keras's plain loop, and offer the packed kernel in its place."""
     for kind in (keras.layers.LSTM, keras.layers.GRU) if KERAS_3 else ():
         if not hasattr(kind.inner_loop, "__wrapped__"):
             wrap(kind, "inner_loop", functools.partial(_inner_loop, kind))
@@ -30,27 +31,22 @@ def install() -> None:
 def _inner_loop(
     kind: Any, stock: Stock, layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False
 ) -> Any:
+    """Run a recurrent layer over its sequences, so that the fused kernel never gets a mask."""
     mask = tf.nest.flatten(mask)[0]
     if mask is None or layer.use_cudnn is False:
         return stock(layer, sequences, initial_state, mask, training)
     # After the padding, the kernel's last state is of no use.
-    fits = (
-        type(layer) is kind
-        and mask.shape.rank == 2
-        and not (layer.return_state or layer.stateful or layer.unroll)
-    )
-    config = {
-        name: getattr(layer, name) for name in ("go_backwards", "return_sequences", "zero_output_for_mask")
-    }
-    if fits and agrees(
-        f"masked {kind.__name__}", repr(config), functools.partial(_results, kind, stock, config)
-    ):
-        return _packed(stock, layer, sequences, initial_state, mask, training)
+    needs_the_loop = layer.return_state or layer.stateful or layer.unroll
+    if type(layer) is kind and mask.shape.rank == 2 and not needs_the_loop and may_rewrite(REWRITE):
+        return _run_packed(stock, layer, sequences, initial_state, mask, training)
     with patched(layer, use_cudnn=False):
         return stock(layer, sequences, initial_state, mask, training)
 
 
-def _packed(stock: Stock, layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any) -> Any:
+def _run_packed(
+    stock: Stock, layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any
+) -> Any:
+    """Move each row's kept steps to the front, run the kernel with no mask, and move its outputs back."""
     with tf.device("/CPU:0"):  # Metal has no sums or sorts of integers.
         kept = tf.cast(mask[:, ::-1] if layer.go_backwards else mask, tf.int32)
         rank = tf.cumsum(kept, axis=1)  # How many steps have been kept up to each, in reading order.
@@ -69,22 +65,3 @@ def _packed(stock: Stock, layer: Any, sequences: Any, initial_state: Any, mask: 
     outputs = tf.gather_nd(outputs, back) * tf.cast(has_output, outputs.dtype)
     outputs.set_shape([sequences.shape[0], sequences.shape[1] if layer.return_sequences else 1, layer.units])
     return outputs[:, -1], outputs, states
-
-
-def _results(kind: Any, stock: Stock, config: dict[str, Any], rewritten: bool) -> list[Any]:
-    """Both in Keras's plain loop. That the kernel does what this loop does is for the checks to show."""
-    fixed = dict.fromkeys(
-        ("kernel_initializer", "recurrent_initializer"), keras.initializers.RandomNormal(0, 0.3, 1)
-    )
-    layer = kind(2, **fixed, seed=1, use_cudnn=False, dtype="float32")
-    vars(layer).update(config)
-    layer.build((4, 5, 3))
-    run = functools.partial(_packed, stock) if rewritten else stock
-
-    def outputs(sequences: tf.Tensor, state: tf.Tensor) -> Any:
-        last, every, _ = run(
-            layer, sequences, [state] * len(layer.get_initial_state(4)), tf.cast(_EXAMPLE_MASK, bool), False
-        )
-        return every if layer.return_sequences else last
-
-    return with_gradients(outputs, example(4, 5, 3), example(4, 2))

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import KERAS_3, avoid_cudnn
-from macml.callbacks.patching import shadow
+from macml.callbacks.patching import wrap
 from macml.runner.policy.plan import Plan
 from macml.runner.worker.remedies import effects, packed_masks
 
@@ -37,8 +37,9 @@ def install(taken: Callable[[str, str], None], packs_masks: bool = False) -> Non
 
 
 def _when_masked(kind: Any, act: Callable[[keras.layers.Layer], None]) -> None:
-    @tf.autograph.experimental.do_not_convert
-    def call(layer: keras.layers.Layer, *args: Any, **kwargs: Any) -> Any:
+    """Call `act` with each layer of this class that is about to be called with a mask."""
+
+    def call(stock: Callable[..., Any], layer: keras.layers.Layer, /, *args: Any, **kwargs: Any) -> Any:
         masks = [value for name, value in kwargs.items() if name.endswith("mask") and value is not False]
         inputs = tf.nest.flatten([args, list(kwargs.values())])
         masks += [getattr(tensor, "_keras_mask", None) for tensor in inputs]
@@ -46,6 +47,6 @@ def _when_masked(kind: Any, act: Callable[[keras.layers.Layer], None]) -> None:
         masks += [tensor for tensor in inputs if isinstance(tensor, tf.RaggedTensor)]
         if any(mask is not None for mask in tf.nest.flatten(masks)):
             act(layer)
-        return super(kind, layer).__call__(*args, **kwargs)
+        return stock(layer, *args, **kwargs)
 
-    shadow(kind, __call__=call)
+    wrap(kind, "__call__", call)

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from macml.callbacks.detectors.parity import ParitySchedule, excesses, gaps, least_change
+from macml.callbacks.detectors.parity import RestSchedule, excesses, gaps, least_change
 
 VALUES = np.random.default_rng(0).normal(size=4000).astype("float32")
 KERNEL, BIAS, OUTPUT = ("gradient", "kernel"), ("gradient", "bias"), ("output", "logits")
@@ -52,7 +52,7 @@ def test_an_update_is_judged_by_the_change_unless_rounding_swallows_it():
 
 def test_after_a_crash_checks_come_closer_together_and_then_part_again():
     def rest(since_a_crash, before_it=0):
-        schedule = ParitySchedule()
+        schedule = RestSchedule()
         schedule.checked(0.0, 0.5, since_a_crash, before_it)
         return next(second for second in range(999) if schedule.due(second, None))
 
@@ -61,7 +61,7 @@ def test_after_a_crash_checks_come_closer_together_and_then_part_again():
 
 
 def test_checks_take_under_one_percent_of_the_time():
-    schedule, now, checking = ParitySchedule(), 0.0, 0.0
+    schedule, now, checking = RestSchedule(), 0.0, 0.0
     while now < 3600:
         now += 0.1
         if schedule.due(now, loss=1.0):
@@ -71,7 +71,7 @@ def test_checks_take_under_one_percent_of_the_time():
 
 
 def test_a_loss_that_runs_away_asks_for_one_check_and_nan_for_one_more():
-    schedule = ParitySchedule()
+    schedule = RestSchedule()
     schedule.checked(0.0, 100.0)
     losses = [2.0, 0.5, 1.5, 40.0, 900.0, None, math.nan, math.inf]
     assert [str(loss) for loss in losses if schedule.due(1.0, loss)] == ["40.0", "nan"]

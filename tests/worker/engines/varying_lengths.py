@@ -4,7 +4,7 @@ import keras
 import mlx.core as mx
 import numpy as np
 
-from macml.runner.worker.engines.mlx import packing, server
+from macml.runner.worker.backends.mlx import packing, server
 
 model = keras.Sequential([keras.Input((None, 64)), keras.layers.Dense(64, use_bias=False)])
 child, kernel = server.Server(on_gpu=False), np.eye(64, dtype="float32")

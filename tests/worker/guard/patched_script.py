@@ -68,6 +68,7 @@ if sys.argv[1] != "tuning":
     layers.Dense(1).build_from_config({"input_shape": (1, 1)})
     tf.function(lambda: tf.py_function(lambda: 1.0, [], tf.float32))(), tf.random.uniform([1])
     (thread := threading.Thread()).start(), thread.join()
+tf.function(lambda: tf.random.uniform([1]))()
 with contextlib.suppress(TypeError):  # It gets as far as the real one, which refuses this.
     os._exit("no status")
 print(json.dumps([sorted(installed), sorted(called)]))

@@ -18,6 +18,7 @@ CASES = Path(__file__).with_name("cases")
 METAL, RELU = {"metal": True}, {"wrong_relu": True}
 # In this order in one process. The last ends it.
 TOGETHER = """
+first_layer_subclass direct_call early_thread brief_fault
 no_weights eager_loop run_eagerly direct_strings_and_columns integer_output lookup_in_model text_layer_in_model
 lookup_at_the_output python_metric rate_for_each_layer two_epsilons loss_for_each_output spell rejection_sampling os_exit
 """
@@ -73,6 +74,7 @@ def test_on_a_sound_gpu_each_stays_there_and_is_verified(tmp_path, right):
                 ("run_eagerly", {"wrong_gradient": True}, "in the op ReluGrad"),
                 ("eager_loop", {"wrong_fused_update": True}, "in the op ResourceApplyAdam"),
                 ("no_weights", RELU, "numbers are wrong"),
+                ("direct_call", RELU, "Moving Relu to the CPU"),
                 ("direct_strings_and_columns", RELU, "Moving Relu to the CPU"),
                 ("lookup_in_model", RELU, "starting in layer dense"),
                 ("text_layer_in_model", RELU, "starting in layer dense"),
@@ -88,6 +90,18 @@ def test_on_a_wrong_gpu_each_ends_on_the_right_numbers(tmp_path, right, name, fa
     assert (set(run.faults), run.summary["verified"]) == ({"wrong_result"}, True), run.screen
     assert words in " ".join(run.screen.split())
     assert numbers(printed)[-len(right[name].expected) :] == right[name]
+
+
+@pytest.mark.parametrize("when", ["last_validation", pytest.param("short_batches", marks=full)])
+def test_a_fault_that_touches_only_a_few_steps_is_caught(tmp_path, right, when):
+    run, printed = macml_run(tmp_path, CASES / "brief_fault.py", faults=METAL, WRONG_ONLY_IN=when)
+    assert (run.faults, run.summary["verified"]) == (["wrong_result"], True), run.screen
+    assert numbers(printed) == right["brief_fault"]
+
+
+def test_a_thread_that_is_older_than_tensorflow_computes_on_the_cpu(tmp_path):
+    run, printed = macml_run(tmp_path, CASES / "early_thread.py", faults=METAL | RELU)
+    assert (numbers(printed), run.summary["verified"]) == ([0, 7], True), run.screen
 
 
 @full

@@ -9,7 +9,7 @@ import pytest
 
 from harness import TESTS, macml_run
 
-TABLE = (TESTS.parent / "runner/worker/guard/patches.md").read_text()
+TABLE = (TESTS.parent / "runner/worker/patches.md").read_text()
 ROWS = [
     [cell.strip() for cell in line.split("|")[1:-1]] for line in TABLE.splitlines() if line.startswith("| ")
 ][1:]

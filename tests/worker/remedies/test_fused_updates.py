@@ -19,22 +19,21 @@ OPTIMIZERS = [
 
 
 @pytest.fixture
-def install(monkeypatch):
-    from macml.runner.worker.remedies import fused_updates
+def install():
+    from macml.callbacks.patching import take_all_off
+    from macml.runner.policy.plan import Plan
+    from macml.runner.worker.remedies import effects
 
-    def for_this_test():
-        for cls in fused_updates._UPDATES:
-            for name in ("update_step", "_update_step_xla", "_apply_weight_decay"):
-                monkeypatch.setattr(cls, name, getattr(cls, name, None), raising=False)
-        fused_updates.install()
-
-    return for_this_test
+    yield lambda: effects.apply(Plan(remedies=("legacy_optimizer",)))
+    take_all_off()
 
 
-def trajectory(optimizer, switch=None):
+def trajectory(optimizer, switch=None, eagerly=False):
     """Two weights after each of 30 steps, and the ops of the last. One weight has a sparse gradient."""
     import keras
     import tensorflow as tf
+
+    from macml.runner.worker.remedies.rewrites import choose_graph
 
     model = keras.Sequential(
         [keras.Input((3,)), keras.layers.Embedding(5, 2), keras.layers.Dense(1, use_bias=False)]
@@ -57,11 +56,10 @@ def trajectory(optimizer, switch=None):
         if switch and index == 10:
             switch()
             compiled = tf.function(lambda tokens: step(tokens))
-        compiled(tokens)
+        step(tokens) if eagerly else compiled(tokens)
         weights.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
-    return np.array(weights), {
-        op.type for op in compiled.get_concrete_function(tokens).graph.get_operations()
-    }
+    graph = choose_graph(compiled.get_concrete_function(tokens), [tf.constant(tokens)]).graph
+    return np.array(weights), {op.type for op in graph.get_operations()}
 
 
 @pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
@@ -75,7 +73,7 @@ def test_a_switch_in_mid_run_changes_no_step(install, name, settings):
     expected, stock_ops = trajectory(made())
     switched, ops = trajectory(made(), switch=install)
     assert any(op.startswith("ResourceApply") for op in ops - stock_ops)
-    assert name == "Adadelta" or not ops & {"AssignSubVariableOp", "StatefulPartitionedCall"}
+    assert "StatefulPartitionedCall" not in ops
     assert np.abs(expected[-1] - expected[10]).max() > 1e-4
     np.testing.assert_allclose(switched, expected, atol=1e-5)
 
@@ -118,7 +116,8 @@ def test_a_subclass_with_a_rate_for_each_layer_keeps_its_maths(install):
     np.testing.assert_array_equal(trajectory(Layerwise(0.05, **options))[0], expected)
 
 
-def test_a_fused_update_that_differs_from_kerass_is_left_out(install, monkeypatch):
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_fused_update_that_differs_from_kerass_is_left_out(install, monkeypatch, eagerly):
     import keras
 
     from macml.runner.worker.remedies import fused_updates
@@ -129,4 +128,4 @@ def test_a_fused_update_that_differs_from_kerass_is_left_out(install, monkeypatc
     expected, _ = trajectory(made())
     monkeypatch.setattr(fused_updates._Update, "settings", lambda update, **_: {"momentum": 0.9})
     install()
-    np.testing.assert_allclose(trajectory(made())[0], expected, atol=1e-6)
+    np.testing.assert_allclose(trajectory(made(), eagerly=eagerly)[0], expected, atol=1e-6)

@@ -2,50 +2,44 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import KERAS_3
-from macml.callbacks.patching import shadow
-from macml.runner.worker.remedies.against_stock import agrees, example, with_gradients
+from macml.callbacks.patching import wrap
+from macml.runner.worker.remedies.rewrites import may_rewrite
 
 _LEAST_EPSILON = 1.001e-5  # The op raises a smaller one to this.
 
 
 def install(one_epsilon: bool = False) -> None:
-    """Metal keeps one graph for each shape, with the epsilon that it first met. So there, only the first is fused."""
+    """Offer the fused op for BatchNormalization in training.
+
+    Metal keeps one graph for each shape, with the epsilon that it first met. So with `one_epsilon`, only the layers
+    that have the first layer's epsilon are fused.
+    """
     if not KERAS_3:
         return
-    stock, epsilons = keras.layers.BatchNormalization.call, list[float]()
+    first_epsilon: list[float] = []
 
-    def results(config: dict[str, Any], rewritten: bool) -> list[Any]:
-        layer = keras.layers.BatchNormalization(**config, name="example", dtype="float32")
-        layer.build((None, 3, 3, 4))
-        for weight in layer.trainable_weights:
-            weight.assign(example(4))
-        call = (
-            functools.partial(_fused, layer) if rewritten else functools.partial(stock, layer, training=True)
-        )
-        return [*with_gradients(call, example(2, 3, 3, 4) / 50), *layer.get_weights()]
-
-    @functools.wraps(stock)
-    def call(layer: Any, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        if training and layer.trainable and mask is None and _fits(layer, inputs):
-            epsilons[:] = epsilons if one_epsilon and epsilons else [layer.epsilon]
-            config = {name: getattr(layer, name) for name in ("epsilon", "momentum", "center", "scale")}
-            if layer.epsilon in epsilons and agrees(
-                "BatchNorm", repr(config), functools.partial(results, config)
-            ):
-                return _fused(layer, inputs)
+    def normalise(
+        stock: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None
+    ) -> Any:
+        if training is True and layer.trainable and mask is None and _can_fuse(layer, inputs):
+            if not first_epsilon:
+                first_epsilon.append(layer.epsilon)
+            if (not one_epsilon or layer.epsilon == first_epsilon[0]) and may_rewrite("BatchNorm"):
+                return _normalise_fused(layer, inputs)
         return stock(layer, inputs, training=training, mask=mask)
 
-    shadow(keras.layers.BatchNormalization, call=call)
+    wrap(keras.layers.BatchNormalization, "call", normalise)
 
 
-def _fused(layer: Any, inputs: Any) -> Any:
+def _normalise_fused(layer: Any, inputs: Any) -> Any:
+    """Normalise a training batch with the fused op, and update the layer's moving statistics."""
     channels = inputs.shape[-1]
     scale = tf.convert_to_tensor(layer.gamma) if layer.scale else tf.ones(channels)
     offset = tf.convert_to_tensor(layer.beta) if layer.center else tf.zeros(channels)
@@ -57,7 +51,10 @@ def _fused(layer: Any, inputs: Any) -> Any:
     return outputs
 
 
-def _fits(layer: Any, inputs: Any) -> bool:
-    plain = not (layer.synchronized or getattr(layer, "renorm", False)) and layer.epsilon >= _LEAST_EPSILON
-    plain = plain and type(layer) is keras.layers.BatchNormalization and tf.inside_function()
-    return plain and len(inputs.shape) == 4 and layer.axis in (-1, 3) and layer.compute_dtype == "float32"
+def _can_fuse(layer: Any, inputs: Any) -> bool:
+    """Return whether this is a plain float32 BatchNormalization over the last axis of a batch of images."""
+    if type(layer) is not keras.layers.BatchNormalization or layer.compute_dtype != "float32":
+        return False
+    if layer.synchronized or getattr(layer, "renorm", False) or layer.epsilon < _LEAST_EPSILON:
+        return False
+    return tf.inside_function() and len(inputs.shape) == 4 and layer.axis in (-1, 3)

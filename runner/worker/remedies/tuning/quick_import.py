@@ -15,7 +15,7 @@ _OPTIONAL = {"matplotlib": "visualization", "sklearn": "wrappers"}
 _FOR_AUDIO = {"scipy.signal": "signal", "scipy.io.wavfile": "wavfile"}
 _KERAS_ROOTS = ("keras", "keras.src", "keras._tf_keras.keras")
 _AHEAD = (
-    "macml.runner.worker.guard.checks",
+    "macml.runner.worker.backends.tensorflow.backend",
     "macml.runner.worker.entries.train",
     "scipy.stats",  # Most of scikit-learn's import, which folds and the baselines need.
     "sklearn.model_selection",

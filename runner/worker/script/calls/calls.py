@@ -19,17 +19,18 @@ from macml.callbacks.comparing.layer_scopes import models_in
 from macml.callbacks.events import FaultKind, JobEnded
 from macml.callbacks.patching import patched, shadow, wrap
 from macml.runner.policy.diagnosis import Evidence, diagnose
-from macml.runner.worker.engines.tensorflow.graph_calls import is_main_thread
-from macml.runner.worker.errors import Diverged, describe
+from macml.runner.worker.backends.tensorflow.backend import tensorflow_of
+from macml.runner.worker.backends.tensorflow.model_step import ModelStep
+from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.model_step import ModelStep
 from macml.runner.worker.guard.steps import EvalSteps
-from macml.runner.worker.link import Stop
+from macml.runner.worker.link import Diverged, Stop
 from macml.runner.worker.script.calls import format_1, reads
 from macml.runner.worker.script.calls.fit_call import Epochs, FitCall
 from macml.runner.worker.script.calls.kept_weights import KeepRule, KeptWeights
 from macml.runner.worker.script.calls.own_loops import InnerSteps, OwnLoops
 from macml.runner.worker.script.calls.recordings import Recordings
+from macml.runner.worker.threads import is_main_thread
 
 Stock = Callable[..., Any]
 _OWN_LOOP = "the script trains it with a GradientTape of its own"
@@ -65,7 +66,7 @@ class Calls:
         wrap(tf.GradientTape, "gradient", self._gradient)
         wrap(keras.layers.Layer, "__call__", self._note_layer_call)
         reads.install()
-        self._guard.graphs.hand_others_to(self.graph_call)
+        tensorflow_of(self._guard).graphs.hand_others_to(self.graph_call)
 
     def finish(self) -> None:
         """After the last number that the script can report."""
@@ -76,7 +77,7 @@ class Calls:
         if not self._is_ours() or self.can_save:
             yield from enumerate(batches)
             return
-        self._guard.notice_hidden_gpu()
+        tensorflow_of(self._guard).leave_gpu_if_hidden()
         self.has_stepped = True
         with self._guarding():
             yield from self._loops.resumable(batches, things)
@@ -84,7 +85,7 @@ class Calls:
     def _is_ours(self) -> bool:
         """Whether a call is the script's own, and not part of a step or of a graph that is being traced."""
         here = os.getpid() == self._process and is_main_thread()
-        return here and not self._guard.graphs.in_step and tf.executing_eagerly()
+        return here and not tensorflow_of(self._guard).graphs.in_step and tf.executing_eagerly()
 
     @contextlib.contextmanager
     def _guarding(self, function: Any = None) -> Iterator[None]:
@@ -99,7 +100,9 @@ class Calls:
             raise
         except (tf.errors.OpError, Diverged) as error:
             if function is not None:
-                guard.works_on(max(models_in(function), key=lambda model: len(model.weights), default=None))
+                guard.set_active_model(
+                    max(models_in(function), key=lambda model: len(model.weights), default=None)
+                )
             raised = describe(error, importing=False, model=guard.model)
             fault = diagnose(Evidence(device="gpu" if guard.is_checked else "cpu", error=raised))
             if guard.may_move and fault.kind is not FaultKind.USER_ERROR:
@@ -110,9 +113,9 @@ class Calls:
         bound = self._bound(stock, model, args, kwargs)
         if bound is None or self.can_save or getattr(model, "optimizer", None) is None:
             return self._whole_call(stock, model, *args, **kwargs)
-        self._guard.notice_hidden_gpu()
+        tensorflow_of(self._guard).leave_gpu_if_hidden()
         self._loops.end()
-        self._guard.works_on(model)
+        self._guard.set_active_model(model)
         given = bound.arguments
         theirs = tf.nest.flatten(getattr(given["callbacks"], "callbacks", given["callbacks"]) or [])
         if self.kept is None or self.kept.model is not model:
@@ -186,7 +189,7 @@ class Calls:
     def _whole_call(self, stock: Stock, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         if not self._is_ours():
             return stock(model, *args, **kwargs)
-        self._guard.notice_hidden_gpu()
+        tensorflow_of(self._guard).leave_gpu_if_hidden()
         self._batch = 0
         with self._guarding():
             result = stock(model, *args, **kwargs)
@@ -201,7 +204,7 @@ class Calls:
     def _make_function(self, name: str, stock: Stock, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         attribute = f"{name}_function"
         if getattr(model, attribute, None) is None and self._is_ours():
-            self._guard.adopt(model, name)
+            self._guard.prepare_model(model, name)
         made = stock(model, *args, **kwargs)
         function = getattr(model, attribute)
         if not hasattr(function, "guarded"):
@@ -218,7 +221,7 @@ class Calls:
         if not self._is_ours():
             return step.stock(source)
         guard, fit, self.has_stepped = self._guard, self._fit, True
-        guard.works_on(model)
+        guard.set_active_model(model)
         if (
             fit is not None
             and fit.model is model
@@ -239,7 +242,7 @@ class Calls:
 
     def _run_eval_step(self, run: Callable[[], Any], eager: bool = False) -> Any:
         steps = (InnerSteps if self.can_save else EvalSteps)(self._guard)
-        result = steps.compute(run, steps.eval_activity(self._batch), eager=eager)
+        result = steps.run_step(run, steps.eval_activity(self._batch), eager=eager)
         self._batch += 1
         steps.after_eval_step()
         return result
@@ -251,7 +254,7 @@ class Calls:
             return run()
         if not is_main_thread():
             return run()
-        self._guard.notice_hidden_gpu()
+        tensorflow_of(self._guard).leave_gpu_if_hidden()
         self.has_stepped = True
         if self._fit is not None:
             self._fit.model_was_run()
@@ -259,7 +262,7 @@ class Calls:
             return run()
         with self._guarding(function):
             if self._fit is None and self._loops.updates_weights(function, inputs):
-                self._guard.cannot_move(_OWN_LOOP)
+                tensorflow_of(self._guard).mlx.keep_step_on_tensorflow(_OWN_LOOP)
                 return self._loops.step(function, run)
             return self._run_eval_step(run)
 
@@ -269,12 +272,12 @@ class Calls:
             result, state = run(), keras_compat.optimizer_state(optimizer)
             weights = [*state, *getattr(optimizer, "_trainable_variables", ())]
             if any("GPU" in keras_compat.tf_variable(one).device for one in weights):
-                self._guard.ran_unseen("the job makes steps on another thread")
+                self._guard.report_unseen_work("the job makes steps on another thread")
             return result
         if not self._is_ours() or self._fit is not None:
             return run()
         with self._guarding():
-            self._guard.cannot_move(_OWN_LOOP)
+            tensorflow_of(self._guard).mlx.keep_step_on_tensorflow(_OWN_LOOP)
             return self._loops.step(type(optimizer), run, eager=True)
 
     def _note_layer_call(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,11 +15,12 @@ from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
 from macml.callbacks.comparing.graph_engine import GraphEngine, engine_of
 from macml.callbacks.events import DataLoaded, EpochEnded, FitEnded, FitStarted, MetricsDescribed
-from macml.runner.worker.engines.tensorflow.keras_step import LearningRate, plain
+from macml.runner.worker.backends.tensorflow.backend import tensorflow_of
+from macml.runner.worker.backends.tensorflow.keras_step import LearningRate, plain
+from macml.runner.worker.backends.tensorflow.model_step import ModelStep
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.model_step import ModelStep
 from macml.runner.worker.guard.step_reports import scalars
-from macml.runner.worker.guard.steps import Steps, activity_of
+from macml.runner.worker.guard.steps import Steps, choose_activity
 from macml.runner.worker.script.calls import identity
 from macml.runner.worker.script.calls.kept_weights import KeptWeights
 from macml.runner.worker.script.calls.proof import Proof
@@ -220,7 +221,7 @@ class FitCall:
             raise _Traced
 
         if not step.is_eager:
-            with contextlib.suppress(_Traced), self._guard.graphs.step(leave):
+            with contextlib.suppress(_Traced), tensorflow_of(self._guard).graphs.step(leave):
                 step.on_tensorflow(batches, source, one_at_a_time=True)
             self._state.add_graph(step.name, *graphs)
         self._traced.add(step.name)
@@ -245,9 +246,9 @@ class FitCall:
     def _train(self, step: ModelStep, run: Callable[[], Any], digest: int | None) -> Any:
         steps, in_epoch = self._guarded_steps(), self._params.get("steps")
         first = self._batch if self._step == steps.started.first_step else 0
-        logs = steps.take(
+        logs = steps.run_counted_step(
             run,
-            activity_of(self._batch, first, in_epoch, self._whole_epochs > 0 and not self._is_stream),
+            choose_activity(self._batch, first, in_epoch, self._whole_epochs > 0 and not self._is_stream),
             eager=step.is_eager,
         )
         stride, flat = keras_compat.steps_per_execution(self.model), plain(logs)
@@ -255,13 +256,13 @@ class FitCall:
         self._step, self._batch = self._step + count, self._batch + count
         self._trained_at = self._record(Entry("train", count, flat, digest))
         self._proof.saw_a_step(flat)
-        steps.count(flat, count, step.latest_batch)
-        steps.between(loss if isinstance(loss := flat.get("loss"), float) else None)
+        steps.count_steps(flat, count, step.latest_batch)
+        steps.maybe_check_and_save(loss if isinstance(loss := flat.get("loss"), float) else None)
         return logs
 
     def _test(self, step: ModelStep, run: Callable[[], Any], digest: int | None) -> Any:
         steps = self._guarded_steps()
-        logs = steps.compute(run, steps.eval_activity(self._test_batch), eager=step.is_eager)
+        logs = steps.run_step(run, steps.eval_activity(self._test_batch), eager=step.is_eager)
         self._test_batch += 1
         self._record(Entry("test", 0, plain(logs), digest))
         steps.after_eval_step()

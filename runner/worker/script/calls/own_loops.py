@@ -15,7 +15,7 @@ from macml.callbacks.comparing.graph_engine import engine_of
 from macml.callbacks.events import FitEnded, FitStarted
 from macml.runner.policy.pace import LONG_RUN_SECONDS
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.engines.tensorflow.keras_step import plain
+from macml.runner.worker.backends.tensorflow.keras_step import plain
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.steps import EvalSteps, Steps
 from macml.runner.worker.script.calls import identity, proof
@@ -57,19 +57,19 @@ class OwnLoops:
         activity = Activity.STEP if kind in self._has_run else Activity.FIRST_STEP
         self._has_run.add(kind)
         if self.is_resumable:
-            return InnerSteps(self._guard).compute(run, activity, eager=eager)
+            return InnerSteps(self._guard).run_step(run, activity, eager=eager)
         if self._steps is None:
             fit = self._recordings.take_number()
             self._steps = Steps(
                 self._guard, FitStarted(fit, 0, None, 1, None, None, unfit_remedies=_UNFIT, resumable=False)
             )
         steps = self._steps
-        result = steps.take(run, activity, eager=eager)
+        result = steps.run_counted_step(run, activity, eager=eager)
         if eager:  # The update is only the last part of such a step.
             now = time.monotonic()
             steps.seconds, self._updated_at = now - (self._updated_at or now - steps.seconds), now
-        steps.count(plain(result))
-        steps.between()
+        steps.count_steps(plain(result))
+        steps.maybe_check_and_save()
         return result
 
     def end(self) -> None:
@@ -112,9 +112,9 @@ class OwnLoops:
                 if steps is None:
                     steps = self._begin(fit, turn, length, me, things, stored)
                 if turn == (length or 2) - 1 and not (stored and stored.record["turn"] == turn):
-                    steps.settle()
+                    steps.check_and_save()
                 else:
-                    steps.between()
+                    steps.maybe_check_and_save()
                 began = time.monotonic() - self._guard.checks.seconds
                 yield turn, batch
                 if not turn:

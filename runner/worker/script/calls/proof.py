@@ -148,7 +148,7 @@ class Proof:
         began, cpu = time.monotonic(), self._engine.reference(self._inputs)
         names = {id(keras_compat.tf_variable(v).handle): name for name, v in self._state.variables().items()}
         try:
-            with self._guard.checks.at_work():
+            with self._guard.checks.checking_scope():
                 start = {
                     handle: replace(now, array=_as_type_of(arrays[names[handle]], now.array))
                     if names.get(handle) in arrays

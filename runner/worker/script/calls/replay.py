@@ -17,9 +17,9 @@ import tensorflow as tf
 
 from macml.runner.policy.pace import LONG_RUN_SECONDS, duration
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.engines.tensorflow.keras_step import plain
+from macml.runner.worker.backends.tensorflow.keras_step import plain
+from macml.runner.worker.backends.tensorflow.model_step import ModelStep
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.model_step import ModelStep
 from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.script.calls.identity import Identity, batch_digest
 from macml.runner.worker.script.calls.proof import Proof
@@ -124,7 +124,7 @@ class Replay:
     def _real_step(self, step: ModelStep, batches: list[Any], source: Any) -> Any:
         self._has_run.add(step.name)
         run = functools.partial(step.on_batches, batches, source)
-        return plain(EvalSteps(self._guard).compute(run, Activity.FIRST_STEP, eager=step.is_eager))
+        return plain(EvalSteps(self._guard).run_step(run, Activity.FIRST_STEP, eager=step.is_eager))
 
     def step(self, step: ModelStep, source: Any, batches: list[Any] | None) -> Entry:
         """In place of one call of `train_function` or `test_function`."""

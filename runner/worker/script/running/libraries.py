@@ -79,10 +79,12 @@ class Libraries:
             return
         from tensorflow.python.framework import random_seed
 
-        self._guard.configure_tensorflow()
+        from macml.runner.worker.backends.tensorflow.backend import TensorFlowBackend
+
+        backend = TensorFlowBackend(self._guard)
         wrap(os, "_exit", self._exit)
         stand_in_gpu.install(tf, self._guard.plan)
-        self._guard.graphs.hand_others_to(self._first_graph)
+        backend.graphs.hand_others_to(self._first_graph)
         self._waiting.append(wrap(tf.GradientTape, "__init__", self._first(None)))
         counts = {True: itertools.count(1), False: itertools.count(1 << 20)}
 
@@ -139,12 +141,13 @@ class Libraries:
         while self._waiting:
             self._waiting.pop()()
         with _known_as_keras(keras):
+            from macml.runner.worker.backends.tensorflow.backend import tensorflow_of
             from macml.runner.worker.script.calls.calls import Calls
 
             for name in ("state.export", "remedies.micro_batch"):  # These are first needed later.
                 importlib.import_module(f"macml.runner.worker.{name}")
             try:
-                self._guard.configure_keras()
+                tensorflow_of(self._guard).configure_keras()
             except BadInput as error:
                 self._guard.link.leave(describe(error, importing=False, model=None))
         self.calls = Calls(self._guard, self._on_stop)

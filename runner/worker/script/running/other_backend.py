@@ -12,15 +12,15 @@ from typing import Any
 from macml.callbacks.events import FitEnded, FitStarted
 from macml.callbacks.patching import shadow, wrap
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.engines.tensorflow.graph_calls import is_main_thread
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.step_reports import StepReports, scalars
+from macml.runner.worker.threads import is_main_thread
 
 
 def install(keras: Any, guard: Guard) -> None:
     backend = keras.backend.backend()
     if guard.is_checked:
-        guard.unchecked(f"Keras runs on {backend}, and only TensorFlow's steps can be checked")
+        guard.report_unchecked(f"Keras runs on {backend}, and only TensorFlow's steps can be checked")
     else:
         _leave_the_gpu(backend)
     pulse, fits = guard.link.pulse, itertools.count()

@@ -8,9 +8,9 @@ import keras
 import tensorflow as tf
 
 from macml.runner.data.batching.batches import Batches, raising_source_errors
-from macml.runner.worker.engines.tensorflow.keras_step import Logs
-from macml.runner.worker.guard.model_step import OwnPass
-from macml.runner.worker.guard.steps import EvalSteps, activity_of
+from macml.runner.worker.backends.tensorflow.keras_step import Logs
+from macml.runner.worker.backends.tensorflow.model_step import OwnPass
+from macml.runner.worker.guard.steps import EvalSteps, choose_activity
 
 
 class Evaluation:
@@ -23,7 +23,7 @@ class Evaluation:
         self._steps = steps
         self._model = model
         self._batches = batches
-        steps.guard.adopt(model, "test")
+        steps.guard.prepare_model(model, "test")
         self._step = OwnPass(steps.guard, model, "test", batches, in_bursts)
         self._seen = False
 
@@ -40,10 +40,10 @@ class Evaluation:
         with raising_source_errors(batches):
             while done != batches.steps:
                 callbacks.on_test_batch_begin(done)
-                activity = activity_of(done, 0, batches.steps, self._seen)
+                activity = choose_activity(done, 0, batches.steps, self._seen)
                 step = functools.partial(self._step.advance, done)
                 try:
-                    count, logs = self._steps.compute(step, activity, eager=self._step.is_eager)
+                    count, logs = self._steps.run_step(step, activity, eager=self._step.is_eager)
                 except (StopIteration, tf.errors.OutOfRangeError):
                     break
                 done += count

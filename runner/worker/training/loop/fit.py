@@ -17,13 +17,13 @@ from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
 from macml.callbacks.events import EpochEnded, FitStarted, MetricsDescribed, Notice
 from macml.runner.data.batching.batches import Batches, raising_source_errors
-from macml.runner.worker.engines.tensorflow import bursts
-from macml.runner.worker.engines.tensorflow.bursts import acts_on_batches
-from macml.runner.worker.engines.tensorflow.keras_step import LearningRate, Logs
+from macml.runner.worker.backends.tensorflow import bursts
+from macml.runner.worker.backends.tensorflow.bursts import acts_on_batches
+from macml.runner.worker.backends.tensorflow.keras_step import LearningRate, Logs
+from macml.runner.worker.backends.tensorflow.model_step import OwnPass
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.model_step import OwnPass
 from macml.runner.worker.guard.step_reports import scalars
-from macml.runner.worker.guard.steps import Steps, activity_of
+from macml.runner.worker.guard.steps import Steps, choose_activity
 from macml.runner.worker.link import Pause
 from macml.runner.worker.state import checkpoint, training_state
 from macml.runner.worker.state.callback_state import CallbackState, continue_csv_logs
@@ -82,7 +82,7 @@ class _TrainingLoop:
         self._call = call
         self._also = also
         self._origin = Origin(guard.assignment.job, model, guard.plan.is_reference, guard.report)
-        unfit = guard.adopt(model, "train")
+        unfit = guard.prepare_model(model, "train")
         self._stored = checkpoint.load_latest(guard.folder, 0, guard.report)
         self._at = Position()
         if self._stored is not None:
@@ -140,7 +140,7 @@ class _TrainingLoop:
             )
         self._origin.continue_from(stored.record)
         training_state.create_variables(self._model, train.dataset(0).element_spec)
-        training_state.restore(self._model, stored.arrays)
+        self._guard.backend.write_state(self._model, stored.arrays)
         self._at = Position(**stored.record["position"])
         if not train.exact and self._at.epoch < self._call.epochs:
             self._guard.report(
@@ -161,13 +161,13 @@ class _TrainingLoop:
             self._guard.report(EpochEnded(at.epoch - 1, at.step, at.logs))
         while at.epoch < call.epochs and not at.stopped:
             if at.epoch >= (self._guard.assignment.pause_at or call.epochs):
-                self._steps.settle()
+                self._steps.check_and_save()
                 raise Pause
             self._begin_epoch()
             if not at.trained:
                 self._train_epoch()
             self._end_epoch()
-            self._steps.between()
+            self._steps.maybe_check_and_save()
         self._steps.finish()
         keras_compat.finalize_weights(model)
         self._callbacks.on_train_end(at.logs)
@@ -176,7 +176,7 @@ class _TrainingLoop:
     def _restore(self) -> None:
         """Put back the model's and the callbacks' state from the checkpoint that is being resumed, if any."""
         if self._stored is not None:
-            training_state.restore(self._model, self._stored.arrays)
+            self._guard.backend.write_state(self._model, self._stored.arrays)
             self._callback_state.restore(self._stored.record["callbacks"], self._stored.arrays)
 
     def _begin_epoch(self) -> None:
@@ -204,11 +204,11 @@ class _TrainingLoop:
             while not (at.trained or model.stop_training):
                 if self._hears_batches:
                     self._callbacks.on_train_batch_begin(at.batch)
-                activity = activity_of(
+                activity = choose_activity(
                     at.batch, self._first_batch, train.steps, train.exact and self._whole_epochs > 0
                 )
                 try:
-                    count, logs = self._steps.take(
+                    count, logs = self._steps.run_counted_step(
                         lambda: self._step.advance(at.batch, self._steps.steps_to_next_point),
                         activity,
                         eager=self._step.is_eager,
@@ -224,13 +224,12 @@ class _TrainingLoop:
         at = self._at
         at.batch += count
         at.step += count
-        at.logs = logs
-        at.trained = at.batch == self._call.train.steps
-        self._steps.count(logs, count, self._step.latest_batch)
+        at.logs, at.trained = logs, at.batch == self._call.train.steps
+        self._steps.count_steps(logs, count, self._step.latest_batch)
         if self._hears_batches:
             self._callbacks.on_train_batch_end(at.batch - 1, logs)
         if not self._model.stop_training:
-            self._steps.between(logs.get("loss"))
+            self._steps.maybe_check_and_save(logs.get("loss"))
 
     def _end_epoch(self) -> None:
         """Validate, tell the callbacks and the supervisor that the epoch has ended, and move the position to the next."""
@@ -253,9 +252,7 @@ class _TrainingLoop:
         at.stopped = stopped or self._model.stop_training
 
     def _capture(self) -> checkpoint.Checkpoint:
-        """Return a checkpoint of the model, the position and the callbacks as they are now."""
-        at = self._at
-        arrays = training_state.capture(self._model)
+        at, arrays = self._at, self._guard.backend.read_state(self._model)
         record: dict[str, Any] = {
             "position": {**vars(at), "logs": scalars(at.logs)},
             "fingerprint": self._call.fingerprint,

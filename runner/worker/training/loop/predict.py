@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from macml.callbacks.events import FitStarted
 from macml.runner.records.protocol import Activity
+from macml.runner.worker.backends.tensorflow.model_step import ModelStep
+from macml.runner.worker.backends.tensorflow.rows import Rows
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.guard.model_step import ModelStep
-from macml.runner.worker.guard.rows import Rows
 from macml.runner.worker.guard.steps import EvalSteps, Steps
 from macml.runner.worker.state.checkpoint import Checkpoint
 
@@ -24,7 +24,7 @@ _MOST_SHAPES = 1000
 class GuardedPredict:
     """Predicts one batch after another under the guard, and counts each as a step.
 
-    A step is one batch. Once its outputs are in safe keeping, call `steps.between`.
+    A step is one batch. Once its outputs are in safe keeping, call `steps.maybe_check_and_save`.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class GuardedPredict:
         capture: Callable[[], Checkpoint],
     ) -> None:
         """Apply the plan to the model, and tell the guard that a prediction of `total` batches starts at `step`."""
-        unfit = guard.adopt(model, "predict")
+        unfit = guard.prepare_model(model, "predict")
         # A batch of any size can be cut, so one whose size is unknown counts as large.
         started = FitStarted(0, step, total, 1, total, batch_size or 1024, unfit_remedies=unfit)
         self.steps = Steps(guard, started, capture=capture, trains=False)
@@ -48,7 +48,7 @@ class GuardedPredict:
     def __call__(self, x: Any) -> Any:
         """Return the model's outputs for one batch, and count it as a step."""
         outputs = self._predict(x)
-        self.steps.count({})
+        self.steps.count_steps({})
         return outputs
 
 
@@ -69,7 +69,7 @@ class Predictions:
         activity = Activity.STEP if shape in self._shapes else Activity.FIRST_STEP
         if len(self._shapes) < _MOST_SHAPES:
             self._shapes.add(shape)
-        outputs = self._steps.compute(lambda: self._outputs(x), activity)
+        outputs = self._steps.run_step(lambda: self._outputs(x), activity)
         self._rows.add(x, outputs)
         return outputs
 

@@ -35,7 +35,7 @@ def weights(model):
 
 
 def after_bursts(*counts):
-    from macml.runner.worker.engines.tensorflow.bursts import Bursts
+    from macml.runner.worker.backends.tensorflow.bursts import Bursts
 
     model, batches = model_and_batches()
     loop, done = Bursts(model, batches, training=True), 0
@@ -46,14 +46,17 @@ def after_bursts(*counts):
     return weights(model), logs["loss"]
 
 
-def test_bursts_and_the_fused_batch_norm_train_as_keras_does(monkeypatch):
-    import keras
-
+def test_bursts_and_the_fused_batch_norm_train_as_keras_does(request):
+    from macml.callbacks.comparing import gradient_marks
+    from macml.callbacks.patching import take_all_off
+    from macml.runner.worker.remedies import rewrites
     from macml.runner.worker.remedies.tuning import fused_batch_norm
 
     model, batches = model_and_batches()
     (loss,) = model.fit(batches.dataset(0), verbose=0, shuffle=False).history["loss"]
-    monkeypatch.setattr(keras.layers.BatchNormalization, "call", keras.layers.BatchNormalization.call)
+    request.addfinalizer(take_all_off)
+    gradient_marks.install()
+    rewrites.install()
     fused_batch_norm.install()
     at_once, in_pieces = after_bursts(100), after_bursts(1, 3, 5)
     np.testing.assert_allclose(at_once[0], weights(model), atol=1e-4)
@@ -64,7 +67,7 @@ def test_bursts_and_the_fused_batch_norm_train_as_keras_does(monkeypatch):
 def test_a_per_batch_callback_sees_every_batch():
     import keras
 
-    from macml.runner.worker.engines.tensorflow.bursts import suits
+    from macml.runner.worker.backends.tensorflow.bursts import suits
 
     model, _ = model_and_batches()
     assert suits(model, [keras.callbacks.EarlyStopping(), keras.callbacks.LambdaCallback(on_epoch_end=print)])
@@ -76,7 +79,7 @@ def test_a_per_batch_callback_sees_every_batch():
 def test_the_logged_rate_follows_a_schedule_and_an_epochs_callback(scheduled):
     import keras
 
-    from macml.runner.worker.engines.tensorflow.keras_step import LearningRate
+    from macml.runner.worker.backends.tensorflow.keras_step import LearningRate
 
     model, batches = model_and_batches()
     if scheduled:

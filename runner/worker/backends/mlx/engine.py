@@ -23,11 +23,10 @@ from macml.callbacks.patching import patched
 from macml.runner.policy import signatures
 from macml.runner.policy.faults import Shows, shown_in
 from macml.runner.policy.pasted_log import COLOUR
-from macml.runner.worker.engines import CannotMove
-from macml.runner.worker.engines.mlx import packing
-from macml.runner.worker.engines.mlx.child import Refused
-from macml.runner.worker.engines.mlx.fixed_draws import WITHOUT_A_STAND_IN, fixed_draws
-from macml.runner.worker.engines.mlx.shared_variables import SharedVariables
+from macml.runner.worker.backends.mlx import packing
+from macml.runner.worker.backends.mlx.child import CannotMove, Refused
+from macml.runner.worker.backends.mlx.fixed_draws import WITHOUT_A_STAND_IN, fixed_draws
+from macml.runner.worker.backends.mlx.shared_variables import SharedVariables
 from macml.runner.worker.remedies.fused_updates import SCRATCH
 
 # What MLX says when TensorFlow or NumPy asks for the value of a tensor that is being traced.

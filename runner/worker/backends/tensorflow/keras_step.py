@@ -46,9 +46,9 @@ class KerasStep:
         if not self._reads_an_iterator:
             return self.stock(batches)
         is_plain = all(isinstance(part, tf.TensorSpec) for part in tf.nest.flatten(spec))
-        takes_batches = keras_compat.takes_batches(self.model) and (
-            one_at_a_time or stride == 1 or not is_plain
-        )
+        # With several steps in a call, Keras traces for the dataset's shapes and not for each batch's own. That
+        # decides how it weighs the loss that it logs for each output.
+        takes_batches = keras_compat.takes_batches(self.model) and (stride == 1 or not is_plain)
         if spec is None or self.is_eager or takes_batches:
             return self.stock(batch for batch in batches)
         if one_at_a_time or stride == 1:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from macml.callbacks.patching import wrap
+from macml.runner.worker.threads import is_main_thread
 
 Handler = Callable[[Any, Sequence[Any], Callable[[], Any]], Any]
 """Takes a concrete function, its inputs followed by those that it captures, and what runs the graph."""
@@ -60,7 +60,3 @@ class GraphCalls:
             return run() if self.in_step and is_main else self._outside_steps(function, inputs, run)
 
         wrap(ConcreteFunction, "_call_flat", call)
-
-
-def is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

@@ -12,8 +12,8 @@ import mlx.core as mx
 import numpy as np
 
 from macml.callbacks.patching import patched
-from macml.runner.worker.engines.mlx.fixed_draws import fixed_draws
-from macml.runner.worker.engines.mlx.packing import unpack, variable_groups, weighing_as_tensorflow
+from macml.runner.worker.backends.mlx.fixed_draws import fixed_draws
+from macml.runner.worker.backends.mlx.packing import unpack, variable_groups, weighing_as_tensorflow
 
 Groups = Sequence[Sequence[Any]]
 """Something for each variable of a step, laid out as `variable_groups` has them."""

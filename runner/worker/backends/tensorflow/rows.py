@@ -42,7 +42,7 @@ class Rows:
             ) != self._kind:
                 self.confirm()
             if not self._kept:
-                self._guard.checks.before_each_check(self.confirm)
+                self._guard.checks.run_before_next_check(self.confirm)
             row = [self._random.integers(len(inputs[0]))]
             self._kept.append(([one[row] for one in inputs], [one[row] for one in answers]))
             self._kind, self._x, self._latest = kind, x, inputs
@@ -58,7 +58,10 @@ class Rows:
             for side in zip(*self._kept, strict=True)
         )
         self._kept, self.are_independent, fault = [], False, None
-        with self._guard.checks.at_work(waits=False), contextlib.suppress(Exception):
+        with (
+            self._guard.checks.comparisons.apart_from_the_job(renews_patience=False),
+            contextlib.suppress(Exception),
+        ):
             cpu = self._reference(inputs)
             self._state = state = self._state or {
                 k: v for k, v in cpu.read(inputs).items() if k in cpu.variables
@@ -71,7 +74,7 @@ class Rows:
                 )
         if fault is not None and self.are_independent:
             self.are_independent = False
-            self._guard.checks.found(fault)
+            self._guard.checks.report_wrong_result(fault)
 
     def _reference(self, inputs: list[np.ndarray]) -> GraphEngine:
         """For any number of rows."""

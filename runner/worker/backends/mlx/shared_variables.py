@@ -17,7 +17,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from macml.callbacks.patching import shadow, wrap
-from macml.runner.worker.engines.mlx.child import Child
+from macml.runner.worker.backends.mlx.child import Child
 
 
 class SharedVariables(Child):

@@ -18,10 +18,14 @@ from macml.runner.reaper import Reaper
 from macml.runner.worker.remedies.plugin_block import block_plugins
 
 _START = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import serve; serve()"
-
+_SERVER = "macml.runner.worker.backends.mlx.server"
 # On an M5, MLX otherwise multiplies float32 with 10 bits, which is 8e-4 off.
 _ENVIRONMENT = {"KERAS_BACKEND": "mlx", "MLX_ENABLE_TF32": "0"}
 _BUFFER_BYTES = 2 << 20  # macOS gives a socket 8 kB.
+
+
+class CannotMove(Exception):
+    """A model's step must stay with TensorFlow. The text says why, as a clause about the model."""
 
 
 class Refused(Exception):
@@ -109,7 +113,7 @@ def serve() -> None:
     server: Any = None
     try:
         # Only now, since it imports Keras and MLX, and a failure is to be given as the answer to each call.
-        from macml.runner.worker.engines.mlx.server import Server
+        from macml.runner.worker.backends.mlx.server import Server
 
         server = Server(on_gpu=device == "gpu")
     except Exception as error:

@@ -18,6 +18,7 @@ import tensorflow as tf
 from macml.callbacks import keras_compat
 from macml.runner.data.batching.array_batches import ArrayBatches
 from macml.runner.records.job import Settings
+from macml.runner.worker.remedies.rewrites import choose_graph
 from macml.runner.worker.state.training_state import weights_are_finite
 
 HOST = "/CPU:0"
@@ -51,10 +52,12 @@ class Bursts:
         training: bool,
         beat: Callable[[int], None] | None = None,
         rows: int | None = None,
+        knows_its_rows: bool = True,
     ) -> None:
         """On the GPU, `beat` hears each batch's index, and the graph is for batches of so many `rows`.
 
-        Sums over sizes, which Metal leaves to the host, then fold away.
+        Sums over sizes, which Metal leaves to the host, then fold away. Without `knows_its_rows`, the graph serves
+        those batches but is traced for any size.
         """
         self._model, self._batches, self._training, self._beat, self._epoch = (
             model,
@@ -67,7 +70,10 @@ class Bursts:
         self._seconds = self._seconds_per_step = 0.25 if beat else 0.05
         self._cut = batches.cut.get_concrete_function()
         self._spec = tf.nest.map_structure(
-            lambda t: tf.TensorSpec([rows or t.shape[0], *t.shape[1:]], t.dtype), self._cut.structured_outputs
+            lambda t: tf.TensorSpec(
+                [(rows or t.shape[0]) if knows_its_rows else None, *t.shape[1:]], t.dtype
+            ),
+            self._cut.structured_outputs,
         )
         self._end = batches.examples // rows if rows == batches.batch_size else batches.steps
 
@@ -78,7 +84,9 @@ class Bursts:
         self._step = tf.function(
             on_batch, input_signature=[self._spec], jit_compile=keras_compat.uses_xla(model)
         )
-        self.one_step = self._step.get_concrete_function()
+        first = self.batch(0, 0 if rows in (None, batches.batch_size) else batches.steps - 1)
+        tensors = [tensor for tensor in tf.nest.flatten(first) if tensor is not None]
+        self.one_step = choose_graph(self._step.get_concrete_function(), tensors)
         self.loop = tf.function(self._loop, autograph=False).get_concrete_function(
             tf.TensorSpec([None], tf.int64), tf.TensorSpec([3], tf.int64)
         )

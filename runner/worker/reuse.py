@@ -13,19 +13,23 @@ _MOST_GROWTH_MB = 500
 
 
 class Reuse:
+    """Decides after each job whether its worker is as good as new."""
+
     def __init__(self) -> None:
         self._first_mb: float | None = None
 
     @property
     def has_served(self) -> bool:
+        """Whether this worker has already finished a job and stayed for another."""
         return self._first_mb is not None
 
     def is_safe_after(self, guard: Guard) -> bool:
-        job, plan = guard.assignment.job, guard.plan
-        if not job.may_share_a_worker or guard.link.told_to_stop:
+        """Return whether the job that has just ended left nothing behind that could change the next one's result."""
+        plan = guard.plan
+        if not guard.assignment.job.may_share_a_worker or guard.link.told_to_stop:
             return False
         # A remedy that was taken on the way cannot be taken off.
-        if guard.runtime is not None or not set(plan.remedies) <= set(guard.assignment.plan.remedies):
+        if plan.engine == "mlx" or not set(plan.remedies) <= set(guard.assignment.plan.remedies):
             return False
         if guard.on_gpu and _has_batch_norm(guard.model):  # Metal would keep its epsilon for the next model.
             return False
@@ -35,6 +39,6 @@ class Reuse:
 
 
 def _has_batch_norm(model: Any) -> bool:
-    return any(
-        isinstance(layer, sys.modules["keras"].layers.BatchNormalization) for layer in model._flatten_layers()
-    )
+    """Return whether the model has a BatchNormalization layer at any depth."""
+    batch_norm = sys.modules["keras"].layers.BatchNormalization
+    return any(isinstance(layer, batch_norm) for layer in model._flatten_layers())
