@@ -59,7 +59,9 @@ def build(loss=pinball):
     ]
     model = keras.Sequential([*middle, keras.layers.BatchNormalization(), keras.layers.Dense(1)])
     model.layers[3].by = 2.0  # No config holds this.
-    model.compile(keras.optimizers.Adam(0.01), loss, metrics=["mae"], jit_compile=False)
+    optimizer = keras.optimizers.AdamW(0.01, weight_decay=0.5)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])  # Nor this.
+    model.compile(optimizer, loss, metrics=["mae"], jit_compile=False)
     return model
 
 
@@ -78,6 +80,7 @@ def two_calls():
     assert isinstance(histories[0], keras.callbacks.History)
     assert [history.history for history in histories] == right
     assert state(model) == state(plain)
+    print("the weights of plain Keras")
 
 
 def interrupted():

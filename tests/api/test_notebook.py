@@ -83,14 +83,19 @@ def test_two_calls_on_a_live_model_in_a_kernel_give_the_weights_of_plain_keras(t
 @pytest.mark.legacy
 @pytest.mark.tensorflow
 @pytest.mark.parametrize(
-    ("scene", "said"), [("interrupted", "left at a step"), ("random_constants", "the same model")]
+    ("case", "said"),
+    [
+        ("two_calls", "the weights of plain Keras"),
+        ("interrupted", "left at a step"),
+        ("random_constants", "the same model"),
+    ],
 )
-def test_the_caller_gets_the_model_that_was_trained(tmp_path, scene, said):
+def test_the_caller_gets_the_model_that_was_trained(tmp_path, case, said):
     options = {
         "cwd": tmp_path,
         "env": environment(tmp_path) | SAME_MATHS,
         "capture_output": True,
         "text": True,
     }
-    done = subprocess.run([sys.executable, LIVE_MODELS, scene], **options)
+    done = subprocess.run([sys.executable, LIVE_MODELS, case], **options)
     assert done.stdout.rstrip().endswith(said), done.stderr[-3000:]

@@ -12,7 +12,8 @@ BOTH = {
     "tensor": "_keras_history",
     "softmax": "_keras_logits",
     "masked": "_keras_mask",
-    "adam": "_learning_rate _momentums _velocities _velocity_hats _use_weight_decay _apply_weight_decay",
+    "adam": "_learning_rate _momentums _velocities _velocity_hats _use_weight_decay _apply_weight_decay "
+    "_var_key",
     "rmsprop": "_average_gradients",
     "adagrad": "_accumulators",
     "adadelta": "_accumulated_grads _accumulated_delta_vars",
@@ -40,7 +41,7 @@ KERAS_3 = {
 KERAS_2 = {
     "model": "_is_compiled _distribution_strategy _validate_and_get_metrics_result _steps_per_execution "
     "_train_counter _test_counter _obj_reference_counts_dict",
-    "adam": "_index_dict _var_key _update_step _update_step_xla",
+    "adam": "_index_dict _update_step _update_step_xla",
     "legacy": "_get_hyper _decayed_lr _create_all_weights",
     "scaling": "_loss_scale",
     "scale": "_weights",
@@ -51,7 +52,7 @@ KERAS_2 = {
     "stopping": "_supports_tf_logs",
 }
 # Where one of these is absent, we take another way.
-OPTIONAL = "_make_function"
+OPTIONAL = "_make_function _is_excluded_from_weight_decay _weight_decay_by_var_key"
 NOT_OF_THESE_LIBRARIES = (
     "_target_ _fields _exit _getframe _shutdown _mmap _reconstruct _replace _asdict _tf_keras _function _step "
     "_class _noinline _input_shapes _output_shapes _run_exitfuncs _run_code _run_module_as_main _recorded_path _hl _spent"

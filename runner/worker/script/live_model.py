@@ -1,15 +1,12 @@
 """A compiled model on its way from the caller's process to a worker, and its trained state on the way back.
 
-It travels as Keras saves it. What that format leaves out goes beside it: the caller's classes and functions, their
-plain attributes, and the state of every random generator.
+It travels as a `.keras` file, through `model_transfer.py`. What only a live model has goes beside it: the
+plain attributes of the caller's objects, the optimizer's state, and that of every random generator.
 """
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import importlib
-import pickle
 import random
 import tempfile
 import types
@@ -25,10 +22,9 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from macml.callbacks import keras_compat
-from macml.callbacks.patching import patched
 from macml.runner.errors import BadInput
 from macml.runner.worker.script import subclassed
-from macml.runner.worker.state import checkpoint, training_state
+from macml.runner.worker.state import checkpoint, model_transfer, training_state
 from macml.runner.worker.state.training_state import Arrays
 
 _LIBRARIES = ("keras", "tensorflow", "builtins", "collections", "numpy")
@@ -38,35 +34,32 @@ _WAY_OUT = "Pass fit a function that builds the model."
 
 @dataclass
 class Packed:
-    """Calling it builds the model in the worker, as a `build_model` would."""
+    """The caller's model with all its state. Calling it builds the model in the worker, as a `build_model` would."""
 
-    archive: bytes
+    model: model_transfer.PackedModel[bytes]
     custom_objects: dict[str, Any]
     without_config: set[type]
     attributes: list[dict[str, Any]]
-    trainable: list[bool]
+
     arrays: Arrays
     random_state: dict[str, Any] | None
 
     def __call__(self) -> keras.Model:
-        def load_function(code: Any, *_: Any, **__: Any) -> Any:
-            return pickle.loads(base64.b64decode(code if isinstance(code, str) else code[0]))
+        """Rebuild the model with its weights and its optimizer's state, and set the random generators as the
+        caller's were.
+        """
+
+        def load(archive: bytes) -> keras.Model:
+            """Load the model from the bytes of its `.keras` file."""
+            with _scratch_file() as path, subclassed.loading(self.without_config):
+                path.write_bytes(archive)
+                return keras.models.load_model(path, self.custom_objects, safe_mode=False)
 
         try:
-            with (
-                _scratch_file() as path,
-                patched(_lambda_codec(), func_load=load_function),
-                subclassed.loading(self.without_config),
-            ):
-                path.write_bytes(self.archive)
-                model = keras.models.load_model(path, self.custom_objects, safe_mode=False)
+            model = self.model.unpack(load)
             for part, attributes in zip(_parts(model), self.attributes, strict=True):
                 if attributes:  # A loss may be only a name.
                     vars(part).update(attributes)
-            for weight, is_trainable in (
-                zip(model.weights, self.trainable, strict=True) if keras_compat.KERAS_3 else ()
-            ):
-                weight.trainable = is_trainable
             write_state(model, self.arrays)
         except Exception as error:  # Keras refuses in many ways.
             raise BadInput(f"The model cannot be rebuilt in a worker ({_gist(error)}). {_WAY_OUT}") from None
@@ -76,39 +69,41 @@ class Packed:
 
 
 def pack(model: keras.Model, x: Any, dumps: Callable[[Any], bytes], *, with_random_state: bool) -> Packed:
-    """A model that is not built yet is built first, on the CPU, as its first batch would have done."""
+    """Pack a compiled model with all its state for a worker, or raise BadInput.
+
+    One that is not built yet is built first, on the CPU, as its first batch would have done.
+    """
     if getattr(model, "optimizer", None) is None:
         raise BadInput("fit needs a compiled model. Call its compile() first.")
     if not model.built:
         with tf.device("/CPU:0"):
             model(_first_inputs(x))
 
-    def dump_function(function: Any) -> tuple[str, None, None]:
-        """Keras would keep its code, and lose the globals that it reads."""
-        return base64.b64encode(dumps(function)).decode(), None, None
+    def save() -> bytes:
+        """Return the bytes of the model's `.keras` file."""
+        with _scratch_file() as path, subclassed.saving(classes, dumps):
+            model.save(path)
+            return path.read_bytes()
 
     state = random_state() if with_random_state else None
     classes = subclassed.classes_without_config(model)
     try:
-        with (
-            _scratch_file() as path,
-            patched(_lambda_codec(), func_dump=dump_function),
-            subclassed.saving(classes, dumps),
-        ):
-            model.save(path)
-            archive = path.read_bytes()
+        packed = model_transfer.pack(model, save)
     except Exception as error:
         raise BadInput(f"The model cannot be sent to a worker ({_gist(error)}). {_WAY_OUT}") from None
     attributes = [_plain_attributes(part) for part in _parts(model)]
-    trainable = [weight.trainable for weight in model.weights]
-    return Packed(archive, custom_objects(model), classes, attributes, trainable, read_state(model), state)
+    return Packed(packed, custom_objects(model), classes, attributes, read_state(model), state)
 
 
 def read_state(model: keras.Model) -> Arrays:
+    """Return the values of the variables of a model and its optimizer, as named arrays."""
     return training_state.read(_variables(model))
 
 
 def write_state(model: keras.Model, arrays: Arrays) -> None:
+    """Assign named arrays to the variables of a model and its optimizer, building the optimizer first if they
+    need that.
+    """
     if any(name.startswith("optimizer/") and name not in _variables(model) for name in arrays):
         keras_compat.build_optimizer(model.optimizer, model.trainable_variables)
     # Loading may have built an optimizer that had made no step. Its new variables are as they should be.
@@ -123,12 +118,13 @@ def write_state(model: keras.Model, arrays: Arrays) -> None:
 
 
 def restore_checkpoint(model: keras.Model, path: Path) -> None:
+    """Give a model and its optimizer the state in a checkpoint's file, unless that is damaged."""
     if (stored := checkpoint.read(path)) is not None:
         write_state(model, stored.arrays)
 
 
 def _variables(model: keras.Model) -> dict[str, Any]:
-    """Each epoch starts its metrics afresh."""
+    """Return the variables of a model and its optimizer by name, without the metrics', which each epoch starts afresh."""
     return {
         name: one
         for name, one in training_state.variables_of(model).items()
@@ -137,7 +133,9 @@ def _variables(model: keras.Model) -> dict[str, Any]:
 
 
 def random_state() -> dict[str, Any]:
-    eager, of_keras = context.context(), keras_compat.global_random_state(create=False)
+    """Return the state of the global random generators of Python, NumPy, TensorFlow and Keras."""
+    eager = context.context()
+    of_keras = keras_compat.global_random_state(create=False)
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
@@ -147,6 +145,7 @@ def random_state() -> dict[str, Any]:
 
 
 def set_random_state(state: dict[str, Any]) -> None:
+    """Set the global random generators to what `random_state` returned."""
     if state["keras"] is not None and (of_keras := keras_compat.global_random_state(create=True)) is not None:
         of_keras.assign(state["keras"])
     if state["tensorflow"] is not None:
@@ -160,14 +159,15 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def drawing_from(state: dict[str, Any]) -> Iterator[None]:
-    """Afterwards the caller's generators are as they were."""
+    """Within the block, let the global random generators draw from `state`. Afterwards the caller's are as they were."""
     before = random_state()
     with contextlib.ExitStack() as held:
         if keras_compat.KERAS_3:  # Keras makes its own generator from Python's, when it first needs it.
-            attributes = importlib.import_module("keras.src.backend.common.global_state")
+            from keras.src.backend.common import global_state
+
             name = "global_seed_generator"
-            held.callback(attributes.set_global_attribute, name, attributes.get_global_attribute(name))
-            attributes.set_global_attribute(name, None)
+            held.callback(global_state.set_global_attribute, name, global_state.get_global_attribute(name))
+            global_state.set_global_attribute(name, None)
         set_random_state(state)
         try:
             yield
@@ -178,6 +178,7 @@ def drawing_from(state: dict[str, Any]) -> Iterator[None]:
 
 
 def _first_inputs(x: Any) -> Any:
+    """Return the inputs of the first example as tensors, from arrays or from a function that makes a dataset."""
     if callable(x):
         batch = next(iter(x()))
         x = batch[0] if isinstance(batch, tuple) else batch
@@ -187,15 +188,20 @@ def _first_inputs(x: Any) -> Any:
 
 
 def _parts(model: keras.Model) -> list[Any]:
+    """Return the model's layers, its optimizer and its loss."""
     return [*keras_compat.all_layers(model), model.optimizer, model.loss]
 
 
 def _is_the_callers(thing: Any) -> bool:
+    """Return whether a class or function is the caller's own, and not of Keras, TensorFlow, NumPy or Python."""
     return (getattr(thing, "__module__", None) or "").partition(".")[0] not in _LIBRARIES
 
 
 def _plain_attributes(part: Any) -> dict[str, Any]:
-    """A `get_config` may forget one, and the caller may have changed one since."""
+    """Return the public plain values on one of the caller's layers, optimizers or losses.
+
+    A `get_config` may forget one, and the caller may have changed one since.
+    """
     if not (_is_the_callers(type(part)) and hasattr(part, "get_config")):
         return {}
     public = {name: value for name, value in vars(part).items() if not name.startswith("_")}
@@ -208,9 +214,10 @@ def _plain_attributes(part: Any) -> dict[str, Any]:
 
 
 def custom_objects(model: keras.Model) -> dict[str, Any]:
-    """The caller's classes and functions that the model holds, under each name that a config may use."""
+    """Return the caller's classes and functions that the model holds, under each name that a config may use."""
     found: dict[str, Any] = {}
-    seen, waiting = set(), list[Any]([model])
+    seen = set()
+    waiting = list[Any]([model])
     while waiting:
         if id(thing := waiting.pop()) in seen:
             continue
@@ -233,16 +240,14 @@ def custom_objects(model: keras.Model) -> dict[str, Any]:
     return found
 
 
-def _lambda_codec() -> Any:
-    return importlib.import_module(f"keras.src.utils.{'python' if keras_compat.KERAS_3 else 'generic'}_utils")
-
-
 @contextlib.contextmanager
 def _scratch_file() -> Iterator[Path]:
+    """Yield a temporary path for a `.keras` file, with warnings silenced meanwhile."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield Path(folder, "model.keras")
 
 
 def _gist(error: Exception) -> str:
+    """Return the cause in one of Keras's errors, as one short line."""
     return " ".join(str(error).rpartition("Exception encountered: ")[2].split())[:300].rstrip(".")

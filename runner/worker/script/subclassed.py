@@ -17,6 +17,7 @@ _SET_BY_KERAS = {"optimizer", "loss", "history", "jit_compile", "run_eagerly", "
 
 
 def classes_without_config(model: keras.Model) -> set[type]:
+    """Return the caller's own classes, among the model and its layers, that define no `get_config`."""
     stock = (keras.layers.Layer.get_config, keras.Model.get_config)
     classes = {type(layer) for layer in (model, *keras_compat.all_layers(model))}
     return {cls for cls in classes if cls.get_config in stock and not cls.__module__.startswith("keras.")}
@@ -24,13 +25,19 @@ def classes_without_config(model: keras.Model) -> set[type]:
 
 @contextlib.contextmanager
 def saving(classes: Iterable[type], dumps: Callable[[Any], bytes]) -> Iterator[None]:
+    """Within the block, give these classes a `get_config` that describes each layer by its attributes and weights."""
+
     def get_config(layer: Any) -> dict[str, Any]:
+        """Describe a layer by its own weights' shapes and its attributes, from which `_from_config` builds it again."""
         if getattr(layer, "_callable_losses", None):  # Keras 2 keeps a weight's regularizer in a closure.
             raise ValueError(f"{type(layer).__name__} has a regularizer of its own, and no get_config")
         weights = _own_weights(layer)
         places = {id(weight): place for place, weight in enumerate(weights)}
 
         def described(value: Any) -> Any:
+            """Describe an attribute's value as JSON: a weight by its place, a Keras object by its config, and
+            anything else pickled.
+            """
             if id(value) in places:
                 return {"weight": places[id(value)]}
             if isinstance(value, dict):
@@ -65,6 +72,7 @@ def saving(classes: Iterable[type], dumps: Callable[[Any], bytes]) -> Iterator[N
 
 @contextlib.contextmanager
 def loading(classes: Iterable[type]) -> Iterator[None]:
+    """Within the block, give these classes a `from_config` that reads what `saving` stored."""
     with contextlib.ExitStack() as held:
         for cls in classes:
             held.enter_context(patched(cls, from_config=classmethod(_from_config)))
@@ -72,9 +80,13 @@ def loading(classes: Iterable[type]) -> Iterator[None]:
 
 
 def _from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
-    """Neither `__init__` nor `build` is called, since the attributes and weights that they made are all here."""
+    """Build a layer from the attributes and weights in its config.
+
+    Neither `__init__` nor `build` is called, since all that they made is here.
+    """
 
     def made(described: dict[str, Any]) -> Any:
+        """Rebuild an attribute's value from its description."""
         ((kind, content),) = described.items()
         if kind == "pairs":
             return {made(key): made(item) for key, item in content}
@@ -106,17 +118,21 @@ def _from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -
 
 
 def _base_of(cls: type) -> Any:
+    """Return `keras.Model` for a model's class, and otherwise `keras.layers.Layer`."""
     return keras.Model if issubclass(cls, keras.Model) else keras.layers.Layer
 
 
 def _own_weights(layer: Any) -> list[Any]:
+    """Return a layer's weights, without those of the layers and metrics inside it."""
     inner = [*(one for one in keras_compat.all_layers(layer) if one is not layer), *layer.metrics]
     of_others = {id(weight) for one in inner for weight in one.variables}
     return [weight for weight in layer.weights if id(weight) not in of_others]
 
 
 def _own_attributes(layer: Any) -> dict[str, Any]:
-    """The public ones that Keras does not set, and the private ones that the caller's methods name."""
+    """Return a layer's attributes that are the caller's: the public ones that Keras does not set, and the
+    private ones that its methods name.
+    """
     of_keras = {*vars(_base_of(type(layer))(name="bare")), *_SET_BY_KERAS}
     classes = [cls for cls in type(layer).__mro__ if not cls.__module__.startswith(("keras.", "tensorflow."))]
     methods = [method for cls in classes for method in vars(cls).values() if hasattr(method, "__code__")]
