@@ -20,7 +20,9 @@ from macml.callbacks.events import DeviceTimed, Fault, FaultSeen, ParityChecked,
 from macml.callbacks.keras_compat import seeds_kept, uses_xla
 
 _BATCHES = 3
-_TRAINING, _EVALUATING, _PREDICTING = ("train", "test"), ("test",), ("predict",)
+_TRAINING = ("train", "test")
+_EVALUATING = ("test",)
+_PREDICTING = ("predict",)
 
 
 class ParityCheck(keras.callbacks.Callback):
@@ -57,8 +59,11 @@ class ParityCheck(keras.callbacks.Callback):
     """
 
     def __init__(self, batches: Any, *, report: Report = warn) -> None:
+        """Keep the data to compare on, and where to report. Nothing is read before the first check."""
         super().__init__()
-        self._data, self._report, self._checker = batches, report, Checker()
+        self._data = batches
+        self._report = report
+        self._checker = Checker()
         self._schedule = RestSchedule()
         self._batches: list[tuple[Any, ...]] = []
         self._step = self._checks = 0
@@ -68,45 +73,61 @@ class ParityCheck(keras.callbacks.Callback):
 
     @property
     def closest(self) -> float:
+        """Return the largest gap between the devices so far, as a share of its tolerance. Above 1 is a fault."""
         return self._checker.closest
 
     def due(self, loss: float | None = None) -> bool:
-        """Whether it is time for a check. Cheap enough to ask after every step."""
+        """Return whether it is time for a check, by the clock or by a loss that runs away.
+
+        It is cheap enough to ask after every step.
+        """
         return self._schedule.due(time.monotonic(), loss)
 
     def check(self, step: int, training: bool = True) -> ParityChecked | FaultSeen:
-        """Compare now, and report the result. `training=False` compares only the predict function."""
+        """Compare the GPU with the CPU now, and report and return the result.
+
+        `training=False` compares only the predict function.
+        """
         return self._check(step, _TRAINING if training else _PREDICTING)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._fitting, self._settled, self._step = True, False, 0
-        self._watch(_TRAINING)
+        """Compare the training and evaluation steps before the first step of a fit."""
+        self._fitting = True
+        self._settled = False
+        self._step = 0
+        self._check_unless_reported(_TRAINING)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Count the step, and compare again if a check is due."""
         self._step += 1
         loss = (logs or {}).get("loss")
         if self.due(None if loss is None else float(loss)):
-            self._watch(_TRAINING)
+            self._check_unless_reported(_TRAINING)
 
     def on_train_end(self, logs: Any = None) -> None:
+        """Compare once more, on the final weights."""
         self._fitting = False
-        self._watch(_TRAINING)
+        self._check_unless_reported(_TRAINING)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Outside a fit, compare the evaluation step the first time and whenever a check is due."""
         if not self._fitting and ("test" not in self._functions or self.due()):
-            self._watch(_EVALUATING)
+            self._check_unless_reported(_EVALUATING)
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Compare the prediction step the first time and whenever a check is due."""
         if "predict" not in self._functions or self.due():
-            self._watch(_PREDICTING)
+            self._check_unless_reported(_PREDICTING)
 
-    def _watch(self, steps: tuple[str, ...]) -> None:
+    def _check_unless_reported(self, steps: tuple[str, ...]) -> None:
+        """Check these steps, unless a fault or a failed check has been reported for this model already."""
         # Left to itself it says a thing once: nobody acts on it, so the answer would not change.
         if not self._settled or self.model is not self._setup[0]:
             result = self._check(self._step, steps)
             self._settled = isinstance(result, FaultSeen) or result.not_checked is not None
 
     def _check(self, step: int, steps: tuple[str, ...]) -> ParityChecked | FaultSeen:
+        """Compare the named steps on both devices, schedule the next check, and report and return the result."""
         if _setup_of(self.model) != self._setup:
             self._functions = {}
         started = time.monotonic()
@@ -115,17 +136,23 @@ class ParityCheck(keras.callbacks.Callback):
             fault = self._find_fault(steps)
         except Exception as error:  # If it matters, the real step will raise it too.
             reason = gist_of(error)
-        self._setup, seconds = _setup_of(self.model), time.monotonic() - started
+        self._setup = _setup_of(self.model)
+        seconds = time.monotonic() - started
         self._schedule.checked(time.monotonic(), self._checker.take_cost())
         result = FaultSeen(replace(fault, step=step)) if fault else ParityChecked(step, seconds, reason)
         self._report(result)
         return result
 
     def _find_fault(self, steps: tuple[str, ...]) -> Fault | None:
+        """Compare each named step on the next sample batch, and return the first fault or None.
+
+        The first training check also times both devices.
+        """
         if not tf.config.get_visible_devices("GPU"):
             raise CannotCompare("there is no GPU")
         self._batches = self._batches or sample_batches(self._data, _BATCHES)
-        batch, self._checks = self._batches[self._checks % len(self._batches)], self._checks + 1
+        batch = self._batches[self._checks % len(self._batches)]
+        self._checks = self._checks + 1
         batch = tf.nest.map_structure(lambda leaf: None if leaf is None else tf.constant(leaf), batch)
         for name in steps:
             is_timed = name == "train" and name not in self._functions
@@ -143,7 +170,9 @@ class ParityCheck(keras.callbacks.Callback):
         return None
 
     def _engine(self, name: str, batch: tuple[Any, ...]) -> GraphEngine:
-        step, xla = getattr(self.model, f"{name}_step"), uses_xla(self.model) or None
+        """Trace the model's "train", "test" or "predict" step for this batch, and return its engine."""
+        step = getattr(self.model, f"{name}_step")
+        xla = uses_xla(self.model) or None
         function = self._functions.get(name) or tf.function(lambda data: step(data), jit_compile=xla)
         # As in `fit`, inputs without targets come bare.
         data = batch[:1] if name == "predict" else batch[0] if len(batch) == 1 else batch
@@ -154,7 +183,10 @@ class ParityCheck(keras.callbacks.Callback):
 
 
 def _setup_of(model: keras.Model) -> tuple[Any, ...]:
-    """Freezing a layer changes the graphs, and compiling again may change the loss and the optimizer."""
+    """Return what decides a model's graphs: the model, how many of its weights train, and its optimizer.
+
+    Freezing a layer changes the graphs, and compiling again may change the loss and the optimizer.
+    """
     return model, len(model.trainable_weights) if model.built else 0, getattr(model, "optimizer", None)
 
 
@@ -162,7 +194,10 @@ _BATCH_SIZE = 32
 
 
 def sample_batches(data: Any, count: int) -> list[tuple[Any, ...]]:
-    """Up to `count`. A tuple, a dict or an array is a whole data set; other iterables yield batches."""
+    """Return up to `count` batches of the data as tuples of arrays.
+
+    A tuple, a dict or an array is a whole data set; other iterables yield batches.
+    """
     if callable(data):
         data = data()
     if isinstance(data, (tuple, dict)) or hasattr(data, "shape"):
@@ -177,10 +212,12 @@ def sample_batches(data: Any, count: int) -> list[tuple[Any, ...]]:
 
 
 def _as_tuple(batch: Any) -> tuple[Any, ...]:
+    """Return a batch as a tuple, wrapping bare inputs."""
     return batch if isinstance(batch, tuple) else (batch,)
 
 
 def _cut(whole: tuple[Any, ...], count: int) -> list[Any]:
+    """Cut up to `count` batches of one size from the start of whole arrays."""
     examples = len(next(leaf for leaf in tf.nest.flatten(whole) if leaf is not None))
     size = min(_BATCH_SIZE, examples)
     # Whole batches only, since another shape would cost another trace.
@@ -191,6 +228,9 @@ def _cut(whole: tuple[Any, ...], count: int) -> list[Any]:
 
 
 def _array(leaf: Any) -> np.ndarray | None:
+    """Convert one part of a batch to a NumPy array of Keras's float type, and raise TypeError if it is ragged
+    or sparse.
+    """
     if leaf is None:
         return None
     if isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor)):

@@ -224,7 +224,8 @@ def _gap(other: np.ndarray, cpu: np.ndarray, size: float, by_column: bool) -> Ga
     if other.shape == cpu.shape:
         with np.errstate(all="ignore"):
             error = other - cpu
-        if math.isfinite(distance := _norm(error)):
+        distance = _norm(error)
+        if math.isfinite(distance):
             columns = _column_gaps(error, cpu) if by_column and cpu.ndim > 1 else None
             return Gap(distance / size, _dot(error, cpu) / size**2, columns)
     return Gap(math.inf, math.inf)
