@@ -36,6 +36,7 @@ from macml.runner.supervisor.starting import (
     resumed_plan,
 )
 from macml.runner.supervisor.supervise import Supervisor
+from macml.runner.supervisor.unused_settings import describe_unused_settings
 from macml.runner.tracking.mlflow.locations import absolute_uri
 from macml.runner.tracking.mlflow.owners import for_own_runs
 from macml.runner.tracking.mlflow.thread import MlflowThread
@@ -237,6 +238,8 @@ def _supervise(
             on_disk = checkpoint_files.on_disk(folder)
             go_ahead(max((at for at in on_disk if finding or at <= story.resume_point), default=(0, 0))[1])
         report = journal.publish
+        for sentence in describe_unused_settings(job):
+            report(Notice(sentence))
         supervisor.run(
             opening_plan(job, report) if before is None else resumed_plan(job, before, story, report)
         )

@@ -14,6 +14,7 @@ from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.config_job import claimed_job, is_a_sweep
+from macml.runner.jobs.unused_overrides import check_own_config_files, tell_of_unused_overrides
 
 _ON_A_FOLDER = ("resume=", "log=")
 
@@ -43,7 +44,11 @@ def run(argv: list[str]) -> int:
         config = _compose_for_its_mode(hydra, name, overrides, flags.multirun)
         if _print_if_asked(hydra, name, overrides, flags, parser):
             return 0
-        if flags.multirun or is_a_sweep(config):
+        is_sweep = flags.multirun or is_a_sweep(config)
+        folders = [folder for folder in (flags.config_path, flags.config_dir) if folder]
+        check_own_config_files(config, flags.config_name, folders, is_primary=bool(flags.config_path))
+        tell_of_unused_overrides(config, overrides, is_sweep=is_sweep)
+        if is_sweep:
             from macml.runner.sweep import command
 
             chosen = {key: getattr(flags, key) for key in ("config_name", "config_dir", "config_path")}
@@ -99,7 +104,8 @@ def _resume_or_log(flags: argparse.Namespace) -> int:
 
     chosen = [item for item in flags.overrides if item.lstrip("+").startswith(_ON_A_FOLDER)]
     key, _, path = chosen[0].lstrip("+").partition("=")
-    if len(chosen) > 1 or flags.cfg or flags.help or flags.info:
+    names_a_config = flags.config_name or flags.config_dir or flags.config_path
+    if len(chosen) > 1 or flags.cfg or flags.help or flags.info or names_a_config:
         raise BadInput(f"{key}= takes one folder and no flags: macml-train {key}=RUN_DIR [KEY=VALUE ...]")
     folder = existing_path(key, path.strip("'\""))
     rest = [i for i in flags.overrides if i not in chosen]

@@ -10,6 +10,7 @@ import pandas as pd
 from . import features, new_rows
 from .messages import BadInput
 from .new_rows import AnyCells, cells_of
+from .pandas_losses import restore_labels
 from .pictures import Picture, decode_batch
 from .reading import Notes, Reading, find_column
 from .text_cells import as_text
@@ -145,6 +146,7 @@ def encode_frame(frame: pd.DataFrame, kind: str, encoding: dict[str, Any]) -> ne
     frame = frame.rename(columns=str)
     if frame.empty:
         raise BadInput("The input has no rows.")
+    frame = restore_labels(frame, encoding["features"])
     read = new_rows.of_table if kind == "table" else new_rows.of_series
     unseen = new_rows.Unseen()
     rows = read(frame, _cells(frame, encoding), encoding, unseen)

@@ -7,15 +7,12 @@ from __future__ import annotations
 
 import base64
 import binascii
-import importlib
 import json
-import sys
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
@@ -32,46 +29,28 @@ _UPGRADE = "For encoded numbers in and logits out, use get_raw_model() of the lo
 
 
 def _load_pyfunc(path: str) -> ArrayModel:
+    """Load the model in a logged model's data folder. MLflow calls this function by its name."""
     folder = Path(path)
-    with _on_the_cpu():
-        model = _load(folder / "model.keras", json.loads((folder / "code.json").read_text(encoding="utf-8")))
-    # The fused recurrent kernel exists only for the GPU, and would be sent there whatever the scope.
-    for layer in model._flatten_layers():
-        for switch in ("use_cudnn", "_could_use_gpu_kernel"):
-            if hasattr(layer, switch):
-                setattr(layer, switch, False)
+    try:
+        model = keras_file.load_logged(folder, json.loads((folder / "code.json").read_text(encoding="utf-8")))
+    except ModuleNotFoundError as error:
+        raise MlflowException(
+            f"This model needs the module {error.name}. Install its requirements.txt."
+        ) from None
+    except BadInput as error:
+        raise MlflowException(str(error)) from None
     if not (folder / "inputs.json").exists():
         return ArrayModel(model)
     return RawModel(model, json.loads((folder / "inputs.json").read_text(encoding="utf-8")))
 
 
-def _on_the_cpu() -> Any:
-    return getattr(keras, "device", tf.device)("cpu:0")
-
-
-def _load(file: Path, code: dict[str, Any]) -> keras.Model:
-    # This process may hold other modules of the same names, such as those of another version of the model.
-    others = {name: sys.modules.pop(name) for name in code["carried"] if name in sys.modules}
-    try:
-        for name in code["imports"]:
-            importlib.import_module(name)
-        names = [name for name in (*code["carried"], *code["imports"]) if name in sys.modules]
-        return keras_file.load(file, [sys.modules[name] for name in names], safe_mode=False)
-    except ModuleNotFoundError as error:
-        raise MlflowException(
-            f"This model needs the module {error.name}, which it does not carry. Install it, or put it on PYTHONPATH."
-        ) from None
-    finally:
-        sys.modules.update(others)
-
-
 class ArrayModel:
     """Arrays in and arrays out, as `model.predict` does."""
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model
 
-    def get_raw_model(self) -> keras.Model:
+    def get_raw_model(self) -> Any:
         return self._model
 
     def predict(self, data: Any, params: Any = None) -> Any:
@@ -87,19 +66,13 @@ class ArrayModel:
         )
 
     def _outputs(self, batches: Iterable[Any]) -> Any:
-        """Eagerly, since a device's plugin may rewrite any graph, and only a global setting stops that."""
-        with _on_the_cpu():
-            parts = [
-                tf.nest.map_structure(
-                    np.asarray, self._model.predict_step((tf.nest.map_structure(tf.convert_to_tensor, x),))
-                )
-                for x in batches
-            ]
+        """Return the model's outputs for all the batches, joined."""
+        parts = keras_file.answer_on_the_cpu(self._model, batches)
         return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 class RawModel(ArrayModel):
-    def __init__(self, model: keras.Model, description: dict[str, Any]) -> None:
+    def __init__(self, model: Any, description: dict[str, Any]) -> None:
         super().__init__(model)
         self._description = description
 

@@ -14,6 +14,8 @@ from .messages import BadInput, tell
 from .text_cells import clean
 
 FORMAT = 3
+ID_NAMES = ("id", "ID", "Id")
+"""The columns whose cells name a row in the answers, unless `data.id` names another."""
 _MOST_LINES = 200
 Kind = Literal["number", "date", "clock", "label", "empty"]
 
@@ -158,4 +160,4 @@ def find_column(name: Any, columns: Iterable[str], key: str, where: str) -> str:
 
 def id_column(named: str | None, columns: Collection[str]) -> str | None:
     """Return the column that names each row: the given one, or else one called "id", or None."""
-    return next((name for name in (named, "id", "ID", "Id") if name in columns), None)
+    return next((name for name in (named, *ID_NAMES) if name in columns), None)

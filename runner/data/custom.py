@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import inspect
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import tensorflow as tf
 
 from macml.configs.data_types import CustomData
 from macml.configs.spelling import suggestion
+from macml.configs.training_types import Train
 from macml.runner.data import tasks
 from macml.runner.data.batching.array_batches import batches_of_parts
 from macml.runner.data.batching.batches import Batch, Batches
 from macml.runner.data.batching.foreign import as_batches, as_columns, is_stream
-from macml.runner.data.instantiation import instantiate
+from macml.runner.data.instantiation import instantiate, locate
 from macml.runner.data.source import Data, Request, fingerprint, statistics
 from macml.runner.data.splits import Population, split
 from macml.runner.errors import BadInput
@@ -96,6 +98,10 @@ def _describe(y: Any, targets: dict[str, tasks.Target]) -> tuple[dict[str, Any],
 
 def _from_arrays(parts: dict[str, tuple[Any, ...]], config: CustomData, request: Request) -> Data:
     """Encode the targets of the user's arrays, hold out any missing part, and batch them."""
+    if config.steps or config.validation_steps:
+        tell(
+            "data.steps and data.validation_steps are not used, since they limit streams and this data is arrays."
+        )
     lengths = {name: len(tf.nest.flatten(columns)[0]) for name, columns in parts.items()}
     x = parts["train"][0]
     y = parts["train"][1] if len(parts["train"]) > 1 else None
@@ -145,6 +151,11 @@ def _from_streams(parts: dict[str, Any], config: CustomData, request: Request) -
             shuffle=name == "train",
             seed=request.seed,
             steps=config.steps if name == "train" else config.validation_steps,
+        )
+    takes_batch_size = "batch_size" in inspect.signature(locate(config._target_, "data._target_")).parameters
+    if is_stream(parts["train"]) and not takes_batch_size and request.batch_size != Train.batch_size:
+        tell(
+            f"train.batch_size is not used, since {config._target_} makes the batches and takes no batch_size."
         )
     spec = batches["train"].dataset(0).element_spec
     if any(part.shape.rank == 0 for part in tf.nest.flatten(spec)):

@@ -17,6 +17,7 @@ from macml.runner.errors import BadInput
 from macml.runner.jobs import config_checks, user_code
 from macml.runner.jobs.composition import compose, open_hydra, tidy
 from macml.runner.jobs.config_checks import swept_folds
+from macml.runner.jobs.unused_overrides import tell_of_unused_overrides
 from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
 from macml.runner.records.new_folders import (
@@ -108,6 +109,7 @@ def job_from_overrides(overrides: list[str], config_dir: str | None = None) -> t
         config = compose(hydra, "config", tidy(list(overrides)))
         if is_a_sweep(config):
             raise BadInput("This config is a sweep. Run it with the macml-train command.")
+        tell_of_unused_overrides(config, overrides, is_sweep=False)
         return claimed_job(hydra, config)
 
 

@@ -20,6 +20,8 @@ _OF_ANY_FOLDER = (
     file_names.EVENTS,
     file_names.REPORT,
     file_names.MODEL,
+    file_names.DEFINITIONS,
+    file_names.TRIED_BATCH,
     file_names.OUT_OF_FOLD,
 )
 OF_A_SWEEP = (*_OF_ANY_FOLDER, file_names.RESULTS, file_names.MULTIRUN)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from macml.runner.policy.plan import argument_of, name_of
+from macml.runner.records import file_names
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,12 @@ SNIPPETS = {
 }
 
 
-def loading_lines(remedies: Iterable[str], path: str) -> str | None:
-    """Return Python code that loads the model at `path` with these remedies applied by hand, or None if plain
-    Keras will do.
+def loading_lines(
+    remedies: Iterable[str], path: str, definitions: Mapping[str, Any] | None = None
+) -> str | None:
+    """Return Python code that loads the model at `path` with these remedies applied by hand.
+
+    `definitions` is what the export has reported of the model's own layers. Returns None if no remedy needs any code.
     """
     remedies = list(remedies)
     is_mlx = "mlx" in remedies  # Then TensorFlow's remedies have nothing to act on.
@@ -68,7 +74,24 @@ def loading_lines(remedies: Iterable[str], path: str) -> str | None:
         *(step.before_import for step, _ in steps),
         "import keras" if is_mlx else "import keras, tensorflow as tf",
         *(step.before_loading for step, _ in steps),
-        f"model = keras.models.load_model({path!r})",
+        *_load_model(path, definitions or {}),
         *(step.after_loading.format(argument) for step, argument in steps),
     ]
     return "\n".join(filter(None, dict.fromkeys(lines)))
+
+
+def _load_model(path: str, definitions: Mapping[str, Any]) -> list[str]:
+    """Return the lines that load the file itself, with the model's own layers if it has any."""
+    if not definitions.get("names"):
+        return [f"model = keras.models.load_model({path!r})"]
+    if "problem" in definitions or definitions["has_blanks"]:
+        names = [name for name in definitions["names"] if name.isidentifier()]
+        objects = ", ".join(f"{name!r}: {name}" for name in names)
+        return [
+            f"# First define {', '.join(names) or 'what its lambdas use'}, as your own code does.",
+            f"model = keras.models.load_model({path!r}, {{{objects}}}, safe_mode=False)",
+        ]
+    return [
+        "from macml.runner.codec.keras_file import load_with_definitions",
+        f"model = load_with_definitions({path!r}, {str(Path(path).with_name(file_names.DEFINITIONS))!r})",
+    ]

@@ -7,36 +7,24 @@ modules, just before each event that may quote one of them.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from types import ModuleType
 from typing import Any
 
 from macml.callbacks import events as e
 from macml.runner.records.secrets import find_secrets, is_secret_name
 from macml.runner.worker.link import Link, overhear
+from macml.runner.worker.users_modules import is_users_module, list_users_modules
 
 _BEFORE_THESE_EVENTS = (e.FitStarted, e.FaultSeen, e.ErrorRaised, e.JobEnded)
 _MOST_KEYS = 200
 _DEEPEST_NESTING = 3
 # A variable named `token` or `key` mostly holds an ordinary word, and hiding that would spoil the logs.
 _ORDINARY_TEXT = re.compile(r".{0,7}|.*\s.*|[A-Za-z][a-z]*(\dd)?([_./-]([a-z]+|\d{1,3}))*", re.DOTALL)
-
-
-def is_users_module(module: ModuleType | None) -> bool:
-    """Return whether a module is the user's own code, and neither an installed library nor part of macml."""
-    attributes = getattr(module, "__dict__", {})
-    name = str(attributes.get("__name__", "macml")).partition(".")[0]
-    if name == "__main__":
-        return True
-    if name == "macml" or name in sys.stdlib_module_names:
-        return False
-    # A package with no `__init__.py` has a path and no file.
-    location = attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None)
-    return isinstance(location, str) and re.search(r"/(site|dist)-packages/", location) is None
 
 
 def report_loaded_secrets(link: Link) -> None:
@@ -53,7 +41,7 @@ def report_loaded_secrets(link: Link) -> None:
 
 def list_secrets() -> set[tuple[str, str]]:
     """Return the secrets in the environment, in the user's modules and in the frames of the error being handled."""
-    namespaces = [vars(module) for module in list(sys.modules.values()) if is_users_module(module)]
+    namespaces = [vars(module) for module in list_users_modules()]
     for frame, _ in traceback.walk_tb(sys.exc_info()[2]):
         if is_users_module(sys.modules.get(frame.f_globals.get("__name__", ""))):
             namespaces += [frame.f_globals, frame.f_locals]
@@ -72,7 +60,7 @@ def _find_in_variables(variables: Mapping[Any, Any], depth: int) -> Iterator[str
     for name, value in list(variables.items()):
         if not isinstance(name, str) or name.startswith("__"):
             continue
-        if isinstance(value, str):
+        if type(value) is str:
             if is_secret_name(name) and not _ORDINARY_TEXT.fullmatch(value):
                 yield value
         elif depth and (inner := _read_settings(value)) and len(inner) <= _MOST_KEYS:
@@ -83,8 +71,9 @@ def _read_settings(value: Any) -> Mapping[Any, Any]:
     """Return the entries of a dict, or the attributes of a namespace or of a class or object of the user's."""
     if issubclass(type(value), dict):
         return value
-    kind = value if isinstance(value, type) else type(value)
+    kind = value if issubclass(type(value), type) else type(value)
     is_a_namespace = kind.__name__ in ("Namespace", "SimpleNamespace")
-    if is_a_namespace or is_users_module(sys.modules.get(kind.__module__)):
-        return getattr(value, "__dict__", {})
+    with contextlib.suppress(Exception):  # The user's object may answer anything, and must not end the run by that.
+        if is_a_namespace or is_users_module(sys.modules.get(kind.__module__)):
+            return dict(vars(value))
     return {}

@@ -27,7 +27,9 @@ BOTH = {
     "spec": "_unbatch _batch",
     "script_ops": "_py_funcs",
     "py_function": "_func",
-    "context": "_set_device _rng",
+    "context": "_set_device _rng _thread_local_data",
+    "tracing": "_maybe_define_function _create_concrete_function",
+    "wrapped_metric": "_fn",
     "op_library": "_apply_op_helper",
 }
 KERAS_3 = {
@@ -52,7 +54,7 @@ KERAS_2 = {
     "stopping": "_supports_tf_logs",
 }
 # Where one of these is absent, we take another way.
-OPTIONAL = "_make_function _is_excluded_from_weight_decay _weight_decay_by_var_key"
+OPTIONAL = "_make_function _is_excluded_from_weight_decay _weight_decay_by_var_key _use_cached_eval_dataset"
 NOT_OF_THESE_LIBRARIES = (
     "_target_ _fields _exit _getframe _shutdown _mmap _reconstruct _replace _asdict _tf_keras _function _step "
     "_class _noinline _input_shapes _output_shapes _run_exitfuncs _run_code _run_module_as_main _recorded_path _hl _spent"
@@ -76,6 +78,7 @@ def test_each_is_there():
     import keras
     import tensorflow as tf
     from tensorflow.python.eager import context
+    from tensorflow.python.eager.polymorphic_function import tracing_compilation
     from tensorflow.python.framework import op_def_library
     from tensorflow.python.ops import script_ops
 
@@ -90,6 +93,8 @@ def test_each_is_there():
         "script_ops": script_ops,
         "py_function": script_ops.EagerFunc(print, [], False),
         "context": context.context(),
+        "tracing": tracing_compilation,
+        "wrapped_metric": keras.metrics.MeanAbsoluteError(),
         "op_library": op_def_library,
         "model": model,
         "tensor": model.outputs[0],

@@ -11,19 +11,23 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
-import zipfile
 from pathlib import Path
 
+import mlflow
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
+import requests
 from data.samples import house_rows, write_images, write_table
+from mlflow.utils.rest_utils import verify_rest_response
 from PIL import Image
 
 import device
-from harness import TESTS, finish, free_port, macml_run, serving, shown, start, train
-from macml.runner.records.job import Job
-from macml.runner.tracking.mlflow.own_code import own_code
+from harness import TESTS, Run, finish, free_port, macml_run, results, serving, shown, start, train
+from macml.configs.supervision import Mlflow
+from macml.runner import launch
+from macml.runner.tracking.loading_code import loading_lines
 
 tensorflow, full = pytest.mark.tensorflow, pytest.mark.full
 STORED = TESTS / "records" / "format-2"
@@ -82,6 +86,11 @@ def assert_same(answers, expected):
 def test_a_table_with_dates_labels_gaps_and_a_layer_of_ones_own(tmp_path):
     write_project(tmp_path)
     path = write_table(tmp_path / "houses.csv", house_rows())
+    cells = pd.read_csv(path, dtype=str, keep_default_na=False)
+    cells = cells.drop(columns="id", errors="ignore")
+    cells["Id"] = [str(1000 - 3 * row) for row in range(len(cells))]
+    cells["alley"] = np.resize(["NA", "paved", "gravel"], len(cells))
+    cells.to_csv(path, index=False)
     job = [
         "data=table",
         "data.path=houses.csv",
@@ -90,7 +99,7 @@ def test_a_table_with_dates_labels_gaps_and_a_layer_of_ones_own(tmp_path):
         "model._target_=mine.build",
     ]
     run = train(tmp_path, *job, "train.epochs=2")
-    assert re.search(r"carries your code: .*parts/layers.py", run.screen), run.screen
+    assert "carries the definitions of Scaled" in run.screen, run.screen
     expected, frame = predicted(run, path), pd.read_csv(path)
     shutil.rmtree(tmp_path / "parts")
 
@@ -102,6 +111,7 @@ def test_a_table_with_dates_labels_gaps_and_a_layer_of_ones_own(tmp_path):
         frame.assign(area="large"),
         np.zeros((2, 13), np.float32),
     )
+    assert expected["id"][0] == "1000"
     assert_same(typed, expected)
     assert_same(text, expected)
     assert ("inputs is town" in missing, "column area: 'large' is not a number" in wrong) == (True, True)
@@ -162,69 +172,181 @@ def test_images(tmp_path):
     assert ("base64" in by_name, len(example)) == (True, 1)
 
 
-SCRIPT = """
-import keras, numpy as np
-FACTOR = 2.0
-x = np.random.default_rng(0).random((8, 3), "float32")
-
-class Scaled(keras.layers.Layer):
-    def call(self, x):
-        return x * FACTOR
-
-model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, "relu"), Scaled()])
-model.compile("sgd", "mse")
-model.fit(x, np.ones((8, 4)), verbose=0)
-np.savez("arrays.npz", x=x, y=model.predict(x, verbose=0))
+SETTINGS = """
+DB_PASS = "FAKEdbpass2222222"
+OPTIONS = {"offset": 0.0, "api_key": "FAKEapikey7777777"}
+SCALE = 1.0
+def track():
+    import wandb; wandb.login(key="FAKEwandb33333333")
 """
+OWN_LAYERS = """
+import keras, settings
+class Scale(keras.layers.Layer):
+    def call(self, x):
+        from parts.sizes import FACTOR
+        return x * settings.SCALE * FACTOR + settings.OPTIONS["offset"]
+    def upload(self):
+        print("FAKEunusedmethod8888")
+"""
+SCRIPT = """
+import os, sys, keras, numpy as np, layers, settings
+os.environ.update(line.strip().split("=") for line in open(".env"))
+print("signed in with", os.environ["SERVICE_TOKEN"], file=sys.stderr)
+SHIFT = 1.0
+settings.SCALE, settings.OPTIONS["offset"] = 5.0, 0.5
+x = np.random.default_rng(0).random((16, 3)) + 7654321
+x[:, :2] -= 7654321
+mean = x.mean(0).astype("float32")
+
+def squashed(limit):
+    def squash(x):
+        return keras.ops.tanh(x) * limit
+    return squash
+
+class Centre(keras.layers.Layer):
+    def call(self, rows):
+        return (rows - mean)[:, : x.shape[1] - 1]
+
+stack = [Centre(), keras.layers.Lambda(lambda rows: rows + SHIFT), layers.Scale(), keras.layers.Dense(4, squashed(3.0))]
+model = keras.Sequential([keras.Input((3,)), *stack])
+model.compile("sgd", "mse")
+model.fit(x, np.ones((16, 4)), verbose=0)
+np.savez("arrays.npz", x=x, y=model.predict(x, verbose=0))
+SHIFT = -9.0
+"""
+
+
+def write_script_project(root):
+    write_project(root)
+    files = {"settings.py": SETTINGS, "layers.py": OWN_LAYERS, "script.py": SCRIPT}
+    for name, text in (files | {".env": "SERVICE_TOKEN=FAKEdotenv1111111"}).items():
+        (root / name).write_text(text)
+
+
+def all_that_mlflow_has(root):
+    paths = [root / "mlflow.db", *(root / "mlruns").rglob("*")]
+    return b"".join(path.read_bytes() for path in paths if path.is_file())
+
+
+@tensorflow
+def test_a_scripts_model_carries_the_values_of_training_and_nothing_else(tmp_path):
+    write_script_project(tmp_path)
+    run, _ = macml_run(tmp_path, "script.py", settings=())
+    assert "carries the definitions of" in run.screen, run.screen
+    with np.load(tmp_path / "arrays.npz") as arrays:
+        x, y = arrays["x"], arrays["y"]
+    shutil.rmtree(tmp_path / "parts")
+    np.testing.assert_allclose(logged_answers(run, x)[0], y, atol=1e-5)
+    stored = all_that_mlflow_has(tmp_path)
+    assert b"signed in with [hidden]" in stored
+    assert (re.findall(rb"FAKE\w+", stored), x[0].tobytes() in stored) == ([], False)
 
 
 @tensorflow
 @full
-def test_a_scripts_model_takes_and_gives_arrays(tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    run, _ = macml_run(tmp_path, "script.py", settings=())
-    with np.load(tmp_path / "arrays.npz") as arrays:
-        np.testing.assert_allclose(logged_answers(run, arrays["x"])[0], arrays["y"], atol=1e-6)
+def test_a_notebooks_layer_has_its_swept_value_and_the_printed_code_loads_it(tmp_path):
+    cells = [
+        "import keras, numpy as np\nGAIN = 1.0",
+        "class Gain(keras.layers.Layer):\n    def call(self, x): return x * GAIN",
+        "model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer='ones'), Gain()])",
+        "model.compile(keras.optimizers.SGD(0.0), 'mse'); model.fit(np.ones((4, 1)), np.ones(4), verbose=0)",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])
+    nbformat.write(notebook, tmp_path / "n.ipynb")
+    sweep, _ = macml_run(tmp_path, "--sweep=GAIN=5.0", "n.ipynb", settings=())
+    trial = Run(tmp_path, sweep.folder / results(sweep.folder)[0]["trial"])
+    assert logged_answers(trial, np.array([[2.0]]))[0].tolist() == [[10.0]]
+    (exported,) = trial.events("ModelExported")
+    lines = loading_lines(
+        ["fusion_off"], str(trial.folder / "model.keras"), exported["details"]["definitions"]
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", f"{lines}\nprint(float(model(tf.ones((1, 1)))[0, 0]))"]
+    )
+    assert printed.split()[-1] == b"5.0"
 
 
-def code_of(root, *objects, **arguments):
-    with zipfile.ZipFile(root / "model.keras", "w") as archive:
-        layers = [{"module": module, "class_name": name, "config": {}} for module, name in objects]
-        archive.writestr("config.json", json.dumps(layers))
-    job = Job("script" if "script" in arguments else "train", arguments, "a job", directory=str(root))
-    return own_code(job, root / "model.keras")
-
-
+@tensorflow
+@full
 @pytest.mark.parametrize(
-    ("line", "is_carried"),
+    ("body", "words"),
     [
-        ('API_KEY = "abcdef123456"', False),
-        ('import os; os.environ["HF_TOKEN"] = "abcdef123456"', False),
-        ('URL = "https://me:abcdef123456@host/x"', False),
-        ('TEXT = "from-the-environment"', False),
-        ('import os; TOKEN = os.environ["HF_TOKEN"]', True),
-        ('pad_token = "<padding>"; NAMES = ("query", "key", "values")', True),
+        ("return rows * self.__dict__.get('gain', 1.0)", "gives other answers"),
+        ("return rows - x.mean(0)", "reads the training data"),
+        ("api_key = 'FAKEinthelayer999'; return rows", "hold a secret"),
     ],
 )
-def test_a_module_with_a_secret_is_left_out(tmp_path, monkeypatch, line, is_carried):
-    monkeypatch.setenv("HUB_TOKEN", "from-the-environment")
-    write_project(tmp_path)
-    (tmp_path / "parts/sizes.py").write_text(f"import scipy.special\n{line}")
-    code = code_of(tmp_path, ("parts.layers", "Scaled"), model={"_target_": "mine.build"})
-    assert set(code.carried) == {"mine", "parts", "parts.layers", *["parts.sizes"] * is_carried}
-    assert ("parts.sizes, which holds a secret" in " ".join(code.sentences)) != is_carried
-    assert code.libraries == {"keras", "scipy"}
+def test_a_model_that_cannot_be_carried_as_it_was_trained_is_not_logged(tmp_path, body, words):
+    (tmp_path / "script.py").write_text(
+        "import keras, numpy as np\nx = np.random.rand(16, 2).astype('float32')\n"
+        f"class Own(keras.layers.Layer):\n    def call(self, rows): {body}\n"
+        "model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), Own()]); model.layers[-1].gain = 3.0\n"
+        "model.compile('sgd', 'mse'); model.fit(x, x, verbose=0)\n"
+    )
+    run, _ = macml_run(tmp_path, "script.py", settings=())
+    assert (run.exit_status, run.mlflow.search_logged_models(["1"])) == (0, [])
+    assert words in " ".join(run.screen.partition("The model is not logged")[2].split()), run.screen
 
 
-def test_stock_layers_need_no_code_and_a_scripts_work_is_never_carried(tmp_path):
-    write_project(tmp_path)
-    assert not code_of(tmp_path, ("keras.layers", "Dense"), model={"_target_": "mine.build"}).imports
-    (script := tmp_path / "script.py").write_text(SCRIPT)
-    (_, source) = code_of(tmp_path, (None, "Scaled"), script=str(script)).carried["script_layers"]
-    assert (b"FACTOR = 2.0" in source, b"default_rng" in source) == (True, False)
-    script.write_text(SCRIPT.replace("2.0", "read_it()"))
-    code = code_of(tmp_path, (None, "Scaled"), script=str(script))
-    assert (code.carried, code.undefined) == ({}, ["Scaled"])
+@tensorflow
+@full
+def test_a_script_on_tf_keras_gets_a_model_that_asks_for_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(TESTS.parent / "build/other-libraries"), os.pathsep)
+    (tmp_path / "script.py").write_text(
+        "import tf_keras as keras, numpy as np\n"
+        "dense = keras.layers.Dense(1, kernel_initializer='ones')\n"
+        "model = keras.Sequential([keras.Input((1,)), dense, keras.layers.Lambda(lambda x: np.float32(2) * x)])\n"
+        "model.compile(keras.optimizers.SGD(0.0), 'mse'); model.fit(np.ones((4, 1)), np.ones(4), verbose=0)\n"
+    )
+    run, _ = macml_run(tmp_path, "script.py", settings=())
+    (requirements,) = tmp_path.glob("mlruns/**/requirements.txt")
+    assert [line for line in requirements.read_text().split() if "keras" in line] == ["tf-keras==2.18.0"]
+    assert logged_answers(run, np.array([[2.0]]))[0].tolist() == [[4.0]]
+
+
+def refuse(status, body):
+    def refusing(*args, **kwargs):
+        response = requests.Response()
+        response.status_code, response._content = status, body
+        verify_rest_response(response, "/api/2.0/mlflow/logged-models")
+
+    return refusing
+
+
+def log_here(folder, monkeypatch, **failing):
+    with monkeypatch.context() as patch:
+        for name, refusal in failing.items():
+            patch.setattr(mlflow.MlflowClient, name, refusal)
+        return launch.log_again(folder / "run", Mlflow(tracking_uri=f"sqlite:///{folder}/mlflow.db"))
+
+
+@pytest.fixture
+def stored_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Run(tmp_path, Path(shutil.copytree(STORED / "table", tmp_path / "run")))
+
+
+def test_a_model_can_be_registered_after_an_upload_that_failed(stored_run, monkeypatch):
+    too_large = refuse(413, b"<html><body>Request Entity Too Large</body></html>")
+    down = refuse(503, b"")
+    problem = log_here(stored_run.cwd, monkeypatch, log_model_artifacts=too_large, delete_logged_model=down)
+    assert ("413" in problem, "<" in problem) == (True, False)
+    assert log_here(stored_run.cwd, monkeypatch) is None
+    line = (
+        f"import mlflow; mlflow.register_model('runs:/{stored_run.summary['mlflow_run_id']}/model', 'houses')"
+    )
+    subprocess.run([sys.executable, "-c", line], check=True)
+    assert [str(model.status) for model in stored_run.mlflow.search_logged_models(["1"])] == ["READY"]
+
+
+def test_a_server_of_mlflow_2_gets_the_model_as_an_artifact(stored_run, monkeypatch):
+    unknown = refuse(404, b"<!doctype html>\n<html lang=en>\n<title>404 Not Found</title>")
+    assert (
+        log_here(stored_run.cwd, monkeypatch, search_logged_models=unknown, create_logged_model=unknown)
+        is None
+    )
+    (file,) = stored_run.cwd.glob(f"mlruns/**/{stored_run.summary['mlflow_run_id']}/artifacts/model/MLmodel")
+    assert "python_function" in mlflow.models.Model.load(str(file)).flavors
 
 
 def refusal(port, row):

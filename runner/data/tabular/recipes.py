@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from macml.configs.data_types import Table
 from macml.runner.codec.features import Recipe
+from macml.runner.codec.pandas_losses import NAN_TO_PANDAS
 from macml.runner.codec.reading import Reading, setting
 from macml.runner.codec.text_cells import labels, matches, sample, text_of
 from macml.runner.data.tabular.labelled_table import LabelledTable
@@ -132,7 +133,11 @@ def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> dic
             f"{column.name} has {len(ranked):,} values. All but the commonest {max_categories} "
             f"count as one (data.max_categories).{_free_text_advice(column)}"
         )
-    return {"kind": "label", "categories": [name for _, name in ranked[:max_categories]]}
+    step = {"kind": "label", "categories": [name for _, name in ranked[:max_categories]]}
+    # In a DataFrame these look like any other NaN, though they are not among the categories.
+    if rare_gaps := sorted(NAN_TO_PANDAS.intersection(names).difference(step["categories"])):
+        step["rare_gaps"] = rare_gaps
+    return step
 
 
 def _fit_numbers(kind: str, values: np.ndarray) -> dict[str, Any]:

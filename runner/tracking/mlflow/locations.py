@@ -45,8 +45,10 @@ def sqlite_file(uri: str) -> Path | None:
 
 
 def as_problem(error: Exception) -> str:
-    """Return an error of MLflow's as one short line, without SQL or logins."""
-    text = without_login(" ".join(str(error).partition("[SQL:")[0].split()))
+    """Return an error of MLflow's as one short line, without SQL, logins or a server's HTML."""
+    text = str(error).partition("[SQL:")[0]
+    text = re.split(r"(?i)(?:Response body: )?'?<(?:!doctype|html)", text)[0]
+    text = without_login(" ".join(text.split()))
     return text if isinstance(error, BadInput) else text[:200] or type(error).__name__
 
 

@@ -26,7 +26,9 @@ from macml.runner.tracking.parameters import parameters
 _POINTS_A_CALL = 1000
 _FORMAT_TAG = "macml.format"
 _PRIVATE = re.compile(r"<!--private-->.*?<!--/private-->", re.DOTALL)
-_IN_PLACE_OF_PRIVATE = '<p class="muted">Your examples are shown only by the report in the run folder.</p>'
+_IN_PLACE_OF_PRIVATE = (
+    '<p class="muted">This part may quote your data, so only the report in the run folder shows it.</p>'
+)
 
 
 class MlflowRun:
@@ -108,7 +110,7 @@ class MlflowRun:
             self._link_to_the_earlier_run()
             self._send_artifacts()
             if story.status == "finished" and story.exported is not None:
-                log_model(self._client, self.tracked, self._job, self._folder, story)
+                log_model(self._client, self.tracked, self._job, self._folder, story, self._on_answer)
         finally:
             ended = int(story.ended.time * 1000) if story.ended else None
             self._client.set_terminated(self._id, STATUSES[story.status], ended)

@@ -12,7 +12,7 @@ import pandas as pd
 from PIL import Image
 
 from macml.runner.codec import outputs
-from macml.runner.codec.reading import Reading, id_column
+from macml.runner.codec.reading import ID_NAMES, Reading
 from macml.runner.errors import BadInput
 from macml.runner.tracking.mlflow.store import mlflow
 
@@ -28,7 +28,8 @@ def of_arrays(details: dict[str, Any]) -> tuple[Any, Any]:
     if not (details.get("inputs") and details.get("outputs")):
         return None, None
     taken, given = (_tensors(details[side]) for side in ("inputs", "outputs"))
-    return mlflow.models.ModelSignature(taken, given), _zeros(taken)
+    # MLflow would refuse the float64 arrays that Keras takes, and that the model may have been trained on.
+    return _unenforced_signature(taken, given), _zeros(taken)
 
 
 def of_raw_input(description: dict[str, Any]) -> tuple[Any, Any]:
@@ -38,12 +39,11 @@ def of_raw_input(description: dict[str, Any]) -> tuple[Any, Any]:
     if kind in ("table", "series"):
         example = _example_rows(description["encoding"])
         encoding = description["encoding"]
-        own_id = (
-            id_column(encoding.get("id"), [*Reading.of_run(encoding).columns, encoding.get("id")]) or "id"
-        )
+        # MLflow drops every column that the signature does not name.
+        ids = filter(None, [encoding.get("id"), *ID_NAMES])
         # Any type, since a cell may be 12.5 or "12,50 €". Optional, so that our own message names what is missing.
         any_type = mlflow.types.schema.AnyType()
-        columns = [_ColSpec(any_type, name, required=False) for name in dict.fromkeys([*example, own_id])]
+        columns = [_ColSpec(any_type, name, required=False) for name in dict.fromkeys([*example, *ids])]
         return mlflow.models.ModelSignature(_Schema(columns), answers), example
     if kind == "text":
         taken = _Schema([_ColSpec("string")])
@@ -62,10 +62,15 @@ def of_raw_input(description: dict[str, Any]) -> tuple[Any, Any]:
             if isinstance(example, dict) and isinstance(description["inputs"], list)
             else example
         )
-    signature = mlflow.models.ModelSignature(taken, answers)
-    # No one schema admits both files and arrays. With this mark, MLflow leaves the checking to the model.
+    # No one schema admits both files and arrays.
+    return _unenforced_signature(taken, answers), example
+
+
+def _unenforced_signature(taken: Any, given: Any) -> Any:
+    """Return a signature that MLflow shows, while it leaves the checking of inputs to the model."""
+    signature = mlflow.models.ModelSignature(taken, given)
     signature._is_signature_from_type_hint = True
-    return signature, example
+    return signature
 
 
 def _answers(description: dict[str, Any]) -> Any:

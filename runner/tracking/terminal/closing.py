@@ -62,7 +62,9 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
         say(console, f"\n{lost}", "bold yellow")
     if finished and story.exported:
         model = str(_relative(our_file(folder, file_names.MODEL)))
-        if lines := loading_lines(story.attempts[-1].remedies, model):
+        if lines := loading_lines(
+            story.attempts[-1].remedies, model, story.exported.details.get("definitions")
+        ):
             say(console, "\nTo use model.keras safely on this machine outside macml, load it like this:")
             say(console, lines, "dim")
     print_cause(story)

@@ -22,7 +22,6 @@ from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.script import live_model
 from macml.runner.worker.script.calls.calls import Calls
 from macml.runner.worker.script.files.watching import watch_files
-from macml.runner.worker.state.export import export
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
@@ -47,9 +46,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     history = model.fit(**options)
     random_state = live_model.random_state()
     calls.finish()
-    if calls.kept is not None:
-        calls.kept.restore_and_score(guard.report)
-    export(guard.folder, guard.report, model, {})
+    calls.export_trained_model()
     first = calls.first_batch
     inputs = tf.nest.map_structure(np.asarray, first[0] if isinstance(first, tuple) else first)
     result = {"weights": model.get_weights(), "inputs": inputs, "history": history.history}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import threading
 from typing import Any
@@ -44,9 +43,10 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     names.finish()
     if libraries.calls is not None:
         libraries.calls.finish()
-        if (kept := libraries.calls.kept) is not None:
-            kept.restore_and_score(guard.report)
-            _export(guard, kept.model)
+        try:
+            libraries.calls.export_trained_model()
+        except Exception as error:  # The script has finished, and our copy of its model is an extra.
+            guard.report(Notice(f"model.keras is not written: {str(error).strip()[:200]}"))
     has_no_gpu = libraries.calls is None and ("tensorflow" not in sys.modules or not machine.plugins())
     if has_no_gpu or (guard.plan.engine == "mlx" and not _has_used_mlx(guard)):
         guard.switch_to_cpu()
@@ -87,14 +87,3 @@ def _pause_after(epochs: int, link: Link) -> None:
             link.told_to_stop = True
 
     overhear(link, on_event)
-
-
-def _export(guard: Guard, model: Any) -> None:
-    try:
-        if model is not None:
-            # By name, since it needs Keras, which is the script's to import.
-            importlib.import_module("macml.runner.worker.state.export").export(
-                guard.folder, guard.report, model, {}
-            )
-    except Exception as error:  # The script has finished, and our copy of its model is an extra.
-        guard.report(Notice(f"model.keras is not written: {str(error).strip()[:200]}"))

@@ -9,7 +9,7 @@ from macml.callbacks.events import DataLoaded, FitEnded, Notice
 from macml.runner.records import file_names
 from macml.runner.records.files import write_json
 from macml.runner.worker.guard.attempt import Guard
-from macml.runner.worker.state.export import export
+from macml.runner.worker.state.export import TrainingData, export
 from macml.runner.worker.training.assembly.assembling import Assembly, assemble
 from macml.runner.worker.training.assembly.former_encoding import with_former_encoding
 from macml.runner.worker.training.loop.fit import FitArguments, guarded_fit
@@ -49,7 +49,9 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     guard.report(FitEnded(end.step, metrics))
     report_baselines(guard, parts, metrics, end.step)
     write_json(guard.folder / file_names.INPUTS, {"format": 1, **parts.description})
-    export(guard.folder, guard.report, model, {})
+    sizes = [part.examples for part in (parts.train, parts.validation, parts.test) if part and part.examples]
+    data = TrainingData(lambda: next(iter(parts.train.dataset(0)))[0], sizes)
+    export(guard.folder, guard.report, model, data)
 
 
 def _answer_the_held_out(guard: Guard, parts: Assembly, config: dict[str, Any]) -> None:

@@ -130,12 +130,7 @@ class TensorFlowBackend:
         # Our own code may be bound to tf_keras.
         keras = getattr(sys.modules.get("macml.callbacks.keras_compat"), "keras", sys.modules.get("keras"))
         loaded: dict[str, Any] = {"tensorflow": tf, "keras": keras}
-        versions = {
-            name: module.__version__ for name, module in loaded.items() if hasattr(module, "__version__")
-        }
-        if getattr(keras, "__name__", None) == "tf_keras":
-            versions["tf_keras"] = versions["keras"]
-        return versions
+        return {name: module.__version__ for name, module in loaded.items() if hasattr(module, "__version__")}
 
     def prepare_model(self, model: Any, step: str) -> dict[str, str]:
         """Apply `micro_batch` to the model's step, and drop and return the remedies that do not fit it."""

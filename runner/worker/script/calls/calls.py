@@ -73,6 +73,11 @@ class Calls:
         self._loops.end()
         self._guard.checks.verify()
 
+    def export_trained_model(self) -> None:
+        """Score and export the model of the last fit call, if there was one. The script must have ended."""
+        if self.kept is not None:
+            self.kept.score_and_export(self._guard.folder, self._guard.report, self.first_batch)
+
     def steps(self, batches: Iterable[Any], things: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         if not self._is_ours() or self.can_save:
             yield from enumerate(batches)

@@ -7,22 +7,27 @@ that no epoch ended on are evaluated afresh, after the script has ended. They ne
 
 from __future__ import annotations
 
+import contextlib
 import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from macml.callbacks.events import ModelScored, Notice, Report
+from macml.runner.codec.keras_file import list_arrays
 from macml.runner.records.job import Job
 from macml.runner.records.metric_names import without_split
 from macml.runner.worker.guard.step_reports import scalars
 from macml.runner.worker.state import training_state
+from macml.runner.worker.state.export import TrainingData, export
 from macml.runner.worker.state.metric_directions import find_directions
 from macml.runner.worker.state.training_state import Arrays
+from macml.runner.worker.users_modules import ModuleConstants
 
 _NOT_SCORES = ("lr", "learning_rate")
 _EVALUATE_ARGUMENTS = ("x", "y", "sample_weight", "batch_size", "steps")
@@ -61,6 +66,9 @@ class KeptWeights:
         self.model = model
         self.keeps_best = False
         """Whether the best epoch of the latest fit call counts, rather than its last."""
+        self.constants: ModuleConstants | None = None
+        """The script's constants as they were when the latest fit call ended, which the model's code may read."""
+        self._sizes: dict[str, int] = {}
         self._rule = rule
         self._epochs: list[_Epoch] = []
         self._best_saver: Any = None
@@ -77,6 +85,7 @@ class KeptWeights:
         """Start to follow a fit call that has these arguments and callbacks."""
         training_data = {name: arguments.get(name) for name in _EVALUATE_ARGUMENTS}
         self._data_to_score = {"": training_data | {"steps": arguments.get("steps_per_epoch")}}
+        self._sizes = _count_examples("", arguments.get("x"))
         saver = next((one for one in callbacks if getattr(one, "save_best_only", False)), None)
         # A ModelCheckpoint that serves a second fit call remembers the best epoch of the first.
         if self._rule.keep != "script" or saver is not self._best_saver:
@@ -89,6 +98,7 @@ class KeptWeights:
 
     def note_validation(self, arguments: Mapping[str, Any]) -> None:
         """Remember the data that Keras validates on, in case other weights must be scored on it."""
+        self._sizes |= _count_examples("val_", arguments.get("x"))
         self._data_to_score = {"val_": {name: arguments.get(name) for name in _EVALUATE_ARGUMENTS}}
 
     def note_epoch(self, epoch: int, logs: Mapping[str, float], state: Arrays) -> bool:
@@ -108,6 +118,7 @@ class KeptWeights:
         """Return the scores of the weights that the fit call has left, or none if no epoch ended on those."""
         self._fit = fit
         self._step = step
+        self.constants = ModuleConstants()
         self._checksum_after_fit = _checksum(self._read_weights())
         epoch = self._find_epoch(self._checksum_after_fit)
         if epoch is None:
@@ -116,8 +127,18 @@ class KeptWeights:
         self._data_to_score.pop("", None)
         return epoch.scores
 
-    def restore_and_score(self, report: Report) -> None:
-        """Put the weights to be exported into the model, and report their scores. The script must have ended."""
+    def score_and_export(self, folder: Path, report: Report, first_batch: Any) -> None:
+        """Put the kept weights into the model, report their scores and export it. The script must have ended."""
+        data = TrainingData(
+            lambda: first_batch[0] if isinstance(first_batch, tuple) else first_batch,
+            list(self._sizes.values()),
+        )
+        with self.constants.restored() if self.constants else contextlib.nullcontext():
+            self._restore_and_score(report)
+            export(folder, report, self.model, data)
+
+    def _restore_and_score(self, report: Report) -> None:
+        """Put the weights to be exported into the model, and report their scores."""
         if not self._epochs:
             return
         checksum = _checksum(self._read_weights())
@@ -174,6 +195,12 @@ class KeptWeights:
                 reason = f"evaluating them failed with {type(error).__name__}"
         report(Notice(f"The exported weights have no scores: no epoch ended on them, and {reason}."))
         return {}
+
+
+def _count_examples(prefix: str, inputs: Any) -> dict[str, int]:
+    """Return the number of examples under the prefix if the inputs are arrays, and otherwise nothing."""
+    shape = getattr(next(iter(list_arrays(inputs)), None), "shape", None)
+    return {prefix: shape[0]} if shape is not None and len(shape) else {}
 
 
 def _checksum(weights: Arrays) -> int:

@@ -13,6 +13,7 @@ from macml.runner.data.batching.batches import Batch
 from macml.runner.data.instantiation import instantiate, locate, parameters
 from macml.runner.data.source import Data
 from macml.runner.errors import BadInput
+from macml.runner.records.notices import tell
 from macml.runner.records.trained_run import SAVED
 from macml.runner.worker.training.assembly.linear_start import on_top_of
 from macml.runner.worker.training.assembly.objective import class_weights, metric, objective, own_loss
@@ -24,6 +25,10 @@ def compile_model(model: keras.Model, data: Data, config: dict[str, Any]) -> tup
     what its outputs mean.
     """
     train = config["train"]
+    if getattr(model, "optimizer", None) is not None:
+        tell(
+            "The model's own compile() is not used, since the config chooses the optimizer, the loss and the metrics."
+        )
     task = data.description["task"]
     options: dict[str, Any] = {"optimizer": _optimizer(config, data.train.steps)}
     options |= {key: train[key] for key in ("jit_compile", "steps_per_execution") if train[key] is not None}
