@@ -73,7 +73,9 @@ def _read_settings(value: Any) -> Mapping[Any, Any]:
         return value
     kind = value if issubclass(type(value), type) else type(value)
     is_a_namespace = kind.__name__ in ("Namespace", "SimpleNamespace")
-    with contextlib.suppress(Exception):  # The user's object may answer anything, and must not end the run by that.
+    with contextlib.suppress(
+        Exception
+    ):  # The user's object may answer anything, and must not end the run by that.
         if is_a_namespace or is_users_module(sys.modules.get(kind.__module__)):
             return dict(vars(value))
     return {}
