@@ -16,7 +16,8 @@ from macml.callbacks.detectors.parity import Excess, Key, wide
 from macml.callbacks.engine import CannotCompare, Engine, State, TrialResult
 from macml.callbacks.events import Fault, FaultKind
 
-_TIMING_SECONDS, _MOST_TIMINGS = 0.03, 5
+_TIMING_SECONDS = 0.03
+_MOST_TIMINGS = 5
 _CONFIRMING_RUNS = 3
 _LEAST_JITTER = 2e-5
 # Enough to bring other ReLUs near zero, so that each run meets other rounding on the same batch.
@@ -24,6 +25,8 @@ _NUDGE = 1e-3
 
 
 class Checker:
+    """Compares engines with the CPU on single batches, times their steps, and adds up what the checks cost."""
+
     def __init__(
         self, turn: Callable[[str], None] = lambda name: None, share_of_tolerance: float = 1.0
     ) -> None:
@@ -44,6 +47,7 @@ class Checker:
         return cost
 
     def seconds_per_step(self, engine: Engine, batch: Any) -> float:
+        """Time a few rehearsals of a step on `engine`, after a warm-up, and return the fastest."""
         self._turn(engine.name)
         if engine not in self._warm:
             engine.rehearse(batch)
@@ -54,7 +58,9 @@ class Checker:
         return min(times)
 
     def find_fault(self, engine: Engine, batch: Any, is_warm: bool = False) -> Fault | None:
-        began, state = time.monotonic(), engine.read(batch)
+        """Compare one step on `engine` with the CPU's, and return the diagnosed fault, or None if they agree."""
+        began = time.monotonic()
+        state = engine.read(batch)
         found = self.compare(engine, batch, state)
         # An engine's first run prepares its graph, which no later check pays for.
         self._cost += (time.monotonic() - began) * (is_warm or engine in self._warm)
@@ -63,18 +69,23 @@ class Checker:
         self.closest = max([self.closest, *(excess.ratio for excess in found)])
         fault = fault_of(found, engine.name)
 
-        def differing(other: Engine) -> list[int]:
+        def list_differing_outputs(other: Engine) -> list[int]:
+            """Compare another engine from the same state, and return the indices of the outputs that differ
+            from the CPU's.
+            """
             wrong = (excess.key for excess in self.compare(other, batch, state) if excess.ratio > 1)
             return sorted(int(name.rpartition("#")[2]) for _, name in wrong)
 
         self._turn(engine.name)
-        return engine.diagnose(fault, differing)
+        return engine.diagnose(fault, list_differing_outputs)
 
     def compare(self, engine: Engine, batch: Any, state: State) -> list[Excess]:
         """Return each tensor's gap from the reference, beside its tolerance. A suspect run is made again."""
-        reference, seen, noise = engine.reference(batch), list[parity.Gaps](), list[parity.Gaps]()
+        reference = engine.reference(batch)
+        seen: list[parity.Gaps] = []
+        noise: list[parity.Gaps] = []
         for run in range(_CONFIRMING_RUNS):
-            start = _shaken(state, _NUDGE, run) if run else state
+            start = _perturb_state(state, _NUDGE, run) if run else state
             self._turn(engine.name)
             theirs = engine.trial(batch, start)
             self._turn(reference.name)
@@ -90,12 +101,12 @@ class Pair:
     """One trial, beside the CPU's from the same state. It runs only the CPU, and may do so on any thread."""
 
     def __init__(self, reference: Engine, batch: Any, state: State, theirs: TrialResult) -> None:
-        self._reference, self._batch, self._state = reference, batch, state
-        self._cpus, self.epsilon = (
-            reference.trial(batch, state, theirs.gradients),
-            getattr(reference, "epsilon", 0.0),
-        )
-        self._right, self._least = _numbers(self._cpus, state, self._cpus)
+        self._reference = reference
+        self._batch = batch
+        self._state = state
+        self._cpus = reference.trial(batch, state, theirs.gradients)
+        self.epsilon = getattr(reference, "epsilon", 0.0)
+        self._right, self._least = _numbers_to_compare(self._cpus, state, self._cpus)
         self.gaps = self._gaps_of(theirs, state)
         results = [one for one in map(wide, (*self._cpus.outputs, *self._cpus.gradients)) if one.size]
         if results and all(parity.is_float(one) and not np.isfinite(one).any() for one in results):
@@ -113,21 +124,32 @@ class Pair:
         )
 
     def noise(self, seed: int) -> parity.Gaps:
-        """What rounding alone does to this step: the CPU against itself, with the weights slightly changed."""
-        start = _shaken(self._state, max(_LEAST_JITTER, 2 * self.epsilon), _CONFIRMING_RUNS + seed)
+        """Return the gaps that rounding alone causes in this step.
+
+        They are measured by running the CPU against itself, with the weights slightly changed.
+        """
+        start = _perturb_state(self._state, max(_LEAST_JITTER, 2 * self.epsilon), _CONFIRMING_RUNS + seed)
         return self._gaps_of(self._reference.trial(self._batch, start, self._cpus.gradients), start)
 
     def excesses(self) -> list[Excess]:
-        """Of this very trial, which a fault that has passed would not give again."""
+        """Return each gap of this very trial beside its tolerance, which is widened by the CPU's own noise.
+
+        The engine is not run again, since a fault that has passed would not show a second time.
+        """
         return parity.excesses([self.gaps], list(map(self.noise, range(_CONFIRMING_RUNS))), self.epsilon)
 
     def _gaps_of(self, trial: TrialResult, start: State) -> parity.Gaps:
+        """Return how far each tensor of a trial, made from the state `start`, is from the CPU's."""
         # What one side lacks, as after fewer turns of a loop, is as far off as can be.
-        numbers = {**dict.fromkeys(self._right, np.zeros(0)), **_numbers(trial, start, self._cpus)[0]}
+        numbers = {
+            **dict.fromkeys(self._right, np.zeros(0)),
+            **_numbers_to_compare(trial, start, self._cpus)[0],
+        }
         return parity.gaps(numbers, self._right, self._least)
 
 
 def fault_of(found: Sequence[Excess], device: str) -> Fault | None:
+    """Return a wrong-result fault that describes the worst gap above its tolerance, or None if there is none."""
     if (worst := parity.worst_mismatch(found)) is None:
         return None
     evidence = parity.sentence(worst, "the GPU" if device == "gpu" else device.upper())
@@ -135,8 +157,13 @@ def fault_of(found: Sequence[Excess], device: str) -> Fault | None:
     return Fault(FaultKind.WRONG_RESULT, evidence, in_update=in_update)
 
 
-def _numbers(trial: TrialResult, start: State, cpus: TrialResult) -> tuple[parity.Numbers, dict[Key, float]]:
-    """What a trial gave, and for each variable the least change that its own precision can show."""
+def _numbers_to_compare(
+    trial: TrialResult, start: State, cpus: TrialResult
+) -> tuple[parity.Numbers, dict[Key, float]]:
+    """Return a trial's outputs, gradients and changes of variables by key, and the least change that each can show.
+
+    The least change follows from the variable's own precision.
+    """
     numbers: dict[Key, np.ndarray] = {}
     least: dict[Key, float] = {}
     for index, output in enumerate(trial.outputs):
@@ -148,8 +175,10 @@ def _numbers(trial: TrialResult, start: State, cpus: TrialResult) -> tuple[parit
     # With no optimizer in sight, a weight's change stands for its gradient, and moments are left alone.
     has_own_update = not cpus.gradients and any(start[handle].is_weight for handle in cpus.state)
     for handle in cpus.state.keys() & trial.state.keys():
-        before, after = start[handle], trial.state[handle]
-        is_metric, name = not (after.ndim or before.is_weight), f"of {before.name}#{handle}"
+        before = start[handle]
+        after = trial.state[handle]
+        is_metric = not (after.ndim or before.is_weight)
+        name = f"of {before.name}#{handle}"
         if not parity.is_float(after):
             numbers["update", name] = after
         elif is_metric or before.is_weight or not has_own_update:
@@ -160,14 +189,16 @@ def _numbers(trial: TrialResult, start: State, cpus: TrialResult) -> tuple[parit
     return numbers, least
 
 
-def _shaken(state: State, share: float, seed: int) -> State:
+def _perturb_state(state: State, share: float, seed: int) -> State:
+    """Return a copy of the state with seeded noise of relative size `share` on each float array but the scalars."""
     random = np.random.default_rng(seed)
 
-    def shaken(array: np.ndarray) -> np.ndarray:
+    def perturb(array: np.ndarray) -> np.ndarray:
+        """Multiply each element by a random factor close to 1, keeping the dtype."""
         return (array * (1 + share * random.standard_normal(array.shape, np.float32))).astype(array.dtype)
 
     return {
-        handle: replace(one, array=shaken(one.array))
+        handle: replace(one, array=perturb(one.array))
         if parity.is_float(one.array) and one.array.ndim
         else one
         for handle, one in state.items()
@@ -175,7 +206,7 @@ def _shaken(state: State, share: float, seed: int) -> State:
 
 
 def gist_of(error: Exception) -> str:
-    """Why a comparison could not be made, in one line."""
+    """Return one line that says why a comparison could not be made, taken from the error that ended it."""
     if isinstance(error, (CannotCompare, FloatingPointError)):
         return str(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -21,8 +21,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import dates, missing, numbers
+from .description import Kind
 from .messages import Ambiguous, BadInput
-from .reading import FORMAT, Column, Dialect, Kind, Notes, Reading, setting
+from .reading import FORMAT, Column, Dialect, Notes, Reading, setting
 from .text_cells import (
     MISSING_NUMBER,
     TEXT,

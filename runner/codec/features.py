@@ -14,17 +14,18 @@ import numpy as np
 import pandas as pd
 
 from .dates import DAY
+from .description import FeatureStep
 from .text_cells import labels
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-Recipe = list[dict[str, Any]]
+Recipe = list[FeatureStep]
 CYCLES = {"number": (), "clock": (DAY,), "date": (DAY, 7 * DAY, 365.2425 * DAY)}
 DENSE_BYTES = 16 << 20
 
 
-def width(step: dict[str, Any]) -> int:
+def width(step: FeatureStep) -> int:
     """Return how many of the model's inputs one step of a recipe makes. The first of a number's is its value."""
     if step["kind"] == "label":
         return len(step["categories"])

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
+from .description import Kind
 from .messages import BadInput
-from .reading import Column, Dialect, Kind
+from .reading import Column, Dialect
 from .text_cells import MISSING_NUMBER, TEXT, as_text, text_of
 
 DECORATION = re.compile(r"[$€£¥₹\s'\u2019]|^=|\"|\b(?:USD|EUR|GBP|CHF)\b")

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from . import features, new_rows
+from .description import Description, Encoding
 from .messages import BadInput
 from .new_rows import AnyCells, cells_of
 from .pandas_losses import restore_labels
@@ -16,7 +17,6 @@ from .reading import Notes, Reading, find_column
 from .text_cells import as_text
 from .tokens import Tokenizer
 
-Description = dict[str, Any]
 _NOTES = Notes(keys=())
 """A `Predictor` takes no key about its input, and repeats no line."""
 
@@ -141,7 +141,7 @@ def _encode_rows(raw: Any, description: Description) -> np.ndarray:
     return rows.x[rows.places[rows.places >= 0]]
 
 
-def encode_frame(frame: pd.DataFrame, kind: str, encoding: dict[str, Any]) -> new_rows.NewRows:
+def encode_frame(frame: pd.DataFrame, kind: str, encoding: Encoding) -> new_rows.NewRows:
     """Read and encode a DataFrame's rows as training did: each alone for a table, or as windows for a series."""
     frame = frame.rename(columns=str)
     if frame.empty:
@@ -154,7 +154,7 @@ def encode_frame(frame: pd.DataFrame, kind: str, encoding: dict[str, Any]) -> ne
     return rows
 
 
-def _cells(frame: pd.DataFrame, encoding: dict[str, Any]) -> AnyCells:
+def _cells(frame: pd.DataFrame, encoding: Encoding) -> AnyCells:
     """Return a reader for the frame's cells that keeps to the training file's conventions."""
     reading = Reading.of_run(encoding)
     return cells_of(

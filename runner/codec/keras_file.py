@@ -159,6 +159,7 @@ def _giving_lambdas_their_globals(keras: Any, lambdas: dict[str, FunctionType]) 
     load_code = codec.func_load
 
     def load_with_globals(*args: Any, **kwargs: Any) -> Any:
+        """Load a lambda's code as Keras does, and give it the globals of the carried lambda that has the same code."""
         bare = load_code(*args, **kwargs)
         if (carried := lambdas.get(_identify_code(bare))) is None:
             return bare

@@ -13,6 +13,7 @@ import pandas as pd
 
 from . import features, format_1, sequence
 from .cells import Cells
+from .description import Description, Encoding
 from .messages import BadInput
 from .reading import Column, Dialect, Notes, Reading, column_named, find_column
 from .text_cells import folded, labels
@@ -68,7 +69,7 @@ def require_present(column: pd.Series, missing: np.ndarray, where: str, fix: str
         )
 
 
-def read_inputs(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any]) -> dict[str, pd.Series]:
+def read_inputs(frame: pd.DataFrame, cells: AnyCells, encoding: Encoding) -> dict[str, pd.Series]:
     """Find each of the model's input columns in a frame, and read it as training did."""
     known = Reading.of_run(encoding).columns
     columns = {}
@@ -78,7 +79,7 @@ def read_inputs(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any]) 
     return columns
 
 
-def of_table(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], unseen: Unseen) -> NewRows:
+def of_table(frame: pd.DataFrame, cells: AnyCells, encoding: Encoding, unseen: Unseen) -> NewRows:
     """Encode each row of a table as one example, and count what training never met."""
     columns = read_inputs(frame, cells, encoding)
     x = features.encode(columns, encoding["features"])
@@ -87,7 +88,7 @@ def of_table(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], uns
     return NewRows(x, rows, rows)
 
 
-def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: dict[str, Any], unseen: Unseen) -> NewRows:
+def of_series(frame: pd.DataFrame, cells: AnyCells, encoding: Encoding, unseen: Unseen) -> NewRows:
     """Sort and encode the rows of a series, so that each row with enough history gets the window that ends at it."""
     reading = Reading.of_run(encoding)
     group = encoding["group"]
@@ -157,9 +158,7 @@ class Unseen:
             )
 
 
-def truth(
-    frame: pd.DataFrame, cells: AnyCells, description: dict[str, Any], notes: Notes
-) -> np.ndarray | None:
+def truth(frame: pd.DataFrame, cells: AnyCells, description: Description, notes: Notes) -> np.ndarray | None:
     """Return the true targets if the rows hold them, or else None: values, or class numbers with -1 for a new class.
 
     NaN is a gap.

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from .description import Description, Head
 from .messages import BadInput
-
-Description = dict[str, Any]
 
 
 def columns(description: Description, as_text_cell: Callable[[str], str] = str) -> list[str]:
@@ -28,7 +27,7 @@ def columns(description: Description, as_text_cell: Callable[[str], str] = str) 
         if "classes" in head:
             names += [f"{prefix}class", *(f"{prefix}probability_{name}" for name in head["classes"])]
         elif head.get("task") == "multilabel":
-            names += [f"probability_{name}" for name in head["targets"]]
+            names += [f"probability_{name}" for name in head["targets"] or ()]
         else:
             names += head.get("targets") or [
                 f"{prefix}output_{index}" for index in range(int(np.prod(shape)))
@@ -65,20 +64,21 @@ def as_array(outputs: Any, description: Description) -> np.ndarray:
 def classes(description: Description) -> list[str | None] | None:
     """Return the class of each column of `as_array`, with None for a value, or None if there are no classes at all."""
     if description.get("task") == "multilabel":
-        return list(description["targets"])
+        return list(description["targets"] or ())
     if not any("classes" in head for head in _heads(description)):
         return None
-    return [
-        name
-        for head in _heads(description)
-        for name in head.get("classes") or [None] * int(np.prod(head["output_shape"]))
-    ]
+    names: list[str | None] = []
+    for head in _heads(description):
+        names += head.get("classes") or [None] * int(np.prod(head["output_shape"]))
+    return names
 
 
-def _heads(description: Description) -> list[dict[str, Any]]:
+def _heads(description: Description) -> list[Head]:
     """Return a description of each of the model's outputs. A single output has the name ""."""
     if "heads" not in description:
-        return [{**description, "name": ""}]
+        head: Head = description.copy()
+        head["name"] = ""
+        return [head]
     meanings = description["outputs"]
     return [
         {**head, "outputs": meanings[head["name"]] if isinstance(meanings, dict) else meanings}
@@ -101,7 +101,7 @@ def _arrays(outputs: Any, description: Description) -> list[np.ndarray]:
     ]
 
 
-def _as_probabilities(values: np.ndarray, head: dict[str, Any]) -> np.ndarray:
+def _as_probabilities(values: np.ndarray, head: Head) -> np.ndarray:
     """Turn one output's logits into a probability for each class or label. Values are returned as they are."""
     values = values[:, None] if values.ndim == 1 else values
     if head.get("task") == "multilabel" and head["outputs"] == "logits":

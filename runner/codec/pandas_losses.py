@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from typing import Any
 
 import pandas as pd
 
+from .description import FeatureStep
 from .features import Recipe
 from .messages import BadInput
 from .reading import column_named
@@ -36,7 +36,7 @@ def restore_labels(frame: pd.DataFrame, recipe: Recipe) -> pd.DataFrame:
     return frame.assign(**restored) if restored else frame
 
 
-def _restore_missing(column: pd.Series, step: dict[str, Any]) -> pd.Series:
+def _restore_missing(column: pd.Series, step: FeatureStep) -> pd.Series:
     """Fill a column's NaN with the one label that they can have been."""
     spellings = sorted(NAN_TO_PANDAS.intersection([*step["categories"], *step.get("rare_gaps", ())]))
     if len(spellings) > 1:

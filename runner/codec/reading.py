@@ -8,8 +8,9 @@ import re
 import shlex
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
+from .description import Encoding, Kind
 from .messages import BadInput, tell
 from .text_cells import clean
 
@@ -17,7 +18,6 @@ FORMAT = 3
 ID_NAMES = ("id", "ID", "Id")
 """The columns whose cells name a row in the answers, unless `data.id` names another."""
 _MOST_LINES = 200
-Kind = Literal["number", "date", "clock", "label", "empty"]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Reading:
         return cls(**record | typed)
 
     @classmethod
-    def of_run(cls, encoding: dict[str, Any]) -> Reading:
+    def of_run(cls, encoding: Encoding) -> Reading:
         """Return how a run read its table, from the `encoding` in `inputs.json`.
 
         Format 1 stored only the kinds and two of the keys.

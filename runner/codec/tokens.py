@@ -7,15 +7,15 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
+
+from .description import Rules
 
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
 IDEOGRAPHS = "\u3400-\u9fff\uf900-\ufaff"
 WORD = re.compile(rf"[^\W_{IDEOGRAPHS}]+|\S")
-Rules = Literal["words", "bert", "format_1"]
-"""How text is cut into words: for a fitted vocabulary, as a BERT vocabulary expects, or as format 1 did."""
 
 
 @functools.cache

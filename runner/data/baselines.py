@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from macml.runner.codec import features
+from macml.runner.codec.description import FeatureStep
 from macml.runner.data.sampling import evenly_spaced
 from macml.runner.data.splits import Split
 from macml.runner.data.tasks import Target
@@ -155,7 +156,7 @@ class Baselines:
         error = np.ones(1) if self._is_logistic else (y - design @ slopes - offsets).std(axis=0)
         return Linear(kernel + basis @ slopes, bias + offsets, error)
 
-    def _number_columns(self) -> dict[str, tuple[int, dict[str, Any]]]:
+    def _number_columns(self) -> dict[str, tuple[int, FeatureStep]]:
         """Return, for each numeric column of a series, its position in a window's row and its step of the recipe."""
         assert self.past is not None
         firsts = np.cumsum([0, *map(features.width, self.past.recipe)]).tolist()

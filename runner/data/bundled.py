@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib.metadata
-from typing import Any
 
 import numpy as np
 
 from macml.configs.data_types import Bundled
 from macml.configs.spelling import suggestion
+from macml.runner.codec.description import Description
 from macml.runner.data.batching.array_batches import batches_of_parts
 from macml.runner.data.source import Data, Request, fingerprint, statistics
 from macml.runner.data.splits import Population, split
@@ -21,7 +21,7 @@ def load(config: Bundled, request: Request) -> Data:
     """Load scikit-learn's digits or diabetes data, and split it into batches."""
     if config.name not in NAMES:
         raise BadInput(f"data.name cannot be {config.name}.{suggestion(config.name, NAMES)}")
-    description: dict[str, Any]
+    description: Description
     if config.name == "digits":
         pixels, y = _digits()
         x = (pixels / 16).astype(np.float32).reshape(-1, 8, 8, 1)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from macml.runner.codec.description import Description
 from macml.runner.codec.reading import Reading
 from macml.runner.codec.text_cells import folded
 from macml.runner.data.batching.batches import Batch
@@ -20,7 +21,7 @@ _MOST_NAMES = 10
 _NEW_HEAD = "To fit the model to these instead, set model.new_head=true."
 
 
-def settings_as_trained(node: dict[str, Any], trained: dict[str, Any], new_head: bool) -> dict[str, Any]:
+def settings_as_trained(node: dict[str, Any], trained: Description, new_head: bool) -> dict[str, Any]:
     """Return the `data` config, with the earlier run's value for each key that shapes the model's inputs."""
     kind = trained["kind"]
     encoding = trained.get("encoding", {})
@@ -28,7 +29,9 @@ def settings_as_trained(node: dict[str, Any], trained: dict[str, Any], new_head:
     if source != kind and (source in _SOURCES or kind in _SOURCES):
         fix = f"data={kind}" if kind in _SOURCES else f"a source of {kind}"
         raise BadInput(f"The run of model.path was trained on {kind} data, and this is not. Choose {fix}.")
-    shaping = {key: encoding[key] for key in ("window", "length", "lowercase") if key in encoding}
+    shaping: dict[str, Any] = {
+        key: encoding[key] for key in ("window", "length", "lowercase") if key in encoding
+    }
     if "horizon" in encoding and not new_head:
         shaping["horizon"] = encoding["horizon"]
     if kind == source == "images":
@@ -45,7 +48,7 @@ def settings_as_trained(node: dict[str, Any], trained: dict[str, Any], new_head:
     return node | shaping
 
 
-def with_outputs_as_trained(data: Data, trained: dict[str, Any]) -> Data:
+def with_outputs_as_trained(data: Data, trained: Description) -> Data:
     """Return the data with its classes numbered as the earlier run's were.
 
     Raise BadInput, with what differs, if that run's outputs do not fit the data's targets.
@@ -75,7 +78,7 @@ def with_outputs_as_trained(data: Data, trained: dict[str, Any]) -> Data:
     return _renumbered(data, order, classes)
 
 
-def _describe_targets(description: dict[str, Any]) -> str:
+def _describe_targets(description: Description) -> str:
     """Say in a few words what a model predicts, such as "classes" or "the values price", for comparison and messages."""
     if description["task"] == "several":
         heads = description["heads"]
@@ -84,7 +87,7 @@ def _describe_targets(description: dict[str, Any]) -> str:
     if description["task"] == "regression":
         return f"the values {', '.join(description.get('targets') or ['of an array'])}"
     if description["task"] == "multilabel":
-        return f"the labels {', '.join(description['targets'])}"
+        return f"the labels {', '.join(description['targets'] or ())}"
     return "classes" if "classes" in description else "no targets"
 
 

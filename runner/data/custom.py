@@ -13,6 +13,7 @@ import tensorflow as tf
 from macml.configs.data_types import CustomData
 from macml.configs.spelling import suggestion
 from macml.configs.training_types import Train
+from macml.runner.codec.description import Description, Head
 from macml.runner.data import tasks
 from macml.runner.data.batching.array_batches import batches_of_parts
 from macml.runner.data.batching.batches import Batch, Batches
@@ -84,13 +85,15 @@ def _in_structure_of(y: Any, values: dict[str, Any]) -> Any:
     return tuple(values.values()) if isinstance(y, tuple) else values["y"]
 
 
-def _describe(y: Any, targets: dict[str, tasks.Target]) -> tuple[dict[str, Any], Any]:
+def _describe(y: Any, targets: dict[str, tasks.Target]) -> tuple[Description, Any]:
     """Return the description of the targets for `inputs.json`, and the number of outputs that each needs."""
     if not targets:
         return {"kind": "arrays", "task": "unsupervised"}, None
     if not isinstance(y, dict | tuple):
         return {"kind": "arrays", **targets["y"].description}, targets["y"].size
-    heads = [{"name": name, "size": target.size, **target.description} for name, target in targets.items()]
+    heads: list[Head] = [
+        {"name": name, "size": target.size, **target.description} for name, target in targets.items()
+    ]
     sizes = _in_structure_of(y, {name: target.size for name, target in targets.items()})
     num_outputs = sizes if isinstance(y, dict) else list(sizes)
     return {"kind": "arrays", "task": "several", "heads": heads}, num_outputs

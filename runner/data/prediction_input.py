@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from macml.runner.codec.description import Description
 from macml.runner.codec.inputs import (
-    Description,
     conform,
     is_single,
     tokenizer_of,

@@ -20,7 +20,8 @@ import pandas as pd
 import pyarrow as pa
 
 from macml.runner.codec import new_rows
-from macml.runner.codec.inputs import Description, tokenizer_of
+from macml.runner.codec.description import Description
+from macml.runner.codec.inputs import tokenizer_of
 from macml.runner.codec.messages import Ambiguous
 from macml.runner.codec.reading import Column, Dialect, Notes, Reading, find_column, id_column
 from macml.runner.codec.text_cells import text_of

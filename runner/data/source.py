@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from macml.runner.codec.description import Description, Encoding
 from macml.runner.data.batching.batches import Batches
 from macml.runner.data.sampling import evenly_spaced
 
@@ -21,7 +22,7 @@ class Request:
 
     batch_size: int
     seed: int
-    encoding: dict[str, Any] | None = None
+    encoding: Encoding | None = None
     """The encoding of an earlier run, to be used in place of one fitted to this data."""
 
 
@@ -34,7 +35,7 @@ class Data:
     validation: Batches | None
     test: Batches | None
     fingerprint: str
-    description: dict[str, Any]
+    description: Description
     """`kind`, `task`, `classes` or `targets`, and the `encoding` that turns raw files into model inputs."""
     num_outputs: Any
     """A number, or a dict or list of them where there are several outputs."""

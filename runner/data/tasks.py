@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from macml.runner.codec.description import Head
 from macml.runner.errors import BadInput
 from macml.runner.records.notices import tell
 
@@ -21,7 +21,7 @@ class Target:
     values: np.ndarray
     """Class numbers as int32, or values as float32 with at least two axes."""
     size: int
-    description: dict[str, Any]
+    description: Head
 
     @property
     def labels(self) -> np.ndarray | None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from macml.configs.data_types import Text
 from macml.runner.codec import tokens
+from macml.runner.codec.description import Description
 from macml.runner.codec.reading import Dialect, Notes, Reading, find_column
 from macml.runner.codec.text_cells import as_text
 from macml.runner.data.batching.array_batches import batches_of_parts
@@ -28,7 +28,7 @@ def load(config: Text, request: Request) -> Data:
     if config.length < 3:
         raise BadInput("data.length must be at least 3, since two tokens mark the start and the end.")
     held_out: dict[str, np.ndarray] = {}
-    description: dict[str, Any]
+    description: Description
     if path.is_dir() or is_archive(path):
         listing = list_classes(path, (".txt",), ".txt files")
         notes = Notes()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from macml.runner.codec.description import Description
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
 from macml.runner.records.ranking import Ranking
@@ -27,7 +28,7 @@ def run_in(folder: Path) -> Path:
     return folder / winner.folder
 
 
-def description_of(folder: Path) -> dict[str, Any] | None:
+def description_of(folder: Path) -> Description | None:
     """Return a run's `inputs.json`: how its model takes its inputs, and what its outputs mean.
 
     A script's run has none.

@@ -32,6 +32,7 @@ def report_loaded_secrets(link: Link) -> None:
     known = set(find_secrets(_read_environment()))
 
     def send_new_secrets(event: e.Event) -> None:
+        """Before an event that may quote a secret, send the supervisor the secrets that it does not know yet."""
         if isinstance(event, _BEFORE_THESE_EVENTS) and (new := list_secrets() - known):
             known.update(new)
             link.send(e.SecretsFound(tuple(sorted(new))))
@@ -52,6 +53,7 @@ def list_secrets() -> set[tuple[str, str]]:
 
 
 def _read_environment() -> dict[str, str]:
+    """Return the environment variables, without `PWD` and `OLDPWD`, whose names only look like a password's."""
     return {name: value for name, value in os.environ.items() if name not in ("PWD", "OLDPWD")}
 
 

@@ -6,13 +6,14 @@ import dataclasses
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from macml.configs.data_types import Table, Tabular
 from macml.runner.codec.cells import Cells
+from macml.runner.codec.description import Description, Encoding
 from macml.runner.codec.new_rows import AnyCells, cells_of, read_times, require_present
 from macml.runner.codec.reading import (
     DIALECT_KEYS,
@@ -81,18 +82,21 @@ class LabelledTable:
         """Return what a split of the rows goes by: their number, classes, groups and times."""
         return Population(len(self.frame), self.target.labels, self.groups, self.times)
 
-    def description(self, kind: str, **encoding: Any) -> dict[str, Any]:
+    def description(self, kind: str, **encoding: Any) -> Description:
         """Return the description for `inputs.json`: the targets, how the table was read, and the given `encoding`."""
         said = self.reading.said
         format = self.reading.format
         how = {"date_format": said.date_format, "decimal": said.decimal}
         shared = self.roles | (how if format == 1 else {"reading": self.reading.to_json()})
-        return {"format": format, "kind": kind, **self.target.description, "encoding": shared | encoding}
+        return {
+            "format": format,
+            "kind": kind,
+            **self.target.description,
+            "encoding": cast(Encoding, shared | encoding),
+        }
 
 
-def read(
-    config: Tabular, keep_unanswered: bool = False, trained: dict[str, Any] | None = None
-) -> LabelledTable:
+def read(config: Tabular, keep_unanswered: bool = False, trained: Encoding | None = None) -> LabelledTable:
     """Read the table that a config names, through the cache, and separate its inputs, targets, groups and times.
 
     `trained` is an earlier run's encoding, whose input columns are read as they were then.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
 from macml.configs.data_types import Table
+from macml.runner.codec.description import Encoding, FeatureStep, Kind
 from macml.runner.codec.features import Recipe
 from macml.runner.codec.pandas_losses import NAN_TO_PANDAS
 from macml.runner.codec.reading import Reading, setting
@@ -26,7 +26,7 @@ _COUNTER_NAME = re.compile(
 
 
 def choose(
-    table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[str], trained: dict[str, Any] | None
+    table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[str], trained: Encoding | None
 ) -> Recipe:
     """Return the recipe of an earlier run's encoding, once its columns are found here, or else fit one on these rows."""
     if trained is None:
@@ -54,7 +54,7 @@ def _fit(table: LabelledTable, config: Table, rows: np.ndarray, reserved: list[s
     `reserved` columns are no inputs, unless `data.features` says so.
     """
     chosen = table.listed["features"]
-    recipe = []
+    recipe: Recipe = []
     insisted = chosen + table.listed["categorical"] + table.listed["numeric"]
     names = chosen or [name for name in table.frame.columns if name not in reserved]
     kinds = {name: table.reading.columns[name].kind for name in names if name not in table.listed["drop"]}
@@ -123,7 +123,7 @@ def _free_text_advice(column: pd.Series) -> str:
     return f" To learn from its words instead, set data=text {setting('text', column.name)}."
 
 
-def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> dict[str, Any]:
+def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> FeatureStep:
     """Return the recipe's step for a column of labels: its commonest categories among these rows."""
     places, names = labels(column, fold=True)
     counts = np.bincount(places[rows], minlength=len(names)).tolist()
@@ -133,14 +133,14 @@ def _fit_labels(column: pd.Series, rows: np.ndarray, max_categories: int) -> dic
             f"{column.name} has {len(ranked):,} values. All but the commonest {max_categories} "
             f"count as one (data.max_categories).{_free_text_advice(column)}"
         )
-    step = {"kind": "label", "categories": [name for _, name in ranked[:max_categories]]}
+    step: FeatureStep = {"kind": "label", "categories": [name for _, name in ranked[:max_categories]]}
     # In a DataFrame these look like any other NaN, though they are not among the categories.
     if rare_gaps := sorted(NAN_TO_PANDAS.intersection(names).difference(step["categories"])):
         step["rare_gaps"] = rare_gaps
     return step
 
 
-def _fit_numbers(kind: str, values: np.ndarray) -> dict[str, Any]:
+def _fit_numbers(kind: Kind, values: np.ndarray) -> FeatureStep:
     """Return the recipe's step for a numeric column: its mean, its scale, and whether it has gaps."""
     known = values[~np.isnan(values)]
     return {

@@ -12,6 +12,7 @@ import pandas as pd
 from PIL import Image
 
 from macml.runner.codec import outputs
+from macml.runner.codec.description import Description, Encoding
 from macml.runner.codec.reading import ID_NAMES, Reading
 from macml.runner.errors import BadInput
 from macml.runner.tracking.mlflow.store import mlflow
@@ -32,7 +33,7 @@ def of_arrays(details: dict[str, Any]) -> tuple[Any, Any]:
     return _unenforced_signature(taken, given), _zeros(taken)
 
 
-def of_raw_input(description: dict[str, Any]) -> tuple[Any, Any]:
+def of_raw_input(description: Description) -> tuple[Any, Any]:
     """Return the MLflow signature and a made-up input example for a model that takes raw rows, text, images or arrays."""
     kind = description["kind"]
     answers = _answers(description)
@@ -73,7 +74,7 @@ def _unenforced_signature(taken: Any, given: Any) -> Any:
     return signature
 
 
-def _answers(description: dict[str, Any]) -> Any:
+def _answers(description: Description) -> Any:
     """Return the MLflow schema of the table of predictions, or None if the outputs fit no table."""
     try:
         names = outputs.columns(description)
@@ -86,7 +87,7 @@ def _answers(description: dict[str, Any]) -> Any:
     return _Schema([_ColSpec("string" if name in words else "double", name) for name in dict.fromkeys(names)])
 
 
-def _example_rows(encoding: dict[str, Any]) -> pd.DataFrame:
+def _example_rows(encoding: Encoding) -> pd.DataFrame:
     """Return a made-up input frame with the model's columns: one row or, for a series, one window."""
     count = encoding.get("window", 1)
     read = Reading.of_run(encoding).columns

@@ -14,6 +14,7 @@ import numpy as np
 
 from macml.runner.records import file_names
 from macml.runner.records.answers import Answers, read_answers
+from macml.runner.records.review import Review, Timeline
 from macml.runner.tracking.report import review_figures
 
 _MOST_CLASSES = 20
@@ -26,7 +27,7 @@ def review_of(folder: Path) -> dict[str, Any]:
     file = folder / file_names.REVIEW
     if not file.is_file() or (answers := read_answers(folder)) is None:
         return {}
-    stored = json.loads(file.read_text(encoding="utf-8"))
+    stored: Review = json.loads(file.read_text(encoding="utf-8"))
     importance = stored["importance"]
     if answers.are_labels:
         figures = _of_labels(answers)
@@ -37,7 +38,7 @@ def review_of(folder: Path) -> dict[str, Any]:
         "examples": len(answers.truth),
         "mistakes": stored["mistakes"],
         "importance": importance
-        and importance | {"figure": review_figures.importance(importance["columns"])},
+        and {**importance, "figure": review_figures.importance(importance["columns"])},
         **figures,
     }
 
@@ -127,7 +128,7 @@ def _of_thresholds(answers: Answers, support: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _of_values(answers: Answers, timeline: dict[str, Any] | None) -> dict[str, Any]:
+def _of_values(answers: Answers, timeline: Timeline | None) -> dict[str, Any]:
     """Return a regression's review: the errors of each target, and figures of its predictions against the truth."""
     from sklearn import metrics
 

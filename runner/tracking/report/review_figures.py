@@ -10,6 +10,7 @@ from markupsafe import Markup
 from matplotlib import dates
 from matplotlib.figure import Figure
 
+from macml.runner.records.review import Timeline
 from macml.runner.tracking.report.rendering import BLUE, GREY, INK, ORANGE, shortened, svg
 
 MOST_COLUMNS = 20
@@ -65,7 +66,7 @@ def against_the_truth(truth: np.ndarray, predicted: np.ndarray) -> Markup:
     return svg(draw, 2.8)
 
 
-def forecast(timeline: dict[str, Any], truth: np.ndarray, predicted: np.ndarray) -> Markup:
+def forecast(timeline: Timeline, truth: np.ndarray, predicted: np.ndarray) -> Markup:
     """Return an SVG of the forecast and the true values over time."""
     times = np.array(timeline["times"])
     rows = slice(timeline["first"], timeline["first"] + len(times))

@@ -13,6 +13,7 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.events import FaultKind
+from macml.runner.codec.description import Description
 from macml.runner.codec.inputs import encode
 from macml.runner.codec.outputs import as_array
 from macml.runner.errors import BadInput
@@ -54,7 +55,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
             predict.steps.maybe_check_and_save()
 
 
-def _inputs(message: bytes, description: dict[str, Any]) -> Any:
+def _inputs(message: bytes, description: Description) -> Any:
     """Unpickle a caller's message and encode it as model inputs, or raise BadInput."""
     try:
         callers_folder, x = pickle.loads(message)

@@ -56,6 +56,7 @@ class BackgroundSampler:
             return
 
         def compare_with_cpu() -> None:
+            """Run the CPU's half of the sample and record the verdict. Any error counts as not having agreed."""
             try:
                 _judge(sample, Pair(reference, batch, state, on_gpu))
             except Exception:  # As above.

@@ -28,6 +28,7 @@ class _RewrittenEngine(GraphEngine):
         self._stock = stock
 
     def reference(self, batch: Any) -> GraphEngine:
+        """Return the engine of the stock graph, which this one is compared with."""
         return self._stock
 
 
@@ -68,4 +69,5 @@ def trace_and_compare(
 
 
 def _any_weight_differs(before: State, after: Any) -> bool:
+    """Return whether any weight has another value in `after` than it had in `before`."""
     return any(before[key].is_weight and not np.array_equal(before[key].array, after[key]) for key in after)

@@ -14,8 +14,8 @@ from macml.callbacks.patching import shadow, wrap
 from macml.runner.policy.plan import Plan
 
 
-def _passes_off(*names: str) -> None:
-    """TensorFlow ignores a misspelt name in silence."""
+def _disable_grappler_passes(*names: str) -> None:
+    """Turn off the named passes of TensorFlow's graph optimizer. It ignores a misspelt name in silence."""
     tf.config.optimizer.set_experimental_options(dict.fromkeys(names, False))
 
 
@@ -28,25 +28,29 @@ def _disarm_xla() -> None:
 
 _ON_TENSORFLOW: dict[str, Callable[[], None]] = {
     "xla_off": _disarm_xla,
-    "fusion_off": lambda: _passes_off("use_plugin_optimizers", "remapping", "layout_optimizer"),
-    "arithmetic_off": lambda: _passes_off("arithmetic_optimization"),
-    "folding_off": lambda: _passes_off("constant_folding"),
+    "fusion_off": lambda: _disable_grappler_passes("use_plugin_optimizers", "remapping", "layout_optimizer"),
+    "arithmetic_off": lambda: _disable_grappler_passes("arithmetic_optimization"),
+    "folding_off": lambda: _disable_grappler_passes("constant_folding"),
 }
 
 
-def on_tensorflow(plan: Plan) -> None:
+def apply_to_tensorflow(plan: Plan) -> None:
+    """Apply the plan's remedies that change TensorFlow itself: XLA or optimizer passes off, and ops pinned to the CPU."""
     for name in filter(plan.has, _ON_TENSORFLOW):
         _ON_TENSORFLOW[name]()
     _pin_ops(plan.pinned_layers)
 
 
 def _pin_ops(names: frozenset[str]) -> None:
-    """Those of the names that are TensorFlow's ops, eagerly and in graphs."""
+    """Make those of the names that are TensorFlow ops run on the CPU, eagerly and in graphs."""
     if not (ops := {name for name in names if op_def_registry.get(name) is not None}):
         return
 
-    def where(place: int) -> Callable[..., Any]:
+    def pinning_wrapper(place: int) -> Callable[..., Any]:
+        """Return a wrapper for a TensorFlow function that takes an op's name as its argument number `place`."""
+
         def around(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """Call the wrapped function, under the CPU's device scope if the op is a pinned one."""
             if tf.compat.as_text(args[place]) not in ops:
                 return stock(*args, **kwargs)
             with tf.device(CPU):
@@ -54,12 +58,13 @@ def _pin_ops(names: frozenset[str]) -> None:
 
         return around
 
-    def slowly(stock: Callable[..., Any], handle: Any, device: str, op: Any, *args: Any) -> Any:
+    def execute_on_slow_path(stock: Callable[..., Any], handle: Any, device: str, op: Any, *args: Any) -> Any:
+        """Run an eager op on TensorFlow's slow path, with the CPU as its device if it is pinned."""
         return stock(handle, CPU if tf.compat.as_text(op) in ops else device, op, *args)
 
-    wrap(pywrap_tfe, "TFE_Py_FastPathExecute", where(1))
-    wrap(pywrap_tfe, "TFE_Py_Execute", slowly)
-    wrap(op_def_library, "_apply_op_helper", where(0))
+    wrap(pywrap_tfe, "TFE_Py_FastPathExecute", pinning_wrapper(1))
+    wrap(pywrap_tfe, "TFE_Py_Execute", execute_on_slow_path)
+    wrap(op_def_library, "_apply_op_helper", pinning_wrapper(0))
 
 
 def uses_rewrites(plan: Plan) -> bool:
@@ -67,7 +72,7 @@ def uses_rewrites(plan: Plan) -> bool:
     return any(map(plan.has, ("pack_masks", "legacy_optimizer", "gpu_tuning")))
 
 
-def on_keras(plan: Plan, by_kind: bool = False) -> None:
+def apply_to_keras(plan: Plan, by_kind: bool = False) -> None:
     """Apply the plan's remedies that patch Keras. `micro_batch` needs the model, and is applied when that is known."""
     # Only now, since a script chooses its Keras after it has imported TensorFlow.
     from macml.runner.worker.remedies import fused_updates, packed_masks, pinning
@@ -91,8 +96,8 @@ def apply(plan: Plan) -> None:
     from macml.callbacks.comparing import gradient_marks
     from macml.runner.worker.remedies import rewrites
 
-    on_tensorflow(plan)
-    on_keras(plan)
+    apply_to_tensorflow(plan)
+    apply_to_keras(plan)
     if uses_rewrites(plan):
         gradient_marks.install()
         rewrites.install()

@@ -74,6 +74,7 @@ def _apply_adam(update: _Update) -> None:
     betas = update.settings(beta1="beta_1", beta2="beta_2")
 
     def raise_betas_to_the_step() -> dict[str, tf.Tensor]:
+        """Return each of Adam's betas raised to the number of the coming step, for bias correction."""
         step = update.cast(update.optimizer.iterations) + 1
         return {f"{name}_power": beta**step for name, beta in betas.items()}
 
@@ -276,6 +277,7 @@ def _agrees_eagerly(optimizer: Any, pairs: list[tuple[Any, Any]]) -> bool:
         weights = [weight for _, weight in pairs]
 
         def update(gradients: list[Any]) -> None:
+            """Apply these gradients to the weights with the optimizer."""
             optimizer.apply_gradients(list(zip(gradients, weights, strict=True)))
 
         if pairs and why_unfit(optimizer) is None:

@@ -56,7 +56,7 @@ class _Trace:
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _RewritableGraph:
     """A stock graph to which some rewrites could apply, with all that is needed to trace it again."""
 
     offered: frozenset[str]
@@ -108,7 +108,7 @@ class Rewriter:
         self._told: set[str] = set()
 
     def rewrite(
-        self, stock: ConcreteFunction, candidate: _Candidate, arguments: Any
+        self, stock: ConcreteFunction, candidate: _RewritableGraph, arguments: Any
     ) -> ConcreteFunction | None:
         """Return the graph with as many rewrites as agree with the stock graph, or None if none does."""
         with self._scope():
@@ -139,11 +139,12 @@ class Rewriter:
 
 
 def _try_rewrites(
-    stock: ConcreteFunction, candidate: _Candidate, names: frozenset[str], arguments: Any
+    stock: ConcreteFunction, candidate: _RewritableGraph, names: frozenset[str], arguments: Any
 ) -> tuple[ConcreteFunction | None, str]:
     """Return the graph with the named rewrites if it agrees, or None and the reason if they cannot be compared."""
 
     def trace_with_rewrites() -> ConcreteFunction:
+        """Trace the function again with the named rewrites, with the first trace's seeds and no side effects."""
         second = _Trace(names, op_seeds=list(candidate.op_seeds))
         with without_side_effects(candidate.random_state), _tracing(second):
             return candidate.trace_again()
@@ -191,11 +192,14 @@ def _trace_as_stock(
         function = stock(function_type, type_context, graph, options)
 
     def trace_again() -> ConcreteFunction:
+        """Trace the same function for the same input types into a fresh graph."""
         return stock(function_type, type_context, tf.__internal__.FuncGraph(options.name), options)
 
     if trace.offered:
         offered = frozenset(trace.offered)
-        vars(function)[_CANDIDATE] = _Candidate(offered, tuple(trace.op_seeds), random_state, trace_again)
+        vars(function)[_CANDIDATE] = _RewritableGraph(
+            offered, tuple(trace.op_seeds), random_state, trace_again
+        )
     elif outer is not None:
         outer.op_seeds += trace.op_seeds
     return function

@@ -165,6 +165,7 @@ class _NarrowPickler(cloudpickle.Pickler):
         may_be_made = bool(library_bases) or cls.__name__ in self._names or bool(cls.__subclasses__())
 
         def is_needed(name: str) -> bool:
+            """Return whether the class's attribute of this name must be carried for the model to load and predict."""
             if name in _FOR_CONSTRUCTION:
                 return may_be_made
             if name.startswith("__") or name in self._names or issubclass(cls, enum.Enum):

@@ -80,6 +80,9 @@ def _noting_foreign_objects() -> Iterator[list[Any]]:
     found: list[Any] = []
 
     def note(stock: Callable[[Any], Any], thing: Any) -> Any:
+        """Add `thing` to the found objects unless it is Keras's, TensorFlow's or built in, then call the
+        wrapped function.
+        """
         package = (getattr(thing, "__module__", None) or "").partition(".")[0]
         if package not in ("keras", "tf_keras", "tensorflow", "builtins") and thing not in found:
             found.append(thing)
@@ -103,6 +106,7 @@ def _store_definitions(
     inputs = keras_file.map_arrays(np.asarray, data.read_inputs())
 
     def is_private(value: Any) -> bool:
+        """Return whether a value holds a secret or the training data, and so must not be stored with the definitions."""
         if isinstance(value, str):
             return secrets.hide(value) != value
         return _is_training_data(value, data.sizes, keras_file.list_arrays(inputs))

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from macml.runner.codec import outputs as prediction_output
+from macml.runner.codec.description import Description
 from macml.runner.data.prediction_input import Input
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
@@ -30,7 +31,7 @@ class PredictionFile:
         self,
         folder: Path,
         output: Path,
-        description: dict[str, Any],
+        description: Description,
         state: dict[str, Any],
         source: Input | None = None,
     ) -> None:

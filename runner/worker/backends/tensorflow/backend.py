@@ -50,7 +50,7 @@ class TensorFlowBackend:
         tf.config.threading.set_intra_op_parallelism_threads(guard.assignment.threads)
         if not guard.on_gpu:
             tf.config.set_visible_devices([], "GPU")
-        effects.on_tensorflow(guard.plan)
+        effects.apply_to_tensorflow(guard.plan)
         self.graphs.install()
         if guard.on_gpu and guard.settings.fallback.parity:
             self._ops.listen()
@@ -70,7 +70,7 @@ class TensorFlowBackend:
             )
             guard.do_without_gpu(f"TensorFlow sees no GPU: {why}")
         job = guard.assignment.job
-        effects.on_keras(guard.plan, by_kind=job.kind.owns_its_process)
+        effects.apply_to_keras(guard.plan, by_kind=job.kind.owns_its_process)
         if guard.plan.engine == "mlx":
             self.memory.helpers.append(self.mlx.start().pid)
         tunes_the_cpu = job.kind.from_config and guard.plan.is_reference and not guard.plan.has("tuning_off")

@@ -27,24 +27,28 @@ _LOOP_METHODS = ("train_step", "test_step", "make_train_function", "make_test_fu
 
 
 def acts_on_batches(callback: keras.callbacks.Callback) -> bool:
+    """Return whether a callback overrides any hook that Keras calls before or after a batch."""
     return any(
         hook in vars(callback) or getattr(type(callback), hook) is not getattr(keras.callbacks.Callback, hook)
         for hook in _BATCH_HOOKS
     )
 
 
-def suits(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> bool:
-    """Whether nothing of the user's could tell bursts from Keras's own loop."""
+def can_run_in_bursts(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> bool:
+    """Return whether nothing in the user's model or callbacks could tell bursts from Keras's own loop."""
     own_loop = any(keras_compat.has_own(model, method) for method in _LOOP_METHODS)
     return not (model.run_eagerly or own_loop or any(map(acts_on_batches, callbacks)))
 
 
 def on_the_host(numbers: Any) -> tf.Tensor:
+    """Return integers as an int64 tensor that lies in the CPU's memory."""
     with tf.device(HOST):
         return tf.constant(numbers, tf.int64)
 
 
 class Bursts:
+    """Runs many training or test steps in one graph call, and sizes each call from the time that steps have taken."""
+
     def __init__(
         self,
         model: keras.Model,
@@ -59,13 +63,11 @@ class Bursts:
         Sums over sizes, which Metal leaves to the host, then fold away. Without `knows_its_rows`, the graph serves
         those batches but is traced for any size.
         """
-        self._model, self._batches, self._training, self._beat, self._epoch = (
-            model,
-            batches,
-            training,
-            beat,
-            -1,
-        )
+        self._model = model
+        self._batches = batches
+        self._training = training
+        self._beat = beat
+        self._epoch = -1
         # Longer on the GPU, which idles while a burst's first batch is cut.
         self._seconds = self._seconds_per_step = 0.25 if beat else 0.05
         self._cut = batches.cut.get_concrete_function()
@@ -79,6 +81,7 @@ class Bursts:
 
         # By name: TensorFlow cannot quote the user's line from inside a lambda.
         def on_batch(batch: Any) -> Any:
+            """Run the model's training step or test step on one batch."""
             return model.train_step(batch) if training else model.test_step(batch)
 
         self._step = tf.function(
@@ -92,22 +95,32 @@ class Bursts:
         )
 
     def _loop(self, order: tf.Tensor, place: tf.Tensor) -> Any:
-        """Returns how many steps had a finite loss, and the logs."""
+        """Run the steps from `first` to `end` of an epoch, as `place` gives them, in one `tf.while_loop`.
+
+        Returns the index reached, how many steps had a finite loss, and the last logs.
+        """
         with tf.device(HOST):
             # What the loop carries is put on the GPU, except an int32, which TensorFlow keeps in the host's memory.
-            epoch, (first, end) = place[0], tf.unstack(tf.cast(place[1:], tf.int32))
+            epoch = place[0]
+            (first, end) = tf.unstack(tf.cast(place[1:], tf.int32))
 
         def goes_on(index: tf.Tensor, sound: tf.Tensor, logs: Any) -> tf.Tensor:
+            """Return whether the loop makes another step: batches remain and, on the CPU, the loss is still finite."""
             with tf.device(HOST):
                 # The CPU can meet a loss that is no longer a number at its very step. The GPU would have to wait.
                 return index < end if self._beat else (index < end) & tf.math.is_finite(logs.get("loss", 0.0))
 
         def one_step(index: tf.Tensor, sound: tf.Tensor, logs: Any) -> tuple[tf.Tensor, tf.Tensor, Any]:
+            """Cut the batch at `index` and run the step.
+
+            Return the next index, the count of finite losses and the logs.
+            """
             with tf.device(HOST):
                 if self._beat is not None:
                     with tf.control_dependencies([tf.numpy_function(self._beat, [index], [], stateful=True)]):
                         index = tf.identity(index)
-                batch, following = self._cut(order, epoch, tf.cast(index, tf.int64)), index + 1
+                batch = self._cut(order, epoch, tf.cast(index, tf.int64))
+                following = index + 1
                 batch = tf.nest.map_structure(
                     lambda t, spec: tf.ensure_shape(t, spec.shape), batch, self._spec
                 )
@@ -122,20 +135,25 @@ class Bursts:
         return tf.while_loop(goes_on, one_step, (first, tf.constant(0.0), no_logs), parallel_iterations=1)
 
     def next_count(self, settings: Settings) -> int:
-        every, hang = settings.checkpoint.every_seconds, settings.monitor.hang_seconds
+        """Return how many steps the next burst should make, given the latest speed and the checkpoint and hang limits."""
+        every = settings.checkpoint.every_seconds
+        hang = settings.monitor.hang_seconds
         count = min(self._seconds, math.inf if every is None else every) / self._seconds_per_step
         # A limit on a step's silence must not be met by a burst of steps that are each well within it.
         return max(1, int(min(count, math.inf if hang is None else hang / 10)))
 
     def batch(self, epoch: int, index: int) -> Any:
+        """Return the batch at `index` of an epoch, in that epoch's order."""
         return self._cut(self._order_of(epoch), on_the_host(epoch), on_the_host(index))
 
     def arguments(self, epoch: int, first: int, count: int) -> list[tf.Tensor]:
+        """Return the tensors with which `loop` makes up to `count` steps of an epoch from batch `first` on."""
         return [self._order_of(epoch), on_the_host([epoch, first, min(first + count, self._end)])]
 
     def run(self, epoch: int, first: int, count: int) -> tuple[int, dict[str, Any]]:
-        """Up to `count` steps from batch `first` on. Returns how many were made, and the running metrics."""
-        began, done = time.monotonic(), min(count, self._end - first)
+        """Make up to `count` steps from batch `first` on. Return how many were made, and the running metrics."""
+        began = time.monotonic()
+        done = min(count, self._end - first)
         try:
             reached, sound, tensors = self.loop(*self.arguments(epoch, first, count))
             logs = {n: t.numpy() if t.shape.rank else float(t.numpy()) for n, t in sorted(tensors.items())}
@@ -150,12 +168,17 @@ class Bursts:
         return done, logs
 
     def _order_of(self, epoch: int) -> tf.Tensor:
+        """Return the order of the examples in an epoch as a tensor, which is kept until the epoch changes."""
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, on_the_host(self._batches.order(epoch))
+            self._epoch = epoch
+            self._order = on_the_host(self._batches.order(epoch))
         return self._order
 
     def _outside_the_loop(self, epoch: int, indices: range) -> Exception | None:
-        """The same error from a single step, where TensorFlow can still name the user's own line."""
+        """Repeat a failed burst's steps one at a time, and return the error that one raises, or None.
+
+        In a single step, TensorFlow can still name the user's own line.
+        """
         try:
             for index in indices:
                 self._step(self._batches.cut(self._order, epoch, index))

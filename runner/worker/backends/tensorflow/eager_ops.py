@@ -79,12 +79,14 @@ class EagerOps:
         this_thread = threading.local()
 
         def read_thread_data(eager: Any) -> Any:
+            """Return the eager context's thread-local data, preparing this thread the first time that it asks."""
             if not vars(this_thread):
                 this_thread.is_prepared = True
                 self._prepare_thread(eager)
             return vars(eager)["_thread_local_data"]
 
         def write_thread_data(eager: Any, data: Any) -> None:
+            """Store the eager context's thread-local data, as the plain attribute would."""
             vars(eager)["_thread_local_data"] = data
 
         eager = context.context()

@@ -22,27 +22,36 @@ Logs = dict[str, Any]
 
 
 class KerasStep:
+    """Draws the batches for one of a model's step functions, and runs that function on them."""
+
     def __init__(self, model: keras.Model, name: str, stock: Callable[[Any], Any]) -> None:
         """`name` is "train", "test" or "predict"."""
-        self.model, self.name, self.stock = model, name, stock
+        self.model = model
+        self.name = name
+        self.stock = stock
         self._functions: dict[str, Any] = {}
         # Keras 3's predict_function is given its batches already.
         self._reads_an_iterator = not (name == "predict" and keras_compat.KERAS_3)
 
     @property
     def is_eager(self) -> bool:
+        """Whether the model's step runs eagerly, by its own setting or by TensorFlow's."""
         return bool(self.model.run_eagerly or tf.config.functions_run_eagerly())
 
     def draw(self, source: Any) -> list[Any]:
-        """The batches of one call. As in Keras, StopIteration says that there are no more."""
+        """Take the batches for one call of the step from `source`.
+
+        As in Keras, StopIteration says that there are no more.
+        """
         batches = list(itertools.islice(source, keras_compat.steps_per_execution(self.model)))
         if not batches:
             raise StopIteration
         return batches
 
     def on_tensorflow(self, batches: list[Any], source: Any, one_at_a_time: bool) -> Any:
-        """Keras's own call, on batches that have been drawn from `source`."""
-        spec, stride = getattr(source, "element_spec", None), keras_compat.steps_per_execution(self.model)
+        """Run Keras's own step function on batches that have been drawn from `source`, and return its result."""
+        spec = getattr(source, "element_spec", None)
+        stride = keras_compat.steps_per_execution(self.model)
         if not self._reads_an_iterator:
             return self.stock(batches)
         is_plain = all(isinstance(part, tf.TensorSpec) for part in tf.nest.flatten(spec))
@@ -57,15 +66,18 @@ class KerasStep:
         return self.stock(iter(tf.data.Dataset.from_generator(lambda: batches, output_signature=spec)))
 
     def as_one_call(self, results: list[Any]) -> Any:
-        """What Keras returns for several steps in one call: the last logs, or all the predictions."""
+        """Merge the results of several steps as Keras does for one call: the last logs, or all the predictions."""
         if self.name != "predict" or len(results) == 1:
             return results[-1]
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 
     def _on_one_batch(self, spec: Any) -> Any:
-        model, name = self.model, self.name
+        """Return a `tf.function` that runs the model's step on one batch of this spec. It is made once for each spec."""
+        model = self.model
+        name = self.name
 
         def on_batch(batch: Any) -> Any:
+            """Run the model's step on one batch, and advance Keras's step counter if it has one."""
             result = model.distribute_strategy.run(getattr(model, f"{name}_step"), args=(batch,))
             if (counter := keras_compat.step_counter(model, name)) is not None:
                 counter.assign_add(1)
@@ -80,7 +92,7 @@ class KerasStep:
 
 
 def plain(logs: Any) -> Logs:
-    """A step's logs as Python numbers and arrays, flat, as Keras gives them to a callback."""
+    """Return a step's logs as a flat dict of Python numbers and arrays, as Keras gives them to a callback."""
     flat: Logs = {}
     for name, value in logs.items() if isinstance(logs, Mapping) else ():
         if isinstance(value, Mapping):
@@ -92,7 +104,10 @@ def plain(logs: Any) -> Logs:
 
 
 class LearningRate:
-    """Reads it for the curves. Done eagerly, that can cost as much as a small model's step."""
+    """Reads the optimizer's learning rate for the curves, and only when it may have changed.
+
+    Done eagerly, reading it can cost as much as a small model's step.
+    """
 
     def __init__(self, model: keras.Model, changed_by_callbacks: bool) -> None:
         """`changed_by_callbacks` says that one of them acts between the steps of an epoch."""
@@ -106,6 +121,7 @@ class LearningRate:
         self._value = 0.0
 
     def now(self, epoch: int) -> float:
+        """Return the current learning rate. One that cannot change within an epoch is read once for each."""
         if self._varies or epoch != self._epoch:
             with tf.device("/CPU:0"):
                 self._epoch, self._value = epoch, float(self._read())

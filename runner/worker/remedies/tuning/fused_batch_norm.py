@@ -28,6 +28,7 @@ def install(one_epsilon: bool = False) -> None:
     def normalise(
         stock: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None
     ) -> Any:
+        """Call a BatchNormalization layer with the fused op where that fits and is allowed, or else as Keras does."""
         if training is True and layer.trainable and mask is None and _can_fuse(layer, inputs):
             if not first_epsilon:
                 first_epsilon.append(layer.epsilon)

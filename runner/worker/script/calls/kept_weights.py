@@ -176,9 +176,11 @@ class KeptWeights:
         return self._rule.keep == "script" and (is_an_earlier_epoch or checksum != self._checksum_after_fit)
 
     def _find_epoch(self, checksum: int) -> _Epoch | None:
+        """Return the latest recorded epoch whose weights had this checksum, or None."""
         return next((epoch for epoch in reversed(self._epochs) if epoch.checksum == checksum), None)
 
     def _read_weights(self) -> Arrays:
+        """Return the current values of the model's own variables by name, without the optimizer's."""
         variables = training_state.variables_of(self.model)
         return training_state.read(
             {name: one for name, one in variables.items() if name.startswith("model/")}

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import is_graph, start_afresh
+from macml.runner.codec.description import Description
 from macml.runner.data import continuing
 from macml.runner.data.baselines import Baselines
 from macml.runner.data.batching.batches import Batches
@@ -35,7 +36,7 @@ class Assembly:
     callbacks: list[keras.callbacks.Callback]
     data_name: str
     fingerprint: str
-    description: dict[str, Any]
+    description: Description
     baselines: Baselines | None = None
     ids: Any = None
     texts: list[str] | None = None

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from macml.callbacks.keras_compat import has_own
+from macml.runner.codec.description import Description
 from macml.runner.data.batching.batches import Batch
 from macml.runner.data.instantiation import instantiate, locate, parameters
 from macml.runner.data.source import Data
@@ -83,10 +84,10 @@ def compile_model(model: keras.Model, data: Data, config: dict[str, Any]) -> tup
     return model, data, meaning
 
 
-def _with_shapes(description: dict[str, Any], outputs: Any) -> dict[str, Any]:
+def _with_shapes(description: Description, outputs: Any) -> Description:
     """Return the description with the shape of each of the model's outputs added."""
     if outputs is None or isinstance(outputs, ModelOutput):
-        return {**description, "output_shape": outputs and list(outputs.shape)}
+        return {**description, "output_shape": None if outputs is None else list(outputs.shape)}
     names = list(outputs) if isinstance(outputs, dict) else [f"y{index}" for index in range(len(outputs))]
     heads = description.get("heads") or [{"name": name} for name in names]
     each = [outputs[head["name"]] for head in heads] if isinstance(outputs, dict) else outputs
@@ -153,7 +154,7 @@ def _compile_options_for_heads(
     options["metrics"] = arranged({name: each.metrics for name, each in chosen.items()})
     # Prediction reads a list of outputs in the order of the heads.
     by_name = dict(zip(names, heads, strict=True))
-    description = {**data.description, "heads": [by_name[name] for name in order or names]}
+    description: Description = {**data.description, "heads": [by_name[name] for name in order or names]}
     meaning = {name: _meaning(by_name[name]["task"], outputs[name]) for name in names}
     return dataclasses.replace(_with_targets(data, encode), description=description), meaning
 

@@ -124,7 +124,11 @@ class _TrainingLoop:
             rate=lambda: rate.now(self._at.epoch),
         )
         self._first_batch = self._whole_epochs = 0
-        in_bursts = call.allows_bursts and guard.plan.allows_bursts and bursts.suits(model, call.callbacks)
+        in_bursts = (
+            call.allows_bursts
+            and guard.plan.allows_bursts
+            and bursts.can_run_in_bursts(model, call.callbacks)
+        )
         self._step = OwnPass(guard, model, "train", train, in_bursts)
         self._validation = (
             Evaluation(self._steps, model, call.validation, in_bursts) if call.validation else None
@@ -224,7 +228,8 @@ class _TrainingLoop:
         at = self._at
         at.batch += count
         at.step += count
-        at.logs, at.trained = logs, at.batch == self._call.train.steps
+        at.logs = logs
+        at.trained = at.batch == self._call.train.steps
         self._steps.count_steps(logs, count, self._step.latest_batch)
         if self._hears_batches:
             self._callbacks.on_train_batch_end(at.batch - 1, logs)
@@ -252,7 +257,9 @@ class _TrainingLoop:
         at.stopped = stopped or self._model.stop_training
 
     def _capture(self) -> checkpoint.Checkpoint:
-        at, arrays = self._at, self._guard.backend.read_state(self._model)
+        """Return a checkpoint of the model, the position and the callbacks as they are now."""
+        at = self._at
+        arrays = self._guard.backend.read_state(self._model)
         record: dict[str, Any] = {
             "position": {**vars(at), "logs": scalars(at.logs)},
             "fingerprint": self._call.fingerprint,

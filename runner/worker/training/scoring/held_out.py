@@ -14,11 +14,13 @@ import numpy as np
 from PIL import Image
 
 from macml.runner.codec import outputs
+from macml.runner.codec.description import Description
 from macml.runner.data.batching.array_batches import ArrayBatches
 from macml.runner.data.batching.batches import Batches
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing, write_json
+from macml.runner.records.review import Mistake, Review, Timeline
 from macml.runner.records.spreadsheet import as_text_cell
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.steps import EvalSteps
@@ -93,8 +95,14 @@ def write_held_out(guard: Guard, parts: Assembly, fold: int | None, seed: int) -
     if fold is not None:
         with replacing(folder / file_names.OUT_OF_FOLD) as scratch:
             shutil.copyfile(folder / file_names.VALIDATION, scratch)
-    review = {"format": 1, "split": split, "mistakes": mistakes.shown(), "timeline": _timeline(parts, split)}
-    write_json(folder / file_names.REVIEW, review | {"importance": column_importance(guard, parts, split)})
+    review: Review = {
+        "format": 1,
+        "split": split,
+        "mistakes": mistakes.shown(),
+        "timeline": _timeline(parts, split),
+        "importance": column_importance(guard, parts, split),
+    }
+    write_json(folder / file_names.REVIEW, review)
 
 
 def _remove_earlier_answers(folder: Path) -> None:
@@ -115,7 +123,7 @@ def _example_numbers(batches: Batches, done: int, count: int) -> np.ndarray:
     return batches.rows[done : done + count] if isinstance(batches, ArrayBatches) else done + np.arange(count)
 
 
-def _truth(y: Any, values: np.ndarray, description: dict[str, Any]) -> tuple[list[str], np.ndarray]:
+def _truth(y: Any, values: np.ndarray, description: Description) -> tuple[list[str], np.ndarray]:
     """Return the names of the columns of true answers, and a batch's class numbers or cells.
 
     Only a single, flat target has any.
@@ -123,7 +131,7 @@ def _truth(y: Any, values: np.ndarray, description: dict[str, Any]) -> tuple[lis
     if isinstance(y, np.ndarray) and description.get("classes"):
         return ["true_class"], y.argmax(axis=1) if y.shape == values.shape else y.reshape(len(y)).astype(int)
     if isinstance(y, np.ndarray) and y.ndim == 2 and description.get("targets"):
-        return [f"true_{name}" for name in description["targets"]], y.astype(str)
+        return [f"true_{name}" for name in description["targets"] or ()], y.astype(str)
     return [], np.empty((len(values), 0))
 
 
@@ -132,7 +140,7 @@ class _Mistakes:
     """The model's most confident wrong answers so far."""
 
     parts: Assembly
-    worst: list[dict[str, Any]] = field(default_factory=list)
+    worst: list[Mistake] = field(default_factory=list)
 
     def add(self, x: Any, rows: np.ndarray, ids: list[str], truth: np.ndarray, values: np.ndarray) -> None:
         """Consider a batch's wrong answers, and keep the most confident so far, each with its picture or text."""
@@ -141,7 +149,7 @@ class _Mistakes:
         confidence = values.max(axis=1)
         floor = self.worst[-1]["confidence"] if len(self.worst) == _MOST_MISTAKES else 0
         for at in np.flatnonzero((answers != truth) & (confidence > floor)):
-            mistake = {"id": ids[at], "truth": classes[truth[at]], "answer": classes[answers[at]]}
+            mistake: Mistake = {"id": ids[at], "truth": classes[truth[at]], "answer": classes[answers[at]]}
             if self.parts.description["kind"] == "images":
                 mistake["picture"] = x[at].copy()
             elif self.parts.texts is not None:
@@ -150,7 +158,7 @@ class _Mistakes:
             self.worst.append(mistake | {"confidence": float(confidence[at])})
         self.worst = sorted(self.worst, key=lambda each: -each["confidence"])[:_MOST_MISTAKES]
 
-    def shown(self) -> list[dict[str, Any]]:
+    def shown(self) -> list[Mistake]:
         """Return the kept mistakes as `review.json` stores them, with each picture as a base64 PNG."""
         return [
             each | {"picture": _png(each["picture"])} if "picture" in each else each for each in self.worst
@@ -167,7 +175,7 @@ def _png(pixels: np.ndarray) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _timeline(parts: Assembly, split: str) -> dict[str, Any] | None:
+def _timeline(parts: Assembly, split: str) -> Timeline | None:
     """Return where in `validation.csv` the last forecasts of the first series lie, and their times, or None
     for other data.
     """

@@ -10,6 +10,7 @@ import tensorflow as tf
 from macml.runner.codec.outputs import as_array
 from macml.runner.data.sampling import evenly_spaced
 from macml.runner.records.protocol import Activity
+from macml.runner.records.review import Importance
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.training.assembly.assembling import Assembly
 
@@ -21,7 +22,7 @@ _MOST_MULTIPLICATIONS = 5e10
 _BATCH_SIZE = 1024
 
 
-def column_importance(guard: Guard, parts: Assembly, split: str) -> dict[str, Any] | None:
+def column_importance(guard: Guard, parts: Assembly, split: str) -> Importance | None:
     """Measure how much each column of a table matters, as the loss of accuracy or the rise in error when it
     is shuffled.
 

@@ -67,12 +67,14 @@ def test_bursts_and_the_fused_batch_norm_train_as_keras_does(request):
 def test_a_per_batch_callback_sees_every_batch():
     import keras
 
-    from macml.runner.worker.backends.tensorflow.bursts import suits
+    from macml.runner.worker.backends.tensorflow.bursts import can_run_in_bursts
 
     model, _ = model_and_batches()
-    assert suits(model, [keras.callbacks.EarlyStopping(), keras.callbacks.LambdaCallback(on_epoch_end=print)])
-    assert not suits(model, [keras.callbacks.TerminateOnNaN()])
-    assert not suits(model, [keras.callbacks.LambdaCallback(on_train_batch_end=print)])
+    assert can_run_in_bursts(
+        model, [keras.callbacks.EarlyStopping(), keras.callbacks.LambdaCallback(on_epoch_end=print)]
+    )
+    assert not can_run_in_bursts(model, [keras.callbacks.TerminateOnNaN()])
+    assert not can_run_in_bursts(model, [keras.callbacks.LambdaCallback(on_train_batch_end=print)])
 
 
 @pytest.mark.parametrize("scheduled", [False, True])
