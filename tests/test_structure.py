@@ -1,6 +1,7 @@
 """Rules that keep the source easy to find one's way in."""
 
 import ast
+import collections
 import graphlib
 from pathlib import Path
 
@@ -33,3 +34,16 @@ def test_no_imports_run_in_a_circle(modules):
     imports = {name: set(imported_names(name, tree)) & modules.keys() for name, tree in modules.items()}
     assert "macml.runner.codec.messages" in imports["macml.runner.codec.cells"]
     graphlib.TopologicalSorter(imports).prepare()  # It raises CycleError, which names the circle.
+
+
+def test_no_two_classes_share_a_name(modules):
+    places = collections.defaultdict(list)
+    for name, tree in modules.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                places[node.name.lstrip("_")].append(name)
+    assert places["Summary"] == ["macml.runner.summary"]
+    repeated = {name: found for name, found in places.items() if len(found) > 1}
+    assert repeated.keys() <= {"Entry", "Pulse"}, (
+        repeated
+    )  # These two have yet to be renamed in worker/script.

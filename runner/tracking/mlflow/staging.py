@@ -18,7 +18,7 @@ from typing import Any
 import yaml
 
 from macml.runner import codec
-from macml.runner.codec.inputs import Description
+from macml.runner.codec.description import Description
 from macml.runner.records import file_names
 from macml.runner.records.job import Job
 from macml.runner.records.run_folder import our_file
