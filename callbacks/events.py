@@ -348,6 +348,8 @@ class JobEnded(Event):
     """It has reached the epoch that it was given, and has saved."""
     stays: bool = False
     """The worker is as good as new, and waits for another job under the same plan."""
+    refusal: str | None = None
+    """Why the run must stop here, with the commands that go on or start afresh."""
 
 
 # From the supervisor.
@@ -419,6 +421,8 @@ class PlanChanged(Event):
     from_step: int
     taken_back: tuple[str, ...] = ()
     fit: int = 0
+    replays: bool = False
+    """The user's code starts again from its first line, and only its worker can tell if `from_step` still holds."""
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,19 @@ from macml.runner.errors import BadInput
 from macml.runner.records import checkpoint_files, file_names
 from macml.runner.records.files import replacing
 from macml.runner.records.job import SWEEP_TAG, Job
-from macml.runner.records.new_folders import create_folder, remove_unused
+from macml.runner.records.new_folders import OF_A_RUN, OF_A_SCRIPT, create_folder, remove_unused
 from macml.runner.records.run_folder import holds_a_run, locked, read_events, store_job, stored_job, story_of
 from macml.runner.records.secrets import Secrets
 from macml.runner.records.story import Summary
+from macml.runner.supervisor import redirected_stdout
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.journal_damage import JournalDamage
 from macml.runner.supervisor.process import Workers
+from macml.runner.supervisor.redirected_stdout import RedirectedStdout
+from macml.runner.supervisor.script_command import ScriptCommand
 from macml.runner.supervisor.script_files import ScriptFiles
+from macml.runner.supervisor.script_run import ScriptRun
 from macml.runner.supervisor.starting import (
     check_epochs,
     epochs_of,
@@ -84,7 +88,7 @@ def run(
     view = view or (View(open_console(stderr=True), progress=False) if is_script else View())
     files = files or {}
     if not (resume or holds_a_run(folder)):
-        with create_folder(folder, "folder") as place:
+        with create_folder(folder, "folder", OF_A_SCRIPT if job.kind.puts_files_back else OF_A_RUN) as place:
             _store(place, job, files)
         files = {}
     with contextlib.ExitStack() as held:
@@ -93,6 +97,7 @@ def run(
         if not (resume or _is_unstarted(folder, job, before)):
             raise BadInput(f"{folder} holds another run. Choose a new folder, or go on with resume={folder}.")
         job = _with_its_store(job, before)
+        command = ScriptCommand(job, before, folder, story_of(folder)) if job.kind.puts_files_back else None
         try:
             journal = Journal(folder, view.readers, Secrets.of_job(job))
             held.callback(journal.close)
@@ -106,17 +111,16 @@ def run(
                 f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder."
             ) from None
         interrupts = interrupts or held.enter_context(Interrupts())
+        stdout = _redirected_stdout(job)
+        if stdout is not None:
+            held.callback(stdout.close)
         if workers is None:
-            environment = for_own_runs() if is_script else None
-            workers = Workers(
-                for_a_script=is_script,
-                shares_stdout=is_script and SWEEP_TAG not in job.tags,
-                environment=environment,
-            )
+            workers = _workers_for(job, stdout)
             held.callback(workers.close)
         if job.kind.keeps_the_machine_awake:
             held.enter_context(machine.kept_awake())
-        supervisor = Supervisor(job, journal, workers, interrupts, pause_at)
+        script = ScriptRun(job, folder, journal.story, journal.publish, command, stdout) if command else None
+        supervisor = Supervisor(job, journal, workers, interrupts, pause_at, script)
         with _shown(job, journal, view):
             resumed = before if _has_begun(journal) else None
             close = _supervise(job, resumed, journal, supervisor, interrupts)
@@ -128,6 +132,26 @@ def run(
         if view.summary:
             print_summary(view.console, journal.story, folder, mlflow_problem)
         return journal.story.summary(str(folder))
+
+
+def _shares_our_stdout(job: Job) -> bool:
+    """Return whether the job writes to standard output itself. A trial's output passes through its sweep."""
+    return job.kind.owns_its_process and SWEEP_TAG not in job.tags
+
+
+def _redirected_stdout(job: Job) -> RedirectedStdout | None:
+    """Return the file behind standard output, if it counts as one of the script's."""
+    is_scripts = _shares_our_stdout(job) and not job.settings.debug
+    return RedirectedStdout() if is_scripts and redirected_stdout.is_a_file_of_its_own() else None
+
+
+def _workers_for(job: Job, stdout: RedirectedStdout | None) -> Workers:
+    """Return a source of workers for a run that shares none."""
+    if not job.kind.owns_its_process:
+        return Workers()
+    descriptor = stdout.descriptor if stdout else redirected_stdout.STDOUT
+    shared_stdout = descriptor if _shares_our_stdout(job) else None
+    return Workers(for_a_script=True, shared_stdout=shared_stdout, environment=for_own_runs())
 
 
 def _store(folder: Path, job: Job, files: Mapping[str, bytes]) -> None:

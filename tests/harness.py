@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 
 import device
 
@@ -215,6 +216,11 @@ def _listens(port):
 def results(folder):
     with (folder / "results.csv").open(newline="") as file:
         return list(csv.DictReader(file))
+
+
+def mostly_full(names, *in_every_run):
+    """Parameters by name, of which only a few run without the `full` tests."""
+    return [pytest.param(name, marks=() if name in in_every_run else pytest.mark.full) for name in names]
 
 
 def contents(folder, ours=("run", "sweep", "device-state", "screen.txt")):

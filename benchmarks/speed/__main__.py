@@ -35,6 +35,7 @@ ROWS = {
     "script": scripting.start_to_exit,
     "script_crash": scripting.going_on,
     "script_files": scripting.beside_many_images,
+    "script_inputs": scripting.unchanged_images,
     "sweep": starting.sweep,
     "short_trials": starting.short_trials,
     "predictor": predicting.small_batches,

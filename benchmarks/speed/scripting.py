@@ -1,8 +1,10 @@
 """An unchanged script under `macml-run`, against the same under `python`."""
 
+import functools
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -10,7 +12,7 @@ import time
 from workbench import harness
 
 from macml.runner import machine
-from speed.measuring import PLAIN, alternately, ratio
+from speed.measuring import PLAIN, Result, alternately, ratio
 
 SCRIPT = str(PLAIN / "script.py")
 
@@ -81,3 +83,33 @@ def beside_many_images(bench, images=100_000):
         "{:.2f} s",
         1.1,
     )
+
+
+def unchanged_images(bench, images=100_000):
+    """What a rerun spends, beyond `python`, from the script's first read to the end of its replayed fit call."""
+    cwd = bench.folder()
+    (cwd / "images").mkdir()
+    for number in range(images):
+        (cwd / "images" / f"{number}.raw").write_bytes(os.urandom(3072))
+
+    def seconds(*line):
+        return float(subprocess.run(line, cwd=cwd, capture_output=True, text=True).stdout)
+
+    for reader in ("Python", "tf.data"):
+        script = [PLAIN / "many_images.py", reader]
+        macml_run = [harness.command("macml-run"), f"--out={reader}", "--set=mlflow.enabled=false", *script]
+        seconds(*macml_run)  # It ends by its own error each time, so each later command is a rerun.
+        ours, plain = alternately(
+            bench.rounds,
+            functools.partial(seconds, *macml_run),
+            functools.partial(seconds, sys.executable, *script),
+        )
+        assert len(harness.Run(cwd, cwd / reader).events("FitStarted")) == 1, "a rerun has trained again"
+        yield Result(
+            f"showing that {images:,} images read by {reader} are unchanged",
+            [one - other for one, other in zip(ours, plain, strict=True)],
+            5.0,
+            shown="{:+.1f} s",
+            ours=f"{statistics.median(ours):.1f} s",
+            baseline=f"{statistics.median(plain):.1f} s",
+        )

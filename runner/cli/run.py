@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from macml.runner.cli.exits import add_version_flag, exit_with
 
 _EPILOG = """\
 After a fault the script starts again from its first line. Steps that had finished are not computed again, but
-the rest of its code runs again. The same command with the same --out continues an interrupted run."""
+the rest of its code runs again. The same command with the same --out continues an interrupted run, and after an
+error or an edit it trains again only what the change can affect."""
 
 
 def main() -> None:
@@ -54,8 +54,7 @@ def run(argv: list[str]) -> int:
         parser.error("name the script to run")
 
     from macml.runner import launch
-    from macml.runner.jobs.code_job import new_folder, script_job
-    from macml.runner.jobs.overrides import with_overrides
+    from macml.runner.jobs.code_job import job_to_go_on, new_folder, script_job
     from macml.runner.records.run_folder import holds_unfinished
 
     folder = Path(flags.out).expanduser().absolute() if flags.out else new_folder()
@@ -66,6 +65,5 @@ def run(argv: list[str]) -> int:
     job = script_job(command, flags.set, is_module=bool(flags.module))
     resume = holds_unfinished(folder, job, ("script", "argv"))
     if resume:
-        settings = [item for item in flags.set if not item.startswith("seed=")]
-        job = with_overrides(replace(launch.stored_job(folder), traits=job.traits), settings)
+        job = job_to_go_on(launch.stored_job(folder), job, flags.set)
     return launch.run(job, folder, resume=resume).exit_status

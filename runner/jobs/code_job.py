@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import secrets
 import sys
 import time
+from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -14,30 +14,36 @@ from typing import Any
 from macml.runner.errors import BadInput
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.overrides import with_overrides
-from macml.runner.records.job import Job
+from macml.runner.records.job import Job, code_trait
+from macml.runner.records.stored_source import is_notebook
 
 _KEEP = "train.keep="
 _TRAITS = ("family", "model", "optimizer", "data", "batch_size")
 
 
 def code_job(entry: str, arguments: dict[str, Any], name: str, code: bytes, overrides: list[str]) -> Job:
-    """All that can be known of it beforehand is its `code`, so that is what remedies are remembered by."""
+    """Build the job for the user's code. Remedies are remembered by `code`, which is all that is known of it."""
     seeds = [item.removeprefix("seed=") for item in overrides if item.startswith("seed=")]
     if seeds and not (seeds[-1].isdecimal() and int(seeds[-1]) < 2**32):
         raise BadInput(f"seed must be from 0 to 4294967295, not {seeds[-1]}.")
     seed = int(seeds[-1]) if seeds else secrets.randbelow(2**31)
-    traits = dict.fromkeys(_TRAITS, f"{name}@{hashlib.sha256(code).hexdigest()[:12]}")
+    traits = dict.fromkeys(_TRAITS, code_trait(name, code, arguments.get("argv")))
     job = Job(entry, {**arguments, "seed": seed}, name, traits=traits)
     return with_overrides(job, [item for item in overrides if not item.startswith("seed=")])
 
 
 def script_job(command: list[str], overrides: list[str], is_module: bool = False) -> Job:
-    typed, *argv = command
-    script = _file_of_module(typed) if is_module else existing_path("The script", typed)
+    """Build the job that runs a script, a notebook or a module with its arguments. Raises BadInput."""
+    script = _file_of_module(command[0]) if is_module else existing_path("The script", command[0])
     if not script.is_file():
         raise BadInput(f"{script} is a folder. Name a Python file or a notebook, or run a package with -m.")
-    code = script.read_bytes()
-    if script.suffix.lower() == ".ipynb":
+    return job_for_code(script, script.read_bytes(), command, overrides, is_module)
+
+
+def job_for_code(script: Path, code: bytes, command: list[str], overrides: list[str], is_module: bool) -> Job:
+    """Build the job for the version of a script that has this `code`."""
+    typed, *argv = command
+    if is_notebook(script):
         _check_notebook(script, code)
     arguments = {"script": str(script), "as_typed": typed, "argv": argv} | (
         {"module": typed} if is_module else {}
@@ -47,7 +53,23 @@ def script_job(command: list[str], overrides: list[str], is_module: bool = False
         if item.startswith(_KEEP):
             arguments["keep"] = checked_keep(item.removeprefix(_KEEP))
     overrides = [item for item in overrides if not item.startswith(_KEEP)]
-    return code_job("script", arguments, name, code + " ".join([name, *argv]).encode(), overrides)
+    return code_job("script", arguments, name, code, overrides)
+
+
+def job_to_go_on(stored: Job, asked: Job, overrides: list[str]) -> Job:
+    """Return a script's stored job with what a new `macml-run` command sets. `asked` is that command's own job."""
+    arguments = dict(stored.arguments)
+    settings = [
+        "checkpoint.allow_changed_model=false"
+    ]  # It holds for one command, and not for every later edit.
+    for item in overrides:
+        if item.startswith("seed="):
+            arguments["seed"] = asked.arguments["seed"]
+        elif item.startswith(_KEEP):
+            arguments["keep"] = asked.arguments["keep"]
+        else:
+            settings.append(item)
+    return with_overrides(replace(stored, arguments=arguments, traits=asked.traits), settings)
 
 
 def checked_keep(value: str) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 from macml.configs.spelling import suggestion
 from macml.runner.errors import BadInput
-from macml.runner.jobs.code_job import script_job
+from macml.runner.jobs.code_job import job_for_code
 from macml.runner.policy.constants import Constants
 from macml.runner.records.job import Job
 
@@ -35,11 +35,15 @@ _MOST_LISTED = 30
 
 
 class SweptScript:
-    def __init__(self, command: list[str], is_module: bool, names: Collection[str]) -> None:
-        """Raises BadInput for a name that would not reach the script."""
-        self._job = script_job(command, [], is_module)
-        self.name, self.path = self._job.name, Path(self._job.arguments["script"])
-        self._trees = _parsed(self.path)
+    """One version of a script, and what each swept name means in it."""
+
+    def __init__(
+        self, path: Path, code: bytes, command: list[str], is_module: bool, names: Collection[str]
+    ) -> None:
+        """`code` is the version that the trials run. Raises BadInput for a name that would not reach it."""
+        self._job = job_for_code(path, code, command, [], is_module)
+        self.name = self._job.name
+        self._trees = parse_script(path, code)
         self._constants = Constants(self._trees)
         self._placeholders = [name for word in command[1:] for name in _PLACEHOLDER.findall(word)]
         self._targets = {name: self._constant_for(name) for name in names if name not in self._placeholders}
@@ -135,27 +139,28 @@ class SweptScript:
             f"{self._job.traits['family']}:{_digest(json.dumps(part))}" for part in (words, values)
         )
         traits = dict.fromkeys(self._job.traits, whole) | {"family": family, "optimizer": family}
-        return replace(self._job, arguments=arguments, traits=traits | {"code": code_digest(self.path)})
+        return replace(self._job, arguments=arguments, traits=traits)
 
 
-def code_digest(path: Path) -> str:
-    """It ignores comments, and a notebook's outputs."""
-    return _digest("".join(map(ast.unparse, _parsed(path))))
+def code_digest(path: Path, code: bytes) -> str:
+    """Return a digest of a script's code, which ignores comments and a notebook's outputs."""
+    return _digest("".join(map(ast.unparse, parse_script(path, code))))
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:12]
 
 
-def _parsed(path: Path) -> list[ast.Module]:
+def parse_script(path: Path, code: bytes) -> list[ast.Module]:
+    """Return the tree of a Python file, or one for each code cell of a notebook. Raises BadInput."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The run itself gives them.
         try:
             if path.suffix.lower() != ".ipynb":
-                return [ast.parse(path.read_bytes(), str(path))]
+                return [ast.parse(code, str(path))]
             from IPython.core.inputtransformer2 import TransformerManager
 
-            cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
+            cells = [cell for cell in json.loads(code)["cells"] if cell["cell_type"] == "code"]
             sources = (_RUNS_ITS_BODY.sub("", "".join(cell["source"])) for cell in cells)
             return [ast.parse(TransformerManager().transform_cell(source)) for source in sources]
         except (SyntaxError, ValueError, RecursionError) as error:

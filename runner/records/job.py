@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,12 @@ class Job:
     def from_json(cls, record: Mapping[str, Any]) -> Job:
         known = {f.name: record[f.name] for f in dataclasses.fields(cls) if f.name in record}
         return cls(**{**known, "settings": Settings.from_config(record["settings"])})
+
+
+def code_trait(name: str, code: bytes, argv: Sequence[str] | None = None) -> str:
+    """Return what a job of the user's code is known by: its name, and a digest of its code and any arguments."""
+    command = b"" if argv is None else " ".join([name, *argv]).encode()
+    return f"{name}@{hashlib.sha256(code + command).hexdigest()[:12]}"
 
 
 def rebased(value: Any, old: str, new: str) -> Any:

@@ -38,6 +38,7 @@ OF_A_RUN = (
     f"{file_names.CHECKPOINTS}/fit-*-step-*.npz",
     _LOGS,
 )
+OF_A_SCRIPT = (*OF_A_RUN, file_names.SOURCE)
 OF_A_CONFIG_JOB = (*OF_A_RUN, file_names.VALIDATION, file_names.REVIEW)
 
 

@@ -8,15 +8,42 @@ import json
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from macml.runner.policy.plan import Plan
+from macml.runner.records import file_names
 from macml.runner.records.job import Job
 
 STOP = "stop"
 INTERRUPT = "interrupt"
 """Ctrl-C, for a job that may catch it."""
 GO_ON = "go_on"
+
+
+@dataclass(frozen=True)
+class ScriptAttempt:
+    """What a worker that runs the user's code must know of its command."""
+
+    command: str = ""
+    """A key that all attempts of one command share."""
+    number: int = 0
+    """How many attempts the command has made before this one."""
+    is_rerun: bool = False
+    rewinds_stdout: bool = False
+    """Standard output is a file that a restart cuts back, so what skipped turns printed must be printed again."""
+
+    def log_in(self, folder: Path, number: int | None = None) -> Path:
+        """Return the input log of this attempt, or of the command's attempt with another `number`."""
+        return (
+            folder
+            / file_names.INPUT_LOGS
+            / f"{self.command}-{self.number if number is None else number}.jsonl"
+        )
+
+    def earlier_logs_in(self, folder: Path) -> list[Path]:
+        """Return the input logs of the command's earlier attempts, oldest first."""
+        return [self.log_in(folder, number) for number in range(self.number)]
 
 
 @dataclass(frozen=True)
@@ -35,6 +62,7 @@ class Assignment:
     """How long the latest attempt with a fault made steps."""
     last_reported: Sequence[int] = (0, -1)
     """The latest fit call and epoch whose end the journal has."""
+    script: ScriptAttempt = ScriptAttempt()
 
     def lacks_the_end_of(self, fit: int, epoch: int) -> bool:
         """Return whether the journal has yet to record the end of this epoch of this fit call.
@@ -52,7 +80,12 @@ class Assignment:
         """Rebuild an assignment from the JSON that `to_line` wrote."""
         record = json.loads(line)
         plan = Plan(record["plan"]["device"], tuple(record["plan"]["remedies"]))
-        return cls(**{**record, "job": Job.from_json(record["job"]), "plan": plan})
+        parts = {
+            "job": Job.from_json(record["job"]),
+            "plan": plan,
+            "script": ScriptAttempt(**record["script"]),
+        }
+        return cls(**record | parts)
 
 
 class Early(enum.IntFlag):

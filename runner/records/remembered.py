@@ -15,10 +15,10 @@ from macml.runner.policy.history import History
 from macml.runner.policy.plan import Plan
 from macml.runner.policy.proven import proven_remedies
 from macml.runner.policy.remedies import parse_remedies
+from macml.runner.records import migrations
 from macml.runner.records.files import cache_home, write_json
 from macml.runner.records.job import Job
 
-FORMAT = 1
 EXPIRY_SECONDS = 7 * 24 * 3600
 _MOST_REMEMBERED = 1000
 
@@ -108,11 +108,11 @@ def _read() -> list[Remembered] | None:
     A damaged one counts as empty.
     """
     try:
-        record = json.loads(store_path().read_text(encoding="utf-8"))
-        if record["format"] > FORMAT:
-            return None
+        record = migrations.REMEMBERED_REMEDIES.upgrade(json.loads(store_path().read_text(encoding="utf-8")))
         found = [Remembered(**known) for known in record["lessons"]]
         parse_remedies(known.remedy for known in found)
+    except migrations.LaterFormat:
+        return None
     except (OSError, ValueError, KeyError, TypeError):
         return []
     return found
@@ -120,4 +120,7 @@ def _read() -> list[Remembered] | None:
 
 def _write(kept: list[Remembered]) -> None:
     """Replace the store's contents with these remedies."""
-    write_json(store_path(), {"format": FORMAT, "lessons": [asdict(known) for known in kept]})
+    write_json(
+        store_path(),
+        {"format": migrations.REMEMBERED_REMEDIES.current, "lessons": [asdict(known) for known in kept]},
+    )

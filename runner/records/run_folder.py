@@ -12,12 +12,10 @@ import filelock
 
 from macml.callbacks.events import Event, decode
 from macml.runner.errors import BadInput
-from macml.runner.records import file_names
+from macml.runner.records import file_names, migrations
 from macml.runner.records.files import write_json
 from macml.runner.records.job import SWEEP_TAG, Job
 from macml.runner.records.story import Story
-
-FORMAT = 1
 
 Stored = TypeVar("Stored")
 
@@ -46,29 +44,60 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def store_job(folder: Path, job: Job) -> None:
-    write_json(folder / file_names.JOB, {"format": FORMAT, **job.to_json()}, private=True)
+    """Write the job into its run folder. For the user's code, also note where that folder lies in the project."""
+    record = {"format": migrations.JOB.current, **job.to_json()}
+    place, directory = folder.resolve(), Path(job.directory).resolve()
+    if job.kind.owns_its_process and place.is_relative_to(directory):
+        record["place"] = str(place.relative_to(directory))
+    write_json(folder / file_names.JOB, record, private=True)
 
 
 def stored_job(folder: Path) -> Job:
+    """Read a run folder's job, with its paths led to where the project lies now. Raises BadInput."""
     path = folder / file_names.JOB
     if not path.is_file():
         problem = "holds no run (it has no job.json)" if folder.is_dir() else "is not a folder"
         raise BadInput(f"{folder} {problem}. Give the run folder that the closing summary named.")
-    job = read_versioned(path, Job.from_json)
+    job, place = read_versioned(
+        path, migrations.JOB, lambda record: (Job.from_json(record), record.get("place"))
+    )
+    if (moved := _in_the_project_around(folder, job, place)) is not None:
+        return moved
     return job if Path(job.directory).is_dir() else job.moved_to(str(Path.cwd()))
 
 
-def read_versioned(path: Path, build: Callable[[dict[str, Any]], Stored], latest: int = FORMAT) -> Stored:
+def _in_the_project_around(folder: Path, job: Job, place: str | None) -> Job | None:
+    """Return a script's job in the project that holds its run folder now, if that is a moved or a copied one."""
+    parts, inner = folder.resolve().parts, Path(place or ".").parts
+    if place is None or parts[len(parts) - len(inner) :] != inner:
+        return None
+    directory = Path(*parts[: len(parts) - len(inner)])
+    if directory == Path(job.directory).resolve():
+        return None
+    moved = job.moved_to(str(directory))
+    # A run folder that was copied alone has no script around it.
+    script = Path(moved.arguments["script"])
+    return moved if script.is_relative_to(directory) and script.exists() else None
+
+
+def stored_directory(folder: Path) -> str:
+    """Return the project's directory as `job.json` has it, even if the project has moved since."""
+    return read_versioned(folder / file_names.JOB, migrations.JOB, lambda record: record["directory"])
+
+
+def read_versioned(
+    path: Path, kind: migrations.StoredFormat, build: Callable[[dict[str, Any]], Stored]
+) -> Stored:
+    """Read a JSON file, bring it to the current format and `build` a value from it. Raises BadInput."""
     try:
-        record = json.loads(path.read_text(encoding="utf-8"))
-        if (version := record["format"]) <= latest:
-            return build(record)
+        return build(kind.upgrade(json.loads(path.read_text(encoding="utf-8"))))
+    except migrations.LaterFormat as later:
+        raise BadInput(f"{path.parent} has {later}. Upgrade to open it.") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BadInput(
             f"{path} cannot be read ({error}). The rest of its folder is left as it is. "
             "Restore the file from a copy, or start a new run."
         ) from None
-    raise BadInput(f"{path.parent} has format {version}, from a later macml-train. Upgrade to open it.")
 
 
 def read_events(folder: Path) -> Iterator[Event]:

@@ -10,13 +10,11 @@ from typing import Any
 
 from macml.callbacks import events as e
 from macml.configs.supervision import Mlflow
-from macml.runner.records import file_names
+from macml.runner.records import file_names, migrations
 from macml.runner.records.files import write_json
 from macml.runner.records.ranking import HALTED, Sweep, Trial
-from macml.runner.records.run_folder import FORMAT, read_events, read_versioned, story_of
+from macml.runner.records.run_folder import read_events, read_versioned, story_of
 from macml.runner.records.story import Story, Summary
-
-_SCRIPT_FORMAT = 2
 
 
 def holds_a_sweep(folder: Path) -> bool:
@@ -24,7 +22,9 @@ def holds_a_sweep(folder: Path) -> bool:
 
 
 def store_sweep(folder: Path, sweep: Sweep) -> None:
-    record = {"format": _SCRIPT_FORMAT if sweep.script else FORMAT, **dataclasses.asdict(sweep)}
+    """Write `sweep.json`, which only its owner can read."""
+    kind = migrations.SCRIPT_SWEEP if sweep.script else migrations.CONFIG_SWEEP
+    record = {"format": kind.current, **dataclasses.asdict(sweep)}
     if sweep.script is None:
         del record["script"]
     write_json(folder / file_names.SWEEP, record, private=True)
@@ -38,7 +38,7 @@ def stored_sweep(folder: Path) -> Sweep:
         }
         return Sweep(**{key: value for key, value in (record | parts).items() if key != "format"})
 
-    return read_versioned(folder / file_names.SWEEP, build, _SCRIPT_FORMAT)
+    return read_versioned(folder / file_names.SWEEP, migrations.SCRIPT_SWEEP, build)
 
 
 def stop_marker(folder: Path) -> Path:

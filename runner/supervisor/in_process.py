@@ -20,6 +20,7 @@ class _DirectLink:
         self._journal, self._interrupts = journal, interrupts
         self.pulse = Pulse()
         self.last: e.Event | None = None
+        self.refusal: str | None = None
 
     @property
     def told_to_stop(self) -> bool:
@@ -36,6 +37,9 @@ class _DirectLink:
         )
 
     def leave(self, last_word: e.Event) -> NoReturn:
+        """End the attempt by an exception, since the process is the supervisor's too."""
+        if isinstance(last_word, e.JobEnded) and last_word.refusal is not None:
+            self.refusal = last_word.refusal
         raise KeyboardInterrupt
 
 
@@ -48,6 +52,8 @@ def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interru
     # By name, because this is the one case in which a supervisor loads the worker, and TensorFlow with it.
     importlib.import_module("macml.runner.worker.main").attempt(link, early.flags, lambda: assignment)
     step = link.pulse.read().step
+    if link.refusal is not None:
+        return AttemptResult(refusal=link.refusal, last_step=step)
     if isinstance(link.last, e.ErrorRaised):
         device = journal.story.attempts[-1].device
         evidence = Evidence(device=device, error=link.last, step=step, importing=link.last.origin == "import")

@@ -69,7 +69,8 @@ class Output:
 
 
 class WorkerProcess:
-    def __init__(self, early: EarlyPlan, environment: Mapping[str, str], shares_stdout: bool) -> None:
+    def __init__(self, early: EarlyPlan, environment: Mapping[str, str], shared_stdout: int | None) -> None:
+        """Start a worker. Its standard output is the descriptor `shared_stdout`, or else a pipe to us."""
         self.early = early
         self._pulse_file = pulse_file = tempfile.TemporaryFile()  # noqa: SIM115
         pulse_file.truncate(Pulse.SIZE)
@@ -81,7 +82,7 @@ class WorkerProcess:
         self._process = _spawn(
             [sys.executable, "-c", _START, str(int(early.flags)), *map(str, passed)],
             env=early.environment(environment),
-            stdout=None if shares_stdout else stdout,
+            stdout=stdout if shared_stdout is None else shared_stdout,
             stderr=native,
             pass_fds=passed,
         )
@@ -175,12 +176,13 @@ class Workers:
         self,
         *,
         for_a_script: bool = False,
-        shares_stdout: bool = False,
+        shared_stdout: int | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        """A script imports Keras itself. Outside a sweep it shares our stdout, which may so be a terminal."""
+        """A script imports Keras itself. Outside a sweep it writes to `shared_stdout`, which may be a terminal."""
         # Taken now, before importing MLflow adds switches that are not meant for the user's own calls to it.
-        self._environment, self._shares_stdout = {**os.environ, **(environment or {})}, shares_stdout
+        self._environment = {**os.environ, **(environment or {})}
+        self._shared_stdout = shared_stdout
         self._for_a_script = for_a_script
         self._standby: WorkerProcess | None = None
         self._used: tuple[WorkerProcess, object] | None = None
@@ -212,7 +214,7 @@ class Workers:
             self._standby = self._start(plan)
 
     def _start(self, plan: Plan) -> WorkerProcess:
-        return WorkerProcess(EarlyPlan.of(plan, self._for_a_script), self._environment, self._shares_stdout)
+        return WorkerProcess(EarlyPlan.of(plan, self._for_a_script), self._environment, self._shared_stdout)
 
     def close(self) -> None:
         for worker in filter(None, [self._standby, self._used and self._used[0]]):

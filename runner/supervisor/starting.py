@@ -95,7 +95,10 @@ def check_epochs(job: Job, before: Job, story: Story, folder: Path) -> None:
 
 
 def resume_notice(job: Job, before: Job, step: int) -> e.Notice:
+    """Say where a stored run goes on. For the user's own code, only its worker can tell the step."""
     text = f"Resuming {job.name} from step {step:,}."
+    if job.kind.puts_files_back:
+        text = f"Running {job.name} again."
     if not step:
         text = f"There is no checkpoint to go on from, so {job.name} begins again."
     if epochs_of(job) != epochs_of(before):

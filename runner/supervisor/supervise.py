@@ -21,7 +21,7 @@ from macml.runner.policy.remedies import HOW_TO_GET_MLX
 from macml.runner.records import checkpoint_files, file_names, remembered
 from macml.runner.records.files import discard_partial
 from macml.runner.records.job import Job
-from macml.runner.records.protocol import Assignment
+from macml.runner.records.protocol import Assignment, ScriptAttempt
 from macml.runner.records.run_folder import holds_a_run, log_path
 from macml.runner.supervisor.attempt_log import AttemptLog
 from macml.runner.supervisor.in_process import run_in_process
@@ -29,7 +29,8 @@ from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.supervisor.journal import Journal
 from macml.runner.supervisor.journal_damage import JournalDamage
 from macml.runner.supervisor.process import Workers
-from macml.runner.supervisor.script_files import ScriptFiles
+from macml.runner.supervisor.script_files import FileNotPutBack
+from macml.runner.supervisor.script_run import ScriptRun
 from macml.runner.supervisor.watch import AttemptResult, RunHooks, Watch
 
 
@@ -41,9 +42,16 @@ class Supervisor:
         workers: Workers,
         interrupts: Interrupts,
         pause_at: int | None = None,
+        script: ScriptRun | None = None,
     ) -> None:
-        self._job, self._journal, self._workers, self._interrupts = job, journal, workers, interrupts
-        self._story, self._pause_at = journal.story, pause_at
+        """`script` is given for a job that runs the user's own code."""
+        self._job = job
+        self._journal = journal
+        self._workers = workers
+        self._interrupts = interrupts
+        self._story = journal.story
+        self._pause_at = pause_at
+        self._script = script
         settings, restarts = job.settings, job.settings.fallback.max_restarts
         self._rules = Rules(
             enabled=settings.fallback.enabled and not settings.debug,
@@ -58,7 +66,6 @@ class Supervisor:
         self._move_is_unreviewed = False
         self._too_slow: GiveUp | None = None
         self.damage = JournalDamage(journal.folder, journal.story)
-        self._files = ScriptFiles(job, journal.folder, journal.story, journal.publish)
         self._new_logs: list[Path] = []
         self._set_aside: dict[Path, Path] = {}
 
@@ -73,9 +80,9 @@ class Supervisor:
         if self._journal.is_held and ended.exit_status == 2:
             self._leave_no_trace()
             raise BadInput(self._journal.secrets.hide(ended.cause))
-        if self._job.kind.puts_files_back and holds_a_run(self._journal.folder):
+        if self._script is not None and holds_a_run(self._journal.folder):
             try:
-                self._files.close(ended.status)
+                self._script.files.close(ended.status)
             except OSError as error:
                 ended = e.RunEnded(
                     "failed", 1, f"The script's files cannot be put back: {error}. Mend that, and resume."
@@ -111,6 +118,8 @@ class Supervisor:
                 return e.RunEnded("finished", 0)
             if (failure := self._full_disk(result)) is not None:
                 return failure
+            if result.refusal is not None:
+                return self._stop_at_a_refusal(result.refusal)
             if result.paused and result.fault is None:
                 self._remember()
                 return e.RunEnded("paused", 0)
@@ -127,11 +136,18 @@ class Supervisor:
             if self._interrupts.signal is not None:
                 return e.RunEnded("interrupted", self._interrupts.exit_status)
 
-    def _attempt(self, plan: Plan) -> AttemptResult:
-        story, number = self._story, len(self._story.attempts) + 1
-        settings = self._job.settings
+    def _stop_at_a_refusal(self, reason: str) -> e.RunEnded:
+        """End a script's run that cannot go on safely. After a fault that is a failure, and otherwise bad input."""
+        if self._script is not None and not self._history:
+            with contextlib.suppress(OSError):  # The next command finishes putting the files back.
+                self._script.take_back_if_untrained()
+        return e.RunEnded("failed", 1 if self._history else 2, reason)
+
+    def _assignment(self, plan: Plan, script: ScriptAttempt) -> Assignment:
+        """Build what the next worker is told."""
+        story = self._story
         lasted = [one.ended - (one.first_step_at or one.ended) for one in story.attempts if one.fault]
-        assignment = Assignment(
+        return Assignment(
             self._job,
             plan,
             str(self._journal.folder),
@@ -145,13 +161,27 @@ class Supervisor:
             pause_at=self._pause_at,
             seconds_to_last_fault=lasted[-1] if lasted else 0.0,
             last_reported=(story.scored_fit, story.epochs - 1),
+            script=script,
         )
-        if self._job.kind.puts_files_back:
-            try:
-                self._files.prepare()
-            except OSError as error:
-                self._journal.disk_error = error
-                return AttemptResult()
+
+    def _note_alive(self, *, for_the_last_time: bool = False) -> None:
+        """Record until when the user's code may have written to its files."""
+        if self._script is not None:
+            self._script.files.note_alive(for_the_last_time=for_the_last_time)
+
+    def _attempt(self, plan: Plan) -> AttemptResult:
+        """Run one worker under the plan, and return how it ended."""
+        story = self._story
+        settings = self._job.settings
+        number = len(story.attempts) + 1
+        try:
+            script = self._script.prepare_attempt() if self._script else ScriptAttempt()
+        except FileNotPutBack as stop:
+            return AttemptResult(refusal=str(stop))
+        except OSError as error:
+            self._journal.disk_error = error
+            return AttemptResult()
+        assignment = self._assignment(plan, script)
         restart = self._remedy if self._remedy in RESTARTS else None
         self._journal.publish(e.AttemptStarted(number, plan.device, plan.remedies, restart))
         for event in self.damage.recovered_events():
@@ -166,7 +196,7 @@ class Supervisor:
                 self._review_move,
                 lambda: self._workers.prepare(story.attempts[-1].plan),
                 lambda: self._workers.prepare(plan.adding("cpu")),
-                self._files.note_alive,
+                self._note_alive,
             )
             path = log_path(self._journal.folder, number)
             self._new_logs += [] if path.exists() else [path]
@@ -182,7 +212,7 @@ class Supervisor:
                 if watch.worker_stays:
                     ending.pop_all()
                     self._workers.give_back(worker, assignment)
-        self._files.note_alive(for_the_last_time=True)
+        self._note_alive(for_the_last_time=True)
         if result.finished and story.trust.unverified and settings.is_strict:
             evidence = f"the job ended before a check of {min(story.trust.unverified)}"
             result = AttemptResult(fault=Fault(e.FaultKind.UNCHECKED, evidence), last_step=result.last_step)
@@ -265,7 +295,8 @@ class Supervisor:
     def _announce_change(self, fault: Fault, decision: Continue) -> None:
         fit, step = self._story.resume_point
         remedies = () if decision.remedy is None else (decision.remedy,)
-        self._journal.publish(e.PlanChanged(fault, remedies, step, decision.taken_back, fit))
+        replays = self._script is not None
+        self._journal.publish(e.PlanChanged(fault, remedies, step, decision.taken_back, fit, replays))
 
     def _full_disk(self, result: AttemptResult) -> e.RunEnded | None:
         error = self._journal.disk_error

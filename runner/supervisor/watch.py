@@ -42,6 +42,8 @@ class AttemptResult:
     """A script's, if it left by `os._exit`."""
     again: bool = False
     paused: bool = False
+    refusal: str | None = None
+    """Why the run must stop, though nothing has failed."""
 
 
 @dataclass(frozen=True)
@@ -93,17 +95,18 @@ class Watch:
                 break
             self._handle_interrupts()
             self._check_usage()
-            self._each_second()
+            self._follow_the_users_code()
         error = self._result.error
         if (self._worker.return_code or 0) < 0 or (error is not None and error.origin != "python"):
             self._worker.kill()  # A fault leaves its children running, and writing.
         self._log.add_native(self._worker.read(0).native)
         return self._conclude()
 
-    def _each_second(self) -> None:
+    def _follow_the_users_code(self) -> None:
+        """Record that the user's code is alive, and once a second which processes it has started."""
+        self._hooks.note_alive()
         if self._assignment.job.kind.puts_files_back and time.monotonic() > self._next_second:
             self._next_second = time.monotonic() + 1
-            self._hooks.note_alive()
             self._worker.note_children()
 
     def _take(self, output: Output) -> None:
@@ -246,6 +249,9 @@ class Watch:
     def _conclude(self) -> AttemptResult:
         beat = self._worker.pulse.read()
         result = replace(self._result, last_step=beat.step)
+        if self._job_ended is not None and self._job_ended.refusal is not None:
+            self._worker.kill()  # Its children would go on writing.
+            return AttemptResult(refusal=self._job_ended.refusal, last_step=beat.step)
         if self._job_ended is not None:
             # A script pauses as it would stop, but unasked.
             has_paused = self._assignment.pause_at is not None and self._assignment.job.kind.owns_its_process

@@ -28,9 +28,11 @@ from macml.runner.jobs.swept_script import code_digest
 from macml.runner.records import file_names
 from macml.runner.records.job import SETTINGS, rebased
 from macml.runner.records.new_folders import OF_A_SWEEP, create_folder
+from macml.runner.records.project_paths import ProjectPaths
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.run_folder import locked
 from macml.runner.records.secrets import Secrets
+from macml.runner.records.stored_source import StoredSource
 from macml.runner.records.sweep_folder import holds_a_sweep, store_sweep, stored_sweep, summaries
 from macml.runner.sweep.driver import Driver
 from macml.runner.sweep.grid import group_of, key_of
@@ -42,6 +44,9 @@ from macml.runner.tracking.report.sweep_results import write_out_of_fold, write_
 from macml.runner.tracking.terminal.console import open_console, say
 from macml.runner.tracking.terminal.sweep_closing import print_sweep_summary
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
+
+_FOR_ONE_COMMAND = ("sweep.rerun_failed", "checkpoint.allow_changed_model")
+"""A resume does not inherit these keys."""
 
 
 def start(
@@ -61,13 +66,16 @@ def start(
     kept = [item for item in overrides if key_of(item) not in named]
     sweep = Sweep(uuid.uuid4().hex, "", time.time(), str(Path.cwd()), flags, kept, script=script)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
-    with create_folder(folder, "--out" if script else "hydra.sweep.dir", OF_A_SWEEP) as place:
+    our_names = (*OF_A_SWEEP, file_names.SOURCE) if script else OF_A_SWEEP
+    with create_folder(folder, "--out" if script else "hydra.sweep.dir", our_names) as place:
         store_sweep(place, sweep)
     try:
         with locked(folder):
             return _drive(hydra, config, sweep, folder, [])
     except BadInput:
         if not stored_sweep(folder).trials:
+            if script is not None:
+                StoredSource(folder, ProjectPaths(sweep.directory)).replace_all(None)
             for name in (file_names.MULTIRUN, file_names.SWEEP, file_names.LOCK):
                 (folder / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
@@ -93,19 +101,21 @@ def over_a_script(
             "checkpoint.*, mlflow.*, and Hydra's launcher and sweeper. For the script's own values, use --sweep."
         )
     overrides = tidy([*(f"{GROUP}.{item}" for item in swept), *settings])
-    path = script_job(command, [], is_module).arguments["script"]
+    path = Path(script_job(command, [], is_module).arguments["script"])
     if holds_a_sweep(folder):
         before = stored_sweep(folder)
         if not (
             before.script
             and before.script["command"][1:] == command[1:]
-            and Path(before.script["path"]).name == Path(path).name
+            and Path(before.script["path"]).name == path.name
         ):
             raise BadInput(f"{folder} holds a sweep of another command. Choose another --out.")
-        return resume(
-            folder, [item for item in overrides if item not in before.overrides or "rerun_failed" in item]
-        )
-    script = {"command": command, "is_module": is_module, "path": path, "code": code_digest(Path(path))}
+        changes = [
+            item for item in overrides if item not in before.overrides or key_of(item) in _FOR_ONE_COMMAND
+        ]
+        return resume(folder, changes)
+    digest = code_digest(path, path.read_bytes())
+    script = {"command": command, "is_module": is_module, "path": str(path), "code": digest}
     overrides.append(f"hydra.sweep.dir={quoted(folder)}")
     with open_hydra() as hydra:
         config = compose(hydra, "config", without_names(overrides), RunMode.MULTIRUN)
@@ -129,7 +139,7 @@ def resume(folder: Path, changes: list[str]) -> int:
             if any(key_of(item) == "train.keep" and item not in sweep.overrides for item in changes):
                 raise BadInput("train.keep cannot change in a sweep that has begun. Start a new sweep.")
         # A key keeps its place, and the `+` that it was first given with.
-        earlier = {key_of(item): item for item in sweep.overrides if key_of(item) != "sweep.rerun_failed"}
+        earlier = {key_of(item): item for item in sweep.overrides if key_of(item) not in _FOR_ONE_COMMAND}
         for item in changes:
             before = earlier.get(key_of(item), item)
             earlier[key_of(item)] = f"{before.partition('=')[0]}={item.partition('=')[2]}"
@@ -168,7 +178,13 @@ def _reopened(folder: Path) -> Sweep:
         return sweep
     old, new = sweep.directory, str(Path.cwd())
     mlflow = replace(sweep.mlflow, tracking_uri=rebased(sweep.mlflow.tracking_uri, old, new))
-    return replace(sweep, directory=new, flags=rebased(sweep.flags, old, new), mlflow=mlflow)
+    return replace(
+        sweep,
+        directory=new,
+        flags=rebased(sweep.flags, old, new),
+        mlflow=mlflow,
+        script=rebased(sweep.script, old, new),
+    )
 
 
 def _absolute_if_folder(name: str, value: str) -> str:

@@ -24,10 +24,11 @@ from omegaconf import DictConfig
 
 from macml.runner.errors import BadInput
 from macml.runner.jobs.config_job import family_of
-from macml.runner.jobs.swept_script import code_digest
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
-from macml.runner.records.run_folder import store_job, stored_job
+from macml.runner.records.project_paths import ProjectPaths
+from macml.runner.records.run_folder import shared_folder, store_job, stored_job
+from macml.runner.records.stored_source import StoredSource
 from macml.runner.records.sweep_folder import stop_marker
 from macml.runner.sweep.trial import interrupted_when, run_trial, share_threads
 
@@ -55,6 +56,7 @@ class DaskLauncher(Launcher):
             running = {}
             for number, place in enumerate(places):
                 folder = marker.parent / place["hydra.sweep.subdir"]
+                _add_the_sweeps_code(folder)
                 options = {"resources": _ONE_GPU, "priority": -number, "pure": False}
                 running[client.submit(_run_there, _packed(folder), stop.name, self._how, **options)] = folder
             while running:
@@ -86,6 +88,14 @@ class DaskLauncher(Launcher):
         )
 
 
+def _add_the_sweeps_code(folder: Path) -> None:
+    """Give a script's trial its own copy of the stored code, since the sweep's folder does not travel with it."""
+    job = stored_job(folder)
+    project = ProjectPaths(job.directory)
+    if contents := StoredSource(shared_folder(job, folder), project).contents():
+        StoredSource(folder, project).replace_all(contents)
+
+
 def _gather(future: Any, folder: Path) -> None:
     try:
         packed = future.result()
@@ -109,11 +119,7 @@ def _run_there(packed: bytes, stop_name: str, how: dict[str, Any]) -> bytes | No
         _unpack(packed, folder)
         sent = (folder / file_names.JOB).read_bytes()
         job = stored_job(folder).moved_to(str(Path.cwd()))
-        if job.kind.from_config:
-            is_same = family_of(job.arguments) == job.traits["family"]
-        else:
-            is_same = code_digest(Path(job.arguments["script"])) == job.traits["code"]
-        if not is_same:
+        if job.kind.from_config and family_of(job.arguments) != job.traits["family"]:
             raise BadInput(
                 f"the model's code in {Path.cwd()} differs from the driver's. Copy it, and resume."
             )

@@ -16,13 +16,13 @@ from macml.callbacks import events as e
 from macml.runner.errors import BadInput
 from macml.runner.jobs.code_job import checked_keep
 from macml.runner.jobs.overrides import with_overrides
-from macml.runner.jobs.swept_script import SweptScript, code_digest
+from macml.runner.jobs.swept_script import SweptScript
 from macml.runner.records.job import SETTINGS, Job
 from macml.runner.records.metric_names import is_known
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.run_folder import read_events
-from macml.runner.records.sweep_folder import store_sweep, summaries
 from macml.runner.sweep.grid import Grid, Repeat, check_size, group_of, key_of
+from macml.runner.sweep.script_version import ScriptVersion
 
 GROUP = "script"
 _HYDRA_KEYS = ("hydra/launcher", "hydra/sweeper", "hydra.launcher.", "hydra.sweeper.")
@@ -62,8 +62,12 @@ class ScriptGrid(Grid):
         names = [
             key_of(item).removeprefix(f"{GROUP}.") for item in sweep.overrides if group_of(item) == GROUP
         ]
-        self._script = SweptScript(sweep.script["command"], sweep.script["is_module"], names)
-        self._config, self._record = config, sweep.script
+        version = ScriptVersion(sweep, folder, allows_changes=config.checkpoint.allow_changed_model)
+        self._version = version
+        self._script = SweptScript(
+            version.path, version.code, sweep.script["command"], sweep.script["is_module"], names
+        )
+        self._config = config
         self._refuse_what_cannot_apply()
 
     def _refuse_what_cannot_apply(self) -> None:
@@ -98,31 +102,17 @@ class ScriptGrid(Grid):
                 f"A higher {asked.objective} counts as better, unless its Keras metric says otherwise. "
                 "--set sweep.direction=min turns that round."
             )
+        if edited := self._version.edit_notice():
+            found.append(edited)
         return found
 
     def check_unchanged(self) -> None:
-        now = code_digest(self._script.path)
-        if now == self._record["code"]:
-            return
-        has_scores = any(
-            one.status != "failed" and one.metrics for one in summaries(self._folder, self._sweep).values()
-        )
-        if has_scores and not self._config.checkpoint.allow_changed_model:
-            raise BadInput(
-                f"{self._script.name} has changed since the first trials ran, so new trials cannot be ranked with "
-                "them. Start a new sweep or, if the change leaves the scores alone, set "
-                "checkpoint.allow_changed_model=true."
-            )
-        self._record["code"] = now
-        store_sweep(self._folder, self._sweep)
+        """Store the version of the script that the trials run, or raise BadInput if none can be ranked with them."""
+        self._version.store()
 
     def disagreement(self) -> str | None:
-        try:
-            if code_digest(self._script.path) == self._record["code"]:
-                return None
-        except (OSError, BadInput):
-            pass
-        return f"{self._script.name} has changed since the sweep began, so its trials may not have run the same code."
+        """Return a closing line if the script has been edited meanwhile, since the best values are the old code's."""
+        return self._version.edit_notice()
 
     def why_not_to_prune(self, ranking: Ranking) -> str | None:
         for name in ranking.summaries:

@@ -56,6 +56,8 @@ def remedy_sentence(change: PlanChanged) -> str:
     """Return the sentence that announces a change of plan, and the step from which the run goes on."""
     where = place(change.fit, change.from_step, among_several=bool(change.fault.fit))
     going_on = f"continuing from {where}" if change.from_step else f"starting from {where}"
+    if change.replays and change.from_step:
+        going_on = "running the script again"
     if change.taken_back == ("cpu",):
         return f"Moving back to the GPU, and {going_on}."
     if change.taken_back == ("mlx",):

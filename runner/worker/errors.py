@@ -30,7 +30,7 @@ OURS = tuple(str(Path(package.__file__ or "").parent) + "/" for package in _PACK
 _OUR_TOOLS = re.compile(
     rf"{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages|importlib|inspect|runpy)|.*/(numpy|pandas|pyarrow)/"
 )
-_ONLY_LISTENS = re.compile(r"/script/(files/|running/(built_in_names|swept_constants))")
+_ONLY_LISTENS = re.compile(r"/script/(files/|running/(built_in_names|stored_code))")
 _PATCH = re.compile(r"/(remedies|tuning)/(\w+)\.py$|/(bursts)\.py$")
 LIBRARIES = (*map(sysconfig.get_path, ("purelib", "platlib", "stdlib")), "<", *OURS)
 _FRAME_IN_MESSAGE = re.compile(

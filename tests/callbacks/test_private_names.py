@@ -57,7 +57,8 @@ KERAS_2 = {
 OPTIONAL = "_make_function _is_excluded_from_weight_decay _weight_decay_by_var_key _use_cached_eval_dataset"
 NOT_OF_THESE_LIBRARIES = (
     "_target_ _fields _exit _getframe _shutdown _mmap _reconstruct _replace _asdict _tf_keras _function _step "
-    "_class _noinline _input_shapes _output_shapes _run_exitfuncs _run_code _run_module_as_main _recorded_path _hl _spent"
+    "_class _noinline _input_shapes _output_shapes _run_exitfuncs _run_code _run_module_as_main _recorded_path "
+    "_hl _handle_exitstatus _macml_database _writable_file"
 )
 
 

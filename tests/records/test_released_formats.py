@@ -15,6 +15,7 @@ to `notes.txt` and prints `keeps_notes.out`. `script-with-notes` was interrupted
 
 import hashlib
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -23,7 +24,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from harness import Run, finish, results, resume, start
+from harness import Run, contents, finish, results, resume, start
 from macml.runner import machine
 from macml.runner.records import remembered
 from macml.runner.records.run_folder import read_events, stored_job
@@ -165,6 +166,57 @@ def test_the_script_goes_on_to_what_python_prints(project):
     run = resume(project, folder="script")
     assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, stopped_at), run.screen
     assert printed_numbers(run) == pytest.approx(np.loadtxt(project / "two_fits.out"), rel=1e-3)
+
+
+def restore_the_time_of_the_notes(project):
+    """A file is put back only while it is as the script left it, and Git keeps no times."""
+    last = json.loads((project / "script-with-notes/.undo/changes.jsonl").read_text().splitlines()[-1])
+    os.utime(project / "notes.txt", ns=(last["left"][2],) * 2)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    ("addition", "first_step", "starts"),
+    [("", 25, 1), pytest.param("\nprint('edited')", 0, 2, marks=pytest.mark.full)],
+    ids=["resume", "rerun"],
+)
+@only(THREE)
+def test_a_script_with_no_stored_source_goes_on_only_if_it_is_unchanged(
+    project, addition, first_step, starts
+):
+    restore_the_time_of_the_notes(project)
+    (project / "keeps_notes.py").write_text((THREE / "keeps_notes.py").read_text() + addition)
+    run = resume(project, folder="script-with-notes")
+    assert (run.exit_status, run.attempts[-1]["first_step"]) == (0, first_step), run.screen
+    assert printed_numbers(run)[0] == pytest.approx(np.loadtxt(project / "keeps_notes.out"), rel=1e-3)
+    assert (project / "notes.txt").read_text() == "from last week\n" + "started\n" * starts
+    assert ("It trains from the start" in run.screen) == bool(addition)
+
+
+@only(THREE)
+def test_an_edit_stops_a_long_run_with_no_stored_source_and_changes_nothing(project):
+    events = project / "script-with-notes/events.jsonl"
+    events.write_text(re.sub(r'("count":\d+,"seconds":)[\d.e-]+', r"\g<1>600", events.read_text()))
+    (project / "keeps_notes.py").write_text("edited = True")
+    before = contents(project)
+    run = resume(project, folder="script-with-notes")
+    assert (run.exit_status, "To start afresh" in run.screen) == (2, True), run.screen
+    assert contents(project) | {"script-with-notes/.lock": b""} == before | {"script-with-notes/.lock": b""}
+
+
+@pytest.mark.tensorflow
+@pytest.mark.full
+@only(THREE)
+def test_the_sweep_of_a_script_resumes_its_unfinished_trial(project):
+    sweep = resume(project, folder="script-sweep")
+    assert (sweep.exit_status, [row["status"] for row in results(sweep.folder)]) == (0, ["finished"] * 2), (
+        sweep.screen
+    )
+    trial = Run(project, sweep.folder / "1")
+    assert trial.attempts[-1]["first_step"] == 25
+    assert trial.summary["metrics"]["loss"] == pytest.approx(
+        np.loadtxt(project / "keeps_notes.out")[1], rel=1e-3
+    )
 
 
 @pytest.mark.tensorflow

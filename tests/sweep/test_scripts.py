@@ -66,9 +66,63 @@ def test_each_trial_meets_the_same_disk_and_keeps_what_it_wrote(sweep, tmp_path)
 
     assert train.run(["resume=sweep", "sweep.objective=drawn", "RATE=3", "epochs=1"]) == 0
     assert (len(results(run.folder)), len(set(column(run, "drawn")))) == (5, 1)
-    (tmp_path / "s.py").write_text(WRITES + "loss += 1")
-    with pytest.raises(BadInput, match="has changed since"):
-        sweep("--sweep=RATE=4", "s.py")
+
+
+EDITS_ITS_MODULES = """
+import os, helper
+RATE = 1
+os.system("sed -i.orig s/1/5/ helpe?.py lat?.py")  # As the user would, while the sweep is going.
+if RATE > 1: import late
+loss = RATE * helper.WEIGHT * (late.WEIGHT if RATE > 1 else 1)
+"""
+
+
+def test_all_trials_run_the_version_that_the_sweep_began_with(sweep, tmp_path):
+    (tmp_path / "s.py").write_text(EDITS_ITS_MODULES)
+    for name in ("helper.py", "late.py"):
+        (tmp_path / name).write_text("WEIGHT = 1")
+    assert column(sweep("--sweep=RATE=1,2", "s.py"), "loss") == [("1.0",), ("2.0",)]
+    (tmp_path / "s.py").write_text(EDITS_ITS_MODULES + "loss += 0.5")
+    run = sweep("--sweep=RATE=3", "s.py")
+    assert (column(run, "loss")[-1], "run the stored version" in " ".join(run.screen.split())) == (
+        ("3.0",),
+        True,
+    )
+    assert (run.folder / "2/source/late.py").read_text() == "WEIGHT = 1"
+    run = sweep("--sweep=RATE=4", "--set=checkpoint.allow_changed_model=true", "s.py")
+    assert column(run, "loss")[-1] == ("100.5",), run.screen
+
+
+FETCHES = """
+import os, random
+RATE = 1
+def fetch(name, byte=b"x"):
+    os.makedirs(os.path.dirname(name), exist_ok=True); open(name, "wb").write(byte * 300_000); print("fetched", name)
+if not os.path.exists("data/set.bin"): fetch("data/set.bin")
+if not os.path.exists("drawn/set.bin"): fetch("drawn/set.bin", random.randbytes(1))
+if not os.path.exists("cache/set.bin"): fetch("cache/set.bin", bytes([RATE]))
+loss = open("cache/set.bin", "rb").read()[0]
+"""
+
+
+def test_only_a_download_that_no_swept_value_reaches_is_shared(sweep, tmp_path):
+    (tmp_path / "s.py").write_text(FETCHES)
+    run = sweep("--sweep=RATE=1,2", "s.py")
+    assert column(run, "loss") == [("1.0",), ("2.0",)], run.screen
+    assert [run.screen.count(f"fetched {name}") for name in ("data", "drawn", "cache")] == [1, 2, 2]
+    assert [path.parent.name for path in tmp_path.glob("*/set.bin")] == ["data"]
+    assert (run.folder / "0/files/drawn/set.bin").samefile(run.folder / "1/files/drawn/set.bin")
+
+
+@pytest.mark.full
+@pytest.mark.tensorflow
+def test_no_trial_reads_the_dataset_cache_of_another(sweep, tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import tensorflow as tf\nVALUE = 1\n"
+        "loss = list(tf.data.Dataset.from_tensors(VALUE).cache('set.cache').as_numpy_iterator())[0]"
+    )
+    assert column(sweep("--sweep=VALUE=1,2", "s.py"), "loss") == [("1.0",), ("2.0",)]
+    assert not list(tmp_path.glob("set.cache*"))
 
 
 def test_a_module_its_arguments_and_its_spawned_children(sweep, tmp_path):

@@ -21,13 +21,14 @@ from macml.runner.records.run_folder import our_file
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.script import live_model
 from macml.runner.worker.script.calls.calls import Calls
-from macml.runner.worker.script.files.watching import watch_files
+from macml.runner.worker.script.calls.sent_code import digest_of_sent_code
+from macml.runner.worker.script.files.watching import watch_script
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     sys.path[:] = dict.fromkeys([*arguments["path"], *sys.path])
-    if not guard.settings.debug:  # Otherwise this is the caller's own process.
-        watch_files(guard)
+    # With debug=true, this is the caller's own process.
+    watched = None if guard.settings.debug else watch_script(guard, arguments)
     calls = Calls(guard)
     calls.install()
     keras_compat.start_afresh(arguments["seed"])
@@ -43,6 +44,10 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     for name in ("x", "validation_data"):
         if callable(options.get(name)):
             options[name] = options[name]()
+    if watched is not None:
+        classes = [type(layer) for layer in (model, *keras_compat.all_layers(model))]
+        sent = [*classes, model.loss, options.get("callbacks"), None if is_live else build_model]
+        watched.provenance.code_without_source = digest_of_sent_code(sent)
     history = model.fit(**options)
     random_state = live_model.random_state()
     calls.finish()

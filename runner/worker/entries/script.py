@@ -11,7 +11,7 @@ from macml.runner import machine
 from macml.runner.records.run_folder import shared_folder
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.link import Link, Stop, overhear
-from macml.runner.worker.script.files.watching import watch_files
+from macml.runner.worker.script.files.watching import watch_script
 from macml.runner.worker.script.running import children, programs, stdin
 from macml.runner.worker.script.running.built_in_names import BuiltInNames
 from macml.runner.worker.script.running.ctrl_c import CtrlC
@@ -20,21 +20,27 @@ from macml.runner.worker.script.running.libraries import Libraries
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     job = guard.assignment.job
-    files = watch_files(guard)
+    watched = watch_script(guard, arguments)
     names = BuiltInNames(arguments.get("built_in", {}), guard.link)
     ctrl_c = CtrlC(guard.link, lambda: libraries.calls is not None and libraries.calls.can_save)
-    libraries: Libraries = Libraries(guard, arguments["seed"], files, names, ctrl_c.raise_if_held_back)
+    libraries: Libraries = Libraries(
+        guard, arguments["seed"], watched.files, names, ctrl_c.raise_if_held_back
+    )
     if not guard.settings.debug:
         ctrl_c.listen()
         children.keep_off_the_gpu()
     libraries.watch()
-    stdin.record_and_replay(shared_folder(job, guard.folder))  # Each trial of a sweep reads the same input.
+    # Each trial of a sweep reads the same input.
+    stdin.record_and_replay(shared_folder(job, guard.folder), watched.files.inputs.note_stdin)
     if (epochs := guard.assignment.pause_at) is not None:
         _pause_after(epochs, guard.link)
     try:
-        programs.run(arguments, guard.folder, guard.link)
+        programs.run(arguments, watched.code, guard.folder, guard.link)
     except KeyboardInterrupt:
         raise Stop from None
+    except FileExistsError as error:
+        watched.leftovers.note_use(str(error.filename))
+        raise
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise

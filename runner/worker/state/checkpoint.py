@@ -12,12 +12,11 @@ import numpy as np
 
 from macml.callbacks.events import Notice, Report
 from macml.runner.errors import BadInput
-from macml.runner.records import checkpoint_files
+from macml.runner.records import checkpoint_files, migrations
 from macml.runner.records.files import replacing
 
 FORMAT = 1
-LATEST_FORMAT = 3
-"""That of a script's checkpoints, which need the record of their steps beside them."""
+"""That of a config job's checkpoints. A script's have their own, since they need the record of their steps."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,10 @@ def load_latest(folder: Path, fit: int, report: Report) -> Checkpoint | None:
         if (stored := read(path)) is None:
             report(Notice(f"The checkpoint at step {step:,} is damaged, so the run goes on from before it."))
             continue
-        if (version := stored.record["format"]) > LATEST_FORMAT:
-            raise BadInput(f"{path} has format {version}, from a later macml-train. Upgrade to resume.")
+        try:
+            migrations.SCRIPT_CHECKPOINT.upgrade(stored.record)  # No kind of checkpoint has a higher number.
+        except migrations.LaterFormat as later:
+            raise BadInput(f"{path} has {later}. Upgrade to resume.") from None
         return stored
     return None
 

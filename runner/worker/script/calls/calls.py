@@ -126,14 +126,12 @@ class Calls:
         if self.kept is None or self.kept.model is not model:
             self.kept = KeptWeights(model, KeepRule.of_job(self._guard.assignment.job))
         self.kept.begin_fit(given, theirs)
-        call, ours = FitCall(self._guard, self._recordings, self.kept, given), list[Any]()
-        if isinstance(
-            earlier := format_1.take_up(call, self._recordings, given, theirs), keras.callbacks.History
-        ):
+        earlier = format_1.resume(model, self._recordings, given, theirs)
+        if isinstance(earlier, keras.callbacks.History):
             self.has_stepped = True
             return earlier
-        ours += [] if earlier is None else [earlier]
-        ours.append(Epochs(call))
+        call = FitCall(self._guard, self._recordings, self.kept, given, earlier and earlier.fill)
+        ours = [Epochs(call)] if earlier is None else [earlier, Epochs(call)]
         with self._among(given, theirs, ours, model), self._guarding():
             self._fit = call
             try:

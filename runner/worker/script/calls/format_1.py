@@ -1,4 +1,4 @@
-"""Takes up a script's checkpoint of format 1, which has the callbacks' state in place of a record of the steps."""
+"""Resumes a script's checkpoint of format 1, which has the callbacks' state in place of a record of the steps."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from macml.callbacks import keras_compat
 from macml.runner.data.batching.foreign import as_batches, is_stream
 from macml.runner.data.source import fingerprint
 from macml.runner.worker.script.calls import identity
-from macml.runner.worker.script.calls.fit_call import FitCall
-from macml.runner.worker.script.calls.recordings import Entry, Recording, Recordings
+from macml.runner.worker.script.calls.recording import RecordedEntry, Recording
+from macml.runner.worker.script.calls.recordings import Recordings
 from macml.runner.worker.state import training_state
 from macml.runner.worker.state.callback_state import CallbackState, continue_csv_logs
 from macml.runner.worker.state.checkpoint import Checkpoint
@@ -25,17 +25,16 @@ _SHAPING = ("epochs", "initial_epoch", "batch_size", "steps_per_epoch", "shuffle
 _INCIDENTAL = ("name", "jit_compile", "use_cudnn", "is_legacy_optimizer", "shared_object_id", "build_config")
 
 
-def take_up(call: FitCall, recordings: Recordings, given: dict[str, Any], callbacks: list[Any]) -> Any:
-    """The History of a call that had finished, the callback that continues one that had not, or else None."""
-    stored = recordings.of_format(1)
-    if stored is None or not _restores(call.model, given, stored):
+def resume(model: keras.Model, recordings: Recordings, given: dict[str, Any], callbacks: list[Any]) -> Any:
+    """Return the History of a call that had finished, the callback that continues one that had not, or else None."""
+    stored = recordings.next_without_steps()
+    if stored is None or not _restores(model, given, stored):
         return None
     if "finished" in stored.record:
         recordings.take_number()
-        return _finished_history(call.model, callbacks, given, stored)
+        return _finished_history(model, callbacks, given, stored)
     continuation = Continuation(callbacks, stored)
     given["initial_epoch"] = continuation.first_epoch
-    call.open_with(continuation.fill)
     recordings.discard_from(recordings.next_fit + 1)
     return continuation
 
@@ -133,5 +132,5 @@ class Continuation(keras.callbacks.Callback):
         state = {
             name: array for name, array in self._stored.arrays.items() if not name.startswith("callbacks/")
         }
-        recording.begin_with([Entry("train", 1, self._at["logs"])] * self._at["batch"], state)
+        recording.begin_with([RecordedEntry("train", 1, self._at["logs"])] * self._at["batch"], state)
         return self._at["step"] - self._at["batch"]

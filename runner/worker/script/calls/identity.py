@@ -1,4 +1,4 @@
-"""A hint at which record a call may take up after a restart: its data and its first weights. `proof.py` decides."""
+"""Tells which stored call a fit call may be: by its data and its first weights. Other tests follow a match."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import random
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,28 +15,52 @@ import tensorflow as tf
 
 from macml.runner.data.source import fingerprint
 from macml.runner.policy.plan import Plan
+from macml.runner.records.migrations import ANY_DATA
 from macml.runner.worker.state.training_state import Arrays
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-ANY_DATA = ""
 _MOST_BYTES_OF_A_BATCH = 256 << 10
 
 
 @dataclass(frozen=True)
 class Identity:
+    """What a call starts from."""
+
     call: str
     """Its data, as far as that is known before it is read."""
     weights: str
     seeds: str
     placement: str
 
-    def takes_up(self, recorded: Identity) -> bool:
-        """Another device draws other first weights from the same seeds. Only then do the seeds stand for them."""
+    def can_resume_from(self, recorded: Identity) -> bool:
+        """Return whether a recorded call started from the same data and the same weights."""
+        # Another device draws other first weights from the same seeds. Only then do the seeds stand for them.
         drawn_alike = self.placement != recorded.placement and self.seeds == recorded.seeds
         return recorded.call in (self.call, ANY_DATA) and (self.weights == recorded.weights or drawn_alike)
 
 
+@dataclass(frozen=True)
+class FitData:
+    """What is known of a fit call's data before Keras reads it."""
+
+    digest: str
+    python_state: str
+    is_stream: bool
+    batch_size: int | None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> FitData:
+        """Describe the data among the arguments of `fit`."""
+        parts = [content(given[name]) for name in ("x", "y", "sample_weight", "validation_data")]
+        return cls(digest(parts), python_state(), parts[0] is None, given["batch_size"])
+
+    def fingerprint(self, first_batches: list[Any]) -> str:
+        """Return what the data is logged by. A stream is known only by its first batches."""
+        return digest([self.digest, batch_digest(first_batches) if self.is_stream else 0])
+
+
 def identity(call: Any, first: Arrays, python_state: str, plan: Plan) -> Identity:
+    """Build the identity of a call from what it is given, its first state and Python's random state."""
     state = [array for name, array in first.items() if not name.startswith("metrics/")]
     # A new model's biases are constants on any device, and those of a loaded or trained one tell it apart.
     seeds = digest([python_state, _bytes_of([array for array in state if array.ndim < 2])])
@@ -45,11 +69,12 @@ def identity(call: Any, first: Arrays, python_state: str, plan: Plan) -> Identit
 
 
 def python_state() -> str:
+    """Return a digest of the state of Python's global random generator."""
     return digest(random.getstate())
 
 
 def content(data: Any) -> str | None:
-    """Arrays by what they hold, and a dataset by the tensors that it starts from. None for a stream."""
+    """Return a digest of arrays, or of the tensors that a dataset starts from. A stream has None."""
     if isinstance(data, list) and data and np.isscalar(data[0]):
         data = np.asarray(data)
     arrays: list[Any] = []
@@ -66,7 +91,7 @@ def content(data: Any) -> str | None:
 
 
 def batch_digest(batches: Any, so_far: int = 0) -> int:
-    """Of what a step is given. A large tensor counts at evenly spaced places."""
+    """Return a checksum of what a step is given, in which a large tensor counts at evenly spaced places."""
     for part in tf.nest.flatten(batches, expand_composites=True):
         if part is not None and getattr(part, "dtype", None) not in (tf.variant, tf.resource):
             values = np.asarray(part).ravel()
@@ -79,10 +104,12 @@ def batch_digest(batches: Any, so_far: int = 0) -> int:
 
 
 def digest(parts: Any) -> str:
+    """Return a short digest of how the values print, without memory addresses."""
     return hashlib.sha256(_ADDRESS.sub("", repr(parts)).encode()).hexdigest()[:16]
 
 
 def _bytes_of(arrays: list[np.ndarray]) -> str:
+    """Return a short digest of every byte of the arrays."""
     found = hashlib.sha256()
     for array in arrays:
         found.update(array.tobytes())
@@ -90,6 +117,7 @@ def _bytes_of(arrays: list[np.ndarray]) -> str:
 
 
 def tensors_of(dataset: tf.data.Dataset) -> Iterator[np.ndarray]:
+    """Yield the tensors from which a dataset and its sources were made."""
     for tensor in getattr(dataset, "_tensors", ()):
         if tensor.dtype != tf.variant:
             yield np.atleast_1d(tensor.numpy())

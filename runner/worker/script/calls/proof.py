@@ -117,11 +117,10 @@ class Proof:
         same_weights: bool,
         step: Callable[[], Any],
         logs: Mapping[str, Any],
-        is_edited: bool,
     ) -> bool | None:
         """None if it cannot be told. `logs` are the record's first, and `step` makes the first for real."""
         recorded = stored.record.get("witnesses")
-        if recorded is None:  # Format 2
+        if recorded is None:  # An earlier release kept only the logs.
             recorded = {"real": witness(self._guard, _values(logs), {}, {}) | {"arithmetic": None}}
         if recorded.get("last") and self._engine is not None:
             pairs = [(self._trial(stored.arrays), recorded["last"])]
@@ -130,14 +129,14 @@ class Proof:
                 if same_weights and recorded["first"]
                 else []
             )
-        elif same_weights and recorded.get("real") and not is_edited:
+        elif same_weights and recorded.get("real"):
             pairs = [(self._of_the_real_step(step()), recorded["real"])]
-        else:  # One step says nothing of a schedule that has been edited.
+        else:
             return "witnesses" not in stored.record or None
         if all(now is not None and agree(now, then, self._epsilon) for now, then in pairs):
             return True
         # Another plan may lay the same draws out in another way.
-        return None if self._may_draw and not is_edited else False
+        return None if self._may_draw else False
 
     def _of_the_real_step(self, logs: Mapping[str, Any]) -> Witness:
         return witness(self._guard, _values(logs), self.first_state, self._state.capture())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,7 @@ from macml.runner.records.files import replacing
 from macml.runner.records.run_folder import our_file
 from macml.runner.worker.link import Link, overhear
 from macml.runner.worker.script.running.figures import keep_windows_shut
+from macml.runner.worker.script.running.stored_code import StoredCode
 from macml.runner.worker.script.running.swept_constants import check_replaced
 
 _INLINE = "module://matplotlib_inline.backend_inline"
@@ -39,8 +42,16 @@ _OVERWRITTEN = re.compile(r"^[^\n]*\r(?=[^\n])", re.MULTILINE)
 class Outputs:
     """The notebook as it runs. It is saved as it goes, since a crash leaves no time for that."""
 
-    def __init__(self, source: Path, folder: Path) -> None:
-        stored = json.loads(source.read_bytes())
+    def __init__(
+        self,
+        source: Path,
+        content: bytes,
+        folder: Path,
+        unobserved: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`content` is the notebook to run. Saving happens in an `unobserved` block, since it is not the script's."""
+        self._unobserved = unobserved
+        stored = json.loads(content)
         cells = list(map(_fresh, stored["cells"]))
         metadata = stored.get("metadata", {}) | {_MARK: {"source": source.name}}
         self.notebook = nbformat.from_dict(
@@ -104,7 +115,7 @@ class Outputs:
     def save(self, *, if_due: bool = False) -> None:
         if os.getpid() != self._process or (if_due and time.monotonic() < self._saved_at + _SAVE_SECONDS):
             return
-        with self._lock, contextlib.suppress(OSError):  # The journal reports a full disk.
+        with self._lock, self._unobserved(), contextlib.suppress(OSError):  # The journal reports a full disk.
             self._saved_at = time.monotonic()
             self._join()
             with replacing(self._path(), private=True) as scratch:
@@ -118,13 +129,17 @@ class Outputs:
         return path.with_name(f"macml-{path.name}") if is_theirs else path
 
 
-def run(path: Path, constants: Mapping[str, str], folder: Path, link: Link, *, is_trial: bool) -> None:
-    outputs = Outputs(path, folder)
+def run(
+    path: Path, code: StoredCode, constants: Mapping[str, str], folder: Path, link: Link, *, is_trial: bool
+) -> None:
+    """Run the code cells of the notebook's stored version in order, with a sweep's `constants` replaced."""
+    outputs = Outputs(path, code.read(str(path)), folder, code.unobserved)
     os.environ["MPLBACKEND"] = _INLINE
     if is_trial:
         keep_windows_shut(_INLINE)
     shell, replace = _shell(outputs), Replace(constants)
     shell.ast_transformers.append(replace)
+    _register_cells(shell, code, code.name_of(str(path)))
     os.chdir(path.parent)
 
     def on_event(event: e.Event) -> None:
@@ -151,6 +166,18 @@ def run(path: Path, constants: Mapping[str, str], folder: Path, link: Link, *, i
         is_running = False
         outputs.save()
     check_replaced(replace, constants)
+
+
+def _register_cells(shell: Any, code: StoredCode, notebook: str) -> None:
+    """Tell `code` of each cell's Python as the shell compiles it."""
+    numbers = itertools.count(1)
+
+    def cache(stock: Callable[..., str], python: str, *args: Any, **kwargs: Any) -> str:
+        filename = stock(python, *args, **kwargs)
+        code.add_unit(filename, f"cell {next(numbers)} of {notebook}", python)
+        return filename
+
+    wrap(shell.compile, "cache", cache)
 
 
 def _shell(outputs: Outputs) -> Any:

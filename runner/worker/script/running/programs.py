@@ -10,30 +10,27 @@ import types
 from pathlib import Path
 from typing import Any
 
+from macml.runner.records.stored_source import is_notebook
 from macml.runner.worker.link import Link
-from macml.runner.worker.script.running import swept_constants
 from macml.runner.worker.script.running.figures import SavedFigures
+from macml.runner.worker.script.running.stored_code import StoredCode
 
 _TENSOR_LIBRARIES = ("numpy", "tensorflow", "keras", "torch", "jax")
 _MOST_VARIABLES = 500
 
 
-def run(arguments: dict[str, Any], folder: Path, link: Link) -> None:
+def run(arguments: dict[str, Any], code: StoredCode, folder: Path, link: Link) -> None:
+    """Run the stored version of the program that a job's `arguments` name, until it ends or raises."""
     sys.argv = [arguments["as_typed"], *arguments["argv"]]
-    path, constants, is_trial = (
-        Path(arguments["script"]),
-        arguments.get("constants", {}),
-        "swept" in arguments,
-    )
+    path = Path(arguments["script"])
+    is_trial = "swept" in arguments
     if not arguments.get("module"):
         sys.path[0] = str(path.resolve().parent)
-    if path.suffix.lower() == ".ipynb":
+    if is_notebook(path):
         from macml.runner.worker.script.running import notebook
 
-        notebook.run(path, constants, folder, link, is_trial=is_trial)
+        notebook.run(path, code, arguments.get("constants", {}), folder, link, is_trial=is_trial)
         return
-    if constants:
-        swept_constants.replace_on_import(str(path), constants)
     figures = SavedFigures(folder) if is_trial else None
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     try:
@@ -41,7 +38,7 @@ def run(arguments: dict[str, Any], folder: Path, link: Link) -> None:
             runpy._run_module_as_main(arguments["module"])  # type: ignore[attr-defined]  # As `python -m` does.
         else:
             main.__file__ = str(path)
-            exec(swept_constants.compiled(str(path), constants), vars(main))
+            exec(code.compile(str(path)), vars(main))
     finally:
         if figures is not None:
             with contextlib.suppress(

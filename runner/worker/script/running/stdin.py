@@ -5,29 +5,37 @@ from __future__ import annotations
 import io
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from macml.runner.records import file_names
 
 
-def record_and_replay(folder: Path) -> None:
+def record_and_replay(folder: Path, on_read: Callable[[bytes], None]) -> None:
+    """Keep piped input in `folder` as the script reads it. `on_read` is shown each piece."""
     if sys.stdin is not None and not sys.stdin.isatty():
         sys.stdin = io.TextIOWrapper(
-            io.BufferedReader(_Spooled(folder)), sys.stdin.encoding, sys.stdin.errors
+            io.BufferedReader(_SpooledInput(folder, on_read)), sys.stdin.encoding, sys.stdin.errors
         )
 
 
 def forget(folder: Path) -> None:
+    """Delete the input that was kept, once no restart can need it."""
     for name in (file_names.STDIN, file_names.STDIN_ENDED):
         (folder / name).unlink(missing_ok=True)
 
 
-class _Spooled(io.RawIOBase):
+class _SpooledInput(io.RawIOBase):
+    """Reads what earlier attempts have kept, and then the real input, which it keeps too."""
+
     name = "<stdin>"
 
-    def __init__(self, folder: Path) -> None:
-        self._spool, self._ended, self._offset = folder / file_names.STDIN, folder / file_names.STDIN_ENDED, 0
+    def __init__(self, folder: Path, on_read: Callable[[bytes], None]) -> None:
+        self._spool = folder / file_names.STDIN
+        self._ended = folder / file_names.STDIN_ENDED
+        self._on_read = on_read
+        self._offset = 0
 
     def readable(self) -> bool:
         return True
@@ -44,6 +52,7 @@ class _Spooled(io.RawIOBase):
                 kept.write(data)
                 if not data:
                     self._ended.touch()
+        self._on_read(data)
         buffer[: len(data)] = data
         self._offset += len(data)
         return len(data)

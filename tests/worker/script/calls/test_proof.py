@@ -1,7 +1,9 @@
 """A record is replayed only if the script still computes what it did. `python` has the right numbers."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -41,42 +43,58 @@ def under_python(cwd):
 
 
 @pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        pytest.param("", "", id="only the typo", marks=full),
+        pytest.param("q = 0.1", "q = 0.9", id="the loss", marks=full),
+    ],
+)
+def test_after_an_edit_the_numbers_are_those_of_the_edited_script(tmp_path, old, new):
+    (tmp_path / "s.py").write_text(QUANTILE + TYPO)
+    assert macml_run(tmp_path, "s.py")[0].exit_status == 1
+    (tmp_path / "s.py").write_text(QUANTILE.replace(old, new))
+    run, printed = macml_run(tmp_path, "s.py")
+    assert (printed, run.summary["verified"]) == (under_python(tmp_path), True), run.screen
+    assert sum(event["count"] for event in run.events("StepsEnded")) == (40 if old else 20), run.screen
+
+
+# No log holds what is read from the cache folder with `os.stat`, so only the second tests can notice these changes.
+UNSEEN = 'import os; UNSEEN = os.stat(os.environ["MACML_HOME"] + "/unseen").st_size\n'
+
+
+@pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        pytest.param("", "", None, id="only the typo"),
-        pytest.param("q = 0.1", "q = 0.9", "its steps give other numbers", id="the loss"),
-        pytest.param("0.02]", "0.03]", "its steps give other numbers", id="a later rate", marks=full),
+        pytest.param("q = 0.1", "q = 0.1 + 0.8 * UNSEEN", "its steps give other numbers", id="the loss"),
+        pytest.param(
+            "0.02]", "0.02 + UNSEEN / 100]", "its steps give other numbers", id="a later rate", marks=full
+        ),
         pytest.param(
             "at, batch: batch",
-            "at, b: (b[0] + tf.cast(at // 3, 'float32'), b[1])",
+            "at, b: (b[0] + tf.cast(at // 3 * UNSEEN, 'float32'), b[1])",
             "other batches",
             id="later batches",
             marks=full,
         ),
         pytest.param(
-            "norm.moving_mean.numpy()[0]",
-            "norm.moving_mean.numpy()[0] + sum(map(np.sum, model.get_weights()))",
-            None,
-            id="more reads",
-            marks=full,
-        ),
-        pytest.param(
             "int(model.optimizer.iterations.numpy())",
-            "float(norm.gamma.numpy()[0])",
+            "float(norm.gamma.numpy()[0]) if UNSEEN else 0",
             "callbacks read",
             id="other reads",
             marks=full,
         ),
     ],
 )
-def test_after_an_edit_the_numbers_are_those_of_the_edited_script(tmp_path, old, new, cause):
-    (tmp_path / "s.py").write_text(QUANTILE + TYPO)
+def test_a_change_that_no_log_sees_is_caught_by_the_second_tests(tmp_path, old, new, cause):
+    unseen, script = Path(os.environ["MACML_HOME"], "unseen"), UNSEEN + QUANTILE.replace(old, new)
+    unseen.touch()
+    (tmp_path / "s.py").write_text(script + TYPO)
     assert macml_run(tmp_path, "s.py")[0].exit_status == 1
-    (tmp_path / "s.py").write_text(QUANTILE.replace(old, new))
+    unseen.write_text("1")
+    (tmp_path / "s.py").write_text(script)
     run, printed = macml_run(tmp_path, "s.py")
     assert (printed, run.summary["verified"]) == (under_python(tmp_path), True), run.screen
-    assert sum(event["count"] for event in run.events("StepsEnded")) == (40 if cause else 20), run.screen
-    assert cause is None or cause in " ".join(run.screen.split())
+    assert cause in " ".join(run.screen.split())
 
 
 @full
@@ -105,4 +123,4 @@ def test_a_hand_written_loop_that_is_edited_begins_again(tmp_path):
     assert macml_run(tmp_path, "s.py")[0].exit_status == 1
     (tmp_path / "s.py").write_text(LOOP.replace("0.5", "0.9"))
     run, printed = macml_run(tmp_path, "s.py")
-    assert (printed, "other numbers" in run.screen) == (under_python(tmp_path), True), run.screen
+    assert (printed, "trains from the start" in run.screen) == (under_python(tmp_path), True), run.screen

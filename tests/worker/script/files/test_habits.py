@@ -1,4 +1,4 @@
-"""Scripts made of common habits meet a crash, wrong numbers or an edit, and must end as under `python`."""
+"""Scripts made of common habits meet a crash or wrong numbers, and must end as under `python`."""
 
 import io
 import json
@@ -21,7 +21,7 @@ import json, os
 import keras, numpy as np, pandas as pd, tensorflow as tf
 x = np.random.default_rng(0).normal(size=(96, 4)).astype("float32"); y = np.abs(x).sum(1, keepdims=True)
 def loss(true, answer):
-    return tf.reduce_mean(tf.square(true - answer)) * 1.0  # edited
+    return tf.reduce_mean(tf.square(true - answer))
 def build():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, "relu"), keras.layers.Dense(1)])
@@ -113,7 +113,6 @@ def seen(cwd, printed):
     [
         (0, "crash"),
         pytest.param(1, "wrong numbers", marks=pytest.mark.full),
-        pytest.param(2, "edit", marks=pytest.mark.full),
     ],
 )
 def test_the_output_and_the_whole_folder_are_those_of_python(tmp_path, seed, trouble):
@@ -125,15 +124,11 @@ def test_the_output_and_the_whole_folder_are_those_of_python(tmp_path, seed, tro
     done = subprocess.run([sys.executable, "s.py"], **options)
     assert done.returncode == 0, done.stderr
 
-    if trouble == "edit":
-        (ours / "s.py").write_text(script.replace("1.0  # edited", "0.2") + "a_typo")
-        assert macml_run(ours, "s.py")[0].faults == ["user_error"]
-        (ours / "s.py").write_text(script)
     faults = {"wrong_relu": {"step": 32, "times": 1}} if trouble == "wrong numbers" else None
     run, printed = macml_run(
         ours, "s.py", settings=("mlflow.enabled=false", "fallback.race=false"), faults=faults
     )
-    expected = {"crash": "native_crash", "wrong numbers": "wrong_result", "edit": "user_error"}[trouble]
+    expected = {"crash": "native_crash", "wrong numbers": "wrong_result"}[trouble]
     assert (run.exit_status, run.faults[0], run.summary["verified"]) == (0, expected, True), run.screen
     assert "Not put back" not in run.screen and any((run.folder / "set_aside").iterdir())
     (names, numbers), (right_names, right) = seen(ours, printed), seen(plain, done.stdout)

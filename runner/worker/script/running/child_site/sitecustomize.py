@@ -6,13 +6,13 @@ import importlib.util
 import sys
 from pathlib import Path
 
-# A worker of another run checks its own steps, and another Python may not have macml.
+# A worker of another run checks and records its own work, and another Python may not have macml.
 if not any("macml.runner.worker.main" in word for word in getattr(sys, "orig_argv", ())):
     with contextlib.suppress(ImportError):
-        importlib.import_module("macml.runner.worker.script.running.children").hide_the_gpu()
-with contextlib.suppress(ImportError):
-    importlib.import_module("macml.runner.worker.script.files.hooks").record_in_a_child()
-    importlib.import_module("macml.runner.worker.script.running.swept_constants").replace_in_a_child()
+        from macml.runner.worker.script.running import children
+
+        children.hide_the_gpu()
+        children.start_recording_in_a_child()
 
 _elsewhere = [entry for entry in sys.path if entry != str(Path(__file__).parent)]
 _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", _elsewhere)
