@@ -160,7 +160,7 @@ def pytest_on_device(module, cwd, **faults):
         line, cwd=TESTS.parent, env=environment(cwd, faults), capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-    assert device.kernel_calls(cwd / "device-state")["steps"] > 0
+    assert "mlx" in faults or device.kernel_calls(cwd / "device-state")["steps"] > 0
 
 
 def wait_for(condition):

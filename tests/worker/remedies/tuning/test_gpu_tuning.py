@@ -36,7 +36,7 @@ def test_a_script_gets_the_tuned_kernels_and_plain_kerass_numbers(tmp_path):
     ],
 )
 def test_a_fault_in_a_fused_kernel_takes_the_tuning_back_and_keeps_the_gpu(tmp_path, fault, kinds):
-    model = ["model=custom", "model._target_=worker.engines.movable.cnn"]
+    model = ["model=custom", "model._target_=worker.backends.movable.cnn"]
     run = train(tmp_path, *model, *QUIET, faults={"metal": True, fault: True})
     assert (run.faults, run.final_plan, run.summary["verified"]) == (kinds, UNTUNED, True), run.screen
 

@@ -27,7 +27,7 @@ EMPTY_CHECK_UP = {"stack": {}, "probes": [], "remembered": [], "problems": [], "
 def job(model, epochs=3):
     return [
         "model=custom",
-        f"model._target_=worker.engines.movable.{model}",
+        f"model._target_=worker.backends.movable.{model}",
         "optimizer=sgd",
         f"train.epochs={epochs}",
     ]
