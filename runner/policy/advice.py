@@ -7,15 +7,31 @@ from dataclasses import dataclass, replace
 
 from macml.callbacks.events import Fault
 from macml.callbacks.events import FaultKind as Kind
-from macml.runner.policy import signatures
-from macml.runner.policy.diagnosis import Evidence, diagnose
+from macml.runner.policy import signatures, stacks
 from macml.runner.policy.faults import FAULTS
 from macml.runner.policy.history import Attempt, Rules
+from macml.runner.policy.log_diagnosis import LogFinding, diagnose_log
+from macml.runner.policy.pasted_log import FROM_THE_START
 from macml.runner.policy.plan import Plan, name_of
 
 _MAY_BE_WRONG = (
     "Wrong numbers from the GPU may be the cause, or the learning rate may be too high. To find out, run the "
     "script with macml-run, which compares the GPU with the CPU, or run it on the CPU and see if the loss rises there."
+)
+_NEVER_A_NUMBER = (
+    "The model has learnt nothing. Look for NaN in the data, and for labels outside the model's classes, which the "
+    "CPU refuses and a GPU turns into NaN. Wrong numbers from the GPU may also be the cause. To find out, run the "
+    "script with macml-run, which compares the GPU with the CPU."
+)
+_DISPLAY_TIMEOUT = (
+    "macOS has ended GPU work that held up the display, as macOS 26 does while the display is on. The weights since "
+    "this line may be ruined, so resume from before it. Public reports give two cures: set "
+    "AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1 before Python starts, or let the display sleep. A smaller batch also shortens "
+    "each piece of work."
+)
+_VERSIONS_FIT = (
+    "tensorflow-metal did not load, although the versions that this log states fit each other. Another copy of "
+    "either package may be in the way. Install both in a new environment, and run macml-doctor there."
 )
 _ON_MLX = {
     Kind.OUT_OF_MEMORY: "MLX has run out of memory or of buffers. Take a smaller batch, call mx.eval at every step, and "
@@ -38,14 +54,37 @@ class Explanation:
 
 def explain(log: str) -> Explanation:
     """Diagnose a log, and return the kind of fault with its evidence, the remedies that a run would try, and advice."""
-    fault = diagnose(Evidence(log=log))
-    match = signatures.find(fault.evidence)
-    if match is not None and match.advice is not None:
-        return Explanation(fault.kind.value, fault.evidence, [], match.advice)
-    if fault.kind in _ON_MLX and _FROM_MLX.search(fault.evidence):
-        return Explanation(fault.kind.value, fault.evidence, [], _ON_MLX[fault.kind])
-    advice = _MAY_BE_WRONG if fault.kind is Kind.WRONG_RESULT else FAULTS[fault.kind].advice
+    finding = diagnose_log(log)
+    fault = finding.fault
+    if own_advice := finding.advice or _advice_without_remedy(finding):
+        return Explanation(fault.kind.value, fault.evidence, [], own_advice)
+    if signatures.DISPLAY_TIMEOUT.search(fault.evidence):
+        advice = _DISPLAY_TIMEOUT
+    elif fault.kind is Kind.WRONG_RESULT:
+        advice = _NEVER_A_NUMBER if fault.evidence.endswith(FROM_THE_START) else _MAY_BE_WRONG
+    else:
+        advice = FAULTS[fault.kind].advice
     return Explanation(fault.kind.value, fault.evidence, remedies_for(fault), advice)
+
+
+def _advice_without_remedy(finding: LogFinding) -> str | None:
+    """Return other advice where the log rules out the usual cause of its kind of fault, or else None."""
+    fault = finding.fault
+    context = finding.context
+    if fault.kind in _ON_MLX and _FROM_MLX.search(fault.evidence):
+        return _DISPLAY_TIMEOUT if signatures.DISPLAY_TIMEOUT.search(fault.evidence) else _ON_MLX[fault.kind]
+    if fault.kind is Kind.NATIVE_CRASH and context.is_from_another_system:
+        return "Native code has crashed. This log is not from a Mac, so tensorflow-metal is not the cause."
+    if fault.kind is Kind.PLUGIN_LOAD:
+        fits = [
+            stacks.links("{}.{}".format(*tensorflow), "{}.{}".format(*metal))
+            for tensorflow in context.releases("tensorflow")
+            for metal in context.releases("tensorflow-metal")
+            if tensorflow >= (2, 15)
+        ]
+        if fits and all(fits):
+            return _VERSIONS_FIT
+    return None
 
 
 def remedies_for(fault: Fault) -> list[str]:

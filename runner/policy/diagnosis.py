@@ -18,7 +18,8 @@ from macml.callbacks.events import ErrorRaised, Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import signatures
 from macml.runner.policy.faults import FAULTS, Shows, shown_in
-from macml.runner.policy.pasted_log import COLOUR, explosion, readings, traceback_of_import
+from macml.runner.policy.log_diagnosis import diagnose_log
+from macml.runner.policy.pasted_log import COLOUR, traceback_of_import
 
 _SHAPE_ERROR = re.compile(
     r"Incompatible shapes|must be \d+-dimensional|must have the same shape", re.IGNORECASE
@@ -50,7 +51,7 @@ def diagnose(evidence: Evidence) -> Fault:
     """Return the fault that explains the evidence: a log, a failed import, an exception or a worker's death."""
     is_internal = evidence.error is not None and evidence.error.origin == "internal"
     if evidence.device is None:
-        fault = _from_log(evidence.log)
+        fault = diagnose_log(evidence.log).fault
     elif evidence.importing and evidence.return_code != -signal.SIGKILL and not is_internal:
         fault = _from_import(evidence)
     elif evidence.error is not None and evidence.error.origin == "child":
@@ -69,27 +70,6 @@ def was_the_users(on_gpu: Fault, on_cpu: Fault) -> bool:
     # The CPU's step is that of its burst, which may have begun a little earlier.
     no_further = (on_cpu.step or 0) <= (on_gpu.step or 0)
     return (on_gpu.diverged and on_cpu.diverged) or (FAULTS[on_gpu.kind].may_be_the_users and no_further)
-
-
-def _from_log(log: str) -> Fault:
-    """Diagnose a pasted log alone, by its most telling known message, a failed import or an exploding loss."""
-    texts = readings(log)
-    found = [(match, text) for text in texts if (match := signatures.find(text))]
-    is_all_harmless = all(match.kind is Kind.HARMLESS for match, _ in found)
-    if is_all_harmless and (rise := explosion(log)):
-        return Fault(Kind.WRONG_RESULT, rise)
-    if is_all_harmless and (cut_short := traceback_of_import(texts[0])):
-        last_line = cut_short.strip().rpartition("\n")[2]
-        return Fault(Kind.INSTALL, last_line.strip()[:400])
-    if not found:
-        return Fault(Kind.UNKNOWN)
-    match, text = min(found, key=lambda pair: pair[0].row)
-    arose_in_import = match.line in (traceback_of_import(texts[0]) or "") or (
-        match.kind is Kind.USER_ERROR and traceback_of_import(texts[0])
-    )
-    if arose_in_import and match.kind not in (Kind.PLUGIN_LOAD, Kind.INSTALL):
-        return Fault(Kind.INSTALL, match.line)
-    return replace(parse_error(text), kind=match.kind, evidence=match.line)
 
 
 def _from_import(evidence: Evidence) -> Fault:

@@ -12,6 +12,7 @@ from macml.runner.policy.rungs import (
     CUDNN_OFF_IF_RECURRENT,
     LEGACY_IF_IN_UPDATE,
     PLACEMENT,
+    RELAX_IF_TIMED_OUT,
     UNFUSE,
     UNFUSE_IF_BLAMED,
     Rung,
@@ -135,7 +136,7 @@ FAULTS = {
         Recurs.BY_CHANCE,
     ),
     Kind.COMMAND_BUFFER: Row(
-        (retry, micro_batch, UNFUSE, mlx, CPU),
+        (RELAX_IF_TIMED_OUT, retry, micro_batch, UNFUSE, mlx, CPU),
         "Metal dropped work and went on, so the weights since this line may be ruined. Resume from before it, "
         "with a smaller batch.",
         "Metal reported a failed command buffer, so the latest weights cannot be trusted",

@@ -77,22 +77,49 @@ def traceback_of_import(log: str) -> str | None:
     return last if _MODULE_FRAME.search(last) or _LAST_STATEMENT.search(last) else None
 
 
-_NEW_FIT_OR_LOSS = re.compile(r"Epoch 1/|(?<![\w])loss: (-?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf))")
+_NEW_FIT_OR_LOSS = re.compile(
+    r"Epoch 1/|(?<!\w)(?:train(?:ing)?_)?loss['\"]?(?: ?[:=] ?| (?=nan|inf))(?:tensor\()?"
+    r"(-?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan\b|inf\b))",
+    re.IGNORECASE,
+)
+_OTHER_LOSS_IS_NAN = re.compile(r"\b(\w+_loss)['\"]? ?[:=] ?(-?(?:nan|inf))\b", re.IGNORECASE)
 _RISE = 10
+FROM_THE_START = "from its first value on"
 
 
 def explosion(log: str) -> str | None:
-    """Return a sentence if the loss in a Keras log becomes NaN or ten times what it began with, or else None.
+    """Return a sentence if a loss in the log is NaN or infinite, or grows to ten times what it began with.
 
     A smaller rise does not count, since a small loss may jump about.
     """
+    log = _PASTED_COLOUR.sub("", log)
     first = lowest = None
     for found in _NEW_FIT_OR_LOSS.finditer(log):
         loss = float(found[1]) if found[1] else None
+        if loss is not None and first is None and not math.isfinite(loss):
+            return f"the loss is {loss:g} {FROM_THE_START}"
         if loss is None or first is None or lowest is None:
             first = lowest = loss
-        elif first > 0 and (loss > _RISE * first or math.isnan(loss)):
+        elif not math.isfinite(loss) or (first > 0 and loss > _RISE * first):
             return f"the loss falls to {lowest:g}, and then rises to {loss:g}"
         else:
             lowest = min(lowest, loss)
-    return None
+    other = _OTHER_LOSS_IS_NAN.search(log)
+    return f"{other[1]} is {other[2]}" if other else None
+
+
+_TROUBLE = re.compile(
+    r"Traceback \(most|^[EF]\d{4} |\d: [EF] |^zsh: |\b(?:error|fatal|exception|panic|crash(?:ed)?|terminated)\b(?!_)"
+    r"(?![:=] ?\d)|KeyboardInterrupt|Lock blocking|exit (?:code|status) -?[1-9]|[:=] ?nan\b",
+    re.IGNORECASE | re.MULTILINE,
+)
+_STALLED_EPOCHS = 3
+
+
+def shows_trouble(log: str) -> bool:
+    """Return whether a log has the look of a failure: words of an error, or a loss that never moves."""
+    log = _PASTED_COLOUR.sub("", log)
+    losses = [loss for loss in _NEW_FIT_OR_LOSS.findall(log) if loss]
+    if len(losses) >= _STALLED_EPOCHS and len(set(losses)) == 1:
+        return True
+    return _TROUBLE.search(log) is not None

@@ -44,6 +44,7 @@ REMEDIES = {
     "micro_batch": Remedy(
         "Splitting each batch into {} parts", WHOLE_JOB, helps_on_cpu=True, patch="remedies.micro_batch"
     ),
+    "relax_gpu_timeout": Remedy("Asking macOS to allow longer GPU work", helps_under_mlx=True),
     "tuning_off": Remedy("Going on with Keras's own loop and layers", helps_on_cpu=True),
     "gpu_tuning": Remedy("Tuning the step for the GPU", patch="remedies.fused_updates"),
     "gpu_tuning_off": Remedy(

@@ -12,6 +12,7 @@ from macml.runner.policy.history import Attempt, History, Rules
 from macml.runner.policy.pace import WORTH_MOVING
 from macml.runner.policy.plan import name_of, pin
 from macml.runner.policy.race import is_long
+from macml.runner.policy.signatures import DISPLAY_TIMEOUT
 
 MOST_PINS = 3
 MOST_MICRO_BATCHES = 64
@@ -106,6 +107,9 @@ def _points_at_a_fused_kernel(last: Attempt) -> bool:
 
 
 CPU = offer("cpu")
+RELAX_IF_TIMED_OUT = offer(
+    "relax_gpu_timeout", lambda last: bool(DISPLAY_TIMEOUT.search(last.fault.evidence))
+)
 UNFUSE_IF_BLAMED = offer("gpu_tuning_off", _points_at_a_fused_kernel)
 # What we chose for speed must never be what costs a run its GPU.
 UNFUSE = offer("gpu_tuning_off", lambda last: last.plan.has("gpu_tuning"))

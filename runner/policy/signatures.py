@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from macml.callbacks.events import FaultKind as Kind
+from macml.runner.policy import log_context
+from macml.runner.policy.log_context import Context
 
 _TORCH_ON_CPU = "With Keras, KERAS_TORCH_DEVICE=cpu keeps everything on the CPU."
 _KERAS_2_ADAMW = (
@@ -19,10 +22,15 @@ _MLX_AGAIN = (
 )
 KERAS_HUB_FIX = 'pip install --no-deps "keras-hub==0.25.1" && pip install kagglehub regex'
 OPEN_FILES = "Too many open files"
+DISPLAY_TIMEOUT = re.compile(r"Impacting ?Interactivity", re.IGNORECASE)
+_ONLY_A_WARNING = "This is only a warning."
+
+Condition = Callable[[Context], bool]
 
 # Where several rows match, the first wins: a cause stands above the messages that it drags along.
 # A third part is advice, for a message that none of our remedies answers.
-_ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
+# A fourth says what the rest of the log must allow. Where it does not, a later row may still match.
+_ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str] | tuple[Kind, str, str | None, Condition], ...] = (
     (
         Kind.INSTALL,
         r"-packages/keras_hub/\S+ line \d+, in <module>|keras.hub \S+ (requires|depends on) tensorflow",
@@ -84,6 +92,15 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
         'multiprocessing.get_context("spawn"), or use threads.',
     ),
     (
+        Kind.USER_ERROR,
+        r"\bNS(Window|Application|View|Menu)\b.{0,80}main thread|(nextEventMatchingMask|setting the main menu).{0,60}"
+        r"main thread|main thread is not in main loop|Tcl_AsyncDelete: async handler deleted by the wrong thread"
+        r"|Cannot create a GUI FigureManager outside the main thread",
+        "The program used a window from a thread other than the main one, which macOS forbids. The GPU has no part "
+        'in this. For Matplotlib, call matplotlib.use("Agg") before importing pyplot, and save figures to files. '
+        "Call anything else that opens a window, such as cv2.imshow, from the main thread.",
+    ),
+    (
         Kind.INSTALL,
         r"(distribution found for|satisfies the requirement|No module named|requires|dlopen\(\S*/) ?[`']?"
         r"(tensorflow` and `)?tensorflow[-_]text",
@@ -98,26 +115,30 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
     ),
     (
         Kind.INSTALL,
-        r"mutex lock failed: Invalid argument|RAW: Lock blocking",
+        r"\bmutex lock failed: Invalid argument|RAW: Lock blocking",
         "TensorFlow 2.20 clashes on macOS with pyarrow and other packages that bring their own protobuf. "
         'Go back to a release that does not: pip install "tensorflow==2.18.1" "tensorflow-metal==1.2.0"',
+        log_context.may_be_the_protobuf_clash,
     ),
     (
         Kind.INSTALL,
         r"Cannot register 2 metrics with the same name|Another metric with the same name already exists",
         "Keras and TensorFlow are out of step. TensorFlow 2.15 and earlier need the Keras of the same minor "
         'version, as in pip install "tensorflow==2.15.0" "keras==2.15.0". Later ones need Keras 3.',
+        log_context.may_be_out_of_step,
     ),
     (
         Kind.INSTALL,
         r"has a zero-fill section type",
         'macOS 27 refuses to load this library. If it is part of SciPy 1.15: pip install "scipy!=1.15.*"',
+        lambda context: context.may_have("macos", since=(27, 0)),
     ),
     (
         Kind.INSTALL,
         r"default_memory_space is not supported",
         'jax-metal does not fit JAX 0.5.1 or later. Use pip install "jax==0.5.0" "jaxlib==0.5.0", or set '
         "JAX_PLATFORMS=cpu.",
+        lambda context: context.may_have("jax", since=(0, 5)),
     ),
     (
         Kind.MISSING_KERNEL,
@@ -152,15 +173,17 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
         r"tensorflow-plugins.{0,400}(Library not loaded|cannot open shared|invalid ELF|too short)",
     ),
     (Kind.PLUGIN_LOAD, r"platform is already registered with name"),
-    (Kind.INSTALL, r"illegal (hardware )?instruction|compiled to use \w+ instructions, but these aren't"),
+    (Kind.INSTALL, r"illegal (hardware )?instruction|\bSIGILL\b", None, log_context.is_before_training),
+    (Kind.INSTALL, r"compiled to use \w+ instructions, but these aren't"),
     (Kind.INSTALL, r"incompatible architecture|mach-o,? but wrong architecture"),
     (Kind.INSTALL, r"compiled (against (API|ABI) version|using NumPy \d)|numpy\.dtype size changed"),
     (Kind.INSTALL, r"numpy\._?core\.\w+ failed to import|_ARRAY_API not found|`np\.\w+` was removed"),
     (Kind.INSTALL, r"module 'numpy' has no attribute '(object|bool|int|float|typeDict|dtypes)'"),
     (Kind.INSTALL, r"Cannot convert a symbolic (tf\.)?Tensor \(\S*strided_slice\S*\) to a numpy array"),
+    (Kind.INSTALL, r"libprotobuf FATAL", None, log_context.is_before_training),
     (
         Kind.INSTALL,
-        r"libprotobuf FATAL|Descriptors cannot (not )?be created directly|Protobuf Gencode/Runtime",
+        r"Descriptors cannot (not )?be created directly|Protobuf Gencode/Runtime",
     ),
     (Kind.INSTALL, r"No module named '(tensorflow|keras|tf_keras)['.]|Failed to load the native TensorFlow"),
     (Kind.INSTALL, r"(No matching distribution found for|satisfies the requirement) tensorflow"),
@@ -176,6 +199,7 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
     (Kind.OUT_OF_MEMORY, r"Insufficient Memory|CallbackErrorOutOfMemory|out of (application )?memory"),
     (Kind.OUT_OF_MEMORY, r"\bMemoryError\b|failed to allocate memory"),
     (Kind.OUT_OF_MEMORY, r"\[(metal::)?malloc\] (Resource limit|Attempting to allocate|Unable to allocate)"),
+    (Kind.COMMAND_BUFFER, DISPLAY_TIMEOUT.pattern),
     (
         Kind.COMMAND_BUFFER,
         r"command buffer (exited with error|execution failed)|kIOGPUCommandBufferCallbackError",
@@ -204,6 +228,11 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
         r"libc\+\+abi(\.dylib)?: terminating|exit code (134|138|139|-6|-11)\b|kernel (appears to have )?died",
     ),
     (
+        Kind.NATIVE_CRASH,
+        r"mutex lock failed|illegal (hardware )?instruction|libprotobuf FATAL|zsh: trace trap|Trace/BPT trap"
+        r"|\bSIG(ILL|TRAP)\b",
+    ),
+    (
         Kind.OUT_OF_MEMORY,
         r"Killed: 9|zsh: killed|^Killed$|(exit code|exit status|code) (-9|137)\b|\bSIGKILL\b",
     ),
@@ -213,11 +242,17 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
         r"optimizers\.legacy` is not supported",
         "Keras 3 has no legacy optimizers. Remove `.legacy`, as in keras.optimizers.Adam.",
     ),
-    (Kind.OPTIMIZER, r"'str' object has no attribute 'minimize'|Unknown optimizer: '?adamw", _KERAS_2_ADAMW),
+    (
+        Kind.OPTIMIZER,
+        r"'str' object has no attribute 'minimize'|Unknown optimizer: '?adamw",
+        _KERAS_2_ADAMW,
+        log_context.may_be_keras_2,
+    ),
     (
         Kind.OPTIMIZER,
         r"'(Adam|SGD|RMSprop|Nadam)' object has no attribute 'build'",
         "Keras 2 cannot load the legacy optimizer that it chose on a Mac. Pass compile=False to load_model.",
+        log_context.may_be_keras_2,
     ),
     (
         Kind.USER_ERROR,
@@ -228,7 +263,7 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str], ...] = (
     (
         Kind.OPTIMIZER,
         r"optimizer .{0,60} runs slowly on M1|known slowdown when using v2\.11\+ Keras optimizers",
-        "This is only a warning. On Keras 2, the optimizers in keras.optimizers.legacy are faster on a Mac's GPU.",
+        f"{_ONLY_A_WARNING} On Keras 2, the optimizers in keras.optimizers.legacy are faster on a Mac's GPU.",
     ),
     (Kind.HARMLESS, r"Plugin optimizer for device_type GPU is enabled|Failed to get CPU frequency"),
     (Kind.HARMLESS, r"anec\.gain_offset_control|Could not identify NUMA node|Created TensorFlow device"),
@@ -248,19 +283,44 @@ class Match:
     kind: Kind
     line: str
     row: int
+    place: int
+    """Where in the text the message starts."""
     advice: str | None = None
 
+    @property
+    def is_warning(self) -> bool:
+        """Return whether programs that finish print this message too."""
+        return self.kind is Kind.HARMLESS or (self.advice or "").startswith(_ONLY_A_WARNING)
 
-_SIGNATURES = tuple((row[0], re.compile(row[1], re.IGNORECASE | re.MULTILINE), row[2:]) for row in _ROWS)
+
+@dataclass(frozen=True)
+class _Signature:
+    """One row of the table, with its pattern compiled."""
+
+    kind: Kind
+    pattern: re.Pattern[str]
+    advice: str | None = None
+    applies: Condition = lambda context: True
+
+
+_SIGNATURES = tuple(
+    _Signature(row[0], re.compile(row[1], re.IGNORECASE | re.MULTILINE), *row[2:]) for row in _ROWS
+)
 _LONGEST_EVIDENCE = 400
 
 
 def find(text: str, *, among: frozenset[Kind] | None = None) -> Match | None:
     """Return the most telling known error message in a text, with its kind of fault and its line, or None."""
-    for row, (kind, pattern, advice) in enumerate(_SIGNATURES):
-        if (among is None or kind in among) and (found := pattern.search(text)):
+    return next(find_all(text, among=among), None)
+
+
+def find_all(text: str, *, among: frozenset[Kind] | None = None) -> Iterator[Match]:
+    """Yield each known message in a text whose cause the rest of the text allows, the most telling first."""
+    for row, signature in enumerate(_SIGNATURES):
+        if among is not None and signature.kind not in among:
+            continue
+        found = signature.pattern.search(text)
+        if found and signature.applies(Context(text, found.start())):
             start = max(text.rfind("\n", 0, found.end() - 1) + 1, found.start() - _LONGEST_EVIDENCE // 2)
-            return Match(
-                kind, text[start : start + _LONGEST_EVIDENCE].partition("\n")[0].strip(), row, *advice
-            )
-    return None
+            line = text[start : start + _LONGEST_EVIDENCE].partition("\n")[0].strip()
+            yield Match(signature.kind, line, row, found.start(), signature.advice)

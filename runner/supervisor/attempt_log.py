@@ -39,7 +39,8 @@ class AttemptLog:
         if len(self._torn) > _LONGEST_LINE:
             lines.append(self._torn)
             self._torn = b""
-        alarm, kept = None, []
+        alarms = []
+        kept = []
         for line in lines:
             line = line[:_LONGEST_LINE]
             pattern = line.translate(None, _DIGITS)
@@ -47,7 +48,7 @@ class AttemptLog:
             if allowance is None:
                 match = signatures.find(line.decode(errors="replace"), among=_LIVE)
                 if match is not None and match.kind is not FaultKind.HARMLESS:
-                    alarm = alarm or Fault(match.kind, match.line)
+                    alarms.append(match)
                 allowance = 1 if match is not None and match.kind is FaultKind.HARMLESS else _MOST_REPEATS
                 if len(self._allowance) >= _MOST_PATTERNS:
                     kept.append(line)
@@ -61,7 +62,9 @@ class AttemptLog:
         self._tail.extend(kept)
         if kept:
             self.write(b"\n".join(kept) + b"\n")
-        return alarm
+        # Metal gives its reason a few lines below its first complaint.
+        alarm = min(alarms, key=lambda match: match.row, default=None)
+        return None if alarm is None else Fault(alarm.kind, alarm.line)
 
     def write(self, data: bytes, *, always: bool = False) -> None:
         if len(data) > self._room and not always:

@@ -36,10 +36,16 @@ class EarlyPlan:
     load_plugin: bool
     fusion_off: bool
     import_keras: bool = True
+    relax_gpu_timeout: bool = False
 
     @classmethod
     def of(cls, plan: Plan, for_a_script: bool = False) -> EarlyPlan:
-        return cls(plan.tensorflow_has_the_gpu, plan.has("fusion_off"), import_keras=not for_a_script)
+        return cls(
+            plan.tensorflow_has_the_gpu,
+            plan.has("fusion_off"),
+            import_keras=not for_a_script,
+            relax_gpu_timeout=plan.has("relax_gpu_timeout"),
+        )
 
     @property
     def flags(self) -> Early:
@@ -55,6 +61,8 @@ class EarlyPlan:
             forced |= {"JAX_PLATFORMS": "cpu", "KERAS_TORCH_DEVICE": "cpu"}
         if self.fusion_off:
             forced["TURN_OFF_REMAPPER"] = "1"
+        if self.relax_gpu_timeout:
+            forced["AGX_RELAX_CDM_CTXSTORE_TIMEOUT"] = "1"
         return {**defaults, **inherited, **forced}
 
 

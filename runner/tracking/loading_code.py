@@ -49,6 +49,7 @@ SNIPPETS = {
     # Keras has no way to load some layers on one device and the rest on another.
     "pin_to_cpu": Snippet(before_loading=_NO_GPU),
     "micro_batch": Snippet(after_loading="# A batch of the run's size had to be split into {} parts."),
+    "relax_gpu_timeout": Snippet('import os; os.environ["AGX_RELAX_CDM_CTXSTORE_TIMEOUT"] = "1"'),
     "tuning_off": Snippet(),
     "gpu_tuning": Snippet(),
     "gpu_tuning_off": Snippet(),

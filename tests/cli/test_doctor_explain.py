@@ -153,6 +153,80 @@ def test_other_curves_are_no_explosion(explain, log):
     assert explain(log)["kind"] == "unknown"
 
 
+STARTED = "Metal device set to: Apple M3\n"
+TRAINED = "Epoch 7/9\n50/50 ━━━━━━━━ 3s 60ms/step - loss: 0.31\n"
+MUTEX = "libc++abi: terminating due to uncaught exception of type system_error: mutex lock failed: Invalid argument\n"
+NO_PLUGIN = "NotFoundError: dlopen(/e/tensorflow-plugins/libmetal_plugin.dylib): Symbol not found\n"
+NO_BUILD = "AttributeError: 'Adam' object has no attribute 'build'"
+SLOW_ADAM = "WARNING:absl:At this time, the v2.11+ optimizer `Adam` runs slowly on M1/M2 Macs\n"
+WINDOW = "*** Terminating app due to uncaught exception 'NSInternalInconsistencyException', reason: '{}'\nzsh: abort"
+IN_CONTEXT = {
+    "mutex after training": (TRAINED + MUTEX, "native_crash", "crashed"),
+    "recursive mutex": (
+        STARTED + TRAINED + MUTEX.replace(" mutex", " recursive_mutex"),
+        "native_crash",
+        "crashed",
+    ),
+    "mutex in a loop of one's own": ("step 3,000 done\n" + MUTEX, "native_crash", "crashed"),
+    "mutex once the plugin has loaded": (STARTED + MUTEX, "native_crash", "crashed"),
+    "mutex under another release": ("TensorFlow version: 2.16.2\n" + MUTEX, "native_crash", "crashed"),
+    "mutex under 2.20": ("tensorflow==2.20.0\ntensorflow-metal 1.2.0\n" + MUTEX, "install", "2.20"),
+    "mutex in the next command": (TRAINED + "me@mac ~ % python b.py\n" + MUTEX, "install", "2.20"),
+    "illegal at the start": ("zsh: illegal hardware instruction  python", "install", "chip"),
+    "illegal after training": (TRAINED + "zsh: illegal hardware instruction", "native_crash", "crashed"),
+    "segfault at import": (">>> import tensorflow as tf\nzsh: segmentation fault", "install", "chip"),
+    "segfault on Linux": ("name: NVIDIA A100\nSegmentation fault", "native_crash", "not from a Mac"),
+    "a survived complaint": ("_ARRAY_API not found\n" + TRAINED + "zsh: killed", "out_of_memory", "Memory"),
+    "versions that fit": (
+        "tensorflow 2.18.1\ntensorflow-metal 1.2.0\n" + NO_PLUGIN,
+        "plugin_load",
+        "fit each",
+    ),
+    "versions that do not": (
+        "tensorflow 2.18.1\ntensorflow-metal 1.1.0\n" + NO_PLUGIN,
+        "plugin_load",
+        "not match",
+    ),
+    "Keras 2's error under Keras 3": ("keras: 3.5.0\n" + NO_BUILD, "user_error", "program"),
+    "NaN at once": (STARTED + "Epoch 1/3\nloss: nan\nEpoch 2/3\nloss: nan", "wrong_result", "labels outside"),
+    "infinite at once": (SLOW_ADAM + "step 1 train_loss=inf", "wrong_result", "labels outside"),
+    "NaN after a negative loss": (STARTED + "loss: -0.3\nloss: nan", "wrong_result", "To find out"),
+    "NaN in validation": (STARTED + "loss: 0.3 - val_loss: nan", "wrong_result", "To find out"),
+    "a loss that never moves": (STARTED + "loss: 2.3026\n" * 4, "unknown", "No known"),
+    "an error that we do not know": (STARTED + SLOW_ADAM + "fatal: the flux is gone", "unknown", "No known"),
+    "a healthy run": (STARTED + TRAINED + "loss: 0.2 - mean_absolute_error: 0.1", "harmless", "healthy"),
+    "a window": (
+        WINDOW.format("NSWindow should only be instantiated on the main thread!"),
+        "user_error",
+        'use("Agg")',
+    ),
+    "an event loop": (
+        WINDOW.format("nextEventMatchingMask should only be called from the Main Thread!"),
+        "user_error",
+        "window",
+    ),
+    "the display under MLX": (
+        "[METAL] Command buffer execution failed: Impacting Interactivity",
+        "command_buffer",
+        "AGX_RELAX",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", IN_CONTEXT)
+def test_a_message_is_read_with_the_rest_of_its_log(explain, case):
+    log, kind, advice = IN_CONTEXT[case]
+    answer = explain(log)
+    assert answer["kind"] == kind
+    assert advice in answer["advice"]
+
+
+def test_work_that_held_up_the_display_gets_the_reported_cure_first(explain):
+    answer = explain("Error: command buffer exited with error status.\n\tImpacting Interactivity (0000000e)")
+    assert answer["remedies"][0] == "relax_gpu_timeout"
+    assert "AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1" in answer["advice"]
+
+
 def test_a_missing_log_is_named():
     with pytest.raises(BadInput, match="nowhere cannot be read"):
         doctor.run(["--explain", "nowhere"])

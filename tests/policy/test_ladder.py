@@ -74,6 +74,11 @@ def test_any_cycle_of_faults_without_progress_ends(faults):
         (Fault(Kind.NATIVE_CRASH), {}, ["retry"]),
         (Fault(Kind.NATIVE_CRASH, in_update=True), {}, ["retry", "legacy_optimizer"]),
         (Fault(Kind.COMMAND_BUFFER), {}, ["retry", "micro_batch:2"]),
+        (
+            Fault(Kind.COMMAND_BUFFER, "Impacting Interactivity"),
+            {},
+            ["relax_gpu_timeout", "retry", "micro_batch:2"],
+        ),
         (Fault(Kind.HANG), {"random_layers": ("flip",)}, ["pin_to_cpu:flip", "retry"]),
         (Fault(Kind.OUT_OF_MEMORY), {"batch_size": 4}, ["micro_batch:2", "micro_batch:4"]),
         (Fault(Kind.WRONG_RESULT, layers=("a",)), {}, ["fusion_off", "pin_to_cpu:a"]),
@@ -144,7 +149,11 @@ def test_giving_up_says_what_would_have_helped():
 
 def test_every_rung_offers_a_remedy_of_the_table_and_every_remedy_has_a_rung():
     facts = {"layers": ("a",), "recurrent": True, "made_by_arithmetic_pass": True, "patch": "tuning.bursts"}
-    faults = [Fault(kind, op=op, **facts) for kind in Kind for op in (None, "BroadcastTo")]
+    faults = [
+        Fault(kind, "Impacting Interactivity", op=op, **facts)
+        for kind in Kind
+        for op in (None, "BroadcastTo")
+    ]
     offered = {remedy for fault in faults for remedy in remedies_for(fault)}
     # MLX is for those who have it, and the tuning and the packed masks are a first plan's.
     assert offered | {"mlx", "gpu_tuning", "gpu_tuning_off", "pack_masks"} == set(REMEDIES)

@@ -53,6 +53,14 @@ def test_nothing_saved_after_a_failed_command_buffer_counts(supervise):
     assert (run.faults, spans(run)[1]) == (["command_buffer"], (10, 11))
 
 
+def test_work_that_held_up_the_display_is_tried_with_the_reported_cure_on_the_gpu(supervise):
+    message = b"Error: command buffer exited with error status.\n\tError:\n\tImpacting Interactivity (0e)\n"
+    cured = "assert os.environ['AGX_RELAX_CDM_CTXSTORE_TIMEOUT'] == '1'; steps(1)"
+    run = supervise(f"steps(10); os.write(2, {message!r}); freeze()", cured)
+    assert (run.exit_status, run.faults) == (0, ["command_buffer"])
+    assert run.final_plan == ("gpu", ["relax_gpu_timeout"])
+
+
 def test_a_hang_with_the_gil_held_is_ended_and_its_stacks_are_saved(supervise):
     run = supervise("steps(10); save(); freeze()", "steps(1)", monitor={"hang_seconds": 2})
     assert (run.exit_status, run.faults) == (0, ["hang"])

@@ -22,7 +22,7 @@ _MOST_DIGESTED_BYTES = 128 << 20
 _MOST_WAITING_LINES = 1000
 # These differ from one terminal or attempt to the next, so they count only where the user's own code asks for them.
 _OF_THE_SESSION = re.compile(
-    r"(TERM|LC_|SSH_|PYTHON|MACML_|MLFLOW_|XDG_|DYLD_|LD_|TF_|CUDA_|JAX_|COV).*|.*COLOR.*"
+    r"(TERM|LC_|SSH_|PYTHON|MACML_|MLFLOW_|XDG_|DYLD_|LD_|TF_|CUDA_|JAX_|AGX_|COV).*|.*COLOR.*"
     r"|PATH|PWD|OLDPWD|TMPDIR|LANG|LANGUAGE|DISPLAY|SHELL|COLUMNS|LINES|TURN_OFF_REMAPPER"
 )
 # It reads its own log only to see whether that has a header.
