@@ -10,11 +10,12 @@ the checks: a whole step with `Checks.register_step`, or single ops through `che
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Protocol
 
 from macml.callbacks.events import Fault, FitStarted, PlacementFound
+
+if TYPE_CHECKING:  # A script must not find NumPy loaded, or its own thread settings would have no effect.
+    import numpy as np
 
 
 class WorkWatcher(Protocol):

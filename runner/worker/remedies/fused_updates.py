@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
@@ -73,15 +74,16 @@ def _apply_adam(update: _Update) -> None:
     """Update one weight as Keras's Adam and AdamW do."""
     betas = update.settings(beta1="beta_1", beta2="beta_2")
 
-    def raise_betas_to_the_step() -> dict[str, tf.Tensor]:
-        """Return each of Adam's betas raised to the number of the coming step, for bias correction."""
+    def compute_step_operands() -> dict[str, tf.Tensor]:
+        """Return the rate and the powers of the betas that the coming step needs."""
         step = update.cast(update.optimizer.iterations) + 1
-        return {f"{name}_power": beta**step for name, beta in betas.items()}
+        powers = {f"{name}_power": beta**step for name, beta in betas.items()}
+        return {**powers, "lr": _correct_adams_rate(update, step, powers["beta2_power"])}
 
     operands = {
         **update.operands,
         **betas,
-        **update.compute_once("powers", raise_betas_to_the_step),
+        **update.compute_once("step operands", compute_step_operands),
         **update.settings(epsilon="epsilon"),
         "m": update.moment("_momentums").handle,
         "v": update.moment("_velocities").handle,
@@ -90,6 +92,23 @@ def _apply_adam(update: _Update) -> None:
         tf.raw_ops.ResourceApplyAdamWithAmsgrad(vhat=update.moment("_velocity_hats").handle, **operands)
     else:
         tf.raw_ops.ResourceApplyAdam(**operands)
+
+
+def _correct_adams_rate(update: _Update, step: tf.Tensor, beta_2_power: tf.Tensor) -> tf.Tensor:
+    """Return the rate at which the fused op takes a step of the same length as Keras's Adam.
+
+    Keras rounds `1 - beta_2` to float32, and the op subtracts the rounded `beta_2` from 1. For 0.999 these differ by
+    1.3e-5, so each early step would be too long by half of that. That is a bias, not noise: it moved the last loss of
+    a small model by 0.5%. It fades as the second moment fills, which the factor below follows to first order.
+    """
+    beta_2 = update.optimizer.beta_2
+    if not isinstance(beta_2, float) or update.variable.dtype != tf.float32:
+        return update.rate
+    difference = (1 - float(np.float32(beta_2))) - float(np.float32(1 - beta_2))
+    if not difference:
+        return update.rate
+    fading = step * beta_2_power / (1 - beta_2_power)
+    return update.rate * (1 + difference / 2 * fading)
 
 
 def _apply_sgd(update: _Update) -> None:
