@@ -44,6 +44,4 @@ def test_no_two_classes_share_a_name(modules):
                 places[node.name.lstrip("_")].append(name)
     assert places["Summary"] == ["macml.runner.summary"]
     repeated = {name: found for name, found in places.items() if len(found) > 1}
-    assert repeated.keys() <= {"Entry", "Pulse"}, (
-        repeated
-    )  # These two have yet to be renamed in worker/script.
+    assert not repeated

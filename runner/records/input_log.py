@@ -2,7 +2,7 @@
 
 Recorded steps may be replayed by a later command only if the files and environment variables that led up to them are
 unchanged. So the script's processes log each input as they first meet it, and a checkpoint notes how long the log was.
-A later attempt folds both logs into `Inputs`, and `first_difference` compares them.
+A later attempt folds both logs into `Inputs`, and `InputComparison` compares them.
 
 A file that the script wrote from scratch before it read it is a product, and not an input: the same code makes it again.
 Whatever cannot be shown to be the same counts as changed, which costs time and never a right result.
@@ -13,7 +13,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -66,13 +66,15 @@ def kind_of(path: str) -> str:
         return MISSING
 
 
-def listing_of(path: str) -> str | None:
+def listing_of(path: str, without: Collection[str] = ()) -> str | None:
     """Return a digest of the names in a folder, without those that editors, Finder and Python leave there."""
     try:
         names = os.listdir(path)  # noqa: PTH208
     except (OSError, ValueError):
         return None
-    shown = sorted(name for name in names if not name.startswith(".") and name != "__pycache__")
+    shown = sorted(
+        name for name in names if not name.startswith(".") and name != "__pycache__" and name not in without
+    )
     return text_digest("/".join(shown))
 
 
@@ -91,7 +93,10 @@ class Inputs:
     """The files that were read after the script had written them from scratch."""
     existence: dict[str, str] = field(default_factory=dict)
     listings: dict[str, str | None] = field(default_factory=dict)
-    variables: dict[str, str | None] = field(default_factory=dict)
+    variables: dict[str, None] = field(default_factory=dict)
+    """The names of the environment variables that were read."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """A digest of each variable that the attempt started with."""
     stdin: str | None = None
     made: set[str] = field(default_factory=set)
     """The paths that the script has written from scratch, created or removed."""
@@ -119,6 +124,8 @@ class Inputs:
                 self.appeared.add(name)
             elif kind == "left":
                 self.left[name] = value
+            elif kind == "environment":
+                self.environment = value
             elif kind == "stdin":
                 self.stdin = value
             elif kind == "variable" or name not in self.made:
@@ -136,65 +143,99 @@ class Inputs:
             self.files.setdefault(name, signature)
 
 
-def read_inputs(log: Path, call_start: int | None = None, end: int | None = None) -> Inputs:
-    """Fold the first `end` bytes of a log. What a fit call makes and reads after `call_start` is left out."""
+def read_inputs(log: Path) -> Inputs:
+    """Fold a whole log."""
     inputs = Inputs()
-    inputs.add(json_lines.read_lines(log, 0, call_start))
-    if call_start is not None:
-        products = dict(inputs.products)
-        inputs.add(json_lines.read_lines(log, call_start, end))
-        inputs.products = products
+    inputs.add(json_lines.read_lines(log))
     return inputs
 
 
-def first_difference(
-    recorded: Inputs,
-    present: Inputs,
-    project: ProjectPaths,
-    environment: dict[str, str],
-    source_files: Collection[str],
-) -> str | None:
-    """Say in a few words which recorded input is no longer the same, or return None if all are.
+class InputComparison:
+    """Compares an earlier attempt's log with the present one, call by call.
 
-    `present` is what this attempt has met so far, and the disk stands in for what it has yet to meet. `environment`
-    is the one that it started with. The `source_files` are judged as code, and not here.
+    A script may make hundreds of calls over the same 100,000 files, so each line is read and each file tested once.
     """
-    for name in _changed_files(recorded, present, project):
-        if name not in source_files:
+
+    def __init__(self, recorded_log: Path, present_log: Path, project: ProjectPaths) -> None:
+        self._logs = (recorded_log, present_log)
+        self._project = project
+        self._recorded = Inputs()
+        self._present = Inputs()
+        self.recorded_up_to = 0
+        self._present_up_to = 0
+        self._unchanged: set[str] = set()
+
+    def first_difference(self, call_start: int, end: int, source_files: Collection[str]) -> str | None:
+        """Say in a few words which input of a checkpoint is no longer the same, or return None if all are.
+
+        The checkpoint's call began at the byte `call_start` of the recorded log, which then grew to `end`. The disk
+        stands in for what the present attempt has yet to meet. The `source_files` are judged as code, and not here.
+        """
+        recorded_log, present_log = self._logs
+        if json_lines.size_of(recorded_log) < end:
+            return "the record of what it had read is damaged"
+        self._recorded.add(json_lines.read_lines(recorded_log, self.recorded_up_to, call_start))
+        products = dict(self._recorded.products)  # The call itself makes again what it writes and then reads.
+        self._recorded.add(json_lines.read_lines(recorded_log, call_start, end))
+        self.recorded_up_to = end
+        start = self._present_up_to
+        self._present_up_to = json_lines.size_of(present_log)
+        self._present.add(json_lines.read_lines(present_log, start, self._present_up_to))
+        changed_files = (name for name in self._changed_files(products) if name not in source_files)
+        if (name := next(changed_files, None)) is not None:
             return f"{name} has changed"
-    for name, kind in recorded.existence.items():
-        now = present.existence.get(name) or kind_of(project.path_of(name))
-        # A script that fetches what is missing had gone on with that file in place.
-        was_made = name in recorded.left or (now == FOLDER and name in recorded.made)
-        if now != kind and not (kind == MISSING and was_made):
-            return f"{name} is gone" if now == MISSING else f"{name} exists now"
-    for name, listing in recorded.listings.items():
-        if listing != (present.listings.get(name) or listing_of(project.path_of(name))):
-            return f"the folder {name} holds other files"
-    for name, digest in recorded.variables.items():
-        if digest != text_digest(environment.get(name)):
-            return f"the environment variable {name} has changed"
-    if recorded.stdin != present.stdin:
-        return "the standard input has changed"
-    return None
+        return next(self._changed_answers(), None)
 
+    def _changed_files(self, products: dict[str, Signature]) -> Iterator[str]:
+        """Yield the names of the files that either attempt has read, and that are not as they were."""
+        recorded, present = self._recorded, self._present
+        for name, then in recorded.files.items():
+            if name in self._unchanged or is_same_file(then, self._signature_now(name, then)):
+                self._unchanged.add(name)
+            else:
+                yield name
+        for name, then in products.items():
+            left = recorded.left.get(name, then)
+            now = None if name in present.made else self._signature_now(name, left)
+            if now is not None and not is_same_file(left, now):
+                yield name
+        for name in present.files.keys() - recorded.files.keys() - products.keys():
+            if not is_same_file(recorded.left.get(name), present.files[name]):
+                yield name
 
-def _changed_files(recorded: Inputs, present: Inputs, project: ProjectPaths) -> Iterable[str]:
-    """Yield the names of the files that either attempt has read, and that are not as they were."""
-
-    def signature_now(name: str, then: Signature) -> Signature:
-        for met in (present.files, present.before):
+    def _signature_now(self, name: str, then: Signature) -> Signature:
+        """Return a file's signature as the present attempt first met it, or else as it is on the disk."""
+        for met in (self._present.files, self._present.before):
             if name in met:
                 return met[name]
-        return signature_of(project.path_of(name), lambda size: bool(then and then[2] and then[0] == size))
+        return signature_of(
+            self._project.path_of(name), lambda size: bool(then and then[2] and then[0] == size)
+        )
 
-    for name, then in recorded.files.items():
-        if not is_same_file(then, signature_now(name, then)):
-            yield name
-    for name, then in recorded.products.items():
-        now = None if name in present.made else signature_now(name, then)
-        if now is not None and not is_same_file(recorded.left.get(name, then), now):
-            yield name
-    for name in present.files.keys() - recorded.files.keys() - recorded.products.keys():
-        if not is_same_file(recorded.left.get(name), present.files[name]):
-            yield name
+    def _changed_answers(self) -> Iterator[str]:
+        """Yield words for each thing, other than a file's content, that the script would now find otherwise."""
+        recorded, present = self._recorded, self._present
+        for name, kind in recorded.existence.items():
+            now = present.existence.get(name) or kind_of(self._project.path_of(name))
+            # A script that fetches what is missing had gone on with that file in place.
+            was_made = name in recorded.left or (now == FOLDER and name in recorded.made)
+            if now != kind and not (kind == MISSING and was_made):
+                yield f"{name} is gone" if now == MISSING else f"{name} exists now"
+        for name, listing in recorded.listings.items():
+            if listing != present.listings.get(name) and not self._has_only_gained_products(name, listing):
+                yield f"the folder {name} holds other files"
+        for name in recorded.variables:
+            if recorded.environment.get(name) != present.environment.get(name):
+                yield f"the environment variable {name} has changed"
+        if recorded.stdin != present.stdin:
+            yield "the standard input has changed"
+
+    def _has_only_gained_products(self, folder: str, listing: str | None) -> bool:
+        """Return whether a folder holds what it did, apart from what the script made there before the call."""
+        path = self._project.path_of(folder)
+        if folder not in self._present.listings and listing == listing_of(path):
+            return True
+        made = {
+            name.removeprefix(f"{folder}/") for name in self._recorded.left if name in self._recorded.made
+        }
+        return listing == listing_of(path, without=made)

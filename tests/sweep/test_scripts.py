@@ -115,6 +115,17 @@ def test_only_a_download_that_no_swept_value_reaches_is_shared(sweep, tmp_path):
 
 
 @pytest.mark.full
+def test_no_trial_reads_the_rows_that_another_has_left_in_an_open_database(sweep, tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import sqlite3\nVALUE = 1\ndb = sqlite3.connect('runs.db'); db.execute('pragma journal_mode=wal')\n"
+        "db.execute('create table if not exists t (x)'); db.execute('insert into t values (?)', [VALUE])\n"
+        "db.commit(); loss = db.execute('select sum(x) from t').fetchone()[0]"
+    )
+    assert column(sweep("--sweep=VALUE=1,2", "s.py"), "loss") == [("1.0",), ("2.0",)]
+    assert not list(tmp_path.glob("runs.db*"))
+
+
+@pytest.mark.full
 @pytest.mark.tensorflow
 def test_no_trial_reads_the_dataset_cache_of_another(sweep, tmp_path):
     (tmp_path / "s.py").write_text(

@@ -8,12 +8,14 @@ were put back, so it needs no such test.
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from itertools import pairwise
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
-from macml.runner.records import file_names, input_log, json_lines
+from macml.runner.records import file_names, json_lines
+from macml.runner.records.input_log import InputComparison
 from macml.runner.records.protocol import ScriptAttempt
 from macml.runner.worker.script.files.recorder import Recorder
 from macml.runner.worker.script.running.code_reach import StackEntry
@@ -39,19 +41,28 @@ class Provenance:
         self._files = files
         self._attempt = attempt
         self._seed = seed
-        self._environment = dict(os.environ)
-        self._first_frames: dict[CodeType, FrameType] = {}
+        self._stacks: set[tuple[StackEntry, ...]] = set()
+        self._repeating: set[CodeType] = set()
+        self._comparisons: dict[str, InputComparison] = {}
         self._digests: dict[object, dict[str, str]] = {}
         self.code_without_source: str | None = None
         """A digest of the code that `macml.runner.fit` has sent by value."""
 
     def start_call(self) -> CallStart:
         """Note that a fit call or a loop begins at the present place in the user's code."""
-        stack = []
-        for frame in self._code.running_frames():
-            # A library, such as Optuna, may call one function many times with no loop that we could see.
-            is_first_call = self._first_frames.setdefault(frame.f_code, frame) is frame
-            stack.append(self._code.entry_for(frame)._replace(may_have_run_before=not is_first_call))
+        frames = self._code.running_frames()
+        stack = [self._code.entry_for(frame) for frame in frames]
+        # A library, such as Optuna, may call one function many times with no loop that we could see. Then the same
+        # stack comes again, and the rest of each function that a library has called may have run.
+        if tuple(stack) in self._stacks:
+            self._repeating.update(
+                frame.f_code for caller, frame in pairwise(frames) if frame.f_back is not caller
+            )
+        self._stacks.add(tuple(stack))
+        stack = [
+            entry._replace(may_have_run_before=frame.f_code in self._repeating)
+            for entry, frame in zip(stack, frames, strict=True)
+        ]
         return CallStart(tuple(stack), self._files.inputs.note_call_start())
 
     def describe(self, start: CallStart) -> dict[str, Any]:
@@ -92,19 +103,17 @@ class Provenance:
     def _find_changed_input(self, stored: dict[str, Any]) -> str | None:
         """Compare the files and variables that led up to a checkpoint with those of this attempt."""
         inputs, log = self._files.inputs, self._log_of(stored)
+        comparison = self._comparisons.get(log.name)
+        if comparison is None or comparison.recorded_up_to > stored["call_start"]:
+            comparison = InputComparison(log, inputs.log, self._files.paths.project)
+            self._comparisons[log.name] = comparison
+        # The cells of a notebook are named "cell 3 of NAME".
+        sources = {*stored["code"], *(unit.partition(" of ")[2] for unit in stored["code"])}
         inputs.flush()
         with self._files.paths.unobserved():
-            if json_lines.size_of(log) < stored["log_length"]:
-                return "the record of what it had read is damaged"
-            recorded = input_log.read_inputs(log, stored["call_start"], stored["log_length"])
-            present = input_log.read_inputs(inputs.log)
-            # The cells of a notebook are named "cell 3 of NAME".
-            sources = {unit.rpartition(" of ")[2] for unit in stored["code"]} | set(stored["code"])
-            return input_log.first_difference(
-                recorded, present, self._files.paths.project, self._environment, sources
-            )
+            return comparison.first_difference(stored["call_start"], stored["log_length"], sources)
 
-    def _log_of(self, stored: dict[str, Any]) -> Any:
+    def _log_of(self, stored: dict[str, Any]) -> Path:
         """Return the path of the input log that a stored provenance refers to."""
         return self._files.paths.run_folder / file_names.INPUT_LOGS / stored["input_log"]
 

@@ -44,6 +44,7 @@ class Recordings:
         self.storage = RecordingStorage(guard.folder, guard.say_once)
         self.next_fit = 0
         self._earlier_sources: str | None = None
+        """The digest of the code by which an earlier release's checkpoints know it, taken at the first call."""
 
     @property
     def later_fits(self) -> list[int]:
@@ -61,7 +62,10 @@ class Recordings:
         """Note where the user's code stands as a call begins, if that code is recorded."""
         if self._earlier_sources is None:
             job = self._guard.assignment.job
-            self._earlier_sources = digest([sources_digest(job), job.traits]) if self.later_fits else ""
+            first = next(map(self._latest_record, self.later_fits), None)
+            self._earlier_sources = (
+                digest([sources_digest(job), job.traits]) if first and "sources" in first else ""
+            )
         return self._provenance.start_call() if self._provenance else None
 
     def describe(self, start: CallStart | None) -> dict[str, Any] | None:

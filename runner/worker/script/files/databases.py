@@ -68,7 +68,7 @@ class _Database:
         self._recorder = recorder
         self._paths = [path, *(path + ending for ending in DATABASE_COMPANIONS)]
         self._is_writing = False
-        self.has_written = False
+        self._has_written = False
 
     @contextlib.contextmanager
     def creating(self) -> Iterator[None]:
@@ -82,9 +82,21 @@ class _Database:
     def begin(self) -> None:
         """Log the start of a change, unless one is under way."""
         if not self._is_writing:
-            self._is_writing = self.has_written = True
+            self._is_writing = True
             for path in self._paths:
                 self._recorder.will_write(path)
+        if not self._has_written:
+            self._has_written = True
+            self._recorder.held_open.update(
+                self._paths
+            )  # Python may close it as it exits, too late for us to hear.
+
+    def begin_closing(self) -> None:
+        """Log the start of the change that closing makes, which empties the write-ahead log."""
+        if self._has_written:
+            self.begin()
+            self._has_written = False
+            self._recorder.held_open.subtract(self._paths)
 
     def end_unless_in_transaction(self, connection: Any) -> None:
         """Log the end of the change, once no transaction holds it open."""
@@ -108,10 +120,10 @@ def _logged(stock: Callable[..., Any]) -> Callable[..., Any]:
         database = getattr(connection, "_macml_database", None)
         if database is None or is_finalizing():
             return stock(self, *args, **kwargs)
-        if (runs_sql and not _only_reads(stock.__name__, args)) or (
-            stock.__name__ == "close" and database.has_written
-        ):
+        if runs_sql and not _only_reads(stock.__name__, args):
             database.begin()
+        elif stock.__name__ == "close":
+            database.begin_closing()
         try:
             return stock(self, *args, **kwargs)
         finally:

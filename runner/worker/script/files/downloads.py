@@ -8,14 +8,15 @@ can have run by the end of the block uses a swept name, and the block draws no n
 from __future__ import annotations
 
 import ast
+import itertools
 import os
 import random
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
+from macml.runner.worker.script.running.code_reach import StackEntry
 from macml.runner.worker.script.running.stored_code import StoredCode
 
 _READS_THE_ARGUMENTS = {"argv", "parse_args", "parse_known_args", "FLAGS", "command", "run", "main"}
@@ -27,8 +28,9 @@ class _Block:
     """An `if` statement that has found a path missing, and is still running."""
 
     number: int
-    frame: FrameType
-    lines: range
+    stack: list[StackEntry]
+    """The frames around it, whose last stands at its condition."""
+    body: range
     random_state: object
 
 
@@ -39,6 +41,7 @@ class SharedDownloads:
         """`arguments` are those of the trial's job."""
         self._code = code
         self._block: _Block | None = None
+        self._numbers = itertools.count(1)
         constants = arguments.get("constants", {})
         built_in = arguments.get("built_in", {})
         self._swept_names = {name.partition(".")[0] for name in constants}
@@ -49,27 +52,35 @@ class SharedDownloads:
 
     def note_existence_test(self, path: str) -> None:
         """Start a block if the user's code is testing, in an `if`, for a path that is missing."""
-        frames = self._code.running_frames()
-        if not frames or os.path.lexists(path) or self.number_under_way() is not None:
+        stack = self._stack()
+        if not stack or os.path.lexists(path) or self.number_under_way() is not None:
             return
-        stack = [self._code.entry_for(frame) for frame in frames]
+        self._block = None
         statement = _if_statement_at(self._code.tree_of(stack[-1].unit), stack[-1].line)
         if statement is None:
             return
         mentions = self._code.reach(stack).mentions
         if not (mentions.has_dynamic_lookup or any(name in mentions for name in self._swept_names)):
-            lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
-            number = self._block.number + 1 if self._block else 1
-            self._block = _Block(number, frames[-1], lines, _random_state())
+            body = range(statement.body[0].lineno, (statement.body[-1].end_lineno or 0) + 1)
+            self._block = _Block(next(self._numbers), stack, body, _random_state())
 
     def number_under_way(self) -> int | None:
         """Return the number of the block in which the present code runs, negated if it has drawn random numbers."""
         block = self._block
-        if block is None or block.frame not in self._code.running_frames():
+        if block is None:
             return None
-        if block.frame.f_lineno not in block.lines:
+        *callers, own = block.stack
+        stack = self._stack()
+        if len(stack) < len(block.stack) or stack[: len(callers)] != callers:
+            return None
+        now = stack[len(callers)]
+        if now.unit != own.unit or now.line not in block.body:
             return None
         return block.number if block.random_state == _random_state() else -block.number
+
+    def _stack(self) -> list[StackEntry]:
+        """Return where each frame of the user's code stands now."""
+        return [self._code.entry_for(frame) for frame in self._code.running_frames()]
 
 
 def _if_statement_at(tree: ast.Module, line: int) -> ast.If | None:

@@ -29,6 +29,8 @@ _FROM_SCRATCH = os.O_TRUNC | os.O_EXCL
 def record_files(paths: WatchedPaths, input_log: Path, *, is_worker: bool) -> Recorder:
     """Record what this process reads and writes from now on. A child of the script is not the worker."""
     recorder = Recorder(paths, InputRecorder(input_log, paths, buffers=is_worker))
+    if is_worker:
+        recorder.inputs.note_environment()
     open_files = OpenFiles(recorder)
     commands = ShellCommands(recorder)
     _listen_to_audit_events(_audit_handlers(recorder, open_files, commands))
@@ -62,12 +64,16 @@ def _audit_handlers(
         can_read = flags & os.O_RDWR or not flags & _WRITES
         if can_read and not flags & _FROM_SCRATCH:
             inputs.note_read(name)
-        if flags & _WRITES:
+        if flags & _WRITES and _has_its_folder(name):
             open_files.add(recorder.will_write(name, from_scratch=bool(flags & _FROM_SCRATCH)))
 
     def removing(name: Any, folder: int | None = None) -> None:
         if folder in (None, -1):  # `rmtree` removes by descriptor, and has named its whole tree before.
             recorder.will_remove(name)
+
+    def making_a_folder(name: Any, *_: Any) -> None:
+        if _has_its_folder(name):
+            recorder.will_create(name, Stamp("folder"))
 
     def mapping(descriptor: int, length: int, access: int, offset: int) -> None:
         if access in (mmap.ACCESS_DEFAULT, mmap.ACCESS_WRITE) and (path := open_files.path_of(descriptor)):
@@ -86,7 +92,7 @@ def _audit_handlers(
         "os.truncate": lambda name, *_: recorder.will_write(name),
         "os.utime": setting_times,
         "os.chmod": lambda name, mode, *_: recorder.will_set_mode(name, mode),
-        "os.mkdir": lambda name, *_: recorder.will_create(name, Stamp("folder")),
+        "os.mkdir": making_a_folder,
         "os.link": lambda source, name, *_: recorder.will_create(name, _stamp_if_any(source)),
         "os.symlink": lambda source, name, *_: recorder.will_create(name),
         "os.rename": lambda old, new, *_: recorder.will_rename(old, new),
@@ -97,6 +103,11 @@ def _audit_handlers(
         "tempfile.mkstemp": recorder.paths.note_temporary,
         "tempfile.mkdtemp": recorder.paths.note_temporary,
     }
+
+
+def _has_its_folder(name: Any) -> bool:
+    """Return whether a new file could be made at this path. If not, the user may yet make that folder by hand."""
+    return not isinstance(name, int) and os.path.lexists(Path(os.fsdecode(name)).parent)
 
 
 def _stamp_if_any(path: Any) -> Stamp | None:

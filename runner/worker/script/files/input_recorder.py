@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import itertools
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,11 +19,6 @@ from macml.runner.worker.script.files.watched_paths import WatchedPaths, asking_
 _MOST_DIGESTS = 1000
 _MOST_DIGESTED_BYTES = 128 << 20
 _MOST_WAITING_LINES = 1000
-# These differ from one terminal or attempt to the next, so they count only where the user's own code asks for them.
-_OF_THE_SESSION = re.compile(
-    r"(TERM|LC_|SSH_|PYTHON|MACML_|MLFLOW_|XDG_|DYLD_|LD_|TF_|CUDA_|JAX_|AGX_|COV).*|.*COLOR.*"
-    r"|PATH|PWD|OLDPWD|TMPDIR|LANG|LANGUAGE|DISPLAY|SHELL|COLUMNS|LINES|TURN_OFF_REMAPPER"
-)
 # It reads its own log only to see whether that has a header.
 _READS_NO_INPUT = "CSVLogger.on_train_begin"
 _FRAMES_TO_SEARCH = 5
@@ -117,12 +111,15 @@ class InputRecorder:
         self.note_write(target, from_scratch=True)
         self.note_write(source, from_scratch=True)
 
-    def note_variable(self, name: str, first_value: str | None) -> None:
-        """Log an environment variable that is being read, with the value that the process started with."""
-        if ("variable", name) in self._logged or self._paths.is_unobserved:
-            return
-        if asking_frame(directly=_OF_THE_SESSION.fullmatch(name) is not None) is not None:
-            self._add("variable", name, input_log.text_digest(first_value))
+    def note_environment(self) -> None:
+        """Log a digest of each environment variable, before the script can change any."""
+        digests = {name: input_log.text_digest(value) for name, value in os.environ.items()}
+        self._add("environment", "", digests)
+
+    def note_variable(self, name: str) -> None:
+        """Log that the script reads an environment variable."""
+        if not self._paths.is_unobserved:
+            self._add("variable", name, None)
 
     def note_stdin(self, data: bytes) -> None:
         """Log more of what the script has read from its standard input."""
@@ -139,7 +136,7 @@ class InputRecorder:
 
     def carry_over(self, lines: list[list[Any]]) -> None:
         """Log what an earlier attempt met during the steps that this one skips."""
-        self._waiting += [line for line in lines if line[0] != "stdin"]
+        self._waiting += [line for line in lines if line[0] not in ("stdin", "left")]
 
     def flush(self) -> int:
         """Write the lines that are waiting, and return the log's length."""

@@ -21,6 +21,11 @@ from macml.runner.worker.script.files.watched_paths import asking_frame, is_user
 
 _DEPTH_OF_THE_CALLER = 2
 """Between a function that stands in for another and its caller lies the wrapper of `patching.wrap`."""
+# These differ from one terminal or attempt to the next, so they count only where the user's own code names them.
+_OF_THE_SESSION = re.compile(
+    r"(TERM|LC_|SSH_|PYTHON|MACML_|MLFLOW_|XDG_|DYLD_|LD_|TF_|CUDA_|JAX_|COV).*|.*COLOR.*"
+    r"|PATH|PWD|OLDPWD|TMPDIR|LANG|LANGUAGE|DISPLAY|SHELL|COLUMNS|LINES|TURN_OFF_REMAPPER"
+)
 
 
 def install(inputs: InputRecorder) -> None:
@@ -45,7 +50,6 @@ class _EnvironmentReads:
 
     def __init__(self, inputs: InputRecorder) -> None:
         self._inputs = inputs
-        self._first_values = dict(os.environ)
         self._copying_at: tuple[int, int] | None = None
 
     def install(self) -> None:
@@ -59,11 +63,13 @@ class _EnvironmentReads:
         return stock(environment)
 
     def _look_up(self, stock: Callable[..., Any], *args: Any) -> Any:
-        """Log one variable, unless it is only being copied."""
+        """Log one variable, unless it is only being copied, or only describes the terminal."""
         name = args[1]
         frame = asking_frame() if isinstance(name, str) else None
-        if frame is not None and (_place_of(frame) != self._copying_at or _is_named_in(frame, name)):
-            self._inputs.note_variable(name, self._first_values.get(name))
+        if frame is not None:
+            is_incidental = _place_of(frame) == self._copying_at or _OF_THE_SESSION.fullmatch(name)
+            if not is_incidental or _is_named_in(frame, name):
+                self._inputs.note_variable(name)
         return stock(*args)
 
 

@@ -93,13 +93,15 @@ class Recorder:
             with self.recording():
                 self.log.begin_cache(path)
 
-    def changed_unheard(self, path: str, found: Stamp | None, *, has_ended: bool = True) -> None:
+    def changed_unheard(
+        self, path: str, found: Stamp | None, *, has_ended: bool = True, must_stay: bool = False
+    ) -> None:
         """Log a change that is known only afterwards. Before it, `path` held `found`."""
         if self.paths.changeable(path, follow=False) is None:
             return
         self.inputs.note_write(path, from_scratch=found is None)
         with self.recording():
-            self._log_start(path, found, ())
+            self._log_start(path, found, ["shared"] if must_stay else [])
             if has_ended:
                 self.log.end(path)
 
@@ -111,6 +113,8 @@ class Recorder:
             self._begin(path)
             if outcome is not None:
                 self._expect(path, outcome)
+            if outcome is not None and outcome.kind == "folder":
+                self.created_folders.add(path)
 
     def will_set_time(self, name: Any, modified_ns: int | None) -> None:
         """Log that a file's time of modification is about to be set, to the present if `modified_ns` is None."""
@@ -199,8 +203,6 @@ class Recorder:
 
     def _expect(self, path: str, outcome: Stamp | None) -> None:
         """Log the outcome of a change ahead of time, since no audit event follows it."""
-        if outcome is not None and outcome.kind == "folder":
-            self.created_folders.add(path)
         if outcome is None or not self.held_open[path]:
             with self.recording():
                 self.log.expect(path, outcome)

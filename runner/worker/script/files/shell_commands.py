@@ -128,11 +128,19 @@ class ShellCommands:
             # A child that is a Python has logged its own changes, and so have this process's other threads.
             for path in recorder.log.paths_since(before.log_length):
                 changes.pop(path, None)
+        # After `mv`, undoing only the new path would take the user's data away.
+        must_stay = not all(self._can_be_undone(path, stamp) for path, stamp in changes.items())
         for path, stamp in changes.items():
             if not recorder.held_open[path]:
-                recorder.changed_unheard(path, stamp)
+                recorder.changed_unheard(path, stamp, must_stay=must_stay)
         for path in read:
             recorder.inputs.note_data_file(path)
+
+    def _can_be_undone(self, path: str, found: Stamp | None) -> bool:
+        """Return whether the undo log can bring back what a path held before the command."""
+        if found is None or self._recorder.has_changed(path):
+            return True
+        return os.path.lexists(self._recorder.log.backup_path(path, found))
 
 
 def _paths_named(arguments: Any, directory: str) -> list[str]:

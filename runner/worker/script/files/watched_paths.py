@@ -26,6 +26,8 @@ from macml.runner.records import file_names
 from macml.runner.records.project_paths import ProjectPaths
 
 _CACHES_AT_HOME = (".", "Library/", "tensorflow_datasets/", "scikit_learn_data/")
+_SYNCED_DOCUMENTS = re.compile(r"/Library/(Mobile Documents|CloudStorage)/")
+_OF_THE_SYSTEM = ("/etc", "/Library", "/System", "/usr/bin", "/usr/lib", "/usr/share", "/var/run")
 _CACHE_VARIABLES = ("KERAS_HOME", "MACML_HOME", "XDG_CACHE_HOME", "HF_HOME", "MPLCONFIGDIR", "TFDS_DATA_DIR")
 _PARTS_OF_AN_ENVIRONMENT = ("bin", "conda-meta", "etc", "include", "lib", "lib64", "man", "share")
 # Bytecode, Git's own files, and the stores of experiment trackers, which keep a record of every start.
@@ -106,11 +108,11 @@ class WatchedPaths:
             path = os.path.realpath(given) if follow else str(Path(os.path.realpath(parent), last))
         except (OSError, ValueError):
             return None
-        return None if self._is_of_the_system(path) or self.is_in_a_cache(path) else path
+        return None if self._is_of_the_system(path) or self._caches.hold(path) else path
 
     def is_in_a_cache(self, path: str) -> bool:
-        """Return whether the absolute path lies where libraries and applications keep their own files."""
-        return self._caches.hold(path)
+        """Return whether the absolute path lies where libraries and the system keep files that are no input."""
+        return self._caches.hold(path) and not _SYNCED_DOCUMENTS.search(path)
 
     def is_ours(self, path: str) -> bool:
         """Return whether macml itself writes this absolute path in the folder of the run or the sweep."""
@@ -155,11 +157,11 @@ def _environment_folders() -> list[str]:
 
 
 def _cache_folders() -> list[str]:
-    """Return the starts of the paths under which libraries and applications keep their own files."""
+    """Return the starts of the paths under which libraries, applications and the system keep their own files."""
     home = Path("~").expanduser()
     prefixes = [f"{spelling}/{cache}" for spelling in {home, home.resolve()} for cache in _CACHES_AT_HOME]
-    named = filter(None, map(os.environ.get, _CACHE_VARIABLES))
-    return prefixes + [f"{os.path.realpath(folder)}/" for folder in named]
+    named = [*filter(None, map(os.environ.get, _CACHE_VARIABLES)), *_OF_THE_SYSTEM]
+    return prefixes + [f"{spelling}/" for folder in named for spelling in {folder, os.path.realpath(folder)}]
 
 
 def calling_frames() -> Iterator[FrameType]:

@@ -25,7 +25,7 @@ def install(keras: Any, guard: Guard) -> None:
         _leave_the_gpu(backend)
     pulse, fits = guard.link.pulse, itertools.count()
 
-    class Pulse(keras.callbacks.Callback):
+    class PulseCallback(keras.callbacks.Callback):
         def on_train_begin(self, logs: Any = None) -> None:
             self._fit, self._step = next(fits), 0
             epochs, steps = self.params.get("epochs") or 1, self.params.get("steps")
@@ -57,7 +57,7 @@ def install(keras: Any, guard: Guard) -> None:
             return stock(*args, **kwargs)
         theirs = bound.arguments.get("callbacks")
         if is_main_thread() and not isinstance(theirs, keras.callbacks.CallbackList):
-            bound.arguments["callbacks"] = [*keras.tree.flatten(theirs or []), Pulse()]
+            bound.arguments["callbacks"] = [*keras.tree.flatten(theirs or []), PulseCallback()]
         return stock(*bound.args, **bound.kwargs)
 
     wrap(keras.Model, "fit", fit)

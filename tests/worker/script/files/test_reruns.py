@@ -40,7 +40,9 @@ if not os.path.isdir("plots"): os.mkdir("plots")
 if not os.path.exists("download.bin"): Path("download.bin").write_text("fetched")
 Path("download.bin").read_text(); Path("a.txt").read_text(); glob.glob("*.txt"); glob.glob("data/*")
 Path("out/split.txt").write_text("same"); Path("out/split.txt").read_text()
+if not os.path.exists("data/cache.txt"): Path("data/cache.txt").write_text("made")
 print("started", file=open("log.txt", "a"))
+os.environ["MINE"] = "set"; subprocess.run([sys.executable, "-c", "import os; os.environ['MINE']"])
 subprocess.run(["cp", "s.py", "out"], env=dict(os.environ))
 checkpoint(lambda: Path("best.keras").write_text("weights"))
 helper.plot(); Path("labels.txt").read_text()
@@ -52,7 +54,7 @@ def test_what_has_not_led_up_to_the_checkpoint_may_change(tmp_path):
     project(tmp_path, EVERY_HARMLESS_HABIT)  # It saves a.txt again, with the same content.
     (tmp_path / "helper.py").write_text("RATE = 1\ndef plot(): print('mended')\n")
     (tmp_path / "labels.txt").touch()
-    run, printed = macml_run(tmp_path, "s.py", OTHER="2")
+    run, printed = macml_run(tmp_path, "s.py", OTHER="2", PATH=os.environ["PATH"] + ":/more")
     assert (run.exit_status, printed) == (0, "change: None\nmended\n"), run.screen
     assert (tmp_path / "log.txt").read_text() == "started\n" * 2
     assert (run.folder / "source/helper.py").read_text() == (tmp_path / "helper.py").read_text()

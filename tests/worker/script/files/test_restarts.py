@@ -203,6 +203,21 @@ def test_the_run_stops_at_a_file_that_it_reads_and_that_cannot_be_put_back(tmp_p
         assert (run.exit_status, "log.txt" in run.summary["not_checked"][0]) == (0, True), run.screen
 
 
+@pytest.mark.full
+def test_a_folder_that_a_shell_command_has_moved_is_not_taken_away(tmp_path):
+    run, _ = macml_run(project(tmp_path, "os.system('mv old moved'); crash()"), "s.py")
+    assert ((tmp_path / "moved/a.txt").exists(), "Not put back: moved" in run.screen) == (True, True), (
+        run.screen
+    )
+
+
+@pytest.mark.full
+def test_a_folder_that_the_user_makes_after_the_script_has_missed_it_stays(tmp_path):
+    script = "try: open('plots/loss.txt', 'w')\nexcept OSError: pass" + PAUSE
+    assert run_with_a_pause(tmp_path, script, (tmp_path / "plots").mkdir).exit_status == 0
+    assert (tmp_path / "plots/loss.txt").exists()
+
+
 def test_a_folder_that_finder_has_looked_into_is_still_removed(tmp_path):
     script = "os.mkdir('out')" + PAUSE
     run = run_with_a_pause(tmp_path, script, lambda: append(tmp_path / "out/.DS_Store"))
