@@ -14,10 +14,12 @@ error or an edit it trains again only what the change can affect."""
 
 
 def main() -> None:
+    """Run the `macml-run` command, and exit with its status."""
     exit_with(run)
 
 
 def run(argv: list[str]) -> int:
+    """Start, resume or sweep the script that the command line names, and return the exit status."""
     parser = argparse.ArgumentParser(
         "macml-run",
         description="Run an unchanged Keras script, and keep it going when the GPU fails.",

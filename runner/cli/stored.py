@@ -16,6 +16,7 @@ from macml.runner.tracking.terminal.closing import short_path
 
 
 def resume(folder: Path, overrides: list[str]) -> int:
+    """Go on with the run or the sweep in a folder, and return the exit status."""
     if holds_a_sweep(folder):
         from macml.runner.sweep import command
 
@@ -24,6 +25,7 @@ def resume(folder: Path, overrides: list[str]) -> int:
 
 
 def log_again(folder: Path, overrides: list[str]) -> int:
+    """Log a stored run or sweep to an MLflow store, print the outcome, and return the exit status."""
     is_sweep = holds_a_sweep(folder)
     store = _store(
         stored_sweep(folder).mlflow if is_sweep else launch.stored_job(folder).settings.mlflow, overrides
@@ -40,8 +42,10 @@ def log_again(folder: Path, overrides: list[str]) -> int:
 
 
 def _store(before: Mlflow, overrides: list[str]) -> Mlflow:
+    """Return the MLflow settings for `log=`: the stored ones, with the store and experiment that the overrides name."""
     chosen = {key: value.strip("'\"") for key, _, value in (item.partition("=") for item in overrides)}
-    uri, experiment = chosen.pop("mlflow.tracking_uri", None), chosen.pop("mlflow.experiment", None)
+    uri = chosen.pop("mlflow.tracking_uri", None)
+    experiment = chosen.pop("mlflow.experiment", None)
     if chosen:
         raise BadInput(
             f"log= takes only mlflow.tracking_uri and mlflow.experiment, not {next(iter(chosen))}."

@@ -80,8 +80,9 @@ def checked_keep(value: str) -> str:
 
 
 def _file_of_module(name: str) -> Path:
-    """Found without importing it, or the packages that hold it."""
-    spec, places = None, [str(Path.cwd()), *sys.path]
+    """Find the file that `python -m` would run, without importing it or the packages that hold it."""
+    spec = None
+    places = [str(Path.cwd()), *sys.path]
     for part in name.split("."):
         spec = PathFinder.find_spec(part, places)
         places = list((spec and spec.submodule_search_locations) or ())
@@ -92,6 +93,7 @@ def _file_of_module(name: str) -> Path:
 
 
 def _check_notebook(path: Path, content: bytes) -> None:
+    """Raise BadInput unless the content is a notebook with some code in it."""
     try:
         if any(
             cell["cell_type"] == "code" and "".join(cell["source"]) for cell in json.loads(content)["cells"]
@@ -105,5 +107,5 @@ def _check_notebook(path: Path, content: bytes) -> None:
 
 
 def new_folder() -> Path:
-    """Not under `outputs`, as a config's is, since scripts clear that."""
+    """Return a fresh path for a script's run. It is not under `outputs`, as a config's is, since scripts clear that."""
     return Path("macml-runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}").absolute()

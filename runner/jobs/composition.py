@@ -34,7 +34,7 @@ _EXTRAS = ("joblib", "optuna")
 
 @contextmanager
 def open_hydra(config_dir: str | None = None, config_path: str | None = None) -> Iterator[Hydra]:
-    """Hydra over our configs and the user's. A Hydra that the calling program set up is put back after."""
+    """Yield a Hydra over our configs and the user's, and afterwards put back any that the caller had set up."""
     schema.register()
     setbase("1.3")
     search_path = create_config_search_path("pkg://macml.configs")
@@ -45,7 +45,8 @@ def open_hydra(config_dir: str | None = None, config_path: str | None = None) ->
         # Hydra wants its schemas last.
         search_path.prepend("command-line", f"file://{path}", SearchPathQuery(provider="schema"))
     shared = GlobalHydra.instance()
-    previous, shared.hydra = shared.hydra, None
+    previous = shared.hydra
+    shared.hydra = None
     # Hydra copies its whole store for every question about a group, and then each config that it takes out.
     store = ConfigStore.instance()
     vars(store)["__deepcopy__"] = lambda memo: store
@@ -71,7 +72,7 @@ def tidy(overrides: list[str]) -> list[str]:
 
 
 def _quoted(value: str) -> str:
-    """Paths and column names such as `Bob's data.csv` or `weight(kg)`, which Hydra's grammar refuses."""
+    """Quote the parts of a value that Hydra's grammar refuses, as in `Bob's data.csv` or `weight(kg)`."""
     if value == ",":
         return "','"
     if _HYDRA_CALL.fullmatch(value) or re.search(r"""\$\{|^\{|\\$|\\,|(^|[,\[])\s*['"]""", value):
@@ -89,11 +90,12 @@ def _quoted(value: str) -> str:
 
 
 def unquoted(value: str) -> str:
+    """Return a value without the pair of quotes around it, if it has one."""
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
 
 
 def compose(hydra: Hydra, name: str, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
-    """The config with its `hydra` node. Raises BadInput."""
+    """Compose the named config with its `hydra` node. Raises BadInput."""
     try:
         return hydra.compose_config(name, overrides, run_mode=mode, from_shell=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
@@ -101,6 +103,7 @@ def compose(hydra: Hydra, name: str, overrides: list[str], mode: RunMode = RunMo
 
 
 def _explain(error: Exception, hydra: Hydra, name: str, overrides: list[str]) -> str:
+    """Turn an error from composing a config into a sentence that names the cause and the fix."""
     text = str(error)
     if isinstance(error, OverrideParseException):
         return f"""{error.override} cannot be read. Write key=value, and quote an odd value: "key='a, b'"."""
@@ -129,6 +132,7 @@ def _explain(error: Exception, hydra: Hydra, name: str, overrides: list[str]) ->
 
 
 def wrong_type(key: str, error: Exception) -> str:
+    """Say which kind of value a key takes, given the error with which OmegaConf refused another."""
     reason = str(error).splitlines()[0].rstrip(".")
     wanted = {"Integer": "a whole number", "Float": "a number", "bool": "true or false"}
     if found := re.match(r"Value '(.*?)'.* (Integer|Float|bool)", reason):
@@ -139,7 +143,7 @@ def wrong_type(key: str, error: Exception) -> str:
 
 
 def _without_values(hydra: Hydra, name: str, overrides: list[str]) -> DictConfig:
-    """The config that the chosen groups give, to look for the key that was meant."""
+    """Compose only the chosen groups, to look in them for the key that was meant."""
     choices = [item for item in overrides if item.partition("=")[0].lstrip("+") in GROUPS]
     try:
         return hydra.compose_config(name, choices, run_mode=RunMode.RUN)
@@ -148,6 +152,7 @@ def _without_values(hydra: Hydra, name: str, overrides: list[str]) -> DictConfig
 
 
 def _unknown_key(key: str, config: DictConfig) -> str:
+    """Say that a key is not a setting, and suggest the one that was probably meant."""
     valid = [*GROUPS, "resume", *dotted_keys(OmegaConf.to_container(config))]
     group, _, leaf = key.rpartition(".")
     siblings = [known for known in valid if known.rpartition(".")[0] == group]
@@ -168,6 +173,7 @@ def _unknown_key(key: str, config: DictConfig) -> str:
 
 
 def dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted name of every key in nested dicts, groups included."""
     if isinstance(node, dict):
         for key, value in node.items():
             yield f"{prefix}{key}"

@@ -21,7 +21,7 @@ from macml.runner.policy.remedies import HOW_TO_GET_MLX, parse_remedies
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
-    """The checked config as plain values, with absolute paths and without Hydra's own node."""
+    """Check a config, and return it as plain values with absolute paths and without Hydra's own node."""
     config = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
         missing = sorted(OmegaConf.missing_keys(config))
@@ -42,7 +42,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def _check_keys(config: DictConfig) -> None:
-    """Hydra's `+` adds any key at all, and one that nothing reads would be ignored in silence."""
+    """Raise BadInput for a key that nothing reads, since Hydra's `+` adds any key at all."""
     nodes = {"": (config, schema.Config)}
     for field in dataclasses.fields(schema.Config):
         if field.name not in config:
@@ -59,7 +59,7 @@ def _check_keys(config: DictConfig) -> None:
 
 
 def _type_own_data(node: dict[str, Any]) -> None:
-    """The node of a user's own source is open to further keys, so Hydra cannot check ours within it."""
+    """Check and complete our keys in the node of a user's own source, which Hydra leaves open to any key."""
     if _is_shipped(node):
         return
     ours = {field.name: node[field.name] for field in dataclasses.fields(CustomData) if field.name in node}
@@ -72,11 +72,12 @@ def _type_own_data(node: dict[str, Any]) -> None:
 
 
 def _is_shipped(node: Any) -> bool:
+    """Return whether a config node names one of macml's own functions, or none."""
     return (node.get("_target_") or "macml.").startswith("macml.")
 
 
 def _shipped_value(config: dict[str, Any], key: str) -> Any:
-    """The value of a key whose meaning is ours. A user's own function may mean anything by `depth`."""
+    """Return a key's value if its meaning is ours. A user's own function may mean anything by `depth`."""
     group, _, name = key.rpartition(".")
     node = config.get(group, {}) if group else config
     common = group == "optimizer" or (group == "data" and hasattr(CustomData, name))
@@ -84,6 +85,7 @@ def _shipped_value(config: dict[str, Any], key: str) -> Any:
 
 
 def check_values(config: dict[str, Any]) -> None:
+    """Raise BadInput if a value lies outside its limits, or does not go with another."""
     for key, limit in schema.limits().items():
         value = _shipped_value(config, key)
         for item in value if isinstance(value, list) else [] if value is None else [value]:
@@ -94,7 +96,8 @@ def check_values(config: dict[str, Any]) -> None:
     data = config.get("data", {})
     if (data.get("validation") or 0) + (data.get("test") or 0) >= 1:
         raise BadInput("data.validation and data.test leave nothing to train on. Keep their sum below 1.")
-    fold, folds = data.get("fold"), data.get("folds")
+    fold = data.get("fold")
+    folds = data.get("folds")
     if fold is not None and not 0 <= fold < (folds or 0):
         raise BadInput(f"data.fold={fold} needs data.folds above it: the folds are numbered from 0.")
     weights = config.get("train", {}).get("class_weight")
@@ -107,11 +110,12 @@ def check_values(config: dict[str, Any]) -> None:
 
 
 def swept_folds(data: Mapping[Any, Any]) -> int | None:
-    """How many folds a sweep must run, if `data.folds` is set and `data.fold` picks none."""
+    """Return how many folds a sweep must run, if `data.folds` is set and `data.fold` picks none."""
     return data.get("folds") if data.get("fold") is None else None
 
 
 def existing_path(key: str, value: str) -> Path:
+    """Return a key's value as an absolute path, or raise BadInput with a suggestion if nothing lies there."""
     path = Path(value).expanduser().absolute()
     if path.exists():
         return path

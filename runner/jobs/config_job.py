@@ -31,11 +31,12 @@ from macml.runner.records.trained_run import earlier_run, own_modules, run_in
 
 
 def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
-    """`choices` is Hydra's record of the option taken in each group."""
+    """Check a composed config and build its job. `choices` names the option that Hydra took in each group."""
     arguments = config_checks.resolved(config)
     for key, target in user_code.targets(arguments):
         user_code.source_file(key, target)
-    model, data = arguments["model"], arguments["data"]
+    model = arguments["model"]
+    data = arguments["data"]
     for group in ("model", "data", "optimizer"):
         if not arguments[group].get("_target_"):
             raise BadInput(f"This config needs {group}._target_=... as well.")
@@ -65,7 +66,7 @@ def job_from_config(config: DictConfig, choices: dict[str, Any]) -> Job:
 
 
 def _keys_of_a_run(folder: Path, imports: list[str]) -> dict[str, Any]:
-    """Stored with the job, so that it keeps its model when a sweep's winner changes or the earlier run is gone."""
+    """Return the model's keys for training an earlier run further, which hold even if a sweep's winner changes."""
     earlier = stored_job(folder)
     if not (folder / file_names.MODEL).exists():
         raise BadInput(
@@ -76,7 +77,7 @@ def _keys_of_a_run(folder: Path, imports: list[str]) -> dict[str, Any]:
 
 
 def family_of(config: dict[str, Any]) -> str:
-    """The model's code, whatever its sizes."""
+    """Return a name for the model's code that is the same for all its sizes."""
     model = config["model"]
     if source := user_code.source_file("model._target_", model["_target_"]):
         return f"{model['_target_']}@{_digest(source.read_bytes())}"
@@ -87,15 +88,18 @@ def family_of(config: dict[str, Any]) -> str:
 
 
 def _label(node: dict[str, Any], choice: str | None) -> str:
+    """Return the name by which a model or a data source is shown."""
     path = node.get("path") or node.get("root")
     return str(node.get("name") or (Path(path).name if path else choice))
 
 
 def _digest(content: bytes) -> str:
+    """Return a short digest of the content."""
     return hashlib.sha256(content).hexdigest()[:12]
 
 
 def is_a_sweep(config: DictConfig) -> bool:
+    """Return whether a config asks for several trials: by `-m`, by folds, by repeats or by a time limit."""
     data, repeats, hours = (
         OmegaConf.select(config, key) for key in ("data", "sweep.repeats", "sweep.max_hours")
     )
@@ -114,12 +118,15 @@ def job_from_overrides(overrides: list[str], config_dir: str | None = None) -> t
 
 
 def claimed_job(hydra: Hydra, config: DictConfig) -> tuple[Job, Path]:
+    """Build a config's job, create its run folder with `.hydra/` in it, and return both. Raises BadInput."""
     job = job_from_config(config, config.hydra.runtime.choices)
     folder = Path(config.hydra.run.dir).expanduser().absolute()
     clear_a_failed_start(folder)
     with create_folder(folder, "hydra.run.dir", OF_A_CONFIG_JOB) as place:
         store_job(place, job)
-    config.hydra.run.dir, config.hydra.mode, config.hydra.job.chdir = str(folder), RunMode.RUN, False
+    config.hydra.run.dir = str(folder)
+    config.hydra.mode = RunMode.RUN
+    config.hydra.job.chdir = False
     context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
     try:
         (folder / file_names.HYDRA).mkdir(0o700)  # The config may hold secrets.

@@ -20,7 +20,7 @@ from macml.runner.records.job import Job, Settings
 
 
 def with_overrides(job: Job, overrides: list[str]) -> Job:
-    """The job with changed settings and, for a config job, `train.epochs`."""
+    """Return the job with changed settings and, for a config job, `train.epochs`. Raises BadInput."""
     shared = dataclasses.asdict(job.settings)
     allowed = [key for key in dotted_keys(shared) if not isinstance(shared.get(key), dict)]
     if job.kind.from_config:

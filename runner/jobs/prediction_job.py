@@ -28,6 +28,7 @@ READING_KEYS = [
 
 
 def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str], **arguments: Any) -> Job:
+    """Build the job that predicts with a finished run's model. Raises BadInput if the run has none."""
     folder = run_in(existing_path("run", os.fspath(run)))
     trained = stored_job(folder)
     model = next(
@@ -60,6 +61,7 @@ def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str]
 
 
 def _reading_keys(overrides: list[str]) -> dict[str, Any]:
+    """Parse the `data.` overrides that say how a prediction's input file is read. Raises BadInput."""
     keys: dict[str, Any] = {}
     for item in overrides:
         key, _, value = item.lstrip("+").partition("=")
@@ -78,6 +80,7 @@ def _reading_keys(overrides: list[str]) -> dict[str, Any]:
 
 
 def _marks(item: str) -> list[str]:
+    """Parse the list in a `data.missing=` override. Raises BadInput."""
     with contextlib.suppress(HydraException):
         override = OverridesParser.create().parse_override(tidy([item])[0])
         if isinstance(marks := override.value(), list):

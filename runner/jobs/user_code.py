@@ -15,7 +15,7 @@ from macml.runner.errors import BadInput
 
 
 def targets(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Every `_target_` in a config, with its key."""
+    """Yield the key and the value of every `_target_` in a config."""
     children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
     for name, value in children:
         if name == "_target_" and value is not None:
@@ -25,7 +25,7 @@ def targets(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def source_file(key: str, target: str) -> Path | None:
-    """The file that defines `target`, unless it is ours or Keras's. Raises BadInput if there can be none."""
+    """Return the file that defines `target`, or None if it is ours or Keras's. Raises BadInput if there is none."""
     parts = target.split(".")
     if len(parts) < 2 or not all(part.isidentifier() for part in parts) or parts[-1] == "py":
         raise BadInput(f"{key} is {target}, but must be a module and a name in it, such as my_module.build.")
@@ -44,7 +44,8 @@ def source_file(key: str, target: str) -> Path | None:
         inner = PathFinder.find_spec(parts[depth], list(spec.submodule_search_locations))
         if inner is None:
             break
-        spec, depth = inner, depth + 1
+        spec = inner
+        depth = depth + 1
     if spec.origin is None and spec.submodule_search_locations:
         raise BadInput(f"{key} is {target}, but {'.'.join(parts[:depth])} has no module {parts[depth]}.")
     if not (spec.origin or "").endswith(".py"):
@@ -59,13 +60,14 @@ def source_file(key: str, target: str) -> Path | None:
 
 
 def _installed(name: str) -> ModuleSpec | None:
+    """Return the spec of an installed top-level module without importing it."""
     if name in sys.modules:
         return getattr(sys.modules[name], "__spec__", None)
     return importlib.util.find_spec(name)
 
 
 def _defined_names(path: Path) -> Iterable[str] | None:
-    """Every name that the module may bind, or None where only running it can tell."""
+    """Return every name that a module may bind, or None where only running it can tell."""
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):

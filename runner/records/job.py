@@ -82,6 +82,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Job:
+    """One piece of work for a worker, with the settings under which it is supervised."""
+
     entry: str
     """The module of `macml.runner.worker.entries` whose `run(arguments, guard)` does the work."""
     arguments: dict[str, Any]
@@ -98,23 +100,26 @@ class Job:
 
     @property
     def kind(self) -> Entry:
+        """What this kind of job may do."""
         return ENTRIES.get(self.entry, Entry())
 
     @property
     def may_share_a_worker(self) -> bool:
-        """With other such jobs, one after another. The user's own code may keep state in its modules."""
+        """Whether one worker may run this job after others. The user's own code may keep state in its modules."""
         return self.kind.from_config and _is_all_ours(self.arguments)
 
     def moved_to(self, directory: str) -> Job:
-        """The same job in a project folder that has moved, or in its copy on another machine."""
+        """Return the same job in a project folder that has moved, or in its copy on another machine."""
         record = rebased(self.to_json(), self.directory, directory)
         return Job.from_json({**record, "directory": directory})
 
     def to_json(self) -> dict[str, Any]:
+        """Return the job as plain values."""
         return dataclasses.asdict(self)
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Job:
+        """Rebuild a job from the plain values that `to_json` gave."""
         known = {f.name: record[f.name] for f in dataclasses.fields(cls) if f.name in record}
         return cls(**{**known, "settings": Settings.from_config(record["settings"])})
 
@@ -126,7 +131,7 @@ def code_trait(name: str, code: bytes, argv: Sequence[str] | None = None) -> str
 
 
 def rebased(value: Any, old: str, new: str) -> Any:
-    """Plain values, with each path or SQLite URI inside the folder `old` led into `new`."""
+    """Return plain values with each path or SQLite URI inside the folder `old` led into `new`."""
     if isinstance(value, dict):
         return {key: rebased(item, old, new) for key, item in value.items()}
     if isinstance(value, list):
@@ -138,6 +143,7 @@ def rebased(value: Any, old: str, new: str) -> Any:
 
 
 def _is_all_ours(config: Any) -> bool:
+    """Return whether every `_target_` in a config is macml's or Keras's, and loads no saved model."""
     if isinstance(config, dict):
         target = str(config.get("_target_") or "macml.")
         is_ours = target.startswith(("macml.", "keras.")) and target != "macml.runner.models.saved.build"

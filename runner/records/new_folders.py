@@ -43,7 +43,7 @@ OF_A_CONFIG_JOB = (*OF_A_RUN, file_names.VALIDATION, file_names.REVIEW)
 
 
 def check_unused(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> None:
-    """`key` is how the user names the folder, and `names` are the files that would be written there."""
+    """Raise BadInput if the folder holds a run, or any of the `names`. `key` is how the user names the folder."""
     if holds_a_run(folder):
         raise BadInput(
             f"{folder} holds another run. Continue it with resume={folder}, or choose another {key}."

@@ -40,13 +40,15 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def holds_a_run(folder: Path) -> bool:
+    """Return whether the folder has a stored job."""
     return (folder / file_names.JOB).exists()
 
 
 def store_job(folder: Path, job: Job) -> None:
     """Write the job into its run folder. For the user's code, also note where that folder lies in the project."""
     record = {"format": migrations.JOB.current, **job.to_json()}
-    place, directory = folder.resolve(), Path(job.directory).resolve()
+    place = folder.resolve()
+    directory = Path(job.directory).resolve()
     if job.kind.owns_its_process and place.is_relative_to(directory):
         record["place"] = str(place.relative_to(directory))
     write_json(folder / file_names.JOB, record, private=True)
@@ -68,7 +70,8 @@ def stored_job(folder: Path) -> Job:
 
 def _in_the_project_around(folder: Path, job: Job, place: str | None) -> Job | None:
     """Return a script's job in the project that holds its run folder now, if that is a moved or a copied one."""
-    parts, inner = folder.resolve().parts, Path(place or ".").parts
+    parts = folder.resolve().parts
+    inner = Path(place or ".").parts
     if place is None or parts[len(parts) - len(inner) :] != inner:
         return None
     directory = Path(*parts[: len(parts) - len(inner)])
@@ -101,6 +104,7 @@ def read_versioned(
 
 
 def read_events(folder: Path) -> Iterator[Event]:
+    """Yield the events in a run's journal, without torn or unknown lines."""
     path = folder / file_names.EVENTS
     if path.exists():
         with path.open("rb") as lines:
@@ -108,34 +112,38 @@ def read_events(folder: Path) -> Iterator[Event]:
 
 
 def log_path(folder: Path, attempt: int) -> Path:
+    """Return the path of an attempt's log."""
     return folder / file_names.LOGS / f"attempt-{attempt}.log"
 
 
 def taken_names(folder: Path) -> dict[str, str]:
-    """The names in the run folder that the script has used, each with the one that our own file has instead."""
+    """Return the names in the run folder that the script has used, each with the name of our own file instead."""
     path = folder / file_names.TAKEN
     names = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     return {name: f"macml-{name}" for name in names}
 
 
 def our_file(folder: Path, name: str) -> Path:
+    """Return the path of one of our files in the run folder, which has another name if the script has taken its own."""
     return folder / taken_names(folder).get(name, name)
 
 
 def shared_folder(job: Job, folder: Path) -> Path:
-    """That of the sweep, for a trial on the sweep's own machine. Any other run shares only with itself."""
+    """Return the sweep's folder for a trial on the sweep's own machine, and otherwise the run's own folder."""
     parents = folder.parents if SWEEP_TAG in job.tags else ()
     return next((parent for parent in parents if (parent / file_names.SWEEP).exists()), folder)
 
 
 def story_of(folder: Path) -> Story:
+    """Read a run's events, and fold them into what happened."""
     return Story(read_events(folder))
 
 
 def holds_unfinished(folder: Path, job: Job, keys: Iterable[str]) -> bool:
-    """Whether the same command again should go on: the folder's job agrees in these arguments, and has not finished."""
+    """Return whether the folder holds an unfinished run of the same job, judged by these `keys` of its arguments."""
     if not holds_a_run(folder):
         return False
-    before, now = stored_job(folder), json.loads(json.dumps(job.arguments))
+    before = stored_job(folder)
+    now = json.loads(json.dumps(job.arguments))
     same = before.entry == job.entry and all(before.arguments.get(key) == now[key] for key in keys)
     return same and story_of(folder).status != "finished"

@@ -14,10 +14,12 @@ from macml.runner.records import file_names, migrations
 from macml.runner.records.files import write_json
 from macml.runner.records.ranking import HALTED, Sweep, Trial
 from macml.runner.records.run_folder import read_events, read_versioned, story_of
-from macml.runner.records.story import Story, Summary
+from macml.runner.records.story import Story
+from macml.runner.summary import Summary
 
 
 def holds_a_sweep(folder: Path) -> bool:
+    """Return whether the folder has a stored sweep."""
     return (folder / file_names.SWEEP).exists()
 
 
@@ -31,6 +33,8 @@ def store_sweep(folder: Path, sweep: Sweep) -> None:
 
 
 def stored_sweep(folder: Path) -> Sweep:
+    """Read a folder's `sweep.json`. Raises BadInput."""
+
     def build(record: dict[str, Any]) -> Sweep:
         parts: dict[str, Any] = {
             "mlflow": Mlflow(**record["mlflow"]),
@@ -42,19 +46,21 @@ def stored_sweep(folder: Path) -> Sweep:
 
 
 def stop_marker(folder: Path) -> Path:
-    """While this exists, running trials save and stop, and no other starts."""
+    """Return the path of the file whose presence makes running trials save and stop, and keeps others from starting."""
     return folder / file_names.STOP
 
 
 def summaries(folder: Path, sweep: Sweep) -> dict[str, Summary]:
-    """Of the trials that have begun."""
+    """Return the summary of each trial that has begun, by the name of its folder."""
     stories = ((trial.folder, story_of(folder / trial.folder)) for trial in sweep.trials)
     return {name: story.summary(str(folder / name)) for name, story in stories if story.started}
 
 
 def learning_curve(folder: Path, metric: str) -> list[float]:
-    """A trial's metric after each epoch that it will not do again."""
-    story, ends, rested_at = Story(), dict[int, tuple[int, float]](), None
+    """Return a trial's metric after each epoch that it will not do again."""
+    story = Story()
+    ends = dict[int, tuple[int, float]]()
+    rested_at = None
     for event in read_events(folder):
         story.add(event)
         if isinstance(event, e.EpochEnded):
@@ -72,11 +78,13 @@ class Tail:
 
     def __init__(self, folder: Path) -> None:
         self.story = Story()
-        self._path, self._offset = folder / file_names.EVENTS, 0
+        self._path = folder / file_names.EVENTS
+        self._offset = 0
         for _ in self.new_events():
             pass
 
     def new_events(self) -> Iterator[e.Event]:
+        """Yield the whole events that have been written since the last call, and add them to the story."""
         if not self._path.exists() or self._path.stat().st_size == self._offset:
             return
         with self._path.open("rb") as lines:

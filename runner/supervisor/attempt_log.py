@@ -20,6 +20,8 @@ _LIVE = shown_in(Shows.LIVE_LOG)
 
 
 class AttemptLog:
+    """Writes one attempt's log file, with secrets hidden."""
+
     def __init__(self, path: Path, secrets: Secrets | None = None) -> None:
         self._secrets = secrets or Secrets({})
         path.parent.mkdir(exist_ok=True)
@@ -67,6 +69,7 @@ class AttemptLog:
         return None if alarm is None else Fault(alarm.kind, alarm.line)
 
     def write(self, data: bytes, *, always: bool = False) -> None:
+        """Append text to the log, unless the log is full and the text is not needed `always`."""
         if len(data) > self._room and not always:
             self._room, self._dropped = 0, self._dropped + len(data)
             return
@@ -77,9 +80,11 @@ class AttemptLog:
 
     @property
     def tail(self) -> str:
+        """The last lines of the worker's native output."""
         return b"\n".join((*self._tail, self._torn)).decode(errors="replace")
 
     def close(self) -> None:
+        """Write what was left out or folded, and close the file."""
         self.write(self._torn and self._torn + b"\n")
         if self._dropped:
             heading = f"[{self._dropped:,} bytes left out, past the log's limit. The last lines follow.]\n"

@@ -16,21 +16,27 @@ from macml.runner.supervisor.watch import AttemptResult
 
 
 class _DirectLink:
+    """A worker's line to a supervisor in the same process."""
+
     def __init__(self, journal: Journal, interrupts: Interrupts) -> None:
-        self._journal, self._interrupts = journal, interrupts
+        self._journal = journal
+        self._interrupts = interrupts
         self.pulse = Pulse()
         self.last: e.Event | None = None
         self.refusal: str | None = None
 
     @property
     def told_to_stop(self) -> bool:
+        """Whether a signal has asked the run to stop."""
         return self._interrupts.signal is not None
 
     def send(self, event: e.Event) -> None:
+        """Publish an event at once."""
         self.last = event
         self._journal.publish(event)
 
     def ask(self, event: e.FaultSeen) -> None:
+        """Publish a fault, and say that no remedy follows."""
         self.send(event)
         self.send(
             e.Notice(f"{event.fault.kind}: {event.fault.evidence}. With debug=true no remedy is applied.")
@@ -44,10 +50,9 @@ class _DirectLink:
 
 
 def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interrupts) -> AttemptResult:
-    early, link = (
-        EarlyPlan.of(assignment.plan, assignment.job.kind.owns_its_process),
-        _DirectLink(journal, interrupts),
-    )
+    """Run one attempt in this process, and return how it ended."""
+    early = EarlyPlan.of(assignment.plan, assignment.job.kind.owns_its_process)
+    link = _DirectLink(journal, interrupts)
     os.environ.update(early.environment(os.environ))
     # By name, because this is the one case in which a supervisor loads the worker, and TensorFlow with it.
     importlib.import_module("macml.runner.worker.main").attempt(link, early.flags, lambda: assignment)

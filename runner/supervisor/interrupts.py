@@ -9,6 +9,8 @@ from typing import Any
 
 
 class Interrupts:
+    """Notes the signals that arrive while it is entered."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
         self.insisted = False
@@ -16,6 +18,7 @@ class Interrupts:
         self._before: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Interrupts:
+        """Install the handlers, if this is the main thread."""
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 # An ignored SIGHUP is nohup at work.
@@ -24,13 +27,16 @@ class Interrupts:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Put the earlier handlers back."""
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
     @property
     def exit_status(self) -> int:
+        """The status with which an interrupted command exits."""
         return 130 if self.signal in (None, signal.SIGINT) else 143
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        """Remember the first signal, and whether Ctrl-C has followed it."""
         self.insisted = self.insisted or (self.signal is not None and number == signal.SIGINT)
         self.signal = self.signal or number

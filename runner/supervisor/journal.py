@@ -20,10 +20,13 @@ _RESERVE_BYTES = 256 * 1024
 
 
 class Journal:
+    """Stores a run's events, and hands each to its readers."""
+
     def __init__(
         self, folder: Path, readers: Sequence[e.Report] = (), secrets: Secrets | None = None
     ) -> None:
-        self.folder, self.secrets = folder, secrets or Secrets({})
+        self.folder = folder
+        self.secrets = secrets or Secrets({})
         self.story = story_of(folder)
         self.readers = list(readers)
         self.disk_error: OSError | None = None
@@ -43,6 +46,7 @@ class Journal:
 
     @property
     def is_held(self) -> bool:
+        """Whether events are being kept in memory until a worker accepts the job."""
         return self._held is not None
 
     def hold(self, on_release: Callable[[int | None], None]) -> None:
@@ -50,9 +54,11 @@ class Journal:
 
         `on_release` gets the step that the worker starts from, or None if the run ends before that.
         """
-        self._held, self._on_release = [], on_release
+        self._held = []
+        self._on_release = on_release
 
     def publish(self, event: e.Event) -> None:
+        """Add an event to the story, store it, show it to the readers, and delete checkpoints that it makes needless."""
         with self._lock:
             if self._file.closed:
                 return
@@ -89,7 +95,9 @@ class Journal:
                     path.write_bytes(hidden.encode(errors="surrogateescape"))
 
     def _release(self, step: int | None) -> None:
-        held, self._held = self._held or [], None
+        """Store the events that were held back, and tell the holder the step that the worker starts from."""
+        held = self._held or []
+        self._held = None
         for event in held:
             self._store(event, with_summary=False)
         try:
@@ -99,29 +107,35 @@ class Journal:
             self.disk_error = self.disk_error or error
 
     def _prune(self) -> None:
+        """Delete the checkpoints that no attempt can need any more."""
         wanted = self.story.trust.places
         checkpoint_files.discard(self.folder, lambda place: place < max(wanted) and place not in wanted)
         checkpoint_files.discard_uncounted(self.folder, lambda place: place <= self.story.resume_point)
 
     def close(self) -> None:
+        """Close the file, and give up the room that was reserved on the disk."""
         with self._lock:
             self._file.close()
             self._reserve.unlink(missing_ok=True)
 
     def _store(self, event: e.Event, with_summary: bool = True) -> None:
+        """Append an event to the file. If the disk is full, free the reserve and try once more."""
         line = e.encode(event).encode() + b"\n"
         for _ in range(2):
             try:
                 self._write(b"\n" * self._ends_torn + line, event)
-                self._ends_torn, line = False, b""
+                self._ends_torn = False
+                line = b""
                 if with_summary and isinstance(event, _CHANGE_THE_SUMMARY):
                     self._write_summary()
                 return
             except OSError as error:
-                self.disk_error, self._ends_torn = self.disk_error or error, True
+                self.disk_error = self.disk_error or error
+                self._ends_torn = True
                 self._reserve.unlink(missing_ok=True)
 
     def _write(self, line: bytes, event: e.Event) -> None:
+        """Write one line, and flush it to the drive if it names a checkpoint."""
         while line:
             line = line[self._file.write(line) :]
         if isinstance(event, e.CheckpointSaved):
@@ -129,6 +143,7 @@ class Journal:
             flush_the_drive(self._file.fileno())
 
     def _write_summary(self) -> None:
+        """Write `summary.json` from the story, unless the user's code has taken that name."""
         path = our_file(self.folder, file_names.SUMMARY)
         with contextlib.suppress(FileNotFoundError, ValueError):
             present = json.loads(path.read_bytes())

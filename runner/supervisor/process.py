@@ -40,6 +40,7 @@ class EarlyPlan:
 
     @classmethod
     def of(cls, plan: Plan, for_a_script: bool = False) -> EarlyPlan:
+        """Pick out the part of a plan that a worker needs as it starts."""
         return cls(
             plan.tensorflow_has_the_gpu,
             plan.has("fusion_off"),
@@ -49,9 +50,11 @@ class EarlyPlan:
 
     @property
     def flags(self) -> Early:
+        """What the worker is told on its command line."""
         return Early(self.load_plugin * Early.LOAD_PLUGIN + self.import_keras * Early.IMPORT_KERAS)
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """Return the worker's environment: the inherited one, with our defaults and what the plan forces."""
         # oneDNN doubles the speed of convolutions, and TensorFlow leaves it off on many x86 chips.
         defaults = {"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {}
         forced = {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
@@ -68,6 +71,8 @@ class EarlyPlan:
 
 @dataclass(frozen=True)
 class Output:
+    """What a worker has sent since it was last read."""
+
     events: list[Event]
     native: bytes
     """File descriptor 2: TensorFlow, the plugin and the system."""
@@ -77,6 +82,8 @@ class Output:
 
 
 class WorkerProcess:
+    """One worker, with the pipes and the shared memory that lead to it."""
+
     def __init__(self, early: EarlyPlan, environment: Mapping[str, str], shared_stdout: int | None) -> None:
         """Start a worker. Its standard output is the descriptor `shared_stdout`, or else a pipe to us."""
         self.early = early
@@ -105,22 +112,25 @@ class WorkerProcess:
 
     @property
     def return_code(self) -> int | None:
+        """The worker's exit status, or None while it runs."""
         return self._process.poll()
 
     def tell(self, line: str) -> None:
+        """Send the worker one line, if it still listens."""
         data = line.encode() + b"\n"
         with contextlib.suppress(BrokenPipeError):
             while data:
                 data = data[os.write(self._orders, data) :]
 
     def read(self, timeout: float) -> Output:
-        """Whatever has come. The events are read first, so every line written before them is here too."""
+        """Wait up to `timeout` for output, and return it. Events are read first, so the lines before them come too."""
         select.select(list(self._open), [], [], timeout if self._open else min(timeout, 0.01))
         events, native, stdout, stderr = map(self._take, self._readers)
         *lines, self._torn_event = (self._torn_event + events).split(b"\n")
         return Output(list(filter(None, map(decode, lines))), native, stdout, stderr)
 
     def _take(self, descriptor: int) -> bytes:
+        """Return what is waiting in one pipe, without blocking."""
         if descriptor not in self._open or not select.select([descriptor], [], [], 0)[0]:
             return b""
         data = os.read(descriptor, _PIPE_CAPACITY)
@@ -129,10 +139,11 @@ class WorkerProcess:
         return data
 
     def tracebacks(self) -> str:
-        """Where each Python thread is. faulthandler answers from a signal handler, so it needs no GIL."""
+        """Return where each Python thread of the worker is. faulthandler answers even while the GIL is held."""
         self._tracebacks.truncate(0)
         self._process.send_signal(signal.SIGUSR2)
-        text, deadline = b"", time.monotonic() + 2
+        text = b""
+        deadline = time.monotonic() + 2
         while time.monotonic() < deadline:
             time.sleep(0.05)
             text, before = os.pread(self._tracebacks.fileno(), _PIPE_CAPACITY, 0), text
@@ -141,7 +152,7 @@ class WorkerProcess:
         return text.decode(errors="replace")
 
     def note_children(self) -> None:
-        """Once the worker has died, nothing says whose they were."""
+        """Remember the worker's descendants, since nothing says whose they were once it has died."""
         self._children = reading(lambda: psutil.Process(self.pid).children(recursive=True)) or self._children
 
     def kill(self) -> None:
@@ -155,6 +166,7 @@ class WorkerProcess:
         self._process.wait()
 
     def close(self) -> None:
+        """Kill the worker if it still runs, and release its pipes and files."""
         if self._process.poll() is None:  # What a script that has ended leaves running is its own affair.
             self.kill()
         self._reaper.dismiss()
@@ -165,6 +177,7 @@ class WorkerProcess:
 
 
 def _spawn(command: list[str], **options: object) -> subprocess.Popen[bytes]:
+    """Start a process with Ctrl-C and the traceback signal blocked."""
     # A signal mask survives exec, so the worker is safe from these until it has set its own handlers.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGUSR2})
     try:
@@ -187,7 +200,7 @@ class Workers:
         shared_stdout: int | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        """A script imports Keras itself. Outside a sweep it writes to `shared_stdout`, which may be a terminal."""
+        """Start no worker yet. A script's workers write to `shared_stdout`, if given, which may be a terminal."""
         # Taken now, before importing MLflow adds switches that are not meant for the user's own calls to it.
         self._environment = {**os.environ, **(environment or {})}
         self._shared_stdout = shared_stdout
@@ -196,17 +209,21 @@ class Workers:
         self._used: tuple[WorkerProcess, object] | None = None
 
     def give_back(self, worker: WorkerProcess, served: Assignment) -> None:
-        """It may serve the next job, if that has the same plan and threads."""
+        """Keep a worker that has finished, to serve the next job if that has the same plan and threads."""
         self._used = worker, _setup_of(served)
 
     def take(self, assignment: Assignment) -> WorkerProcess:
-        plan, used, self._used = assignment.plan, self._used, None
+        """Return a worker for the assignment: the one that was given back, the standby, or else a new one."""
+        plan = assignment.plan
+        used = self._used
+        self._used = None
         if used is not None:
             if used[1] == _setup_of(assignment) and used[0].return_code is None:
                 used[0].pulse.beat(Activity.USER_CODE, 0)
                 return used[0]
             used[0].close()
-        standby, self._standby = self._standby, None
+        standby = self._standby
+        self._standby = None
         if standby is not None:
             if standby.early == EarlyPlan.of(plan, self._for_a_script) and standby.return_code is None:
                 return standby
@@ -214,6 +231,7 @@ class Workers:
         return self._start(plan)
 
     def prepare(self, plan: Plan) -> None:
+        """Start a standby worker for the plan, if there is none and memory allows."""
         if self._standby is not None and self._standby.early != EarlyPlan.of(plan, self._for_a_script):
             self._standby.close()
             self._standby = None
@@ -222,14 +240,16 @@ class Workers:
             self._standby = self._start(plan)
 
     def _start(self, plan: Plan) -> WorkerProcess:
+        """Start a new worker for the plan."""
         return WorkerProcess(EarlyPlan.of(plan, self._for_a_script), self._environment, self._shared_stdout)
 
     def close(self) -> None:
+        """End the workers that are waiting."""
         for worker in filter(None, [self._standby, self._used and self._used[0]]):
             worker.close()
         self._standby = self._used = None
 
 
 def _setup_of(assignment: Assignment) -> object:
-    """What cannot be changed in a process once TensorFlow has run in it."""
+    """Return the parts of an assignment that cannot change in a process once TensorFlow has run in it."""
     return assignment.plan, assignment.threads, assignment.job.directory

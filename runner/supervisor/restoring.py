@@ -224,6 +224,8 @@ def _set_aside(log: UndoLog, name: str, wanted: Stamp | None, aside: Path) -> No
     may_stay = is_replaced and (_has_other_names(path) or same_content(now, wanted))
     if not (may_stay and os.path.lexists(place)):
         copy_whole(path, place, by_link=not may_stay)
+    if name.endswith("-wal"):  # SQLite's index of that log is of no use without it.
+        Path(name.removesuffix("-wal") + "-shm").unlink(missing_ok=True)
     if not may_stay:
         path.unlink(missing_ok=True)  # On exFAT and SMB, a `._` file goes with its twin.
 
@@ -232,8 +234,6 @@ def _put_back(log: UndoLog, path: Path, change: Change) -> None:
     """Give a path the content and the time that the change found."""
     found, backup = change.found, _backup_of(log, change)
     if found is None:
-        if path.name.endswith("-wal"):  # SQLite's index of that log is of no use without it.
-            path.with_name(path.name.removesuffix("-wal") + "-shm").unlink(missing_ok=True)
         return
     if found.kind == "folder":
         path.mkdir(exist_ok=True)

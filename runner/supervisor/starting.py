@@ -18,7 +18,9 @@ from macml.runner.records.story import Story
 
 
 def opening_plan(job: Job, report: Report) -> Plan:
-    device, fallback = job.settings.device, job.settings.fallback
+    """Choose the plan of a new run's first attempt from its settings and the remembered remedies, and say why."""
+    device = job.settings.device
+    fallback = job.settings.fallback
     if machine.is_under_rosetta():
         report(Notice(f"{ROSETTA.text} To fix it: {ROSETTA.fix}"))
     plan = first_plan(device, parse_remedies(fallback.start_with or ()))
@@ -47,7 +49,7 @@ def opening_plan(job: Job, report: Report) -> Plan:
 
 
 def resumed_plan(job: Job, before: Job, story: Story, report: Report) -> Plan:
-    """The plan that the run had reached, unless the user has since asked for another."""
+    """Return the plan that the run had reached, unless the user has since asked for another."""
     if not story.attempts or job.settings.fallback.start_with != before.settings.fallback.start_with:
         return opening_plan(job, report)
     last = story.attempts[-1]
@@ -64,12 +66,15 @@ def resumed_plan(job: Job, before: Job, story: Story, report: Report) -> Plan:
 
 
 def epochs_of(job: Job) -> int | None:
+    """Return a config job's `train.epochs`, or None for any other job."""
     return job.arguments.get("train", {}).get("epochs")
 
 
 def check_epochs(job: Job, before: Job, story: Story, folder: Path) -> None:
-    """Raises BadInput if the run cannot end after the epochs that are now asked for."""
-    asked, planned, step = epochs_of(job), epochs_of(before), story.resume_point[1]
+    """Raise BadInput if the run cannot end after the epochs that are now asked for."""
+    asked = epochs_of(job)
+    planned = epochs_of(before)
+    step = story.resume_point[1]
     if asked is None or planned is None or asked == planned:
         return
     has_finished = story.status == "finished"

@@ -35,6 +35,8 @@ from macml.runner.supervisor.watch import AttemptResult, RunHooks, Watch
 
 
 class Supervisor:
+    """Runs the attempts of one command until the job finishes, is stopped or cannot be helped."""
+
     def __init__(
         self,
         job: Job,
@@ -52,7 +54,8 @@ class Supervisor:
         self._story = journal.story
         self._pause_at = pause_at
         self._script = script
-        settings, restarts = job.settings, job.settings.fallback.max_restarts
+        settings = job.settings
+        restarts = job.settings.fallback.max_restarts
         self._rules = Rules(
             enabled=settings.fallback.enabled and not settings.debug,
             allow_cpu=settings.device != "gpu",
@@ -70,12 +73,13 @@ class Supervisor:
         self._set_aside: dict[Path, Path] = {}
 
     def announce(self) -> None:
+        """Publish the start of the run, or of its resume."""
         before = self._story.started
         key = before.key if before else uuid.uuid4().hex
         self._journal.publish(e.RunStarted(key, self._job.name, machine.stack(), resumed=before is not None))
 
     def run(self, plan: Plan) -> None:
-        """Raises BadInput if a worker refuses the job while the journal is held."""
+        """Run attempts from this plan on, and publish the end. Raises BadInput if a worker refuses a resumed job."""
         ended = self._run_attempts(plan)
         if self._journal.is_held and ended.exit_status == 2:
             self._leave_no_trace()
@@ -94,7 +98,7 @@ class Supervisor:
         self._journal.publish(ended)
 
     def _discard_recordings(self) -> None:
-        """A script may keep files of its own in a folder of that name."""
+        """Delete the records of a finished script's steps, but no file of its own in that folder."""
         folder = self._journal.folder / file_names.STEPS
         for path in folder.glob("*fit-[0-9]*.npz"):
             path.unlink()
@@ -102,12 +106,14 @@ class Supervisor:
             folder.rmdir()
 
     def _leave_no_trace(self) -> None:
+        """Delete this command's logs, and bring back the checkpoints that it had set aside."""
         for log in self._new_logs:
             log.unlink(missing_ok=True)
         for path, aside in self._set_aside.items():
             aside.replace(path)
 
     def _run_attempts(self, plan: Plan) -> e.RunEnded:
+        """Start one attempt after another, each with the remedy for the last, and return how the run ends."""
         while True:
             result = self._attempt(plan)
             if not holds_a_run(folder := self._journal.folder):
@@ -131,7 +137,8 @@ class Supervisor:
             decision = result.decision or self._next_plan(self._history)
             if not isinstance(decision, Continue):
                 return self._failure(result, result.fault, decision)
-            plan, self._remedy = decision.plan, decision.remedy
+            plan = decision.plan
+            self._remedy = decision.remedy
             self._announce_change(result.fault, decision)
             if self._interrupts.signal is not None:
                 return e.RunEnded("interrupted", self._interrupts.exit_status)
@@ -187,7 +194,8 @@ class Supervisor:
         for event in self.damage.recovered_events():
             self._journal.publish(event)
         self._set_uncounted_checkpoints_aside()
-        self._move_is_unreviewed, self._too_slow = self._remedy in MOVES, None
+        self._move_is_unreviewed = self._remedy in MOVES
+        self._too_slow = None
         if settings.debug:
             result = run_in_process(assignment, self._journal, self._interrupts)
         else:
@@ -222,7 +230,7 @@ class Supervisor:
         return result
 
     def _has_raced(self, plan: Plan) -> bool:
-        """Devices are timed once, and again only after a remedy that was meant to speed up the GPU."""
+        """Return whether the devices have been timed since the last remedy that was meant to speed up the GPU."""
         timed = "mlx" if plan.engine == "mlx" else "cpu"
         return (
             self._remedy not in ("legacy_optimizer", "gpu_tuning_off")
@@ -230,8 +238,9 @@ class Supervisor:
         )
 
     def _set_uncounted_checkpoints_aside(self) -> None:
-        """Those that were never verified, or that a dying worker wrote and never reported."""
-        folder, story = self._journal.folder, self._story
+        """Hide the checkpoints that were never verified, or that a dying worker never reported."""
+        folder = self._journal.folder
+        story = self._story
         self._set_aside |= checkpoint_files.set_aside(
             folder, lambda place: not story.trust.saved or place > story.resume_point
         )
@@ -239,10 +248,12 @@ class Supervisor:
         discard_partial(folder / file_names.CHECKPOINTS / "*")
 
     def _review_move(self) -> Fault | None:
+        """Judge the pace after a move to another device, once it is known. Returns a fault if it is too slow."""
         attempt = self._story.attempts[-1]
         if not (self._move_is_unreviewed and attempt.pace.is_settled(race.SETTLED_AFTER_A_MOVE_SECONDS)):
             return None
-        self._move_is_unreviewed, limit = False, self._job.settings.fallback.max_slowdown
+        self._move_is_unreviewed = False
+        limit = self._job.settings.fallback.max_slowdown
         pace = attempt.pace.seconds_per_step or 0.0
         finding, reason = race.review_move(self._history, pace, attempt.steps_left, limit, self._remedy or "")
         self._too_slow = GiveUp(reason) if reason else None
@@ -254,13 +265,16 @@ class Supervisor:
         return None
 
     def _judge(self, fault: Fault) -> Decision:
+        """Decide what to do about a fault that a living worker has met."""
         return self._too_slow or self._next_plan((*self._history, self._as_history(fault, alive=True)))
 
     def _next_plan(self, history: History) -> Decision:
+        """Ask the ladder what follows this history, given whether MLX could take over."""
         has_mlx = history[-1].plan.tensorflow_has_the_gpu and machine.mlx_has_a_gpu()
         return next_plan(history, replace(self._rules, has_mlx=has_mlx))
 
     def _as_history(self, fault: Fault, alive: bool) -> Attempt:
+        """Describe the latest attempt and its fault for the ladder. `alive` says that its worker can still save."""
         attempt = self._story.attempts[-1]
         pace = attempt.pace.seconds_per_step
         can_save = alive and FAULTS[fault.kind].weights_are_sound
@@ -293,12 +307,14 @@ class Supervisor:
         )
 
     def _announce_change(self, fault: Fault, decision: Continue) -> None:
+        """Publish the remedy that was chosen for a fault."""
         fit, step = self._story.resume_point
         remedies = () if decision.remedy is None else (decision.remedy,)
         replays = self._script is not None
         self._journal.publish(e.PlanChanged(fault, remedies, step, decision.taken_back, fit, replays))
 
     def _full_disk(self, result: AttemptResult) -> e.RunEnded | None:
+        """Return the end of the run if the run folder can no longer be written to, or else None."""
         error = self._journal.disk_error
         if result.error is not None and result.error.origin == "disk":
             problem = result.error.message
@@ -314,6 +330,7 @@ class Supervisor:
         )
 
     def _failure(self, result: AttemptResult, fault: Fault, decision: Decision) -> e.RunEnded:
+        """Build the end of a run that gives up, with a cause that says whose fault it is."""
         error = result.error
         if error is not None and error.origin == "input":
             return e.RunEnded("failed", 2, error.message)
@@ -334,5 +351,6 @@ class Supervisor:
         return e.RunEnded("failed", error.exit_status, cause, error.traceback)
 
     def _remember(self) -> None:
+        """Store the remedies that cured this run, for later runs of the same model."""
         if self._job.settings.fallback.remember and self._history:
             remembered.learn(self._job, self._history, self._remedy, self._story.attempts[-1].plan)

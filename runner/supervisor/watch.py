@@ -58,6 +58,8 @@ class RunHooks:
 
 
 class Watch:
+    """Reads one worker's output, answers its faults, and ends it if it hangs or the user interrupts."""
+
     def __init__(
         self,
         worker: WorkerProcess,
@@ -67,8 +69,12 @@ class Watch:
         interrupts: Interrupts,
         hooks: RunHooks,
     ) -> None:
-        self._worker, self._assignment, self._log = worker, assignment, log
-        self._journal, self._interrupts, self._hooks = journal, interrupts, hooks
+        self._worker = worker
+        self._assignment = assignment
+        self._log = log
+        self._journal = journal
+        self._interrupts = interrupts
+        self._hooks = hooks
         self._attempt = journal.story.attempts[-1]
         monitor = assignment.job.settings.monitor
         self._watchdog = Watchdog(monitor.hang_seconds)
@@ -78,15 +84,18 @@ class Watch:
         self._job_ended: e.JobEnded | None = None
         self._fitting = self._stop_sent = self._killed = False
         self._cpu_timed: e.DeviceTimed | None = None
-        self._must_exit_by, self._next_second = float("inf"), 0.0
+        self._must_exit_by = float("inf")
+        self._next_second = 0.0
         self._said_it_waits = False
         self._tolerated: set[FaultKind] = set()
 
     @property
     def worker_stays(self) -> bool:
+        """Whether the worker has ended its job, and waits for another."""
         return self._job_ended is not None and self._job_ended.stays and not (self._killed or self._stop_sent)
 
     def until_the_end(self) -> AttemptResult:
+        """Send the assignment, watch the worker until it ends, and return how the attempt ended."""
         self._worker.tell(self._assignment.to_line())
         while not self._killed:
             exited = self._worker.return_code is not None
@@ -110,6 +119,7 @@ class Watch:
             self._worker.note_children()
 
     def _take(self, output: Output) -> None:
+        """Log and publish what the worker has sent, and act on any fault in it."""
         # The log comes first: a checkpoint written after a failed command buffer must never count.
         alarm = self._log.add_native(output.native)
         for stream, data in (("stdout", output.stdout), ("stderr", output.stderr)):
@@ -123,6 +133,7 @@ class Watch:
                 self._on_event(event)
 
     def _on_event(self, event: e.Event) -> None:
+        """Publish one of the worker's events, and act on it."""
         self._journal.publish(event)
         match event:
             case e.FitStarted() | e.FitEnded():
@@ -143,12 +154,14 @@ class Watch:
                 self._job_ended = event
 
     def _will_lose_the_race(self, gpu_seconds: float) -> bool:
+        """Return whether the GPU's time in a check already shows that the run will move to the CPU."""
         cpu = self._cpu_timed.seconds if self._cpu_timed and self._assignment.race else None
         return race.is_long(self._attempt.steps_left, gpu_seconds) and race.loses_beyond_doubt(
             gpu_seconds, cpu
         )
 
     def _on_steps(self, event: e.StepsEnded) -> None:
+        """Review the pace after some steps, and have a standby worker started once the run proves long."""
         if (fault := self._hooks.review_pace()) is not None:
             self._on_fault(fault)
         attempt = self._attempt
@@ -157,6 +170,7 @@ class Watch:
             self._hooks.prepare_standby()
 
     def _on_fault(self, fault: Fault, *, responsive: bool = True) -> None:
+        """Have a fault judged, and then let the worker go on, save and stop, or be killed."""
         if fault.step is None:
             fault = replace(fault, step=self._worker.pulse.read().step)
         save_first = responsive and FAULTS[fault.kind].weights_are_sound
@@ -181,6 +195,7 @@ class Watch:
             self._kill()
 
     def _handle_interrupts(self) -> None:
+        """Pass a signal on to the worker, so that it saves if it can. Kill it at a second Ctrl-C or a full disk."""
         if self._interrupts.insisted or self._journal.disk_error is not None:
             self._kill()
         elif self._interrupts.signal is not None and not self._stop_sent and self._job_ended is None:
@@ -195,13 +210,16 @@ class Watch:
                 self._kill()
 
     def _check_usage(self) -> None:
-        now, beat, usage = time.monotonic(), self._worker.pulse.read(), self._usage
+        """Sample the worker's memory, and ask the watchdog whether it has been silent for too long."""
+        now = time.monotonic()
+        beat = self._worker.pulse.read()
+        usage = self._usage
         if (sample := usage.sample(now, beat.step, training=self._attempt.steps_done > 0)) is not None:
             self._journal.publish(sample)
         if self._job_ended or self._result.error:
             self._await_the_exit(now, beat.activity)
             return
-        self._watchdog.saw(beat, now, cpu_seconds=usage.cpu_seconds, stopped=usage.stopped)
+        self._watchdog.register_pulse(beat, now, cpu_seconds=usage.cpu_seconds, stopped=usage.stopped)
         expected = self._expectations()
         if self._killed or not self._watchdog.is_overdue(expected):
             return
@@ -217,6 +235,7 @@ class Watch:
             self._journal.publish(finding)
 
     def _await_the_exit(self, now: float, activity: Activity) -> None:
+        """Kill a worker that has ended its job and does not exit, unless it waits for the script's own children."""
         # Not the event's own time, which counts a closed lid.
         self._must_exit_by = min(self._must_exit_by, now + _EXIT_SECONDS)
         is_waiting = activity is Activity.JOINING
@@ -231,7 +250,9 @@ class Watch:
                 self._journal.publish(e.Notice("The script has ended. Waiting for its threads and children."))
 
     def _expectations(self) -> Expectations:
-        attempt, timed = self._attempt, self._cpu_timed
+        """Return what the watchdog may expect of a step's duration."""
+        attempt = self._attempt
+        timed = self._cpu_timed
         usual = Expectations(attempt.pace.seconds_per_step, bool(attempt.fit and attempt.fit.varying_shapes))
         if not self._assignment.race or timed is None or attempt.steps_done >= 2:
             return usual
@@ -239,14 +260,17 @@ class Watch:
         return replace(usual, racing_against=timed.seconds, warm_up_seconds=warm_up)
 
     def _stop(self, order: str = STOP) -> None:
+        """Tell the worker to save and stop."""
         self._stop_sent = True
         self._worker.tell(order)
 
     def _kill(self) -> None:
+        """Kill the worker and its children."""
         self._killed = True
         self._worker.kill()
 
     def _conclude(self) -> AttemptResult:
+        """Work out how the attempt has ended, and diagnose its fault if it had one."""
         beat = self._worker.pulse.read()
         result = replace(self._result, last_step=beat.step)
         if self._job_ended is not None and self._job_ended.refusal is not None:
@@ -263,7 +287,8 @@ class Watch:
             return result
         if result.error is None and self._interrupts.signal is not None:
             return result
-        status, importing = self._worker.return_code, beat.activity is Activity.IMPORTING
+        status = self._worker.return_code
+        importing = beat.activity is Activity.IMPORTING
         if (
             self._assignment.job.kind.owns_its_process
             and not importing

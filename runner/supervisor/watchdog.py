@@ -30,6 +30,8 @@ _NATIVE_CALL = re.compile(
 
 @dataclass(frozen=True)
 class Expectations:
+    """What is known of how long the worker's steps should take."""
+
     seconds_per_step: float | None = None
     varying_shapes: bool = False
     racing_against: float | None = None
@@ -39,6 +41,8 @@ class Expectations:
 
 
 class Watchdog:
+    """Measures how long a worker's pulse has been silent, and judges that silence."""
+
     def __init__(self, hang_seconds: float | None = None) -> None:
         self._hang_seconds = hang_seconds
         self._beat = Beat(-1, Activity.IMPORTING, 0)
@@ -48,11 +52,16 @@ class Watchdog:
         self._next_look = 0.0
         self._warned = False
 
-    def saw(self, beat: Beat, now: float, *, cpu_seconds: float = 0.0, stopped: bool = False) -> None:
-        tick, self._now = (0.0 if self._now is None else now - self._now), now
+    def register_pulse(
+        self, beat: Beat, now: float, *, cpu_seconds: float = 0.0, stopped: bool = False
+    ) -> None:
+        """Take in a reading of the pulse at the time `now`. Time in which the worker was `stopped` does not count."""
+        tick = 0.0 if self._now is None else now - self._now
+        self._now = now
         self._cpu_seconds = cpu_seconds
         if beat.number != self._beat.number:
-            self._beat, self._cpu_seconds_at_beat = beat, cpu_seconds
+            self._beat = beat
+            self._cpu_seconds_at_beat = cpu_seconds
             self._silence = self._next_look = 0.0
             self._warned = False
         elif not stopped and tick <= _LONGEST_TICK:
@@ -60,13 +69,15 @@ class Watchdog:
             self._silence += tick
 
     def is_overdue(self, expected: Expectations) -> bool:
-        """Whether the silence is long enough to look at the worker's tracebacks."""
+        """Return whether the silence is long enough to look at the worker's tracebacks."""
         limit = min(self._limit(expected), self._race_limit(expected))
         return self._silence > max(limit, self._next_look)
 
     def judge(self, tracebacks: str, expected: Expectations) -> Fault | Notice | None:
+        """Return a fault if the tracebacks show that the device has hung or is too slow, or a notice for other waits."""
         self._next_look = self._silence * 1.25
-        activity, silence = self._beat.activity, duration(self._silence)
+        activity = self._beat.activity
+        silence = duration(self._silence)
         innermost = _innermost_of_main_thread(tracebacks)
         waits_for_input = bool(_INPUT_FRAME.search(tracebacks) or _ITERATOR_FRAME.search(innermost))
         in_tensorflow = bool(_NATIVE_CALL.search(innermost)) and not waits_for_input
@@ -91,31 +102,36 @@ class Watchdog:
         return Fault(FaultKind.HANG, f"the device has been silent for {silence}{usual}")
 
     def _warn_once(self, where: str) -> Notice | None:
+        """Return a notice of where the worker waits, the first time in each silence."""
         if self._warned:
             return None
         self._warned = True
         return Notice(f"Waiting on {where} for {duration(self._silence)} now. The device is not the cause.")
 
     def _steady_limit(self, expected: Expectations) -> float:
+        """Return the seconds of silence that an ordinary step may take."""
         return self._hang_seconds or max(HANG_SECONDS, HANG_STEPS * (expected.seconds_per_step or 0.0))
 
     def _patient_limit(self, expected: Expectations) -> float:
+        """Return the seconds of silence that a first step, an import or the user's code may take."""
         if self._hang_seconds is not None:
             return max(60.0, 10 * self._hang_seconds)
         return max(PATIENT_SECONDS, 3 * self._steady_limit(expected))
 
     def _limit(self, expected: Expectations) -> float:
+        """Return the seconds of silence that the worker's present activity may take."""
         known = self._hang_seconds is not None or not expected.varying_shapes
         steady = self._beat.activity is Activity.STEP and known
         return self._steady_limit(expected) if steady else self._patient_limit(expected)
 
     def _race_limit(self, expected: Expectations) -> float:
+        """Return the seconds of silence after which the GPU has lost its race against the CPU."""
         if expected.racing_against is None or self._beat.activity is Activity.USER_CODE:
             return float("inf")
         return _RACE_SECONDS + _RACE_STEPS * expected.racing_against + 3 * expected.warm_up_seconds
 
 
 def _innermost_of_main_thread(tracebacks: str) -> str:
-    """faulthandler lists the main thread last, and each thread's innermost frame first."""
+    """Return the main thread's innermost frame. faulthandler lists that thread last, innermost frame first."""
     frames = tracebacks.strip().rpartition("(most recent call first):\n")[2]
     return frames.partition("\n")[0]

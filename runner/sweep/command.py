@@ -56,6 +56,7 @@ def start(
     config: DictConfig,
     script: dict[str, Any] | None = None,
 ) -> int:
+    """Create a sweep's folder, run its trials, and return the exit status. `script` describes a swept script."""
     # `data.folds` makes a sweep without `-m`, so the folder may have been named as for a single run.
     named = {key_of(item) for item in overrides} & {"hydra.run.dir", "hydra.sweep.dir"}
     where = config.hydra.run if named == {"hydra.run.dir"} else config.hydra.sweep
@@ -87,7 +88,7 @@ def start(
 def over_a_script(
     command: list[str], is_module: bool, swept: list[str], settings: list[str], folder: Path
 ) -> int:
-    """`macml-run --sweep`. The same script and arguments go on with the sweep that the folder holds."""
+    """Start `macml-run --sweep`, or go on with the folder's sweep of the same command. Returns the exit status."""
     for item in swept:
         if not re.fullmatch(r"[A-Za-z_][\w.-]*=.+", item, re.ASCII | re.DOTALL):
             raise BadInput(
@@ -125,8 +126,10 @@ def over_a_script(
 
 
 def resume(folder: Path, changes: list[str]) -> int:
+    """Go on with a stored sweep under these further overrides, and return the exit status."""
     with locked(folder):
-        sweep, changes = _reopened(folder), tidy(changes)
+        sweep = _reopened(folder)
+        changes = tidy(changes)
         if sweep.script is not None:
             changes = [
                 item if is_for_the_sweep(item) or group_of(item) == GROUP else f"{GROUP}.{item}"
@@ -160,6 +163,7 @@ def resume(folder: Path, changes: list[str]) -> int:
 
 
 def log_again(folder: Path, mlflow: Mlflow) -> str | None:
+    """Log a stored sweep and its trials to an MLflow store, and return what went wrong, if anything."""
     with locked(folder):
         sweep = _reopened(folder)
         sweep.mlflow = replace(mlflow, tracking_uri=absolute_uri(mlflow.tracking_uri))
@@ -173,10 +177,12 @@ def log_again(folder: Path, mlflow: Mlflow) -> str | None:
 
 
 def _reopened(folder: Path) -> Sweep:
+    """Read a stored sweep, with its paths led to the working directory if its project folder is gone."""
     sweep = stored_sweep(folder)
     if Path(sweep.directory).is_dir():
         return sweep
-    old, new = sweep.directory, str(Path.cwd())
+    old = sweep.directory
+    new = str(Path.cwd())
     mlflow = replace(sweep.mlflow, tracking_uri=rebased(sweep.mlflow.tracking_uri, old, new))
     return replace(
         sweep,
@@ -188,6 +194,7 @@ def _reopened(folder: Path) -> Sweep:
 
 
 def _absolute_if_folder(name: str, value: str) -> str:
+    """Return the value of one of Hydra's flags, as an absolute path if it names a folder."""
     return value if name == "config_name" else str(Path(value).expanduser().absolute())
 
 
@@ -199,19 +206,19 @@ def _drive(
     changes: list[str],
     shown_from: Path | None = None,
 ) -> int:
+    """Run the sweep's unfinished trials, write and print its results, and return the exit status."""
     if sweep.script is not None:
         check_values({key: OmegaConf.to_container(config)[key] for key in (*SETTINGS, "sweep", "seed")})  # type: ignore[index, call-overload]
         for trial in sweep.trials:
             launch.put_files_back(folder / trial.folder)
-    sweep.objective, sweep.direction = config.sweep.objective, config.sweep.direction
+    sweep.objective = config.sweep.objective
+    sweep.direction = config.sweep.direction
     sweep.declared = config.hydra.mode == RunMode.MULTIRUN and bool(config.hydra.sweeper.get("params"))
     chosen = Mlflow(**config.mlflow)
     uri = chosen.tracking_uri if not sweep.trials or "mlflow.tracking_uri" in map(key_of, changes) else None
     sweep.mlflow = replace(chosen, tracking_uri=absolute_uri(uri or sweep.mlflow.tracking_uri))
-    console, tracker = (
-        open_console(secrets=Secrets.of_overrides(sweep.overrides)),
-        SweepTracker(sweep, folder),
-    )
+    console = open_console(secrets=Secrets.of_overrides(sweep.overrides))
+    tracker = SweepTracker(sweep, folder)
     # Hydra writes the whole config here, secrets included, before any trial has been checked.
     multirun = folder / file_names.MULTIRUN
     earlier = multirun.read_bytes() if multirun.exists() else None
@@ -245,6 +252,7 @@ def _drive(
 
 
 def _status(ranking: Ranking) -> str:
+    """Return "finished" if every trial has finished or was pruned, and otherwise "failed"."""
     ended = [ranking.summaries.get(trial.folder) for trial in ranking.sweep.trials]
     is_done = all(summary and summary.status in ("finished", "pruned") for summary in ended)
     return "finished" if is_done else "failed"
@@ -271,9 +279,11 @@ def _close(ranking: Ranking, folder: Path, tracker: SweepTracker, status: str) -
 
 
 def _rerun_command(ranking: Ranking) -> str | None:
+    """Return the command that trains the best candidate again, or None if there is none."""
     if ranking.best is None:
         return None
-    sweep, values = ranking.sweep, ranking.best.trials[0][0].overrides
+    sweep = ranking.sweep
+    values = ranking.best.trials[0][0].overrides
     if sweep.script is not None:
         return rerun_command(sweep, values)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in sweep.flags.items() if value]

@@ -16,7 +16,7 @@ from macml.runner.records.sweep_folder import learning_curve
 def curves_of(
     ranking: Ranking, digests: Iterable[str], folder: Path, retried: Collection[str]
 ) -> list[Candidate]:
-    """The trials in `retried` get another try if they have failed."""
+    """Return the learning curves of each candidate's trials. Those in `retried` do not count as failed."""
     planned = _planned_by_scripts(ranking, folder) if ranking.sweep.script else {}
     return [
         [
@@ -38,6 +38,7 @@ def _planned_by_scripts(ranking: Ranking, folder: Path) -> dict[str, FitStarted]
 def _curve(
     ranking: Ranking, folder: Path, name: str, is_retried: bool, planned: Mapping[str, FitStarted]
 ) -> Curve:
+    """Return one trial's learning curve, with signs such that lower is better."""
     try:
         train = stored_job(folder / name).arguments.get("train")
     except BadInput:  # A damaged job costs only its own candidate.

@@ -37,15 +37,19 @@ _ONE_GPU = {"GPU": 1}
 
 
 class DaskLauncher(Launcher):
+    """A Hydra launcher that runs stored trials on the workers of a Dask cluster."""
+
     def __init__(self, address: str, timeout: float) -> None:
-        self._address, self._timeout = address, timeout
+        self._address = address
+        self._timeout = timeout
         self._how: dict[str, Any] = {}
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        """The stored jobs say all else that a trial needs."""
+        """Take from the task when to pause and whether to take turns. The stored jobs say all else."""
         self._how = {name: getattr(task_function, name, None) for name in ("pause_at", "takes_turns")}
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        """Send each trial's folder to the cluster, and unpack it again when the trial has ended."""
         parse = OverridesParser.create().parse_overrides
         places = [{o.key_or_group: str(o.value()) for o in parse(list(each))} for each in job_overrides]
         marker = stop_marker(Path(places[0]["hydra.sweep.dir"]))
@@ -68,6 +72,7 @@ class DaskLauncher(Launcher):
         return [JobReturn(status=JobStatus.COMPLETED) for _ in places]
 
     def _connect(self) -> Any:
+        """Return a client of a cluster that has a worker with a GPU. Raises BadInput."""
         try:
             import distributed
         except ImportError:
@@ -97,6 +102,7 @@ def _add_the_sweeps_code(folder: Path) -> None:
 
 
 def _gather(future: Any, folder: Path) -> None:
+    """Unpack a trial that has come back into its folder, or say why it did not run."""
     try:
         packed = future.result()
     except Exception as error:  # The trial stays unfinished, for a resume. The others go on.
@@ -108,6 +114,7 @@ def _gather(future: Any, folder: Path) -> None:
 
 
 def _run_there(packed: bytes, stop_name: str, how: dict[str, Any]) -> bytes | None:
+    """Run a packed trial on a Dask worker, and return its folder packed, or None if the sweep has stopped."""
     import distributed
 
     stop = distributed.Event(stop_name, distributed.get_client())
@@ -134,6 +141,7 @@ def _run_there(packed: bytes, stop_name: str, how: dict[str, Any]) -> bytes | No
 
 
 def _packed(folder: Path) -> bytes:
+    """Return a trial's folder as a tar archive."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         # The driver follows the events, so they arrive after all that they speak of.
@@ -143,7 +151,7 @@ def _packed(folder: Path) -> bytes:
 
 
 def _unpack(packed: bytes, folder: Path) -> None:
-    """Each file appears whole, and the old ones go last, so that a kill leaves checkpoints that the events name."""
+    """Replace a folder's files by an archive's. Old ones go last, so that a kill leaves the checkpoints that count."""
     stale = {path for path in folder.rglob("*") if path.is_file()}
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
         for member in archive:

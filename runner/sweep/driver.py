@@ -45,6 +45,8 @@ class _Halted(Exception):
 
 
 class Driver:
+    """Runs one command of a sweep. Hydra's sweeper proposes candidates to it, as if it were the launcher."""
+
     def __init__(
         self,
         hydra: Hydra,
@@ -54,8 +56,11 @@ class Driver:
         terminal: SweepTerminal,
         tracker: SweepTracker,
     ) -> None:
-        self._config, self._sweep, self._folder = config, sweep, folder
-        self._terminal, self._tracker = terminal, tracker
+        self._config = config
+        self._sweep = sweep
+        self._folder = folder
+        self._terminal = terminal
+        self._tracker = tracker
         self._context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
         self._arguments = [item for item in sweep.overrides if group_of(item) != "hydra"]
         self._search = config.hydra.sweeper.get("n_trials")
@@ -72,6 +77,7 @@ class Driver:
             )
 
     def _swept_keys(self, hydra: Hydra) -> list[str]:
+        """Return the keys that take several values. Raises BadInput if one may not, or the grid is too large."""
         declared = [
             f"{key}={value}" for key, value in (self._config.hydra.sweeper.get("params") or {}).items()
         ]
@@ -100,7 +106,10 @@ class Driver:
         return list(swept)
 
     def run(self, changed: Sequence[str]) -> None:
-        """`changed` are the overrides of this command, whose settings also reach the unfinished trials."""
+        """Run the sweep until it ends or is halted.
+
+        The settings among the `changed` overrides reach unfinished trials too.
+        """
         self._settings = [
             item for item in changed if group_of(item) in SETTINGS and self.grid.is_setting(item)
         ]
@@ -116,7 +125,9 @@ class Driver:
                     self._sweep, self._config, self._context, self._folder, self._follower, self.interrupts
                 )
             )
-            self._begun, self._tried, self._proposed = False, set[str](), 0
+            self._begun = False
+            self._tried = set[str]()
+            self._proposed = 0
             is_searching = (self._search or 0) > len({trial.digest for trial in self._sweep.trials})
             if self._unfinished() or is_searching:
                 self._check_data()
@@ -129,6 +140,7 @@ class Driver:
             self._refit()
 
     def _finishes_the_pruned(self, changed: Sequence[str]) -> bool:
+        """Return whether this command only asks for the pruned or paused trials to be finished."""
         asks_for_more = any(
             key_of(item) == "hydra.sweeper.n_trials" or not self.grid.is_setting(item) for item in changed
         )
@@ -136,6 +148,7 @@ class Driver:
         return has_halted and not (self._config.sweep.prune or asks_for_more)
 
     def _refit(self) -> None:
+        """Train the winner again on all the data, if `sweep.refit` asks for that."""
         ranking = self._ranking()
         if self._config.sweep.refit and ranking.best and not ranking.refit:
             self.grid.add_refit(ranking.best.trials[0][0])
@@ -144,15 +157,17 @@ class Driver:
             self._run_to_the_end(names)
 
     def _check_data(self) -> None:
-        """Once, before anything is stored. A resume that only ranks anew needs no data."""
+        """Check once that new trials can be ranked with the earlier ones. A resume that only ranks anew never does."""
         if not self._data_is_checked:
             self._data_is_checked = True
             self.grid.check_unchanged()
 
     def _sweeper(self) -> object:
+        """Build Hydra's sweeper, with this driver in place of its launcher."""
         config = OmegaConf.merge(self._config)
         assert isinstance(config, DictConfig)
-        config.hydra.launcher, config.hydra.sweep.dir = {"_target_": _BASIC_LAUNCHER}, self._folder
+        config.hydra.launcher = {"_target_": _BASIC_LAUNCHER}
+        config.hydra.sweep.dir = self._folder
         node = config.hydra.sweeper
         if "max_batch_size" in node:
             node.max_batch_size = None  # So that the whole grid is checked before its first trial.
@@ -166,6 +181,7 @@ class Driver:
         return sweeper
 
     def _steer(self, node: DictConfig) -> None:
+        """Set a search's direction, batch size and seed, so that it agrees with the ranking and can be resumed."""
         if node.get("storage"):
             raise BadInput(
                 "Remove hydra.sweeper.storage: the sweep's folder holds the study. resume= continues it."
@@ -178,7 +194,10 @@ class Driver:
             node.sampler.seed = self._config.seed
 
     def launch(self, candidates: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
-        """What a sweeper asks of a launcher. A failed or pruned candidate gets the worst score: NaN breaks Optuna."""
+        """Run a sweeper's candidates, and return their scores.
+
+        A failed or pruned one gets the worst: NaN breaks Optuna.
+        """
         digests = self.grid.add(candidates, self._config.sweep.repeats, self._folds)
         self._proposed += len(candidates)
         pruned: Collection[str] = ()
@@ -198,10 +217,13 @@ class Driver:
         return [JobReturn(status=JobStatus.COMPLETED, _return_value=score) for score in scores]
 
     def _ranking(self) -> Ranking:
+        """Return the ranking of the trials as they stand."""
         return Ranking(self._sweep, self._follower.known)
 
     def _unfinished(self) -> list[str]:
-        sweep, known = self._sweep, self._follower.known
+        """Return the folders of the trials that have yet to end, and that this command has not tried."""
+        sweep = self._sweep
+        known = self._follower.known
         over = ("finished",) if self._config.sweep.rerun_failed else ("finished", "failed")
         return [
             trial.folder
@@ -212,18 +234,21 @@ class Driver:
 
     @property
     def _trials_each(self) -> int:
+        """How many trials each candidate has, over its folds and repeats."""
         return self._config.sweep.repeats * (self._folds or 1)
 
     @property
     def _unproposed(self) -> int:
+        """How many candidates a search has yet to propose."""
         return max(0, (self._search or 0) - self._proposed)
 
     @property
     def _expected(self) -> int:
-        """All trials, also those that a search has yet to propose."""
+        """How many trials there will be, with those that a search has yet to propose."""
         return max(len(self._sweep.trials), (self._search or 0) * self._trials_each)
 
     def _begin(self) -> None:
+        """Announce the sweep and start listening for signals, before its first trial."""
         if not self._begun:
             self._begun = True
             self._held.enter_context(self.interrupts)
@@ -236,6 +261,7 @@ class Driver:
             self._tracker.start()
 
     def _run_to_the_end(self, names: list[str]) -> None:
+        """Run these trials without pruning."""
         self._begin()
         self._terminal.expect(self._expected, done=len(self._sweep.trials) - len(names))
         self._run(names, more_to_come=bool(self._unproposed))
@@ -267,7 +293,7 @@ class Driver:
             self._run(turn.trials, turn.until, more_to_come=bool(later.starts))
 
     def _learn_the_epochs(self) -> None:
-        """Only a running script says how many it plans, so one trial makes its first epoch ahead of the others."""
+        """Run one trial of a script for an epoch ahead of the others, to learn how many it plans."""
         for name in self._unfinished() if self._sweep.script else ():
             if any(summary.status in ("finished", *HALTED) for summary in self._follower.known.values()):
                 return
@@ -275,6 +301,7 @@ class Driver:
             self._run([name], 1, more_to_come=True)
 
     def _prune(self, pruned: Mapping[str, int]) -> None:
+        """End the paused trials among these, each of which is given with the epoch at which it was cut."""
         known = self._follower.known
         over = ("finished", "failed", "pruned")
         names = [name for name in pruned if name in known and known[name].status not in over]
@@ -286,6 +313,7 @@ class Driver:
                 self._follower.take_pruned(name, launch.prune(self._folder / name))
 
     def _run(self, names: list[str], pause_at: int | None = None, *, more_to_come: bool) -> None:
+        """Hand trials to the launcher, to run to their end or to `pause_at`, and halt if the sweep must stop."""
         for name in names if self._settings else ():
             store_job(self._folder / name, with_overrides(stored_job(self._folder / name), self._settings))
         self._tried.update(names)
@@ -294,6 +322,7 @@ class Driver:
         if names:
             self._launcher.run(names, pause_at)
         self._follower.look(most=None)
-        self.hopeless, self.out_of_time = self._follower.hopeless, self._follower.out_of_time
+        self.hopeless = self._follower.hopeless
+        self.out_of_time = self._follower.out_of_time
         if self.hopeless or self.interrupts.signal is not None:
             raise _Halted

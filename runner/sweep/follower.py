@@ -13,8 +13,8 @@ from pathlib import Path
 
 from macml.callbacks import events as e
 from macml.runner.records.ranking import HALTED, Ranking, Sweep, is_hopeless, label
-from macml.runner.records.story import Summary
 from macml.runner.records.sweep_folder import Tail, stop_marker, summaries
+from macml.runner.summary import Summary
 from macml.runner.supervisor.interrupts import Interrupts
 from macml.runner.tracking.report.sweep_results import write_results
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
@@ -23,10 +23,13 @@ _LOOK_SECONDS = 0.25
 _RESULTS_SECONDS = 5.0
 _MOST_FOLLOWED = 128
 # Of sweep.max_hours, for saving and for the ranking.
-_SPARE_SHARE, _MOST_SPARE_SECONDS = 0.1, 120.0
+_SPARE_SHARE = 0.1
+_MOST_SPARE_SECONDS = 120.0
 
 
 class Follower:
+    """Reads the events of the running trials on a thread of its own."""
+
     def __init__(
         self,
         sweep: Sweep,
@@ -35,7 +38,10 @@ class Follower:
         interrupts: Interrupts,
         max_hours: float | None = None,
     ) -> None:
-        self._sweep, self._folder, self._terminal, self._interrupts = sweep, folder, terminal, interrupts
+        self._sweep = sweep
+        self._folder = folder
+        self._terminal = terminal
+        self._interrupts = interrupts
         self.known = summaries(folder, sweep)
         self.ended: dict[str, Summary] = {}
         """The trials that have finished, paused or failed since this command began."""
@@ -46,11 +52,13 @@ class Follower:
         self._tails: dict[str, Tail] = {}
         self._labels: dict[str, str] = {}
         self._written_at = 0.0
-        self._lock, self._done = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
+        self._done = threading.Event()
         self._thread = threading.Thread(target=self._keep_looking, name="follower", daemon=True)
         self._thread.start()
 
     def follow(self, names: Sequence[str]) -> None:
+        """Follow these trials from now on, in place of the earlier ones."""
         with self._lock:
             varied = self._sweep.varied
             self._labels = {trial.folder: label(trial, varied) for trial in self._sweep.trials}
@@ -58,18 +66,22 @@ class Follower:
             self.look()
 
     def take_pruned(self, name: str, summary: Summary) -> None:
+        """Note the summary of a trial that has just been pruned."""
         with self._lock:
             self.known[name] = summary
 
     def say(self, text: str) -> None:
+        """Show a sentence on the terminal, once."""
         with self._lock:
             self._terminal.say_once(text)
 
     def follow_first(self, name: str) -> None:
+        """Put a trial ahead of the others, since only so many are read at each look."""
         with self._lock:
             self._tails = {name: self._tails[name]} | self._tails
 
     def look(self, most: int | None = _MOST_FOLLOWED) -> None:
+        """Read the new events of the first `most` trials, and tell all trials to stop if the sweep must."""
         with self._lock:
             for name, tail in list(itertools.islice(self._tails.items(), most)):
                 for event in tail.new_events():
@@ -77,11 +89,13 @@ class Follower:
                     if isinstance(event, e.RunEnded):
                         self._on_end(name, tail.story.summary(str(self._folder / name)))
             if self._tails and self._interrupts.signal is None and time.time() >= self._stop_at:
-                self.out_of_time, self._interrupts.signal = True, signal.SIGTERM
+                self.out_of_time = True
+                self._interrupts.signal = signal.SIGTERM
             if self.hopeless or self._interrupts.signal is not None:
                 stop_marker(self._folder).touch()
 
     def _on_end(self, name: str, summary: Summary) -> None:
+        """Note how a trial has ended, show that, and refresh `results.csv` if it is time."""
         self.known[name] = summary
         del self._tails[name]
         if summary.status == "interrupted":
@@ -96,10 +110,12 @@ class Follower:
             write_results(self._folder, ranking)
 
     def _keep_looking(self) -> None:
+        """Look at the trials a few times a second, until closed."""
         while not self._done.wait(_LOOK_SECONDS):
             with contextlib.suppress(OSError):  # The trials themselves report a full disk.
                 self.look()
 
     def close(self) -> None:
+        """Stop the thread."""
         self._done.set()
         self._thread.join()

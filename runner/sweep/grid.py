@@ -37,21 +37,27 @@ Repeat = tuple[int | None, int | None, dict[str, Any]]
 
 
 def key_of(override: str) -> str:
+    """Return an override's key, without a leading `+` or `~`."""
     return override.partition("=")[0].lstrip("+~")
 
 
 def group_of(override: str) -> str:
+    """Return the first part of an override's key."""
     return key_of(override).replace("/", ".").partition(".")[0]
 
 
 @dataclass(frozen=True)
 class _Planned:
+    """A trial that has been checked, and is not stored yet."""
+
     trial: Trial
     job: Job
     overrides: list[str]
 
 
 class Grid:
+    """Turns a sweeper's candidates into checked and stored trials."""
+
     def __init__(
         self,
         hydra: Hydra,
@@ -61,7 +67,10 @@ class Grid:
         before_adding: Callable[[], None],
     ) -> None:
         """`swept` are the keys that take several values. Of the settings, only those make a new candidate."""
-        self._hydra, self._sweep, self._folder, self._swept = hydra, sweep, folder, swept
+        self._hydra = hydra
+        self._sweep = sweep
+        self._folder = folder
+        self._swept = swept
         self._before_adding = before_adding
 
     def add(self, candidates: Sequence[Sequence[str]], repeats: int, folds: int | None) -> list[str]:
@@ -70,7 +79,8 @@ class Grid:
         counts = dict.fromkeys(known.values(), 0)
         for trial in self._sweep.trials:
             counts[trial.digest] += not trial.refit
-        digests, planned = [], list[_Planned]()
+        digests = []
+        planned = list[_Planned]()
         for overrides in candidates:
             digest = known.get(_identity(self._own_overrides(overrides)))
             if digest is None or counts[digest] < repeats * (folds or 1):
@@ -80,7 +90,7 @@ class Grid:
         return digests
 
     def add_refit(self, winner: Trial) -> None:
-        """The winner on all but the test data, which it alone is scored on."""
+        """Store a trial that trains the winner on all but the test data, on which it alone is scored."""
         job = stored_job(self._folder / winner.folder)
         config = copy.deepcopy(job.arguments)
         watched = [str((node or {}).get("monitor", "")) for node in config["callbacks"].values()]
@@ -98,13 +108,15 @@ class Grid:
         self._store([_Planned(trial, replace(job, arguments=config), [])])
 
     def _own_overrides(self, overrides: Sequence[str]) -> dict[str, str]:
+        """Return, by key, the overrides that make a candidate what it is."""
         return {key_of(item): item.partition("=")[2] for item in overrides if not self.is_setting(item)}
 
     def is_setting(self, override: str) -> bool:
-        """Whether it says how to run the trials, and not what they are."""
+        """Return whether an override says how to run the trials, and not what they are."""
         return group_of(override) in (*SETTINGS, "hydra", "sweep") and key_of(override) not in self._swept
 
     def _plan(self, overrides: list[str], digest: str | None, planned: list[_Planned]) -> str:
+        """Check a candidate, append its missing trials to `planned`, and return its digest."""
         try:
             config, job = self._candidate(overrides)
         except BadInput as error:
@@ -130,6 +142,7 @@ class Grid:
         return digest
 
     def _candidate(self, overrides: list[str]) -> tuple[DictConfig, Job]:
+        """Compose and check one candidate, and return its config and its job. Raises BadInput."""
         own = [item for item in self._sweep.overrides if group_of(item) == "hydra"]
         name = self._sweep.flags["config_name"] or "config"
         config = compose(self._hydra, name, [*own, *overrides], RunMode.MULTIRUN)
@@ -138,24 +151,27 @@ class Grid:
         return config, job
 
     def _repeats(self, arguments: dict[str, Any]) -> list[Repeat]:
+        """Return the fold, the seed and the arguments of each trial of a candidate."""
         return _folds_and_seeds(arguments)
 
     def _what_it_is(self, arguments: dict[str, Any]) -> Any:
-        """Two candidates that agree in this are one."""
+        """Return the part of a job's arguments in which two candidates must agree to be one."""
         return {key: value for key, value in arguments.items() if key not in ("sweep", "mlflow")}
 
     def notices(self) -> list[str]:
-        """What to say before the first trial."""
+        """Return the sentences to show before the first trial."""
         return []
 
     def check_unchanged(self) -> None:
-        """Raises BadInput if new trials could not be ranked with the earlier ones."""
+        """Raise BadInput if new trials could not be ranked with the earlier ones."""
         same_data.check_unchanged(self._sweep, self._folder)
 
     def disagreement(self) -> str | None:
+        """Return a closing warning if the trials have not all seen the same data."""
         return same_data.disagreement(self._sweep, self._folder)
 
     def _store(self, planned: list[_Planned]) -> None:
+        """Make the folders of the planned trials, and add them to `sweep.json`. Raises BadInput."""
         sweep = self._sweep
         folders = [trial.folder for trial in (*sweep.trials, *(new.trial for new in planned))]
         if len(set(folders)) < len(folders):
@@ -177,6 +193,7 @@ class Grid:
             raise BadInput(f"Cannot write to {self._folder}: {error.strerror}. Make room first.") from None
 
     def _store_trial(self, new: _Planned, name: str) -> None:
+        """Write one trial's job and its `.hydra/` into its folder."""
         folder = self._folder / new.trial.folder
         folder.mkdir(parents=True, exist_ok=True)
         settings = replace(new.job.settings, mlflow=replace(self._sweep.mlflow, run_name=name))
@@ -189,6 +206,7 @@ class Grid:
 
 
 def check_size(trials: int) -> None:
+    """Raise BadInput if a sweep would have too many trials."""
     if trials > MOST_TRIALS:
         raise BadInput(
             f"This sweep has {trials:,} trials or more, past the limit of {MOST_TRIALS:,}. "
@@ -197,7 +215,10 @@ def check_size(trials: int) -> None:
 
 
 def _folds_and_seeds(config: dict[str, Any]) -> list[Repeat]:
-    count, first, data = config["sweep"]["repeats"], config["seed"], config["data"]
+    """Return the fold, the seed and the config of each trial that a candidate's config asks for."""
+    count = config["sweep"]["repeats"]
+    first = config["seed"]
+    data = config["data"]
     folds = swept_folds(data)
     check_size(count * (folds or 1))
     # A test score that is seen for every candidate is a second validation score.
@@ -214,11 +235,12 @@ def _folds_and_seeds(config: dict[str, Any]) -> list[Repeat]:
 
 
 def _with_fold(data: dict[str, Any], fold: int | None) -> dict[str, Any]:
+    """Return the part of a config that picks this fold of the data, which is empty if there are no folds."""
     return {} if fold is None else {"data": data | {"fold": fold}}
 
 
 def _check_objective(config: dict[str, Any]) -> None:
-    """Only a shipped model's metrics are known before it has run."""
+    """Raise BadInput for a `sweep.objective` that a shipped model will not log. Other models' are not known yet."""
     objective = config["sweep"]["objective"]
     stock = config["model"]["_target_"].startswith("macml.") and config["train"]["metrics"] is None
     if objective and stock and not config["callbacks"] and objective not in _STOCK_METRICS:
@@ -226,6 +248,7 @@ def _check_objective(config: dict[str, Any]) -> None:
 
 
 def _subfolder(config: DictConfig, number: int) -> str:
+    """Return the name of the folder for the trial with this number. Raises BadInput."""
     with open_dict(config):
         config.hydra.job.num = config.hydra.job.id = number
     name = str(config.hydra.sweep.subdir)
@@ -235,8 +258,10 @@ def _subfolder(config: DictConfig, number: int) -> str:
 
 
 def _identity(overrides: dict[str, str]) -> str:
+    """Return a text that is the same for the same overrides in any order."""
     return json.dumps(overrides, sort_keys=True)
 
 
 def _digest(value: Any) -> str:
+    """Return a short digest of plain values."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -31,18 +31,24 @@ class SerialLauncher:
     """Hydra's basic launcher, but a trial's report is written while the next trains, and its worker is ready."""
 
     def __init__(self, folder: Path, follower: Follower, interrupts: Interrupts, of_a_script: bool) -> None:
-        self._folder, self._follower, self._interrupts = folder, follower, interrupts
+        self._folder = folder
+        self._follower = follower
+        self._interrupts = interrupts
         self._workers = None if of_a_script else Workers()  # A script imports TensorFlow itself.
-        self._plan, self._shares = Plan(), False
+        self._plan = Plan()
+        self._shares = False
         self.more_to_come = False
 
     def run(self, names: Sequence[str], pause_at: int | None = None) -> None:
+        """Run the named trials one after another, to their end or to the epoch `pause_at`."""
         self._left = list(names)
         with ThreadPoolExecutor(1, "closing") as closer:
             self._run_all(pause_at, closer)
         self._follower.look()
 
     def _run_all(self, pause_at: int | None, closer: ThreadPoolExecutor) -> None:
+        """Run the trials that are left, and have `closer` write each one's report meanwhile."""
+
         def later(close: Callable[[], object]) -> None:
             closer.submit(int).result()  # One at a time, so that none piles up.
             closer.submit(close)
@@ -66,6 +72,7 @@ class SerialLauncher:
             self._follower.look()
 
     def _stand_by(self, event: e.Event) -> None:
+        """Start the next trial's worker once the present trial's plan is known, if a new one will be needed."""
         if isinstance(event, e.AttemptStarted):
             self._plan = Plan(event.device, event.remedies)
         elif isinstance(event, e.PlanApplied) and self._workers and (self._left or self.more_to_come):
@@ -74,24 +81,31 @@ class SerialLauncher:
                 self._workers.prepare(self._plan)
 
     def close(self) -> None:
+        """End the workers that are waiting."""
         if self._workers is not None:
             self._workers.close()
 
 
 class PluginLauncher:
+    """Runs trials through one of Hydra's launcher plugins, such as joblib."""
+
     def __init__(
         self, sweep: Sweep, folder: Path, config: DictConfig, context: HydraContext, follower: Follower
     ) -> None:
-        self._sweep, self._follower = sweep, follower
+        self._sweep = sweep
+        self._follower = follower
         node = config.hydra.launcher
-        self._config, self._at_once = config, node.get("n_jobs")
-        self._folder, self._context = folder, context
+        self._config = config
+        self._at_once = node.get("n_jobs")
+        self._folder = folder
+        self._context = context
         self.more_to_come = False
         with open_dict(node):
             if node.get("batch_size") == "auto":
                 node.batch_size = "1"  # After some skipped trials, joblib would queue many on one process.
 
     def run(self, names: Sequence[str], pause_at: int | None = None) -> None:
+        """Run the named trials, in parallel unless they are a script's that writes to the project."""
         left = list(names)
         # Scripts share the user's folder, so one goes ahead to show whether they write to it.
         while left and self._sweep.script and not (self._has_seen_an_end() or self._scripts_write()):
@@ -109,13 +123,16 @@ class PluginLauncher:
             self._launch(left, Task(str(self._folder), threads, pause_at, takes_turns))
 
     def _has_seen_an_end(self) -> bool:
+        """Return whether any trial has finished."""
         return any(summary.status == "finished" for summary in self._follower.known.values())
 
     def _scripts_write(self) -> bool:
+        """Return whether any trial has written files that had to be taken out of the project."""
         kept = (file_names.TRIAL_FILES, file_names.SET_ASIDE, file_names.CARRIED)
         return any((self._folder / name / files).exists() for name in self._follower.known for files in kept)
 
     def _launch(self, names: Sequence[str], task: Task) -> None:
+        """Have the plugin run the task for each named trial, and say so if the plugin fails."""
         config = self._config
         if config.hydra.launcher._target_.startswith("macml."):  # Hydra's loader takes only its own plugins.
             launcher = instantiate(config.hydra.launcher)
@@ -132,6 +149,7 @@ class PluginLauncher:
             print(f"The launcher failed: {type(error).__name__}: {error}", file=sys.stderr)
 
     def _threads(self, trials: int) -> int | None:
+        """Return each parallel trial's share of the CPU's threads, or None to leave that alone."""
         if not self._at_once or "TF_NUM_INTRAOP_THREADS" in os.environ:
             return None
         # joblib counts back from the number of cores.
@@ -139,6 +157,7 @@ class PluginLauncher:
         return max(1, machine.compute_threads() // max(1, min(at_once, trials)))
 
     def close(self) -> None:
+        """Do nothing, since the plugin ends its own processes."""
         pass
 
 
@@ -150,6 +169,7 @@ def launcher_for(
     follower: Follower,
     interrupts: Interrupts,
 ) -> contextlib.closing[SerialLauncher | PluginLauncher]:
+    """Return the launcher that the config names, as a block that closes it."""
     node = config.hydra.launcher
     in_turn = node._target_.endswith(".BasicLauncher") or node.get("n_jobs") == 1
     return contextlib.closing(
@@ -160,5 +180,5 @@ def launcher_for(
 
 
 def quoted(path: object) -> str:
-    """As a value in Hydra's grammar."""
+    """Return a path as a quoted value in Hydra's grammar."""
     return "'" + str(path).replace("'", "\\'").replace("${", "\\${") + "'"

@@ -19,6 +19,8 @@ from macml.runner.records.run_folder import read_events, stored_job
 
 @dataclass(frozen=True)
 class _Load:
+    """The data that one trial has loaded."""
+
     trial: str
     job: Job
     data: DataLoaded
@@ -49,7 +51,7 @@ def check_unchanged(sweep: Sweep, folder: Path) -> None:
 
 
 def disagreement(sweep: Sweep, folder: Path) -> str | None:
-    """A warning, if the data changed while the sweep ran."""
+    """Return a warning if the data changed while the sweep ran."""
     for first, *others in _alike(sweep, folder):
         for other in others:
             if not _agree([first, other]):
@@ -61,11 +63,12 @@ def disagreement(sweep: Sweep, folder: Path) -> str | None:
 
 
 def _agree(loads: list[_Load]) -> bool:
+    """Return whether these trials have all seen the same data."""
     return len({one.data.fingerprint for one in loads}) == 1
 
 
 def _alike(sweep: Sweep, folder: Path) -> list[list[_Load]]:
-    """The trials that have loaded data, grouped by all that the loading depends on."""
+    """Group the trials that have loaded data by all that the loading depends on."""
     groups = defaultdict(list)
     for trial in sweep.trials:
         loads = [event for event in read_events(folder / trial.folder) if isinstance(event, DataLoaded)]

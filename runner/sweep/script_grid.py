@@ -30,7 +30,7 @@ _OWN_METRICS = ("loss", "accuracy", "mae", "mse")
 
 
 def is_for_the_sweep(override: str) -> bool:
-    """Whether `--set` takes it."""
+    """Return whether an override is one that `--set` takes in a script's sweep."""
     key = key_of(override)
     is_hydras = key.startswith(_HYDRA_KEYS) and not key.startswith("hydra.sweeper.params")
     return is_hydras or key == "train.keep" or group_of(override) in (*SETTINGS, "sweep", "seed")
@@ -43,11 +43,13 @@ def chosen_keep(sweep: Sweep) -> str | None:
 
 
 def without_names(overrides: Iterable[str]) -> list[str]:
-    """Those that Hydra can compose."""
+    """Return the overrides that Hydra can compose, which leaves out the script's own names."""
     return [item for item in overrides if group_of(item) != GROUP]
 
 
 class ScriptGrid(Grid):
+    """Turns the values of a script's swept names into stored trials."""
+
     def __init__(
         self,
         hydra: Hydra,
@@ -71,7 +73,9 @@ class ScriptGrid(Grid):
         self._refuse_what_cannot_apply()
 
     def _refuse_what_cannot_apply(self) -> None:
-        asked, script = self._config.sweep, self._script
+        """Raise BadInput for a setting that cannot work with this script."""
+        asked = self._config.sweep
+        script = self._script
         if self._config.debug:
             raise BadInput(
                 "debug=true runs the script in this process, which can hold only one trial. Remove it."
@@ -88,11 +92,14 @@ class ScriptGrid(Grid):
 
     @property
     def _objective_is_a_variable(self) -> bool:
+        """Whether `sweep.objective` names one of the script's top-level variables."""
         objective = self._config.sweep.objective or ""
         return self._script.has_variable(objective) and not objective.startswith("val_")
 
     def notices(self) -> list[str]:
-        asked, found = self._config.sweep, []
+        """Return the sentences to show before the first trial."""
+        asked = self._config.sweep
+        found = []
         if asked.repeats > 1 and self._script.sets_its_own_seed:
             found.append(
                 f"{self._script.name} sets its own seed, so its repeats may all be alike. Sweep that seed."
@@ -115,6 +122,7 @@ class ScriptGrid(Grid):
         return self._version.edit_notice()
 
     def why_not_to_prune(self, ranking: Ranking) -> str | None:
+        """Say why the trials so far show that this script cannot be pruned, or return None."""
         for name in ranking.summaries:
             fits = [event for event in read_events(self._folder / name) if isinstance(event, e.FitStarted)]
             if any(fit.fit or not fit.resumable for fit in fits) or (
@@ -128,10 +136,12 @@ class ScriptGrid(Grid):
         return None
 
     def _own_overrides(self, overrides: Sequence[str]) -> dict[str, str]:
+        """Return the value of each swept name, as text."""
         own = (item.partition("=") for item in overrides if group_of(item) == GROUP)
         return {key.removeprefix(f"{GROUP}."): value for key, _, value in own}
 
     def _candidate(self, overrides: list[str]) -> tuple[DictConfig, Job]:
+        """Return the sweep's config, and the script's job for one candidate's values."""
         parse = OverridesParser.create().parse_override
         values: dict[str, Any] = {
             name: parse(f"key={text}").value() for name, text in self._own_overrides(overrides).items()
@@ -143,7 +153,9 @@ class ScriptGrid(Grid):
         return self._config, with_overrides(job, [item for item in overrides if group_of(item) in SETTINGS])
 
     def _repeats(self, arguments: dict[str, Any]) -> list[Repeat]:
-        count, first = self._config.sweep.repeats, arguments["seed"]
+        """Return the seed and the arguments of each repeat of a candidate. A script has no folds of ours."""
+        count = self._config.sweep.repeats
+        first = arguments["seed"]
         check_size(count)
         return [
             (None, seed if count > 1 else None, arguments | {"seed": seed})
@@ -151,10 +163,12 @@ class ScriptGrid(Grid):
         ]
 
     def _what_it_is(self, arguments: dict[str, Any]) -> Any:
+        """Return the swept values, in which two candidates must agree to be one."""
         return arguments["swept"]
 
 
 def rerun_command(sweep: Sweep, values: dict[str, str]) -> str:
+    """Return the `macml-run` command that runs the script again with these values."""
     assert sweep.script is not None
     keys = ("device", "seed", "sweep.objective", "sweep.direction", "train.keep")
     settings = [item for item in sweep.overrides if key_of(item) in keys]

@@ -40,7 +40,7 @@ def run_trial(
     in_a_pool: bool = False,
     later: Callable[[Callable[[], object]], object] | None = None,
 ) -> None:
-    """Start it or go on with it. How it ended is in its folder, and the driver tells of that."""
+    """Start the trial in a folder, or go on with it. The driver learns how it ended from that folder."""
     try:
         job = launch.stored_job(folder)
         # Keras's own progress bars would tear ours. All of a script's output is in its log as well.
@@ -64,13 +64,13 @@ def run_trial(
 
 @functools.cache
 def _workers_of_this_process() -> Workers:
-    """A pool's process runs many trials. Its worker ends with it."""
+    """Return the workers that all trials in one process of a pool share."""
     return Workers()
 
 
 @contextlib.contextmanager
 def _turn_in(directory: str, interrupts: Interrupts) -> Iterator[None]:
-    """Waits until no other trial on this machine works in the directory, or until it is interrupted."""
+    """Hold the project's directory for the block, after waiting until no other trial on this machine works there."""
     lock = filelock.FileLock(cache_home() / "turns" / hashlib.sha256(os.fsencode(directory)).hexdigest()[:16])
     while interrupts.signal is None and not lock.is_locked:
         with contextlib.suppress(filelock.Timeout):
@@ -82,6 +82,7 @@ def _turn_in(directory: str, interrupts: Interrupts) -> Iterator[None]:
 
 
 def _pass_on_output(event: e.Event) -> None:
+    """Print what a trial has printed."""
     if isinstance(event, e.Printed):
         with contextlib.suppress(OSError):
             print(event.text, end="", file=getattr(sys, event.stream), flush=True)
@@ -89,8 +90,9 @@ def _pass_on_output(event: e.Event) -> None:
 
 @contextlib.contextmanager
 def interrupted_when(condition: Callable[[], bool]) -> Iterator[Interrupts]:
-    """For a trial that the driver's signals do not reach."""
-    interrupts, done = Interrupts(), threading.Event()
+    """Yield interrupts that also fire once `condition` holds, for a trial that the driver's signals do not reach."""
+    interrupts = Interrupts()
+    done = threading.Event()
 
     def look() -> None:
         while not done.wait(_LOOK_SECONDS):
@@ -106,7 +108,7 @@ def interrupted_when(condition: Callable[[], bool]) -> Iterator[Interrupts]:
 
 
 def share_threads(threads: int | None) -> None:
-    """A pool limits its processes to one thread each, and the worker would inherit that."""
+    """Lift a pool's limit of one thread, which the worker would inherit, and give TensorFlow `threads`."""
     for name in _POOL_LIMITS:
         os.environ.pop(name, None)
     if threads is not None:
@@ -123,7 +125,9 @@ class Task:
     takes_turns: bool = False
 
     def __call__(self, config: DictConfig) -> None:
-        marker, parent = stop_marker(Path(self.sweep_folder)), os.getppid()
+        """Run the trial in the folder that Hydra has chosen, unless the sweep has stopped."""
+        marker = stop_marker(Path(self.sweep_folder))
+        parent = os.getppid()
         if marker.exists():
             return
         share_threads(self.threads)

@@ -17,7 +17,7 @@ def first_finding(
     """The second at which an unbroken silence is first remarked on, and the remark."""
     watchdog = Watchdog(limit)
     for now in range(0, 20_000, tick):
-        watchdog.saw(Beat(1, activity, 40), now, cpu_seconds=now * busy, stopped=stopped)
+        watchdog.register_pulse(Beat(1, activity, 40), now, cpu_seconds=now * busy, stopped=stopped)
         if watchdog.is_overdue(expected) and (finding := watchdog.judge(tracebacks, expected)):
             return now, "notice" if isinstance(finding, Notice) else finding.kind
     return None
@@ -61,7 +61,7 @@ def test_stopped_or_sleeping_time_does_not_count():
 def test_a_beat_ends_the_silence():
     watchdog = Watchdog()
     for now in range(1000):
-        watchdog.saw(Beat(now // 29, Activity.STEP, 0), now)
+        watchdog.register_pulse(Beat(now // 29, Activity.STEP, 0), now)
         assert not watchdog.is_overdue(QUICK)
 
 
@@ -74,7 +74,7 @@ def test_a_gpu_step_that_would_take_minutes_is_cut_short():
 def test_a_script_that_waits_at_a_figure_has_not_hung():
     watchdog, waiting = Watchdog(hang_seconds=1), Beat(1, Activity.USER_CODE, 0)
     for second in range(100):
-        watchdog.saw(waiting, float(second))
+        watchdog.register_pulse(waiting, float(second))
     frames = '(most recent call first):\n  File "/env/matplotlib/pyplot.py", line 614 in show\n'
     assert "a figure's window" in watchdog.judge(frames, Expectations()).text
     assert watchdog.judge(frames.replace("show", "plot"), Expectations()).kind == "hang"

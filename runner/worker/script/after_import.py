@@ -18,7 +18,10 @@ During = Callable[[str], contextlib.AbstractContextManager[Any]]
 def after_import(
     hooks: Mapping[str, Callable[[Any], object]], during: During = contextlib.nullcontext
 ) -> None:
-    """Each hook gets its module. `during` surrounds the import. Of two calls that name one module, the later wins."""
+    """Call each hook with its module once that is imported, with `during` around the import.
+
+    Of two calls that name one module, the later wins.
+    """
     waiting = dict(hooks)
     for name in [name for name in waiting if name in sys.modules]:
         waiting.pop(name)(sys.modules[name])
@@ -26,18 +29,23 @@ def after_import(
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """Finds the modules that have a hook, and runs the hook after each has loaded."""
+
     def __init__(self, hooks: dict[str, Callable[[Any], object]], during: During) -> None:
-        self._hooks, self._during = hooks, during
+        self._hooks = hooks
+        self._during = during
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        """Return the spec of a module that has a hook, with a loader that calls it. Leave others to Python."""
         spec = PathFinder.find_spec(fullname, path) if fullname in self._hooks else None
         if spec is not None and isinstance(spec.loader, SourceFileLoader):
             wrap(spec.loader, "exec_module", self._run)
         return spec
 
     def _run(self, stock: Callable[[ModuleType], None], module: ModuleType) -> None:
+        """Execute a module, and then its hook."""
         name = module.__name__
         with self._during(name):
             stock(module)

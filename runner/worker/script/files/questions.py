@@ -23,7 +23,7 @@ _DEPTH_OF_THE_CALLER = 2
 """Between a function that stands in for another and its caller lies the wrapper of `patching.wrap`."""
 # These differ from one terminal or attempt to the next, so they count only where the user's own code names them.
 _OF_THE_SESSION = re.compile(
-    r"(TERM|LC_|SSH_|PYTHON|MACML_|MLFLOW_|XDG_|DYLD_|LD_|TF_|CUDA_|JAX_|COV).*|.*COLOR.*"
+    r"(TERM|LC_|SSH_|PYTHON|MACML_|MLFLOW_|XDG_|DYLD_|LD_|TF_|CUDA_|JAX_|AGX_|COV).*|.*COLOR.*"
     r"|PATH|PWD|OLDPWD|TMPDIR|LANG|LANGUAGE|DISPLAY|SHELL|COLUMNS|LINES|TURN_OFF_REMAPPER"
 )
 

@@ -18,14 +18,18 @@ _NAME_IT = "Give the value a name at the top of the script, and sweep that."
 
 
 class BuiltInNames:
+    """Puts a trial's values into the script's calls of `compile` and `fit`, or stops the sweep if they cannot act."""
+
     def __init__(self, values: Mapping[str, float], link: Link) -> None:
-        self._values, self._link = values, link
+        self._values = values
+        self._link = link
         self._replaced: dict[str, set[float]] = defaultdict(set)
         """The script's own values."""
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._has_fitted = False
 
     def install(self, keras: Any) -> None:
+        """Patch this Keras, if the trial has any such value."""
         self._keras = keras
         if "learning_rate" in self._values:
             wrap(keras.Model, "compile", self._compile)
@@ -33,10 +37,12 @@ class BuiltInNames:
             wrap(keras.Model, "fit", self._fit)
 
     def finish(self) -> None:
+        """Stop the sweep if the script has ended without a call that one of the values could reach."""
         for name in self._values.keys() - self._replaced.keys():
             self._refuse(name, f"the script never calls {'compile' if name == 'learning_rate' else 'fit'}")
 
     def _compile(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for `Model.compile`, and give the optimizer the trial's learning rate."""
         result = stock(model, *args, **kwargs)
         optimizer = model.optimizer
         # A schedule is refused at `fit`, since this model may only predict.
@@ -47,6 +53,7 @@ class BuiltInNames:
         return result
 
     def _fit(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for `Model.fit`, and give it the trial's batch size and epochs."""
         try:
             bound = inspect.signature(stock).bind(model, *args, **kwargs)
         except TypeError:  # Keras has the words for it.
@@ -69,6 +76,7 @@ class BuiltInNames:
         return stock(*bound.args, **bound.kwargs)
 
     def _check_the_rate(self, model: Any, callbacks: Any) -> None:
+        """Stop the sweep if something in this fit call would override the learning rate."""
         if _has_schedule(model.optimizer):
             self._refuse("learning_rate", "the optimizer follows a schedule")
         if any(
@@ -83,6 +91,7 @@ class BuiltInNames:
                 self._refuse("learning_rate", "a LearningRateScheduler sets the rate of every epoch")
 
     def _note(self, name: str, own: float) -> None:
+        """Remember the script's own value for a name, and say so if it has used another before."""
         before = self._replaced[name]
         if before and own not in before:
             self._link.send(
@@ -94,17 +103,19 @@ class BuiltInNames:
         before.add(own)
 
     def _refuse(self, name: str, cause: str) -> NoReturn:
+        """End the trial as bad input, because sweeping this name would have no effect."""
         # Not an exception, which the script's `except` could swallow.
         self._link.leave(ErrorRaised("input", f"--sweep {name} would have no effect: {cause}. {_NAME_IT}"))
 
 
 def _has_schedule(optimizer: Any) -> bool:
+    """Return whether an optimizer's learning rate is anything but a number."""
     config = getattr(optimizer, "inner_optimizer", optimizer).get_config()
     return not isinstance(config.get("learning_rate"), numbers.Real)
 
 
 def _ignores_the_rate(schedule: Any) -> bool:
-    """Whether a function of the epoch and the rate never reads its second argument."""
+    """Return whether a function of the epoch and the rate never reads its second argument."""
     if not inspect.isfunction(schedule):
         return not inspect.ismethod(schedule) and hasattr(
             schedule, "get_config"

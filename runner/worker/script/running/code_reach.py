@@ -128,7 +128,7 @@ class CodeReach:
                 return index
         return len(stack)
 
-    def _is_called_only_by(self, name: str, caller: _Position | None) -> bool:
+    def _is_called_only_by(self, name: str, caller: _FramePosition | None) -> bool:
         """Return whether the one mention of a function in all that can have run is in the caller's statement."""
         if caller is None or self.mentions.has_dynamic_lookup or self.mentions.used[name] != 1:
             return False
@@ -185,7 +185,7 @@ class CodeReach:
 
 
 @dataclass(frozen=True)
-class _Position:
+class _FramePosition:
     """Where a frame stands in its tree."""
 
     scopes: list[ast.AST]
@@ -209,7 +209,7 @@ class _Position:
         return names[-1] if names else None
 
 
-def _locate(tree: ast.Module, entry: StackEntry) -> _Position | None:
+def _locate(tree: ast.Module, entry: StackEntry) -> _FramePosition | None:
     """Find a frame's running statement. Returns None for a lambda, a comprehension and the like."""
     path: list[ast.AST] = [tree]
     while inner := [node for node in _statements_in(path[-1]) if _spans(node, entry.line)]:
@@ -225,7 +225,7 @@ def _locate(tree: ast.Module, entry: StackEntry) -> _Position | None:
         for node in _statements_in(parent)
         if _first_line(node) > entry.line
     ]
-    return _Position(scopes, statement, following)
+    return _FramePosition(scopes, statement, following)
 
 
 def _statements_in(node: ast.AST) -> Iterator[ast.AST]:

@@ -16,7 +16,7 @@ from macml.runner.worker.script.after_import import after_import
 
 
 def keep_windows_shut(backend: str, on_pyplot: Callable[[Any], object] = id) -> None:
-    """Whichever back end the script or its `matplotlibrc` asks for, it gets this one."""
+    """Make Matplotlib use this back end, whichever the script or its `matplotlibrc` asks for."""
     os.environ["MPLBACKEND"] = backend
 
     def patch(pyplot: Any) -> None:
@@ -29,18 +29,25 @@ def keep_windows_shut(backend: str, on_pyplot: Callable[[Any], object] = id) -> 
 
 
 class SavedFigures:
+    """Saves a trial's figures in its `figures/` folder."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._numbers = folder / file_names.FIGURES, itertools.count(1)
+        self._folder = folder / file_names.FIGURES
+        self._numbers = itertools.count(1)
         for earlier in self._folder.glob("figure-*.png"):
             earlier.unlink()
         keep_windows_shut("agg", lambda pyplot: wrap(pyplot, "show", self._show))
 
     def _show(self, stock: Any, *args: Any, block: bool | None = None) -> None:
-        """A window that does not block stays open to be drawn on, and is saved at the end."""
+        """Stand in for `pyplot.show`.
+
+        A window that would not block stays open to be drawn on, and is saved at the end.
+        """
         if not (block is False or sys.modules["matplotlib"].is_interactive()):
             self.save_all()
 
     def save_all(self) -> None:
+        """Save and close every open figure."""
         pyplot = sys.modules.get("matplotlib.pyplot")
         for number in pyplot.get_fignums() if pyplot else ():
             self._folder.mkdir(exist_ok=True)

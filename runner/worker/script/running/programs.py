@@ -48,7 +48,7 @@ def run(arguments: dict[str, Any], code: StoredCode, folder: Path, link: Link) -
 
 
 def top_level_numbers(first: str | None) -> dict[str, float]:
-    """The program's variables that could be a score. `first` is never left out for lack of room."""
+    """Return the program's variables that could be a score. `first` is never left out for lack of room."""
     found = {}
     for name, value in sorted(vars(sys.modules["__main__"]).items(), key=lambda pair: pair[0] != first):
         is_tensor = type(value).__module__.startswith(_TENSOR_LIBRARIES) and not callable(value)

@@ -21,6 +21,7 @@ _ABOUT_A_DEVICE = {
 
 
 def install(tf: Any, plan: Plan) -> None:
+    """Patch TensorFlow's lists of devices, if the plan has taken a GPU away from the script."""
     if plan.tensorflow_has_the_gpu or not (plan.has("cpu") or plan.has("mlx") or machine.plugins()):
         return
     physical = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
@@ -54,5 +55,6 @@ def install(tf: Any, plan: Plan) -> None:
 
 
 def _script_asks() -> bool:
+    """Return whether the caller of the patched function is the user's own code."""
     # Above this frame are the function that stands in, and the wrapper around that.
     return not sys._getframe(3).f_code.co_filename.startswith(LIBRARIES)

@@ -38,12 +38,15 @@ class _SpooledInput(io.RawIOBase):
         self._offset = 0
 
     def readable(self) -> bool:
+        """Return True, since this is an input."""
         return True
 
     def fileno(self) -> int:
+        """Return the descriptor of the real standard input."""
         return 0
 
     def readinto(self, buffer: Any) -> int:
+        """Fill the buffer from the kept input, or else from the real one, and return the count."""
         with self._spool.open("a+b") as kept:
             kept.seek(self._offset)
             data = kept.read(len(buffer))
