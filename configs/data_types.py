@@ -123,7 +123,7 @@ class Tabular(Source):
     """Marks for a missing value, beside the usual ones. Unless it is set, a number that looks like one stops the run."""
     drop_unlabelled: bool = False
     """Whether to leave out rows with no target, which are otherwise an error."""
-    format: Annotated[int, OneOf(1, 2, 3)] = 3
+    format: Annotated[int, OneOf(1, 2, 3, 4)] = 4
     """The rules by which cells are read. A stored job without this key was trained by those of format 1."""
 
 

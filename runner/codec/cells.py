@@ -9,7 +9,7 @@ column was read is recorded, so that a prediction reads it the same way.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
@@ -24,6 +24,7 @@ from . import dates, missing, numbers
 from .description import Kind
 from .messages import Ambiguous, BadInput
 from .reading import FORMAT, Column, Dialect, Notes, Reading, setting
+from .rewriting import Rewriter, Rewritten
 from .text_cells import (
     MISSING_NUMBER,
     TEXT,
@@ -72,6 +73,9 @@ class Cells:
     strict: bool = False
     """Always use the decimal mark of the training file, since a few rows are too little to detect another."""
     format: int = FORMAT
+    targets: Collection[str] = ()
+    accounting_columns: Collection[str] = ()
+    """The columns in which the file pads a dash as Excel pads its accounting zero."""
     decided: dict[str, Column] = field(default_factory=dict)
     """How each column has been read."""
 
@@ -100,11 +104,27 @@ class Cells:
         self, column: pd.Series, known: Column | None = None, is_target: bool = False
     ) -> tuple[Column, Any]:
         """Return how a column is read, and its values: text for labels, or else float64 with NaN for a gap."""
-        how, values = self._read(missing.blanked(column, self.dialect.missing), known, is_target)
+        column = missing.blanked(column, self.dialect.missing)
+        plain = self._rewritten(column, known, self.notes)
+        how, values = self._read(plain.column, plain.known, is_target)
+        if how.kind == "label" and plain.column is not column:
+            values = pd.array(text_of(column), TEXT)
+        elif how.kind == "number" and (plain.measure or plain.dash_is_zero):
+            how = replace(how, measure=plain.measure, dash_is_zero=plain.dash_is_zero)
         self.decided[column.name] = how
         if how.kind == "number":
             values = missing.blanked_numbers(values, self.dialect.missing)
         return how, values
+
+    def _rewritten(self, column: pd.Series, known: Column | None, notes: Notes) -> Rewritten:
+        """Return the column without units, accounting zeros and Excel's serials, in the formats that read them."""
+        if self.format < 4:
+            return Rewritten(column, known)
+        is_predicting = self.strict or self.trained is not None
+        rewriter = Rewriter(
+            self.where, self.dialect, notes, is_predicting, self.targets, self.accounting_columns
+        )
+        return rewriter.rewrite(column, known)
 
     def _read(self, column: pd.Series, known: Column | None, is_target: bool) -> tuple[Column, Any]:
         """Read a column as the `known` kind or else the kind that it looks like, falling back to text if a
@@ -162,6 +182,14 @@ class Cells:
     def kind(self, column: pd.Series) -> Kind:
         """Return what a sample of the column looks like: numbers, dates, times of day, labels or nothing."""
         column = missing.blanked(column, self.dialect.missing)
+        # `read` tells the user what the rewriting finds, and refuses a target that mixes its units.
+        try:
+            plain = self._rewritten(column, None, Notes(quiet=True))
+        except BadInput:
+            return "number"
+        column = plain.column
+        if plain.known:
+            return plain.known.kind
         if typed_numbers(column) is not None:
             return "number"
         text = text_of(column)
@@ -253,8 +281,8 @@ class Cells:
         cell = text[int(odd.argmax())].as_py()
         marks = pc.unique(text.filter(odd))[: missing.MOST_MARKS + 1]
         may_be_marks = kind == "number" and self.format > 2 and len(marks) <= missing.MOST_MARKS
-        # One under the other decimal mark is a number all the same.
-        may_be_marks = may_be_marks and not numbers.fits(marks).any()
+        # A cell such as <5, 3+ or "free" has a value, which following our advice would throw away.
+        may_be_marks = may_be_marks and missing.look_like_marks(marks).all()
         as_missing = ""
         if may_be_marks:
             as_missing = self.notes.advise("missing", missing.advice(self.dialect, marks.to_pylist()))
@@ -262,7 +290,9 @@ class Cells:
             raise _NotPlain(
                 f"{cell[:40]!r} in row {self._row(column, cell)} is not {_NOUNS[kind]}", as_missing
             )
-        problem = f"is not {_NOUNS[kind]}{more}. Correct or empty the cell"
+        has_a_value = kind == "number" and not missing.look_like_marks(marks[:1]).all()
+        fix = "Write its value as a plain number" if has_a_value else "Correct or empty the cell"
+        problem = f"is not {_NOUNS[kind]}{more}. {fix}"
         if as_missing:
             problem += f", or if it marks a missing value set {as_missing}"
         if may_be_labels:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from . import features, new_rows
+from . import features, new_rows, subheaders
 from .description import Description, Encoding
 from .messages import BadInput
 from .new_rows import AnyCells, cells_of
@@ -144,6 +144,8 @@ def _encode_rows(raw: Any, description: Description) -> np.ndarray:
 def encode_frame(frame: pd.DataFrame, kind: str, encoding: Encoding) -> new_rows.NewRows:
     """Read and encode a DataFrame's rows as training did: each alone for a table, or as windows for a series."""
     frame = frame.rename(columns=str)
+    skipped = subheaders.count_known(frame, Reading.of_run(encoding).subheaders)
+    frame = frame.iloc[skipped:]
     if frame.empty:
         raise BadInput("The input has no rows.")
     frame = restore_labels(frame, encoding["features"])
@@ -151,7 +153,9 @@ def encode_frame(frame: pd.DataFrame, kind: str, encoding: Encoding) -> new_rows
     unseen = new_rows.Unseen()
     rows = read(frame, _cells(frame, encoding), encoding, unseen)
     unseen.warn(_NOTES)
-    return rows
+    unanswered = np.full(skipped, -1)
+    answer_rows = np.where(rows.answer_rows < 0, -1, rows.answer_rows + skipped)
+    return new_rows.NewRows(rows.x, np.append(unanswered, rows.places), np.append(unanswered, answer_rows))
 
 
 def _cells(frame: pd.DataFrame, encoding: Encoding) -> AnyCells:

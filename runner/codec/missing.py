@@ -13,11 +13,18 @@ import pyarrow.compute as pc
 
 from .messages import BadInput
 from .reading import Dialect, setting
-from .text_cells import TEXT, flags, text_of
+from .text_cells import TEXT, flags, matches, text_of
 
 MOST_MARKS = 3
 _NINES = re.compile(r"-9{3,}(\.9+|\.25)?|-3276[78]")
 _USUAL = re.compile(r"-9+(\.9+)?|-[1-9]00+|-7{2,}|-8{2,}")
+_SAYS_MISSING = (
+    r"[^\pL\pN\p{Sc}%<>+]+|#[\pL/0]+[!?]?|[(<\[]?(?:x+|mm?|n[./ ]?[acdkmr]\.?|n\.?v\.?|k\.? ?a\.?|s/?[di]|tb[acd]"
+    r"|miss(?:ing)?(?: data| value)?|unk(?:n|nown)?|undefined|unspecified|unavailable|undisclosed|blank|empty|void"
+    r"|no ?(?:data|value|answer|response|reading|record|info\w*)|not[ _]?(?:\w+ed|available|applicable|known|given)"
+    r"|err(?:or)?|invalid|bad|fail(?:ed)?|pending|refused|withheld|suppressed|don.?t know"
+    r"|unbekannt|fehlt|inconnu|manquant|desconocido|sin datos?|onbekend)[)>\]]?"
+)
 
 
 class Marked(BadInput):
@@ -28,6 +35,14 @@ class Marked(BadInput):
         super().__init__(message)
         self.place = place
         self.marks = list(marks)
+
+
+def look_like_marks(cells: pa.Array) -> np.ndarray:
+    """Return which cells say that a value is missing, as `***`, `#REF!` or `no data` do.
+
+    Any other word may be a value, such as `free`, `trace` or `<5`.
+    """
+    return matches(cells, _SAYS_MISSING)
 
 
 def advice(dialect: Dialect, marks: Sequence[str]) -> str:

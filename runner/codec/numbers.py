@@ -35,8 +35,8 @@ _PATTERNS = {mark: _pattern(mark) for mark in ".,"}
 _LOOKALIKES = r'[^.,]*-|[^(]*\).*|.*\([^)]*|[^=].*"'
 
 
-_FACTORS = {"K": 1e3, "k": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
-_ABBREVIATED = rf"(?P<number>[^a-z]*\d){_SPACE}?(?P<suffix>(?-i:{'|'.join(_FACTORS)}))"
+FACTORS = {"K": 1e3, "k": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
+_ABBREVIATED = rf"(?P<number>[^a-z]*\d){_SPACE}?(?P<suffix>(?-i:{'|'.join(FACTORS)}))"
 
 
 def without_suffixes(text: pa.Array, only_if_plain: bool) -> tuple[pa.Array, np.ndarray | float]:
@@ -48,8 +48,8 @@ def without_suffixes(text: pa.Array, only_if_plain: bool) -> tuple[pa.Array, np.
     if all(np.frombuffer(chunk.buffers()[2] or b"", np.uint8).max(initial=0) < ord("A") for chunk in chunks):
         return text, 1.0
     found = parts(text, _ABBREVIATED)
-    factors = np.array([*_FACTORS.values(), 1.0])[
-        pc.index_in(found["suffix"], pa.array(_FACTORS)).fill_null(len(_FACTORS)).to_numpy()
+    factors = np.array([*FACTORS.values(), 1.0])[
+        pc.index_in(found["suffix"], pa.array(FACTORS)).fill_null(len(FACTORS)).to_numpy()
     ]
     is_plain = matches(found["number"], r".*[.,$€£¥₹].*").any() or {1e3, 1e6} <= set(np.unique(factors))
     return (pc.coalesce(found["number"], text), factors) if is_plain or not only_if_plain else (text, 1.0)

@@ -14,7 +14,7 @@ from .description import Encoding, Kind
 from .messages import BadInput, tell
 from .text_cells import clean
 
-FORMAT = 3
+FORMAT = 4
 ID_NAMES = ("id", "ID", "Id")
 """The columns whose cells name a row in the answers, unless `data.id` names another."""
 _MOST_LINES = 200
@@ -50,6 +50,10 @@ class Column:
     """The character that stood between the numbers of such dates."""
     last_year: int | None = None
     """The latest year that two digits can mean."""
+    measure: str | None = None
+    """Any other unit that stood beside each number, such as `kg` or `kr`."""
+    dash_is_zero: bool = False
+    """Whether a dash alone is the zero of accounts, and not a missing value."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +69,18 @@ class Reading:
     columns: dict[str, Column] = field(default_factory=dict)
     targets: dict[str, Column] = field(default_factory=dict)
     format: int = FORMAT
+    subheaders: list[dict[str, str]] = field(default_factory=list)
+    """The rows below the header that were left out, such as a row of units."""
 
     def to_json(self) -> dict[str, Any]:
         """Return this record as `inputs.json` stores it."""
         record = dataclasses.asdict(self)
         if self.said.missing is None:  # As format 2 has it.
             del record["said"]["missing"]
+        if self.format < 4:  # The release that wrote such a run can still open it.
+            del record["subheaders"]
+            for column in (*record["columns"].values(), *record["targets"].values()):
+                del column["measure"], column["dash_is_zero"]
         return record
 
     @classmethod

@@ -129,8 +129,8 @@ def test_a_forecast_is_judged_by_the_next_day_whichever_way_the_file_runs():
 
 
 def test_a_later_format_is_refused_by_name(houses, tmp_path):
-    houses["encoding"]["reading"]["format"] = 4
-    with pytest.raises(BadInput, match="format 4"):
+    houses["encoding"]["reading"]["format"] = 5
+    with pytest.raises(BadInput, match="format 5"):
         open_input(tmp_path / "houses.csv", houses, 8)
 
 

@@ -163,6 +163,8 @@ def _parse(
         return find_column(name, frame.columns, f"data.{key}", where)
 
     names = [resolve_column(name, "target") for name in wanted]
+    if isinstance(cells, Cells):
+        cells = dataclasses.replace(cells, targets=names, accounting_columns=file.accounting_columns)
     roles = {role: getattr(config, role) and resolve_column(getattr(config, role), role) for role in _ROLES}
     listed = {
         key: [resolve_column(name, key) for name in getattr(config, key, None) or []] for key in _COLUMN_LISTS
@@ -219,7 +221,9 @@ def _parse(
             columns[name], values[f"input:{name}"] = cells.read(frame[name])
     marks.report()
     unnamed = 0 if file.has_header else len(frame.columns)
-    reading = Reading(dialect, file.delimiter, cells.decimal, unnamed, columns, targets, config.format)
+    reading = Reading(
+        dialect, file.delimiter, cells.decimal, unnamed, columns, targets, config.format, file.subheaders
+    )
     facts = {"reading": reading.to_json(), "roles": roles, "listed": listed, "told": list(notes.lines)}
     return pd.DataFrame(values, index=frame.index, copy=False), facts
 
@@ -249,6 +253,8 @@ def _read_target(
     if how.kind == "number" and isinstance(cells, Cells):
         counts = (pd.Series(some).nunique() for some in (values[:1000], values))
         if task == "classification" or all(count <= tasks.MOST_NUMBERED_CLASSES for count in counts):
+            if how.measure and not np.nansum(values % 1):  # Classes such as "36 months" keep their names.
+                return cells.read(column, label)
             places, names = labels(column)
             spelt = pd.DataFrame({"place": places, "value": values}).dropna().drop_duplicates()
             twins = spelt[spelt.duplicated("value", keep=False)].sort_values("value")["place"]

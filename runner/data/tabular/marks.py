@@ -29,6 +29,7 @@ class UnlistedMarks:
         self._searches_numbers = format > 2 and dialect.missing != []
         self._words: dict[str, missing.Marked] = {}
         self._numbers: dict[str, list[str]] = {}
+        self._unmarked: dict[str, np.ndarray] = {}
 
     def read_and_collect(
         self, read: Callable[..., tuple[Column, Any]], column: pd.Series, *more: Any
@@ -44,6 +45,8 @@ class UnlistedMarks:
             return Column("number"), np.zeros(len(column))
         if self._searches_numbers and how.kind == "number" and (found := missing.among_numbers(values)):
             self._numbers[column.name] = found
+        elif how.kind == "number":
+            self._unmarked[column.name] = values
         return how, values
 
     def report(self) -> None:
@@ -69,9 +72,25 @@ class UnlistedMarks:
         for found in dict.fromkeys(map(tuple, numbers.values())):
             names = ", ".join(name for name, own in numbers.items() if tuple(own) == found)
             lines.append(f"{' and '.join(found)} lies far below the other values of {names}")
-        message = f"{self._where}, {'; '.join(lines)}. If such cells mark a missing value, set {keys}{more}."
+        fix = f"set {keys}{more}"
+        if real := self._columns_with_real_values([mark for found in numbers.values() for mark in found]):
+            fix = (
+                f"empty them in the file, since data.missing would also hide real values of {', '.join(real)}"
+            )
+        message = f"{self._where}, {'; '.join(lines)}. If such cells mark a missing value, {fix}."
         if words:
             raise BadInput(f"{message} Otherwise correct them.")
         if self._dialect.missing is None:
             raise BadInput(f"{message} If they are real, set 'data.missing=[]'.")
         self._notes.warn(message)
+
+    def _columns_with_real_values(self, marks: list[str]) -> list[str]:
+        """Return the columns in which one of these negative numbers lies among other values like it."""
+        numbers = [float(mark) for mark in marks]
+
+        def has_real(values: np.ndarray) -> bool:
+            """Return whether a mark is among the values, and another value is at least half as far below zero."""
+            others = values[~np.isin(values, numbers)]
+            return any((values == number).any() and (others < number / 2).any() for number in numbers)
+
+        return [name for name, values in self._unmarked.items() if has_real(values)]

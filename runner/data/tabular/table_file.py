@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import csv
 import io
 import itertools
 import json
@@ -18,6 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from macml.configs.spelling import suggestion
+from macml.runner.codec import subheaders
 from macml.runner.codec.cells import typed_numbers
 from macml.runner.codec.reading import FORMAT, Dialect, Notes, Reading, column_named
 from macml.runner.codec.text_cells import TEXT, clean, flags, text_of
@@ -28,6 +31,7 @@ from macml.runner.errors import BadInput
 
 PIECE_ROWS = 50_000
 _HEAD_LETTERS = 1 << 20
+_ACCOUNTING_DASH = " -   "
 
 
 class TableFile:
@@ -51,6 +55,10 @@ class TableFile:
         self.has_header = True
         self.empty = np.zeros(0, bool)
         """Which of the rows hold nothing. Only a prediction's input keeps such rows."""
+        self.subheaders: list[subheaders.Subheader] = []
+        """The rows below the header that were left out, such as a row of units."""
+        self.accounting_columns: set[str] = set()
+        """The columns in which a dash is padded as Excel pads its accounting zero."""
         self._dialect = dialect
         self._expected = expected
         self._notes = notes or Notes()
@@ -124,7 +132,18 @@ class TableFile:
         text = self._tidied(text)
         self.delimiter, shape = self._layout(text)
         frame, short = self._parse(text, shape)
+        self.accounting_columns = self._find_accounting_columns(text[:_HEAD_LETTERS], shape)
         return self._data_rows(frame, shape, short)
+
+    def _find_accounting_columns(self, head: str, shape: Layout) -> set[str]:
+        """Return the columns that have Excel's accounting zero with no currency, which only its padding shows."""
+        found: set[str] = set()
+        if _ACCOUNTING_DASH in head:
+            with contextlib.suppress(csv.Error):
+                for row in csv.reader(io.StringIO(head, newline=""), delimiter=self.delimiter):
+                    cells = zip(shape.header, row, strict=False)
+                    found.update(name for name, cell in cells if cell == _ACCOUNTING_DASH)
+        return found
 
     def _pieces_of_text(self) -> Iterator[pd.DataFrame]:
         """Yield the rows of a JSON Lines or delimited file in pieces, or raise NeedsWhole."""
@@ -136,7 +155,7 @@ class TableFile:
         before = 0
         for text, is_last in text_file.pieces(self.path, self._dialect.encoding, self._notes, self.delimiter):
             frame, short = self._parse(self._tidied(text, is_last), shape, before)
-            body = self._data_rows(frame, shape, short, is_last)
+            body = self._data_rows(frame, shape, short, is_last, has_top=not before)
             # Whether it is a total depends on all the rows above it.
             if before and is_last and any(map(footnotes.TOTAL.fullmatch, body.iloc[-10:, 0])):
                 raise NeedsWhole
@@ -204,7 +223,12 @@ class TableFile:
         return delimited.parse(delimited.with_plain_quotes(text), self.delimiter, shape, self.path, before)
 
     def _data_rows(
-        self, frame: pd.DataFrame, shape: Layout, short: dict[int, int], has_foot: bool = True
+        self,
+        frame: pd.DataFrame,
+        shape: Layout,
+        short: dict[int, int],
+        has_foot: bool = True,
+        has_top: bool = True,
     ) -> pd.DataFrame:
         """Name the frame's columns, and drop its totals, notes, empty rows and unnamed columns.
 
@@ -221,8 +245,10 @@ class TableFile:
                 "Set data.header_row=1 if its first row does hold the names."
             )
         needed = max(place for place, each in enumerate(header) if each) + 1
-        is_short = frame.index.isin([line for line, count in short.items() if count < needed])
         frame = frame.set_axis(header, axis=1)
+        if has_top and shape.has_header and self._format > 3:
+            frame = self._without_subheaders(frame)
+        is_short = frame.index.isin([line for line, count in short.items() if count < needed])
         empty, remarks = footnotes.find(
             frame,
             is_short,
@@ -246,6 +272,20 @@ class TableFile:
         if any(flags(pc.not_equal(text_of(column), "")).any() for column in unnamed):
             self._notes.warn(f"Leaving out the columns of {name} that have no name.")
         return frame.loc[:, [bool(each) for each in header]] if unnamed else frame
+
+    def _without_subheaders(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Leave out a row of units or a second header, and say so. Raise BadInput if training had other units."""
+        self.subheaders = subheaders.find(frame)
+        known = self._trained.subheaders if self._trained else []
+        subheaders.require_same(self.subheaders, known, self.path)
+        count = max(len(self.subheaders), subheaders.count_known(frame, known))
+        for place in range(count):
+            cells = ", ".join(filter(None, text_of(frame.iloc[place]).to_pylist()))
+            self._notes.warn(
+                f"Leaving out row {frame.index[place]} of {self.path.name}, a row of units or a second header: "
+                f"{cells[:60]}"
+            )
+        return frame.iloc[count:] if count else frame
 
     def _parse_json(self, text: str, before: int = 0) -> pd.DataFrame:
         """Parse a JSON array of objects, or one object in each line, into a frame that is indexed by row number."""

@@ -75,8 +75,6 @@ def test_an_encoding_that_would_be_a_guess_must_be_named(tmp_path, encoding):
         ("series", "minus_200.csv", "gas", "-200", ["gas"]),
         ("table", "minus_200.csv", "gas", "-200", ["gas"]),
         ("series", "stars_for_missing.csv", "spring", "***", ["summer", "autumn"]),
-        ("series", "below_one.csv", "hits", "<1", ["hits"]),
-        ("table", "below_one.csv", "hits", "<1", ["hits"]),
     ],
 )
 def test_a_mark_stops_the_run_once_and_the_advised_keys_work(kind, name, target, mark, named):
@@ -120,11 +118,18 @@ def test_only_what_is_plainly_a_mark_stops_a_run(tmp_path, odd, others, stops):
     assert column(tmp_path, cells, missing=[] if stops else None) == cells
 
 
-@pytest.mark.parametrize("mark", ["it's 0", "a,b", '"', "[x]", "true"])
+def test_a_bound_is_a_value_and_is_not_offered_as_a_mark():
+    with pytest.raises(
+        BadInput, match=r"'<1' is not a number. Write its value as a plain number\. If the column"
+    ):
+        load("table", "below_one.csv", "hits")
+
+
+@pytest.mark.parametrize("mark", ["don't know", "-,-", '*"', "[x]", "no data"])
 def test_any_mark_can_be_pasted(tmp_path, mark):
     cells = [n / 4 for n in range(30)]
     with pytest.raises(BadInput) as refusal:
-        column(tmp_path, [*cells, f"x{mark}" if mark == '"' else mark])
+        column(tmp_path, [*cells, mark])
     keys = keys_of("table", f"data.path={tmp_path}/t.tsv", "data.target=y", *advised(refusal.value))
     np.testing.assert_array_equal(labelled_table.read(keys).frame["c"], [*cells, np.nan])
 
@@ -135,8 +140,8 @@ def test_any_mark_can_be_pasted(tmp_path, mark):
         (["18.64M", "838.75K", "950", "-1.2B"], [18.64e6, 838_750, 950, -1.2e9]),
         (["$5k", "$12k"], [5000, 12_000]),
         (["1,5M", "20K"], [1.5e6, 20_000]),
-        (["12B", "3B", "7B"], None),
-        (["1.5m", "2.5m"], None),
+        (["12B", "3C", "7B"], None),
+        (["1.5m", "2.5m"], [1.5, 2.5]),
         (["18.00.00", "9.30.00"], [18 * 3600, 9.5 * 3600]),
         (["13/01/1970 18.00.00"], [12.75 * 86_400]),
         (["13.01.70", "14.01.04"], [12 * 86_400, pd.Timestamp("2004-01-14").timestamp()]),
