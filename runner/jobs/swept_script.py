@@ -113,9 +113,22 @@ class SweptScript:
         }
         return len(set(fits) - in_branches) > 1 or not in_loops.isdisjoint(fits)
 
-    def job(self, values: Mapping[str, Any], seed: int, objective: str | None) -> Job:
+    def is_argument(self, name: str) -> bool:
+        """Return whether a swept name is filled into the script's arguments."""
+        return name in self._placeholders
+
+    def takes_text(self, name: str) -> bool:
+        """Return whether the script gets a swept name as text: in an argument, or in place of a string."""
+        target = self._targets.get(name)
+        return self.is_argument(name) or (target is not None and _is_text(self._constants.values[target]))
+
+    def job(
+        self, values: Mapping[str, Any], seed: int, objective: str | None, spellings: Mapping[str, str]
+    ) -> Job:
+        """Return the job of one trial. `spellings` are those of its `values` that the script gets as they were typed."""
+        given = {**values, **spellings}
         argv = [
-            _PLACEHOLDER.sub(lambda found: _as_text(values.get(found[1], found[0])), word)
+            _PLACEHOLDER.sub(lambda found: _as_text(given.get(found[1], found[0])), word)
             for word in self._job.arguments["argv"]
         ]
         targets = {name: target for name, target in self._targets.items() if name in values}
@@ -125,7 +138,7 @@ class SweptScript:
             "objective": objective,
             "swept": dict(values),
             "constants": {
-                target: _as_source(values[name], self._constants.values[target])
+                target: _as_source(given[name], self._constants.values[target])
                 for name, target in targets.items()
                 if target is not None
             },
@@ -177,9 +190,14 @@ def _as_text(value: Any) -> str:
     return json.dumps(value, separators=(",", ":")) if isinstance(value, list | dict) else str(value)
 
 
+def _is_text(value: ast.expr) -> bool:
+    """Return whether an expression is a string or an f-string."""
+    return isinstance(value, ast.JoinedStr) or isinstance(getattr(value, "value", None), str)
+
+
 def _as_source(value: Any, original: ast.expr) -> str:
     """What someone would type in place of `original`. Hydra's grammar has no tuple, and no `None`."""
-    is_text = isinstance(getattr(original, "value", None), str)
+    is_text = _is_text(original)
     if isinstance(value, str) and (value == "None" or not is_text):
         with contextlib.suppress(ValueError, SyntaxError):
             value = ast.literal_eval(value)

@@ -116,7 +116,13 @@ def over_a_script(
         ]
         return resume(folder, changes)
     digest = code_digest(path, path.read_bytes())
-    script = {"command": command, "is_module": is_module, "path": str(path), "code": digest}
+    script = {
+        "command": command,
+        "is_module": is_module,
+        "path": str(path),
+        "code": digest,
+        "keeps_spelling": True,
+    }
     overrides.append(f"hydra.sweep.dir={quoted(folder)}")
     with open_hydra() as hydra:
         config = compose(hydra, "config", without_names(overrides), RunMode.MULTIRUN)

@@ -136,7 +136,7 @@ class Driver:
                 self._proposed = self._search
                 self._run_to_the_end(self._unfinished())
             else:
-                self._sweeper().sweep(self._arguments)  # type: ignore[attr-defined]
+                self._sweeper().sweep(self.grid.for_the_sweeper(self._arguments))  # type: ignore[attr-defined]
             self._refit()
 
     def _finishes_the_pruned(self, changed: Sequence[str]) -> bool:

@@ -73,6 +73,10 @@ class Grid:
         self._swept = swept
         self._before_adding = before_adding
 
+    def for_the_sweeper(self, overrides: list[str]) -> list[str]:
+        """Return the overrides as Hydra's sweeper must be given them."""
+        return overrides
+
     def add(self, candidates: Sequence[Sequence[str]], repeats: int, folds: int | None) -> list[str]:
         """Check every candidate, and only then store the trials that are new. Returns their digests."""
         known = {_identity(trial.overrides): trial.digest for trial in self._sweep.trials}

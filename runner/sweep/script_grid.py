@@ -21,6 +21,7 @@ from macml.runner.records.job import SETTINGS, Job
 from macml.runner.records.metric_names import is_known
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.run_folder import read_events
+from macml.runner.sweep import typed_values
 from macml.runner.sweep.grid import Grid, Repeat, check_size, group_of, key_of
 from macml.runner.sweep.script_version import ScriptVersion
 
@@ -70,6 +71,12 @@ class ScriptGrid(Grid):
             version.path, version.code, sweep.script["command"], sweep.script["is_module"], names
         )
         self._config = config
+        # A sweep that an earlier release began knows its trials by Hydra's spelling of their values.
+        self._text_names = (
+            [name for name in names if self._script.takes_text(name)]
+            if sweep.script.get("keeps_spelling")
+            else []
+        )
         self._refuse_what_cannot_apply()
 
     def _refuse_what_cannot_apply(self) -> None:
@@ -135,18 +142,43 @@ class ScriptGrid(Grid):
             return f"{objective} is not known after each epoch"
         return None
 
-    def _own_overrides(self, overrides: Sequence[str]) -> dict[str, str]:
-        """Return the value of each swept name, as text."""
+    def for_the_sweeper(self, overrides: list[str]) -> list[str]:
+        """Return the overrides with quotes around the values that the script must get as they were typed."""
+        protected = []
+        for item in overrides:
+            key, _, values = item.partition("=")
+            name = key.removeprefix(f"{GROUP}.")
+            if group_of(item) == GROUP and name in self._text_names:
+                values = typed_values.protected(values, is_argument=self._script.is_argument(name))
+            protected.append(f"{key}={values}" if values else item)
+        return protected
+
+    def _swept_values(self, overrides: Sequence[str]) -> dict[str, str]:
+        """Return each swept name of a candidate with its value, as the sweeper wrote it."""
         own = (item.partition("=") for item in overrides if group_of(item) == GROUP)
         return {key.removeprefix(f"{GROUP}."): value for key, _, value in own}
 
+    def _spellings(self, overrides: Sequence[str]) -> dict[str, str]:
+        """Return those values of a candidate that `for_the_sweeper` protected, as they were typed."""
+        values = self._swept_values(overrides).items()
+        return {
+            name: text
+            for name, value in values
+            if name in self._text_names and (text := typed_values.as_typed(value))
+        }
+
+    def _own_overrides(self, overrides: Sequence[str]) -> dict[str, str]:
+        """Return each swept name of a candidate with its value, as the results show it."""
+        return self._swept_values(overrides) | self._spellings(overrides)
+
     def _candidate(self, overrides: list[str]) -> tuple[DictConfig, Job]:
-        """Return the sweep's config, and the script's job for one candidate's values."""
+        """Return the sweep's config, and the job that runs the script with this candidate's values."""
         parse = OverridesParser.create().parse_override
         values: dict[str, Any] = {
             name: parse(f"key={text}").value() for name, text in self._own_overrides(overrides).items()
         }
-        job = self._script.job(values, self._config.seed, self._config.sweep.objective)
+        spellings = self._spellings(overrides)
+        job = self._script.job(values, self._config.seed, self._config.sweep.objective, spellings)
         if keep := chosen_keep(self._sweep):
             rule = {"keep": keep, "direction": self._config.sweep.direction}
             job = replace(job, arguments=job.arguments | rule)
@@ -163,7 +195,9 @@ class ScriptGrid(Grid):
         ]
 
     def _what_it_is(self, arguments: dict[str, Any]) -> Any:
-        """Return the swept values, in which two candidates must agree to be one."""
+        """Return what tells candidates apart: their values and, where the script takes text, the spelling."""
+        if self._text_names:
+            return [arguments["swept"], arguments["argv"], arguments["constants"]]
         return arguments["swept"]
 
 

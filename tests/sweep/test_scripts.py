@@ -47,6 +47,24 @@ def column(run, *names):
     return [tuple(row[name] for name in names) for row in results(run.folder)]
 
 
+@pytest.mark.parametrize(
+    ("code", "arguments", "typed"),
+    [
+        ("import sys\ngot = sys.argv[1]", ["{release}"], ["2.1", "2.10", "1e-3", "[1.50,2]"]),
+        ("release = '1.0'\ngot = release", [], ["2.1", "2.10", "true"]),
+    ],
+    ids=["an argument", "a string constant"],
+)
+def test_a_script_that_takes_text_gets_each_value_as_it_was_typed(sweep, tmp_path, code, arguments, typed):
+    (tmp_path / "s.py").write_text(f"{code}\nopen('got.txt', 'w').write(got)\nloss = len(got)")
+    run = sweep(f"--sweep=release={','.join(typed)}", "s.py", *arguments)
+    got = {
+        row["release"]: (run.folder / row["trial"] / "files/got.txt").read_text()
+        for row in results(run.folder)
+    }
+    assert got == {value: value for value in typed}, run.screen
+
+
 def test_each_trial_meets_the_same_disk_and_keeps_what_it_wrote(sweep, tmp_path):
     before = contents(tmp_path)
     run = sweep("--sweep=RATE=2,1", "--sweep=epochs=1,2", "s.py")
