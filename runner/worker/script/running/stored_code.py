@@ -161,7 +161,7 @@ class _DeletedModuleFinder(importlib.abc.MetaPathFinder):
     ) -> ModuleSpec | None:
         """Return the spec of the stored module with this name, if there is one."""
         last = fullname.rpartition(".")[2]
-        for folder in path or sys.path[:1]:
+        for folder in path or ([""] if "" in sys.path else sys.path[:1]):
             for location in (f"{folder or '.'}/{last}/__init__.py", f"{folder or '.'}/{last}.py"):
                 if self._is_stored(location):
                     return importlib.util.spec_from_file_location(fullname, location)
