@@ -11,8 +11,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
-from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,7 +24,6 @@ from .messages import Ambiguous, BadInput
 from .reading import FORMAT, Column, Dialect, Notes, Reading, setting
 from .rewriting import Rewriter, Rewritten
 from .text_cells import (
-    MISSING_NUMBER,
     TEXT,
     distinct,
     flags,
@@ -34,6 +31,7 @@ from .text_cells import (
     matches,
     sample,
     text_of,
+    typed_numbers,
 )
 
 _TYPOS = 0.02
@@ -282,7 +280,7 @@ class Cells:
         marks = pc.unique(text.filter(odd))[: missing.MOST_MARKS + 1]
         may_be_marks = kind == "number" and self.format > 2 and len(marks) <= missing.MOST_MARKS
         # A cell such as <5, 3+ or "free" has a value, which following our advice would throw away.
-        may_be_marks = may_be_marks and missing.look_like_marks(marks).all()
+        may_be_marks = may_be_marks and bool(missing.look_like_marks(marks).all())
         as_missing = ""
         if may_be_marks:
             as_missing = self.notes.advise("missing", missing.advice(self.dialect, marks.to_pylist()))
@@ -444,22 +442,3 @@ class Cells:
                     f"{advice or 'Write it as 2024-03-15.'}",
                     Ambiguous,
                 )
-
-
-def typed_numbers(column: pd.Series) -> np.ndarray | None:
-    """Return a column as float64 if the source itself knows it to be numbers, as a workbook or a DataFrame
-    does, or else None.
-    """
-    if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
-        return column.to_numpy(np.float64, na_value=np.nan)
-    if column.dtype != object:
-        return None
-    values = []
-    for cell in column:
-        if cell is None or (isinstance(cell, str) and cell.strip().lower() in MISSING_NUMBER):
-            values.append(np.nan)
-        elif isinstance(cell, Real | Decimal) and not isinstance(cell, bool):
-            values.append(float(cell))
-        else:
-            return None
-    return np.array(values, np.float64)

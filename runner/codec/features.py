@@ -45,6 +45,7 @@ class Encoded:
         self.shape = (len(parts[0]), sum(widths))
 
     def __len__(self) -> int:
+        """Return the number of rows."""
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> np.ndarray:

@@ -49,6 +49,7 @@ class ArrayModel:
     """Arrays in and arrays out, as `model.predict` does."""
 
     def __init__(self, model: Any) -> None:
+        """Keep the Keras model that answers."""
         self._model = model
 
     def get_raw_model(self) -> Any:
@@ -78,6 +79,7 @@ class RawModel(ArrayModel):
     """Takes raw rows, text or images, encodes them as training did, and answers with a table."""
 
     def __init__(self, model: Any, description: Description) -> None:
+        """Keep the Keras model, and the description of its raw input and its answers."""
         super().__init__(model)
         self._description = description
 

@@ -17,15 +17,15 @@ import pyarrow.compute as pc
 from . import units
 from .messages import BadInput
 from .reading import Column, Dialect, Notes, setting
-from .text_cells import TEXT, floats, matches, sample, text_of
+from .text_cells import TEXT, floats, matches, parts, sample, text_of, typed_numbers
 
 _MOST_UNITS_NAMED = 6
 _MOST_CLASSES = 20
-_SERIAL = r"[1-6]\d{4}(?:[.,]\d+)?"
+_SERIAL = r"(?P<thousands>[1-6]\d)[,.' \x{a0}\x{202f}]?(?P<rest>\d{3}(?:[.,]\d+)?)"
 """Days since the end of 1899, from 1927 to 2091."""
 _SERIAL_OF_1970 = 25_569
 _DATE_WORD = re.compile(
-    r"\b(dates?|datetime|timestamp|dob|birthday|birthdate|\w*datum|fecha|data di)\b|日期|日付"
+    r"\b(dates?|datetime|timestamp|dob|birthday|birthdate|\w*datum|fecha|\w+ed (at|on))\b|^day$|日期|日付"
 )
 _NOT_A_DATE = re.compile(r"\b(to date|id|key|count|days|since|until|diff|code)\b")
 
@@ -60,7 +60,7 @@ class Rewriter:
         if (known and known.kind == "date") or (known is None and self._holds_serials(column)):
             return Rewritten(self._with_serials_as_dates(column), known)
         if column.dtype.kind in "iuf":
-            return Rewritten(column, known)
+            return Rewritten(column, known, known.measure if known else None)
         text = text_of(column)
         few = sample(text)
         if known and (self.is_predicting or known.dash_is_zero):
@@ -74,9 +74,11 @@ class Rewriter:
                 "Empty any cell whose value is unknown."
             )
             text = pc.if_else(is_dash, "0", text)
-            column = _like(column, text)
-        if not ((known and (known.measure or known.unit)) or units.are_likely(few)):
-            return Rewritten(column, known, dash_is_zero=dash_is_zero)
+            column = column.where(~is_dash, 0) if column.dtype == object else _like(column, text)
+        may_have_units = (known and (known.measure or known.unit)) or units.are_likely(few)
+        # Numbers that come as numbers must not pass through text, where the decimal mark would apply to them.
+        if not may_have_units or typed_numbers(column) is not None:
+            return Rewritten(column, known, known.measure if known else None, dash_is_zero)
         return replace(self._without_units(column, text, known), dash_is_zero=dash_is_zero)
 
     def _without_units(self, column: pd.Series, text: pa.Array, known: Column | None) -> Rewritten:
@@ -132,7 +134,8 @@ class Rewriter:
         is_serial = matches(text, _SERIAL)
         if not is_serial.any():
             return column
-        days = floats(pc.replace_substring(pc.if_else(is_serial, text, "0"), ",", "."))
+        found = parts(pc.if_else(is_serial, text, "10000"), _SERIAL)
+        days = 1000 * floats(found["thousands"]) + floats(pc.replace_substring(found["rest"], ",", "."))
         seconds = np.rint((days - _SERIAL_OF_1970) * 86_400).astype("datetime64[s]")
         written = pc.cast(pa.array(seconds), pa.string())
         if not self.is_predicting:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 import unicodedata
+from decimal import Decimal
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -127,3 +129,22 @@ def folded(label: str) -> str:
     """
     word = unicodedata.normalize("NFKC", label).removesuffix(".")
     return word.casefold() if len(word) > 2 else label
+
+
+def typed_numbers(column: pd.Series) -> np.ndarray | None:
+    """Return a column as float64 if the source itself knows it to be numbers, as a workbook or a DataFrame
+    does, or else None.
+    """
+    if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
+        return column.to_numpy(np.float64, na_value=np.nan)
+    if column.dtype != object:
+        return None
+    values = []
+    for cell in column:
+        if cell is None or (isinstance(cell, str) and cell.strip().lower() in MISSING_NUMBER):
+            values.append(np.nan)
+        elif isinstance(cell, Real | Decimal) and not isinstance(cell, bool):
+            values.append(float(cell))
+        else:
+            return None
+    return np.array(values, np.float64)

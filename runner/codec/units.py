@@ -28,10 +28,10 @@ _GAP = r"[ \x{a0}\x{202f}\x{2009}]*"
 _DASH = r"[-\x{2013}\x{2014}\x{2212}]"
 # Excel pads the dash to the width of the decimals, which some programs write as question marks.
 ZERO = rf"(?:(?:{CURRENCY}|R){_GAP}{_DASH}\?*|{_DASH}\?*{_GAP}{CURRENCY})"
-_UNIT = r"""[\pL°℃℉‰/][\pL°/·.²³()% -]{0,19}?(?:\^?-?[123]|/100 ?\pL+)?|['"\x{2032}\x{2033}]"""
+_UNIT = r"""[\pL°℃℉‰/][\pL°/·.²³()% -]*?(?:\^?-?[123]|/100 ?\pL+)?|['"\x{2032}\x{2033}]"""
 _NO_UNIT = (
     r"st|nd|rd|th|[ap]\.?m\.?|jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    r"|sept?(?:ember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?|(?:or|and) .*"
+    r"|sept?(?:ember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?|(?:or|and) .*|.{21,}"
 )
 _SIGN = r"[-+(\x{2212}]?"
 _DIGITS = r"(?:[\d.,' \x{a0}\x{202f}\x{2019}]*\d)(?:e[-+]?\d+)?"

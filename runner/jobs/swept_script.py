@@ -77,6 +77,7 @@ class SweptScript:
         return None
 
     def _hint(self, name: str) -> str:
+        """Return advice for an unknown name: the script's flag of that name, or a close spelling."""
         flags = {
             str(getattr(given, "value", "")) for call in self._calls("add_argument") for given in call.args
         }
@@ -85,18 +86,22 @@ class SweptScript:
         return suggestion(name, [*self._placeholders, *self._constants.literals, *BUILT_IN], listed=0)
 
     def _choices(self, refused: str) -> str:
+        """Return a sentence that lists the names that can be swept, other than the refused one."""
         built_in = [name for name in BUILT_IN if not self._constants.assigned_again(name)]
         names = dict.fromkeys([*self._placeholders, *self._constants.literals[:_MOST_LISTED], *built_in])
         return f"These would do: {', '.join(name for name in names if name != refused)}."
 
     def _calls(self, name: str) -> list[ast.Call]:
+        """Return the script's calls of a function or method with this name."""
         return [call for tree in self._trees for call in _calls_in(tree, name)]
 
     @property
     def sets_its_own_seed(self) -> bool:
+        """Return whether the script calls `set_random_seed`."""
         return bool(self._calls("set_random_seed"))
 
     def has_variable(self, name: str) -> bool:
+        """Return whether the script assigns this top-level name."""
         return self._constants.is_bound(name)
 
     @property
@@ -161,6 +166,7 @@ def code_digest(path: Path, code: bytes) -> str:
 
 
 def _digest(text: str) -> str:
+    """Return a short hash of a text."""
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:12]
 
 
@@ -181,12 +187,14 @@ def parse_script(path: Path, code: bytes) -> list[ast.Module]:
 
 
 def _calls_in(node: ast.AST, name: str) -> Iterator[ast.Call]:
+    """Yield each call under a node of a function or method with this name."""
     for call in ast.walk(node):
         if isinstance(call, ast.Call) and getattr(call.func, "attr", getattr(call.func, "id", None)) == name:
             yield call
 
 
 def _as_text(value: Any) -> str:
+    """Return a value as an argument of the script, with a list or a dict as JSON."""
     return json.dumps(value, separators=(",", ":")) if isinstance(value, list | dict) else str(value)
 
 
@@ -213,6 +221,7 @@ def _as_source(value: Any, original: ast.expr) -> str:
 
 
 def _checked(name: str, value: Any) -> Any:
+    """Return the value of a built-in name, or raise BadInput if it is of the wrong type or out of range."""
     kinds = (int, float) if name == "learning_rate" else (int,)
     if type(value) not in kinds or not (value > 0 or (value == 0 and name == "learning_rate")):
         wanted = "a number from 0 up" if name == "learning_rate" else "a whole number from 1 up"

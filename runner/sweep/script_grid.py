@@ -60,6 +60,7 @@ class ScriptGrid(Grid):
         before_adding: Callable[[], None],
         config: DictConfig,
     ) -> None:
+        """Read the sweep's version of the script, and raise BadInput for a name or a setting that cannot apply."""
         super().__init__(hydra, sweep, folder, swept, before_adding)
         assert sweep.script is not None
         names = [

@@ -82,6 +82,7 @@ class _SparseRows:
         self.shape = matrix.shape
 
     def __len__(self) -> int:
+        """Return the number of rows."""
         return int(self.shape[0])
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:

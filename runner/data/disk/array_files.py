@@ -32,6 +32,7 @@ class MappedArray:
         self.dtype = array.dtype.newbyteorder("=")
 
     def __len__(self) -> int:
+        """Return the number of examples."""
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> np.ndarray:

@@ -64,6 +64,7 @@ class ImageFiles:
         self._pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
 
     def __len__(self) -> int:
+        """Return the number of images."""
         return len(self._paths)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:

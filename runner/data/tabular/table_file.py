@@ -21,9 +21,8 @@ import pyarrow.compute as pc
 
 from macml.configs.spelling import suggestion
 from macml.runner.codec import subheaders
-from macml.runner.codec.cells import typed_numbers
 from macml.runner.codec.reading import FORMAT, Dialect, Notes, Reading, column_named
-from macml.runner.codec.text_cells import TEXT, clean, flags, text_of
+from macml.runner.codec.text_cells import TEXT, clean, flags, text_of, typed_numbers
 from macml.runner.data.tabular import delimited, footnotes, layout, text_file
 from macml.runner.data.tabular.layout import HEAD_ROWS, Layout
 from macml.runner.data.tabular.text_file import NeedsWhole, check_size, read_text

@@ -106,6 +106,12 @@ def test_a_column_with_one_unit_holds_numbers(tmp_path, unit):
         encode({"c": "3 furlongs"}, description)
 
 
+def test_a_number_that_comes_as_a_number_is_not_read_by_the_files_decimal_comma(tmp_path):
+    description = train(with_column(tmp_path, [f"{one:.2f} kg".replace(".", ",") for one in AMOUNTS]))
+    as_objects = pd.DataFrame({"c": [1.125]}, dtype=object)
+    np.testing.assert_array_equal(encode(as_objects, description), encode({"c": "1,125 kg"}, description))
+
+
 def test_spellings_of_one_unit_and_gaps_beside_it(tmp_path):
     path = with_column(tmp_path, ["1 Year", "2 years", "0", "null Year", "1,200.5 years", "", "-3 years"])
     np.testing.assert_array_equal(read(path).frame["c"], [1, 2, 0, np.nan, 1200.5, np.nan, -3])
@@ -188,6 +194,7 @@ def test_excels_serials_under_the_name_of_a_date_are_dates(tmp_path, capsys, nam
     assert "45123.0 is 2023-07-16" in capsys.readouterr().err
     assert read(path, numeric=[name]).frame[name].tolist() == serials
     description = train(path)
+    np.testing.assert_array_equal(encode({name: "45,123"}, description), encode({name: 45123}, description))
     np.testing.assert_array_equal(
         encode({name: 45123}, description), encode({name: "2023-07-16"}, description)
     )
