@@ -22,7 +22,7 @@ from . import dates, missing, numbers
 from .description import Kind
 from .messages import Ambiguous, BadInput
 from .reading import FORMAT, Column, Dialect, Notes, Reading, setting
-from .rewriting import Rewriter, Rewritten
+from .rewriting import ColumnRewriter, Rewritten
 from .text_cells import (
     TEXT,
     distinct,
@@ -119,7 +119,7 @@ class Cells:
         if self.format < 4:
             return Rewritten(column, known)
         is_predicting = self.strict or self.trained is not None
-        rewriter = Rewriter(
+        rewriter = ColumnRewriter(
             self.where, self.dialect, notes, is_predicting, self.targets, self.accounting_columns
         )
         return rewriter.rewrite(column, known)

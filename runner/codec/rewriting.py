@@ -42,7 +42,7 @@ class Rewritten:
 
 
 @dataclass(frozen=True)
-class Rewriter:
+class ColumnRewriter:
     """Rewrites the columns of one table."""
 
     where: str

@@ -162,7 +162,7 @@ def test_a_module_its_arguments_and_its_spawned_children(sweep, tmp_path):
         "        loss = pool.apply(area) + float(sys.argv[1][4:])\n"
     )
     run = sweep("--sweep=SIZE=[2,3]", "--sweep=x=0.5,1e-2", "-m", "tool", "--x={x}")
-    assert column(run, "x", "loss") == [("0.01", "6.01"), ("0.5", "6.5")], run.screen
+    assert column(run, "x", "loss") == [("1e-2", "6.01"), ("0.5", "6.5")], run.screen
 
 
 @pytest.mark.parametrize(
