@@ -97,7 +97,7 @@ def main():
             whole = other.submit(peak_megabytes, folder / "labels.csv", 1).result()
         print(f"{options.label_rows:,} rows of ten columns of 5,000 labels: {now:.0f} MB")
         print(f"  with the whole one-hot matrix: {whole:.0f} MB ({now / whole:.2f}x)")
-    verdict(first <= 3 * plain and now <= whole / 4)
+    verdict(first <= 2.5 * plain and now <= whole / 4)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,11 @@ _DIGITS = r"(?:[\d.,' \x{a0}\x{202f}\x{2019}]*\d)(?:e[-+]?\d+)?"
 _UNIT_AFTER = rf"(?P<sign>{_SIGN})(?P<number>[$€£¥₹]?{_DIGITS}\)?){_GAP}(?P<unit>{CURRENCY}|{_UNIT})"
 # R is the rand only before an amount with a space or decimals. R12 is a code.
 _UNIT_BEFORE = rf"(?P<sign>{_SIGN})(?P<unit>{CURRENCY}|(?-i:R) ){_GAP}(?P<number>{_SIGN}{_DIGITS}\)?)"
+_MAY_HAVE_A_UNIT = re.compile(
+    r"\d\s*(?:[^\d\s.,:/e-]|[e/][^\d+-])"  # 12 kg
+    r"|^[-+(]?[^\d\s.,+(-]{1,3}[./]*\s*[-\u2013\u2014\u2212(\d]"  # kr 12 and $-
+    r"|^\W[\s?]*[^\d\s.]"  # - €
+)
 _CASE_MATTERS = re.compile(r"[mM](W|Wh|V|Pa|J|Hz|Ω)?|[kKMGT]?[bB](ps|/s)?")
 
 
@@ -94,8 +99,12 @@ class Quantities:
 
 def are_likely(sample: pa.Array) -> bool:
     """Return whether most of these cells are numbers, and some have a unit or a currency."""
+    cells = pc.unique(sample).to_pylist()
+    # Arrow compiles its pattern at each call, which a column of plain numbers, dates or words should not pay for.
+    if not any(map(_MAY_HAVE_A_UNIT.search, cells)):
+        return False
     sample = sample.filter(is_present(sample))
-    if not matches(sample, rf".*\d{_GAP}[^\d.,:/ e-].*|[^\d.,+-].*\d.*|.*\d ?[e/]\pL.*|{ZERO}").any():
+    if not len(sample):
         return False
     found = Quantities.of(sample)
     return bool(numbers.fits(found.numbers)[found.places].mean() > 0.5)
