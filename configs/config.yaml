@@ -29,6 +29,7 @@ hydra:
         macml-train model=custom model._target_=my_module.build
         macml-train -m optimizer.learning_rate=1e-3,1e-2
         macml-train resume=RUN_DIR [train.epochs=N]
+        macml-train like=RUN_DIR [KEY=VALUE ...]
         macml-train log=RUN_DIR [mlflow.tracking_uri=URI]
         macml-train --config-dir my_configs +experiment=mine
 

@@ -18,7 +18,7 @@ from macml.configs.limits import (
     Seed,
     limits_of,
 )
-from macml.configs.supervision import CheckpointSettings, Fallback, Mlflow, Monitor
+from macml.configs.supervision import CheckpointSettings, Fallback, Mlflow, Monitor, Notify
 from macml.configs.training_types import Train
 
 
@@ -74,6 +74,8 @@ class Config:
     """When checkpoints are written, and which may be restored."""
     mlflow: Mlflow = field(default_factory=Mlflow)
     """Whether and where the run is logged to MLflow."""
+    notify: Notify = field(default_factory=Notify)
+    """What to run when the run or the sweep has ended."""
     sweep: SweepSettings = field(default_factory=SweepSettings)
     """How the trials of a sweep are repeated, ranked and stopped."""
 

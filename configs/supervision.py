@@ -56,6 +56,14 @@ class CheckpointSettings:
 
 
 @dataclass
+class Notify:
+    """The `notify` keys, which say what to run when a run or a sweep has ended."""
+
+    command: str | None = None
+    """A shell command, which finds `MACML_STATUS` and `MACML_FOLDER` in its environment. No run stores it."""
+
+
+@dataclass
 class Mlflow:
     """The `mlflow` keys, which say whether and where a run is logged."""
 

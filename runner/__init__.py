@@ -2,7 +2,8 @@
 
 `train`, `predict` and `fit` each run a job in a worker process, so a crash on the GPU ends that worker and
 never the caller. `Predictor` answers batches from a trained run, and `steps` makes a hand-written loop
-resumable. Importing this package starts neither TensorFlow nor MLflow.
+resumable. `multirun` runs a sweep, and `list_runs` finds stored ones. Importing this package starts
+neither TensorFlow nor MLflow.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ __all__ = [
     "Summary",
     "__version__",
     "fit",
+    "list_runs",
+    "multirun",
     "predict",
     "steps",
     "train",
@@ -26,9 +29,11 @@ __all__ = [
 # only when it is first used. Editors and type checkers read the first branch, and Python runs the second.
 if TYPE_CHECKING:
     from macml.runner.api.function_fit import fit
+    from macml.runner.api.listing import list_runs
     from macml.runner.api.predictor import Predictor
     from macml.runner.api.runs import predict, train
     from macml.runner.api.steps import steps
+    from macml.runner.api.sweeps import multirun
     from macml.runner.errors import BadInput, RunFailed
     from macml.runner.summary import Summary
     from macml.runner.version import __version__
@@ -40,6 +45,8 @@ else:
         "Summary": "summary",
         "__version__": "version",
         "fit": "api.function_fit",
+        "list_runs": "api.listing",
+        "multirun": "api.sweeps",
         "predict": "api.runs",
         "steps": "api.steps",
         "train": "api.runs",

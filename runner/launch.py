@@ -101,8 +101,8 @@ def run(
         try:
             journal = Journal(folder, view.readers, Secrets.of_job(job))
             held.callback(journal.close)
-            # A config's worker may yet refuse to go on, and then the stored job must be as it was.
-            if not (job.kind.from_config and _has_begun(journal)):
+            # The worker may yet refuse to go on, and then the stored job must be as it was.
+            if not (_may_be_refused(job, before) and _has_begun(journal)):
                 _store(folder, job, files)
         except OSError as error:
             if not resume:
@@ -165,6 +165,11 @@ def _is_unstarted(folder: Path, job: Job, stored: Job) -> bool:
     """Whether the folder was made for this very job, and nothing has run in it."""
     is_same = json.dumps(stored.arguments) == json.dumps(job.arguments)
     return is_same and not any((folder / name).exists() for name in (file_names.EVENTS, file_names.SUMMARY))
+
+
+def _may_be_refused(job: Job, before: Job) -> bool:
+    """Return whether a resume must leave no trace until its worker has accepted the checkpoint."""
+    return job.kind.from_config or epochs_of(job) != epochs_of(before)
 
 
 def _has_begun(journal: Journal) -> bool:
@@ -243,17 +248,17 @@ def _supervise(
             mlflow.start()
             if job.kind.owns_its_process:
                 mlflow.wait_for_a_new_store()
-        if before is not None and job.kind.from_config:
+        if before is not None and _may_be_refused(job, before):
             store_job(folder, job)
         if before is not None and step is not None and not (was_paused and step):
             journal.publish(resume_notice(job, before, step))
 
     if before is not None and story.status == "finished" and epochs_of(job) == epochs_of(before):
-        more = " To train on, add a larger train.epochs." * job.kind.from_config
+        more = " To train on, add a larger train.epochs." * (job.entry in ("train", "script"))
         journal.publish(Notice(f"This run has finished.{more} {supervisor.damage.finding or ''}".strip()))
         go_ahead(None)
     else:
-        if before is not None and job.kind.from_config:
+        if before is not None and _may_be_refused(job, before):
             journal.hold(go_ahead)
         supervisor.announce()
         if finding := supervisor.damage.finding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import math
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -73,6 +74,8 @@ class Summary:
         variables: A swept script's top-level numbers, by which a resume may rank anew. They are not in
             `summary.json`.
         directions: Which way each metric improves, "min" or "max". They are not in `summary.json` either.
+        history: Each metric after every epoch of the latest fit call, as in Keras's `History.history`. An epoch that
+            lacks a metric has NaN. It is not in `summary.json`.
 
     Example:
 
@@ -103,11 +106,32 @@ class Summary:
     epochs: int = 0
     variables: dict[str, float] = field(default_factory=dict)
     directions: dict[str, str] = field(default_factory=dict)
+    history: dict[str, list[float]] = field(default_factory=dict, repr=False)
+
+    def _repr_html_(self) -> str:
+        """Return the table that a notebook shows for the summary."""
+        faults = [attempt["fault"]["kind"] for attempt in self.attempts if attempt["fault"]]
+        rows = {
+            "status": f"{self.status}: {self.cause}" if self.cause else self.status,
+            "verified": "yes" if self.verified else "; ".join(["no", *self.not_checked]),
+            **{f"{name} ": f"{value:.4g}" for name, value in self.metrics.items()},
+            "trained": f"{self.epochs:,} epochs, {self.steps:,} steps",
+            "device": self.attempts[-1]["device"].upper() if self.attempts else "",
+            "faults": ", ".join(faults),
+            "folder": self.folder,
+        }
+        cells = '<tr><th style="text-align: left">{}</th><td style="text-align: left">{}</td></tr>'
+        lines = [
+            cells.format(html.escape(name.strip()), html.escape(text)) for name, text in rows.items() if text
+        ]
+        return f"<table>{''.join(lines)}</table>"
 
     def to_json(self) -> dict[str, Any]:
         """Return the contents of `summary.json`, with None for each metric that is not finite."""
         metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
         record = {"format": 1, **vars(self), "metrics": metrics}
         return {
-            key: value for key, value in record.items() if key not in ("folder", "variables", "directions")
+            key: value
+            for key, value in record.items()
+            if key not in ("folder", "variables", "directions", "history")
         }

@@ -218,6 +218,15 @@ def results(folder):
         return list(csv.DictReader(file))
 
 
+def job_from_overrides(overrides, config_dir=None):
+    """The job of one run, and the folder that has been claimed for it."""
+    from macml.runner.jobs.composition import open_hydra
+    from macml.runner.jobs.config_job import claimed_job, single_run_config
+
+    with open_hydra(config_dir) as hydra:
+        return claimed_job(hydra, single_run_config(hydra, overrides))
+
+
 def mostly_full(names, *in_every_run):
     """Parameters by name, of which only a few run without the `full` tests."""
     return [pytest.param(name, marks=() if name in in_every_run else pytest.mark.full) for name in names]

@@ -27,17 +27,17 @@ out_of_memory slow wrong_result plugin_load install user_error internal unchecke
 REMEDY_NAMES = """
 xla_off fusion_off arithmetic_off folding_off cudnn_off legacy_optimizer pin_to_cpu micro_batch cpu retry recycle
 """
-COMMANDS = "macml-train macml-predict macml-run macml-doctor"
+COMMANDS = "macml macml-train macml-predict macml-run macml-doctor"
 SUMMARY = "format status steps metrics mlflow_run_id seconds_lost attempts verified"
 ENTRIES = "train predict serve script function probes"
 SOURCES = "arrays bundled cifar images mnist series table text"
 MODELS = "application auto cnn mlp recurrent resnet saved tcn transformer whitened_cnn"
-API = "train predict fit Predictor steps Summary BadInput RunFailed"
+API = "train multirun list_runs predict fit Predictor steps Summary BadInput RunFailed"
 EVENTS = "Fault FaultKind FaultSeen Notice encode decode warn"
 # A stored job or config, a console script, a pickle or a user's import holds each of these.
 PATHS = [
     *(f"macml.runner.data.{name}.load" for name in SOURCES.split()),
-    *(f"macml.runner.cli.{name}.main" for name in ("train", "predict", "run", "doctor")),
+    *(f"macml.runner.cli.{name}.main" for name in ("manage", "train", "predict", "run", "doctor")),
     *(f"macml.runner.{name}" for name in API.split()),
     *(f"macml.callbacks.events.{name}" for name in EVENTS.split()),
 ]

@@ -8,6 +8,7 @@ from speed import (
     counting,
     engines,
     learning,
+    listing,
     predicting,
     recovering,
     scripting,
@@ -39,6 +40,7 @@ ROWS = {
     "sweep": starting.sweep,
     "short_trials": starting.short_trials,
     "predictor": predicting.small_batches,
+    "list": listing.many_runs,
     "help": starting.answers,
     "supervisor": supervising.a_million_steps,
 }

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 import cloudpickle
 
 from macml.runner import launch
-from macml.runner.api.runs import Overrides, override_list, require_finished
+from macml.runner.api.notifying import Notifier
+from macml.runner.api.runs import Overrides, override_list, require_finished, run_and_notify
 from macml.runner.errors import BadInput
 from macml.runner.jobs.code_job import code_job, new_folder
 from macml.runner.records import checkpoint_files, file_names
@@ -40,6 +41,16 @@ class Fitted(NamedTuple):
 
     model: keras.Model
     history: keras.callbacks.History
+
+    @property
+    def folder(self) -> str:
+        """The run folder."""
+        return self.history.folder
+
+    @property
+    def verified(self) -> bool:
+        """Whether every step behind the model ran on the CPU or was followed by a passed check."""
+        return self.history.verified
 
 
 @overload
@@ -86,7 +97,8 @@ def fit(
 
     Returns:
         For a model, Keras's `History`. For a function, the pair `(model, history)`, where the model has been
-        built again on the CPU and holds the trained weights.
+        built again on the CPU and holds the trained weights. Either has the run's `folder` and whether it is
+        `verified`, and the `History` has its whole `summary`.
 
     Raises:
         BadInput: If a setting is wrong, an argument cannot be sent to a worker, or `out` holds another run.
@@ -136,7 +148,8 @@ def fit(
     # Imported only now, since it loads TensorFlow, which the supervisor itself never does.
     from macml.runner.worker.entries import function
 
-    return Fitted(*function.rebuild(build_model, result, folder))
+    model, history = function.rebuild(build_model, result, folder)
+    return Fitted(model, _with_its_run(history, summary))
 
 
 def _fit_in_place(model: Any, options: dict[str, Any], settings: list[str], folder: Path) -> Any:
@@ -157,7 +170,17 @@ def _fit_in_place(model: Any, options: dict[str, Any], settings: list[str], fold
         if path is not None:
             live_model.restore_checkpoint(model, path)
     require_finished(summary)
-    return function.update(model, _take_result(folder), with_random_state=shares_random_state)
+    return _with_its_run(
+        function.update(model, _take_result(folder), with_random_state=shares_random_state), summary
+    )
+
+
+def _with_its_run(history: Any, summary: Summary) -> Any:
+    """Return Keras's History with the run's `summary`, its `folder` and whether it is `verified` as attributes."""
+    history.summary = summary
+    history.folder = summary.folder
+    history.verified = summary.verified
+    return history
 
 
 def _run_function_job(name: str, code: bytes, call: bytes, settings: list[str], folder: Path) -> Summary:
@@ -166,6 +189,7 @@ def _run_function_job(name: str, code: bytes, call: bytes, settings: list[str], 
     `code` identifies the model, so that remedies are remembered for it.
     """
     arguments = {"path": [entry or str(Path.cwd()) for entry in sys.path]}
+    notifier, settings = Notifier.take_from(settings)
     job = code_job("function", arguments, name, code, settings)
     resume = holds_a_run(folder) and (folder / file_names.CALL).exists()
     if resume:
@@ -174,7 +198,7 @@ def _run_function_job(name: str, code: bytes, call: bytes, settings: list[str], 
         raise BadInput(f"{folder} holds another run. Choose a new folder.")
     drawn = random.getstate()
     try:
-        return launch.run(job, folder, resume=resume, files={file_names.CALL: call})
+        return run_and_notify(job, folder, notifier, resume=resume, files={file_names.CALL: call})
     finally:
         random.setstate(drawn)  # The libraries that we import may draw.
 

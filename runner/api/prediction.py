@@ -78,7 +78,8 @@ def _folder_for(job: Job) -> Path:
     run = Path(job.arguments["run"])
     output = Path(job.arguments["output"])
     key = hashlib.sha256(os.fsencode(f"{run}\n{output}")).hexdigest()[:8]
-    parent = run if os.access(run, os.W_OK) else cache_home()
+    # An export is for handing on, and a log may quote the input.
+    parent = run if os.access(run, os.W_OK) and holds_a_run(run) else cache_home()
     return parent / file_names.PREDICTIONS / f"{output.stem[:50]}-{key}"
 
 

@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from macml.runner import launch
+from macml.runner.api.notifying import Notifier
 from macml.runner.api.prediction import BATCH_SIZE, predict_to_file
 from macml.runner.errors import BadInput, RunFailed
+from macml.runner.jobs.composition import open_hydra
 from macml.runner.jobs.config_checks import existing_path
-from macml.runner.jobs.config_job import job_from_overrides
+from macml.runner.jobs.config_job import claimed_job, single_run_config
+from macml.runner.jobs.more_epochs import with_more_epochs
 from macml.runner.jobs.overrides import with_overrides
+from macml.runner.records.job import Job
 from macml.runner.records.run_folder import story_of
 from macml.runner.summary import Summary
 
@@ -23,8 +27,8 @@ def train(overrides: Overrides = (), *, config_dir: str | None = None) -> Summar
     """Train the model that a config describes, as the command `macml-train` does for one run.
 
     Args:
-        overrides: The command's `KEY=VALUE` arguments, such as `["train.epochs=3"]` or `["resume=RUN_DIR"]`,
-            or a dict of them.
+        overrides: The command's `KEY=VALUE` arguments, such as `["train.epochs=3"]`, `["resume=RUN_DIR"]`
+            or `["like=RUN_DIR"]`, or a dict of them.
         config_dir: A folder with configs of your own, as `--config-dir` names it.
 
     Returns:
@@ -44,19 +48,42 @@ def train(overrides: Overrides = (), *, config_dir: str | None = None) -> Summar
     assert summary.metrics["val_accuracy"] > 0.8
     ```
     """
-    items = override_list(overrides)
-    resumed = [item for item in items if item.startswith("resume=")]
-    if not resumed:
-        return require_finished(launch.run(*job_from_overrides(items, config_dir)))
-    folder = existing_path("resume", resumed[0].removeprefix("resume="))
-    return require_finished(resume(folder, [item for item in items if item not in resumed]))
+    notifier, items = Notifier.take_from(override_list(overrides))
+    if resumed := [item for item in items if item.startswith("resume=")]:
+        folder = existing_path("resume", resumed[0].removeprefix("resume="))
+        return require_finished(resume(folder, [item for item in items if item not in resumed], notifier))
+    return require_finished(start(items, notifier, config_dir))
 
 
-def resume(folder: Path, overrides: list[str]) -> Summary:
+def start(overrides: list[str], notifier: Notifier, config_dir: str | None = None) -> Summary:
+    """Run the config that the overrides describe, which with `like=RUN_DIR` starts from that of a stored run."""
+    with open_hydra(config_dir) as hydra:
+        config = single_run_config(hydra, overrides)
+        notifier = notifier.or_that_of(config)
+        job, folder = claimed_job(hydra, config)
+    return run_and_notify(job, folder, notifier)
+
+
+def resume(folder: Path, overrides: list[str], notifier: Notifier | None = None) -> Summary:
     """Continue the run stored in `folder`, however it ended, with `overrides` applied to its settings."""
+    stored = launch.stored_job(folder)
+    epochs = [item for item in overrides if item.startswith("train.epochs=") and stored.kind.owns_its_process]
     # allow_changed_model holds for one resume, and not for every later edit.
-    job = with_overrides(launch.stored_job(folder), ["checkpoint.allow_changed_model=false", *overrides])
-    return launch.run(job, folder, resume=True)
+    settings = ["checkpoint.allow_changed_model=false", *(item for item in overrides if item not in epochs)]
+    job = with_overrides(stored, settings)
+    if epochs:
+        job = with_more_epochs(job, folder, epochs[-1].partition("=")[2])
+    return run_and_notify(job, folder, notifier or Notifier(), resume=True)
+
+
+def run_and_notify(job: Job, folder: Path, notifier: Notifier, **options: Any) -> Summary:
+    """Run a job with these options of `launch.run`, and then the notifier, unless the run had already finished."""
+    ended_before = story_of(folder).ended if notifier.command else None
+    summary = launch.run(job, folder, **options)
+    ended = story_of(folder).ended if ended_before else None
+    if not (ended_before and ended and ended.time == ended_before.time):
+        notifier(summary.status, Path(summary.folder))
+    return summary
 
 
 def predict(

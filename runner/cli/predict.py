@@ -18,7 +18,7 @@ from macml.runner.tracking.terminal.console import open_console, say
 _HELP = f"""\
 macml-predict run=RUN_DIR input=PATH output=FILE [KEY=VALUE ...]
 
-  run            the folder of a finished macml-train run, or of a sweep for its winner
+  run            the folder of a finished run, of a sweep for its winner, or of an export
   input          a table, an image or a folder of them, a text file, or an .npy or .npz file
   output         a .csv (ids, classes, probabilities or values) or an .npy (the numbers alone)
   batch_size     rows at a time ({BATCH_SIZE})

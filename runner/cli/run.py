@@ -32,16 +32,16 @@ def run(argv: list[str]) -> int:
         metavar="KEY=VALUE",
         action="append",
         default=[],
-        help="device, seed, train.keep, debug, fallback.*, monitor.*, checkpoint.* or mlflow.*, and for a sweep also "
-        "sweep.* and Hydra's launcher and sweeper; may be repeated",
+        help="device, seed, train.keep, debug, fallback.*, monitor.*, checkpoint.*, mlflow.* or notify.command, "
+        "and for a sweep also sweep.* and Hydra's launcher and sweeper; may be repeated",
     )
     parser.add_argument(
         "--sweep",
         metavar="NAME=VALUES",
         action="append",
         default=[],
-        help="run once for each value, as in lr=1e-3,1e-2. NAME is a {NAME} in ARGS, a top-level constant, or else "
-        "learning_rate, batch_size or epochs; may be repeated",
+        help="run once for each value, as in lr=1e-3,1e-2. NAME is a {NAME} in ARGS, a top-level constant, "
+        "one of the script's own options, or else learning_rate, batch_size or epochs; may be repeated",
     )
     parser.add_argument("-m", metavar="MODULE", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument(
@@ -56,16 +56,19 @@ def run(argv: list[str]) -> int:
         parser.error("name the script to run")
 
     from macml.runner import launch
+    from macml.runner.api.notifying import Notifier
+    from macml.runner.api.runs import run_and_notify
     from macml.runner.jobs.code_job import job_to_go_on, new_folder, script_job
     from macml.runner.records.run_folder import holds_unfinished
 
+    notifier, flags.set = Notifier.take_from(flags.set)
     folder = Path(flags.out).expanduser().absolute() if flags.out else new_folder()
     if flags.sweep or any(item.lstrip("+").startswith(("sweep.", "hydra")) for item in flags.set):
         from macml.runner.sweep.command import over_a_script
 
-        return over_a_script(command, bool(flags.module), flags.sweep, flags.set, folder)
+        return over_a_script(command, bool(flags.module), flags.sweep, flags.set, folder, notifier)
     job = script_job(command, flags.set, is_module=bool(flags.module))
     resume = holds_unfinished(folder, job, ("script", "argv"))
     if resume:
         job = job_to_go_on(launch.stored_job(folder), job, flags.set)
-    return launch.run(job, folder, resume=resume).exit_status
+    return run_and_notify(job, folder, notifier, resume=resume).exit_status

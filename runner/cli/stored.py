@@ -8,6 +8,7 @@ from pathlib import Path
 from macml.configs.supervision import Mlflow
 from macml.runner import launch
 from macml.runner.api import runs
+from macml.runner.api.notifying import Notifier
 from macml.runner.errors import BadInput
 from macml.runner.records.secrets import without_login
 from macml.runner.records.sweep_folder import holds_a_sweep, stored_sweep
@@ -15,13 +16,13 @@ from macml.runner.tracking.mlflow.locations import absolute_uri, sqlite_file
 from macml.runner.tracking.terminal.closing import short_path
 
 
-def resume(folder: Path, overrides: list[str]) -> int:
+def resume(folder: Path, overrides: list[str], notifier: Notifier) -> int:
     """Go on with the run or the sweep in a folder, and return the exit status."""
     if holds_a_sweep(folder):
         from macml.runner.sweep import command
 
-        return command.resume(folder, overrides)
-    return runs.resume(folder, overrides).exit_status
+        return command.resume(folder, overrides, notifier)
+    return runs.resume(folder, overrides, notifier).exit_status
 
 
 def log_again(folder: Path, overrides: list[str]) -> int:

@@ -9,6 +9,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from macml.runner.api.notifying import Notifier
 from macml.runner.cli.exits import exit_with, version_line
 from macml.runner.errors import BadInput
 from macml.runner.jobs.composition import compose, open_hydra, tidy
@@ -32,8 +33,11 @@ def run(argv: list[str]) -> int:
     parser = get_args_parser()
     parser.prog = "macml-train"
     flags = parser.parse_intermixed_args(argv)
+    notifier, flags.overrides = Notifier.take_from(flags.overrides)
     if any(item.lstrip("+").startswith(_ON_A_FOLDER) for item in flags.overrides):
-        return _resume_or_log(flags)
+        return _resume_or_log(flags, notifier)
+    if any(item.lstrip("+").startswith("like=") for item in flags.overrides):
+        return _start_like(flags, notifier)
 
     name = flags.config_name or "config"
     overrides = tidy(flags.overrides)
@@ -48,16 +52,28 @@ def run(argv: list[str]) -> int:
         folders = [folder for folder in (flags.config_path, flags.config_dir) if folder]
         check_own_config_files(config, flags.config_name, folders, is_primary=bool(flags.config_path))
         tell_of_unused_overrides(config, overrides, is_sweep=is_sweep)
+        notifier = notifier.or_that_of(config)
         if is_sweep:
             from macml.runner.sweep import command
 
             chosen = {key: getattr(flags, key) for key in ("config_name", "config_dir", "config_path")}
-            return command.start(hydra, chosen, overrides, config)
+            return command.start(hydra, chosen, overrides, config, on_end=notifier)
         job, folder = claimed_job(hydra, config)
 
-    from macml.runner import launch
+    from macml.runner.api.runs import run_and_notify
 
-    return launch.run(job, folder).exit_status
+    return run_and_notify(job, folder, notifier).exit_status
+
+
+def _start_like(flags: argparse.Namespace, notifier: Notifier) -> int:
+    """Carry out `like=FOLDER`, and return the exit status."""
+    from macml.runner.api import runs
+
+    if flags.multirun or flags.cfg or flags.help or flags.info or flags.config_name or flags.config_path:
+        raise BadInput(
+            "like= starts one run, and takes no flag but --config-dir: macml-train like=RUN_DIR [KEY=VALUE ...]"
+        )
+    return runs.start(flags.overrides, notifier, flags.config_dir).exit_status
 
 
 def _compose_for_its_mode(hydra: Hydra, name: str, overrides: list[str], multirun: bool) -> DictConfig:
@@ -98,7 +114,7 @@ def _print_if_asked(
     return True
 
 
-def _resume_or_log(flags: argparse.Namespace) -> int:
+def _resume_or_log(flags: argparse.Namespace, notifier: Notifier) -> int:
     """Carry out `resume=FOLDER` or `log=FOLDER`, and return the exit status."""
     from macml.runner.cli import stored
 
@@ -109,7 +125,7 @@ def _resume_or_log(flags: argparse.Namespace) -> int:
         raise BadInput(f"{key}= takes one folder and no flags: macml-train {key}=RUN_DIR [KEY=VALUE ...]")
     folder = existing_path(key, path.strip("'\""))
     rest = [i for i in flags.overrides if i not in chosen]
-    return stored.resume(folder, rest) if key == "resume" else stored.log_again(folder, rest)
+    return stored.resume(folder, rest, notifier) if key == "resume" else stored.log_again(folder, rest)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ from macml.runner.policy.remedies import HOW_TO_GET_MLX, parse_remedies
 
 def resolved(config: DictConfig) -> dict[str, Any]:
     """Check a config, and return it as plain values with absolute paths and without Hydra's own node."""
-    config = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    # No job holds `notify`, so that no stored run can.
+    config = OmegaConf.masked_copy(config, [str(key) for key in config if key not in ("hydra", "notify")])
     try:
         missing = sorted(OmegaConf.missing_keys(config))
         plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
@@ -45,6 +46,8 @@ def _check_keys(config: DictConfig) -> None:
     """Raise BadInput for a key that nothing reads, since Hydra's `+` adds any key at all."""
     nodes = {"": (config, schema.Config)}
     for field in dataclasses.fields(schema.Config):
+        if field.name == "notify":
+            continue
         if field.name not in config:
             raise BadInput(f"{field.name} cannot be removed from the config.")
         node = config[field.name]

@@ -15,8 +15,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from macml.runner.errors import BadInput
 from macml.runner.jobs import config_checks, user_code
-from macml.runner.jobs.composition import compose, open_hydra, tidy
-from macml.runner.jobs.config_checks import swept_folds
+from macml.runner.jobs.composition import compose, tidy, unquoted
+from macml.runner.jobs.config_checks import existing_path, swept_folds
+from macml.runner.jobs.like import config_like
 from macml.runner.jobs.unused_overrides import tell_of_unused_overrides
 from macml.runner.records import file_names
 from macml.runner.records.job import Job, Settings
@@ -107,14 +108,25 @@ def is_a_sweep(config: DictConfig) -> bool:
     return config.hydra.mode == RunMode.MULTIRUN or has_folds or (repeats or 1) > 1 or hours is not None
 
 
-def job_from_overrides(overrides: list[str], config_dir: str | None = None) -> tuple[Job, Path]:
-    """Compose and check a config, claim its run folder and write `.hydra/` there. Raises BadInput."""
-    with open_hydra(config_dir) as hydra:
-        config = compose(hydra, "config", tidy(list(overrides)))
-        if is_a_sweep(config):
-            raise BadInput("This config is a sweep. Run it with the macml-train command.")
-        tell_of_unused_overrides(config, overrides, is_sweep=False)
-        return claimed_job(hydra, config)
+def single_run_config(hydra: Hydra, overrides: list[str]) -> DictConfig:
+    """Compose the config of one run, from our defaults or from the run that `like=` names. Raises BadInput."""
+    like = [item for item in overrides if item.lstrip("+").startswith("like=")]
+    others = [item for item in overrides if item not in like]
+    if len(like) > 1:
+        raise BadInput("like= takes one folder: macml-train like=RUN_DIR [KEY=VALUE ...]")
+    if like:
+        config = config_like(hydra, existing_path("like", unquoted(like[0].partition("=")[2])), others)
+    else:
+        config = compose(hydra, "config", tidy(others))
+    if is_a_sweep(config):
+        how = (
+            "like= starts only one run."
+            if like
+            else "Run it with macml.runner.multirun, or the macml-train command."
+        )
+        raise BadInput(f"This config is a sweep. {how}")
+    tell_of_unused_overrides(config, others, is_sweep=False)
+    return config
 
 
 def claimed_job(hydra: Hydra, config: DictConfig) -> tuple[Job, Path]:

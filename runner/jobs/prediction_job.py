@@ -17,9 +17,10 @@ from macml.runner.jobs.composition import tidy, unquoted
 from macml.runner.jobs.config_checks import existing_path
 from macml.runner.jobs.overrides import with_overrides
 from macml.runner.records import file_names
+from macml.runner.records.exported_model import holds_an_export, read_export
 from macml.runner.records.job import Job, Settings
-from macml.runner.records.run_folder import stored_job
-from macml.runner.records.trained_run import run_in
+from macml.runner.records.run_folder import our_file, stored_job, story_of
+from macml.runner.records.trained_run import description_for_predicting, run_in
 
 READING_KEYS = [
     f"data.{key}"
@@ -30,16 +31,14 @@ READING_KEYS = [
 def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str], **arguments: Any) -> Job:
     """Build the job that predicts with a finished run's model. Raises BadInput if the run has none."""
     folder = run_in(existing_path("run", os.fspath(run)))
-    trained = stored_job(folder)
-    model = next(
-        (folder / name for name in (file_names.MODEL, file_names.WEIGHTS) if (folder / name).exists()), None
-    )
-    if model is None or not (folder / file_names.INPUTS).exists():
-        if not trained.kind.from_config:
-            raise BadInput(
-                f"{folder} was not trained from a config. Load its model.keras with Keras instead."
-            )
+    trained = _exported_job(folder) if holds_an_export(folder) else stored_job(folder)
+    candidates = [file_names.MODEL, *([file_names.WEIGHTS] if trained.kind.from_config else [])]
+    model = next((path for name in candidates if (path := our_file(folder, name)).exists()), None)
+    if model is None or (trained.kind.from_config and not (folder / file_names.INPUTS).exists()):
+        if holds_an_export(folder) or story_of(folder).status == "finished":
+            raise BadInput(f"{folder} has no {file_names.MODEL}. It was never written, or has been deleted.")
         raise BadInput(f"{folder} has no model yet. Finish the run with: macml-train resume={folder}")
+    description_for_predicting(folder)
     own = [item for item in overrides if entry == "predict" and item.lstrip("+").startswith("data.")]
     if own:
         arguments["data"] = _reading_keys(own)
@@ -48,7 +47,7 @@ def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str]
         {
             "run": str(folder),
             "model_written": model.stat().st_mtime_ns,
-            "config": trained.arguments,
+            "config": trained.arguments if trained.kind.from_config else None,
             **arguments,
         },
         f"predictions of {trained.name}",
@@ -58,6 +57,11 @@ def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str]
         traits={**trained.traits, "optimizer": "none", "batch_size": str(arguments.get("batch_size"))},
     )
     return with_overrides(job, [item for item in overrides if item not in own])
+
+
+def _exported_job(folder: Path) -> Job:
+    """Return what stands for the training job of an exported model, which has no config and no project."""
+    return Job("export", {}, read_export(folder).name)
 
 
 def _reading_keys(overrides: list[str]) -> dict[str, Any]:

@@ -22,6 +22,12 @@ TAKEN = ".taken"
 VALIDATION = "validation.csv"
 REVIEW = "review.json"
 
+GITIGNORE = ".gitignore"
+
+# In an export.
+EXPORT = "export.json"
+EXPORT_NOTE = "README.md"
+
 SWEEP = "sweep.json"
 RESULTS = "results.csv"
 MULTIRUN = "multirun.yaml"

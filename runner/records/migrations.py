@@ -95,5 +95,6 @@ SCRIPT_CHECKPOINT = StoredFormat((_mark_checkpoint_without_steps, _accept_any_da
 UNDO_LOG = StoredFormat((_name_the_backup,))
 LEFTOVERS = StoredFormat((_unchanged,))
 """The paths of format 2 are relative to the project."""
+EXPORT = StoredFormat()
 SOURCE_INDEX = StoredFormat()
 REMEMBERED_REMEDIES = StoredFormat()

@@ -14,6 +14,7 @@ from macml.runner.records import file_names
 from macml.runner.records.run_folder import holds_a_run, locked, stored_job, story_of
 
 _LOGS = f"{file_names.LOGS}/attempt-*.log"
+_IGNORE_ALL = "# Written by macml-train. A run may hold rows of your data, and secrets.\n*\n"
 _OF_ANY_FOLDER = (
     file_names.SWEEP,
     file_names.SUMMARY,
@@ -67,6 +68,7 @@ def create_folder(folder: Path, key: str, names: Iterable[str] = OF_A_RUN) -> It
                 yield folder
             return
         scratch.mkdir(parents=True)
+        (scratch / file_names.GITIGNORE).write_text(_IGNORE_ALL)
         yield scratch
         scratch.rename(folder)
     except OSError as error:
@@ -96,6 +98,14 @@ def clear_a_failed_start(folder: Path) -> None:
                     path.unlink()
 
 
+def remove_our_gitignore(folder: Path) -> None:
+    """Remove the `.gitignore` of a folder that holds nothing else, unless it is the user's own."""
+    path = folder / file_names.GITIGNORE
+    with contextlib.suppress(OSError, ValueError):
+        if list(folder.iterdir()) == [path] and path.read_text() == _IGNORE_ALL:
+            path.unlink()
+
+
 def remove_unused(folder: Path, *names: str) -> None:
     """Remove the first files of a folder in which nothing has run, and the folder if that empties it."""
     with contextlib.suppress(OSError):
@@ -103,4 +113,5 @@ def remove_unused(folder: Path, *names: str) -> None:
             if (folder / name).is_dir():
                 shutil.rmtree(folder / name)
             (folder / name).unlink(missing_ok=True)
+        remove_our_gitignore(folder)
         folder.rmdir()

@@ -32,6 +32,8 @@ class ScriptAttempt:
     is_rerun: bool = False
     rewinds_stdout: bool = False
     """Standard output is a file that a restart cuts back, so what skipped turns printed must be printed again."""
+    adds_epochs: bool = False
+    """The user has asked to go on from the checkpoint for more epochs, so training from the start will not do."""
 
     def log_in(self, folder: Path, number: int | None = None) -> Path:
         """Return the input log of this attempt, or of the command's attempt with another `number`."""

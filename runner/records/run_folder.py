@@ -17,6 +17,9 @@ from macml.runner.records.files import write_json
 from macml.runner.records.job import SWEEP_TAG, Job
 from macml.runner.records.story import Story
 
+_LONGEST_LOOK_SECONDS = 0.2
+"""`macml list` holds the lock for a moment, to see whether a run is live."""
+
 Stored = TypeVar("Stored")
 
 
@@ -26,7 +29,7 @@ def locked(folder: Path) -> Iterator[None]:
     lock = filelock.FileLock(folder / file_names.LOCK, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=_LONGEST_LOOK_SECONDS)
     except filelock.Timeout:
         raise BadInput(
             f"{folder} is in use by a run that is still going. Wait for it, or stop it first."

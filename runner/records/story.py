@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -81,6 +82,8 @@ class Story:
         self.exported_epoch: int | None = None
         """Of a script, the epoch that ended on the exported weights, counted from 0."""
         self.epochs = 0
+        self._epoch_metrics: dict[int, dict[str, float]] = {}
+        """Those of each epoch of the latest fit call to end one."""
         self.fits: dict[int, e.FitStarted] = {}
         """How each fit call began, at its earliest step."""
         self.scored_fit = 0
@@ -179,6 +182,7 @@ class Story:
                 if event.warm:
                     attempt.pace.add(event.seconds, event.count)
             case e.EpochEnded():
+                self._note_epoch(event)
                 self.metrics = dict(event.metrics)
                 self.epochs = event.epoch + 1
                 attempt.fit_ended = False
@@ -200,6 +204,20 @@ class Story:
                 attempt.answer = event
                 if attempt.kept_place and (event.fit, event.from_step) < attempt.kept_place:
                     attempt.kept_at = None
+
+    def _note_epoch(self, event: e.EpochEnded) -> None:
+        """Keep an epoch's metrics, and forget those of later epochs, which a restart has taken back."""
+        if event.fit != self.scored_fit:
+            self._epoch_metrics = {}
+        while self._epoch_metrics and next(reversed(self._epoch_metrics)) >= event.epoch:
+            self._epoch_metrics.popitem()
+        self._epoch_metrics[event.epoch] = event.metrics
+
+    def _history(self) -> dict[str, list[float]]:
+        """Return each metric after every epoch of the latest fit call."""
+        epochs = self._epoch_metrics.values()
+        names = dict.fromkeys(name for metrics in epochs for name in metrics)
+        return {name: [metrics.get(name, math.nan) for metrics in epochs] for name in names}
 
     @property
     def cpu_failed_the_same_way(self) -> bool:
@@ -253,6 +271,7 @@ class Story:
             longest_stretch=self.trust.longest_stretch,
             epochs=self.epochs,
             variables=self.variables,
+            history=self._history(),
             directions=self.directions,
             diverged=self.status == "failed"
             and any(a.fault and a.fault.diverged for a in self.attempts[-1:]),

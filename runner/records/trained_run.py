@@ -11,6 +11,8 @@ from macml.runner.codec.description import Description
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
 from macml.runner.records.ranking import Ranking
+from macml.runner.records.run_folder import holds_a_run, stored_job
+from macml.runner.records.script_model import describe_script_model
 from macml.runner.records.sweep_folder import holds_a_sweep, stored_sweep, summaries
 
 SAVED = "macml.runner.models.saved.build"
@@ -35,6 +37,18 @@ def description_of(folder: Path) -> Description | None:
     """
     file = folder / file_names.INPUTS
     return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else None
+
+
+def description_for_predicting(folder: Path) -> Description:
+    """Return how the model of a run or an export takes its inputs. A script's takes arrays. Raises BadInput."""
+    if holds_a_run(folder) and not stored_job(folder).kind.from_config:
+        return describe_script_model(folder)
+    try:
+        return json.loads((folder / file_names.INPUTS).read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise BadInput(
+            f"{folder / file_names.INPUTS} cannot be read ({error}). Restore it from a copy."
+        ) from None
 
 
 def earlier_run(config: Mapping[str, Any]) -> Path | None:

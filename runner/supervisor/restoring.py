@@ -219,6 +219,8 @@ def _set_aside(log: UndoLog, name: str, wanted: Stamp | None, aside: Path) -> No
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink(missing_ok=True)
         path.rmdir()
         return
+    if os.path.lexists(place) and os.path.samestat(os.lstat(place), os.lstat(path)):
+        place.unlink()  # A kill came after the link was made. It must not pass for one of the user's own.
     is_replaced = wanted is not None and wanted.kind != "folder"
     # A file that may stay, to be written in place, must share nothing with its copy.
     may_stay = is_replaced and (_has_other_names(path) or same_content(now, wanted))

@@ -39,6 +39,7 @@ class ScriptCommand:
         self._earlier_source = self._source.contents() if self._source.exists else None
         self._is_trial = SWEEP_TAG in job.tags
         self._has_failed_by_itself = bool(story.attempts) and story.attempts[-1].was_the_users_fault
+        self.adds_epochs = job.arguments.get("epochs") != before.arguments.get("epochs")
         self.is_rerun = bool(story.attempts) and (self._has_failed_by_itself or self._is_edited(before))
         self._discards_steps = (
             self.is_rerun and self._earlier_source is None and self._must_train_again(story)

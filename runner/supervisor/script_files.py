@@ -83,7 +83,6 @@ class ScriptFiles:
         if self._is_trial or status == "finished" or (last is not None and last.was_the_users_fault):
             unneeded.append(file_names.UNDO)
         if status == "finished":
-            unneeded.append(file_names.INPUT_LOGS)
             (self._folder / file_names.LEFTOVERS).unlink(missing_ok=True)
         for name in unneeded:
             shutil.rmtree(self._folder / name, ignore_errors=True)

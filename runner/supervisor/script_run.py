@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import shutil
 from pathlib import Path
 
 from macml.callbacks import events as e
+from macml.runner.records import file_names
 from macml.runner.records.job import Job
 from macml.runner.records.protocol import ScriptAttempt
 from macml.runner.records.story import Story
 from macml.runner.supervisor.redirected_stdout import RedirectedStdout
 from macml.runner.supervisor.script_command import ScriptCommand
 from macml.runner.supervisor.script_files import ScriptFiles
+
+_LARGEST_KEPT_RECORD = 1 << 30
 
 
 class ScriptRun:
@@ -27,6 +32,7 @@ class ScriptRun:
     ) -> None:
         """`stdout` is given if standard output is a file of the script's own."""
         self._folder = folder
+        self._is_script = job.kind.owns_its_process
         self._story = story
         self._report = report
         self._command = command
@@ -39,7 +45,13 @@ class ScriptRun:
         number = len(self._story.attempts) - self._earlier_attempts
         if number == 0:
             self._command.begin(self._report)
-        attempt = ScriptAttempt(self._command.key, number, self._command.is_rerun, self._stdout is not None)
+        attempt = ScriptAttempt(
+            self._command.key,
+            number,
+            self._command.is_rerun,
+            self._stdout is not None,
+            self._command.adds_epochs,
+        )
         starts_over = self.files.prepare(attempt.log_in(self._folder).name)
         if number and starts_over and self._stdout is not None and not self._stdout.cut_back():
             self._report(
@@ -49,6 +61,28 @@ class ScriptRun:
                 )
             )
         return attempt
+
+    def close(self, status: str) -> None:
+        """Tidy up at the end of the command. A finished run keeps its recorded steps only if it can go on."""
+        self.files.close(status)
+        if status != "finished":
+            return
+        folder = self._folder / file_names.STEPS
+        parts = list(
+            folder.glob("*fit-[0-9]*.npz")
+        )  # A script may keep files of its own in a folder of that name.
+        has_one_fit = [fit.optimizer is not None for fit in self._story.fits.values()] == [True]
+        if (
+            self._is_script
+            and has_one_fit
+            and sum(path.stat().st_size for path in parts) <= _LARGEST_KEPT_RECORD
+        ):
+            return
+        for path in parts:
+            path.unlink()
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        shutil.rmtree(self._folder / file_names.INPUT_LOGS, ignore_errors=True)
 
     def take_back_if_untrained(self) -> None:
         """After a worker has stopped the run, undo all that this command has done if it has not trained."""

@@ -66,8 +66,8 @@ def resumed_plan(job: Job, before: Job, story: Story, report: Report) -> Plan:
 
 
 def epochs_of(job: Job) -> int | None:
-    """Return a config job's `train.epochs`, or None for any other job."""
-    return job.arguments.get("train", {}).get("epochs")
+    """Return a config job's `train.epochs` or those that a resume has given a script, and otherwise None."""
+    return job.arguments.get("train", job.arguments).get("epochs")
 
 
 def check_epochs(job: Job, before: Job, story: Story, folder: Path) -> None:
@@ -107,7 +107,6 @@ def resume_notice(job: Job, before: Job, step: int) -> e.Notice:
     if not step:
         text = f"There is no checkpoint to go on from, so {job.name} begins again."
     if epochs_of(job) != epochs_of(before):
-        text += (
-            f" It now runs for up to {epochs_of(job)} epochs, and a schedule that scales with them follows."
-        )
+        follows = ", and a schedule that scales with them follows" if job.kind.from_config else ""
+        text += f" It now runs for up to {epochs_of(job)} epochs{follows}."
     return e.Notice(text)

@@ -52,6 +52,7 @@ class Supervisor:
         self._workers = workers
         self._interrupts = interrupts
         self._story = journal.story
+        self._had_finished = journal.story.status == "finished"
         self._pause_at = pause_at
         self._script = script
         settings = job.settings
@@ -83,10 +84,12 @@ class Supervisor:
         ended = self._run_attempts(plan)
         if self._journal.is_held and ended.exit_status == 2:
             self._leave_no_trace()
+            if self._script is not None:
+                self._script.files.close("finished" if self._had_finished else "failed")
             raise BadInput(self._journal.secrets.hide(ended.cause))
         if self._script is not None and holds_a_run(self._journal.folder):
             try:
-                self._script.files.close(ended.status)
+                self._script.close(ended.status)
             except OSError as error:
                 ended = e.RunEnded(
                     "failed", 1, f"The script's files cannot be put back: {error}. Mend that, and resume."
@@ -94,16 +97,7 @@ class Supervisor:
         if ended.status == "finished":
             checkpoint_files.discard(self._journal.folder, lambda place: place < self._story.resume_point)
             checkpoint_files.discard_uncounted(self._journal.folder, lambda place: True)
-            self._discard_recordings()
         self._journal.publish(ended)
-
-    def _discard_recordings(self) -> None:
-        """Delete the records of a finished script's steps, but no file of its own in that folder."""
-        folder = self._journal.folder / file_names.STEPS
-        for path in folder.glob("*fit-[0-9]*.npz"):
-            path.unlink()
-        with contextlib.suppress(OSError):
-            folder.rmdir()
 
     def _leave_no_trace(self) -> None:
         """Delete this command's logs, and bring back the checkpoints that it had set aside."""

@@ -6,10 +6,10 @@ import contextlib
 import itertools
 import os
 import re
-import shlex
 import time
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,23 +27,27 @@ from macml.runner.jobs.config_checks import check_values
 from macml.runner.jobs.swept_script import code_digest
 from macml.runner.records import file_names
 from macml.runner.records.job import SETTINGS, rebased
-from macml.runner.records.new_folders import OF_A_SWEEP, create_folder
+from macml.runner.records.new_folders import OF_A_SWEEP, create_folder, remove_our_gitignore
 from macml.runner.records.project_paths import ProjectPaths
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.run_folder import locked
 from macml.runner.records.secrets import Secrets
 from macml.runner.records.stored_source import StoredSource
 from macml.runner.records.sweep_folder import holds_a_sweep, store_sweep, stored_sweep, summaries
+from macml.runner.sweep.best_again import best_again_command
 from macml.runner.sweep.driver import Driver
 from macml.runner.sweep.grid import group_of, key_of
 from macml.runner.sweep.launching import quoted
-from macml.runner.sweep.script_grid import GROUP, is_for_the_sweep, rerun_command, without_names
+from macml.runner.sweep.script_grid import GROUP, is_for_the_sweep, without_names
 from macml.runner.tracking.mlflow.locations import absolute_uri
 from macml.runner.tracking.mlflow.sweep import SweepTracker
 from macml.runner.tracking.report.sweep_results import write_out_of_fold, write_results
 from macml.runner.tracking.terminal.console import open_console, say
 from macml.runner.tracking.terminal.sweep_closing import print_sweep_summary
 from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
+
+OnEnd = Callable[[str, Path], None]
+"""Is called once with the status and the folder of a sweep that has ended."""
 
 _FOR_ONE_COMMAND = ("sweep.rerun_failed", "checkpoint.allow_changed_model")
 """A resume does not inherit these keys."""
@@ -55,6 +59,7 @@ def start(
     overrides: list[str],
     config: DictConfig,
     script: dict[str, Any] | None = None,
+    on_end: OnEnd | None = None,
 ) -> int:
     """Create a sweep's folder, run its trials, and return the exit status. `script` describes a swept script."""
     # `data.folds` makes a sweep without `-m`, so the folder may have been named as for a single run.
@@ -72,13 +77,14 @@ def start(
         store_sweep(place, sweep)
     try:
         with locked(folder):
-            return _drive(hydra, config, sweep, folder, [])
+            return _drive(hydra, config, sweep, folder, [], on_end)
     except BadInput:
         if not stored_sweep(folder).trials:
             if script is not None:
                 StoredSource(folder, ProjectPaths(sweep.directory)).replace_all(None)
             for name in (file_names.MULTIRUN, file_names.SWEEP, file_names.LOCK):
                 (folder / name).unlink(missing_ok=True)
+            remove_our_gitignore(folder)
             with contextlib.suppress(OSError):
                 for path in made:
                     path.rmdir()
@@ -86,7 +92,12 @@ def start(
 
 
 def over_a_script(
-    command: list[str], is_module: bool, swept: list[str], settings: list[str], folder: Path
+    command: list[str],
+    is_module: bool,
+    swept: list[str],
+    settings: list[str],
+    folder: Path,
+    on_end: OnEnd | None = None,
 ) -> int:
     """Start `macml-run --sweep`, or go on with the folder's sweep of the same command. Returns the exit status."""
     for item in swept:
@@ -99,7 +110,8 @@ def over_a_script(
     for item in itertools.filterfalse(is_for_the_sweep, settings):
         raise BadInput(
             f"--set does not take {key_of(item)}. It takes seed, device, train.keep, sweep.*, fallback.*, monitor.*, "
-            "checkpoint.*, mlflow.*, and Hydra's launcher and sweeper. For the script's own values, use --sweep."
+            "checkpoint.*, mlflow.*, notify.command, and Hydra's launcher and sweeper. "
+            "For the script's own values, use --sweep."
         )
     overrides = tidy([*(f"{GROUP}.{item}" for item in swept), *settings])
     path = Path(script_job(command, [], is_module).arguments["script"])
@@ -114,7 +126,7 @@ def over_a_script(
         changes = [
             item for item in overrides if item not in before.overrides or key_of(item) in _FOR_ONE_COMMAND
         ]
-        return resume(folder, changes)
+        return resume(folder, changes, on_end)
     digest = code_digest(path, path.read_bytes())
     script = {
         "command": command,
@@ -127,11 +139,16 @@ def over_a_script(
     with open_hydra() as hydra:
         config = compose(hydra, "config", without_names(overrides), RunMode.MULTIRUN)
         return start(
-            hydra, dict.fromkeys(("config_name", "config_dir", "config_path")), overrides, config, script
+            hydra,
+            dict.fromkeys(("config_name", "config_dir", "config_path")),
+            overrides,
+            config,
+            script,
+            on_end,
         )
 
 
-def resume(folder: Path, changes: list[str]) -> int:
+def resume(folder: Path, changes: list[str], on_end: OnEnd | None = None) -> int:
     """Go on with a stored sweep under these further overrides, and return the exit status."""
     with locked(folder):
         sweep = _reopened(folder)
@@ -163,7 +180,7 @@ def resume(folder: Path, changes: list[str]) -> int:
             here = Path.cwd()
             os.chdir(sweep.directory)  # New trials find their files where the first did.
             try:
-                return _drive(hydra, config, sweep, folder, changes, shown_from=here)
+                return _drive(hydra, config, sweep, folder, changes, on_end, shown_from=here)
             finally:
                 os.chdir(here)
 
@@ -210,6 +227,7 @@ def _drive(
     sweep: Sweep,
     folder: Path,
     changes: list[str],
+    on_end: OnEnd | None,
     shown_from: Path | None = None,
 ) -> int:
     """Run the sweep's unfinished trials, write and print its results, and return the exit status."""
@@ -243,12 +261,14 @@ def _drive(
     status = "interrupted" if driver.interrupts.signal is not None else _status(ranking)
     ranking, mlflow_problem = _close(ranking, folder, tracker, status)
     os.chdir(shown_from or Path.cwd())
-    rerun = _rerun_command(ranking)
+    rerun = best_again_command(ranking)
     print_sweep_summary(
         console, ranking, folder, rerun, tracker.tracked, mlflow_problem, driver.hopeless, driver.out_of_time
     )
     if warning := driver.grid.disagreement():
         say(console, f"\n{warning}", "bold yellow", prose=True)
+    if on_end is not None:
+        on_end(status, folder)
     if driver.out_of_time:
         return int(any(summary.status == "failed" for summary in ranking.summaries.values()))
     if status == "interrupted":
@@ -278,22 +298,7 @@ def _close(ranking: Ranking, folder: Path, tracker: SweepTracker, status: str) -
 
         write_results(folder, ranking)
         write_out_of_fold(folder, ranking)
-        write_sweep_report(folder, ranking, status, _rerun_command(ranking))
+        write_sweep_report(folder, ranking, status, best_again_command(ranking))
     except OSError as error:
         say(open_console(stderr=True), f"The results cannot be written to {folder}: {error.strerror}.")
     return ranking, tracker.finish(ranking, status)
-
-
-def _rerun_command(ranking: Ranking) -> str | None:
-    """Return the command that trains the best candidate again, or None if there is none."""
-    if ranking.best is None:
-        return None
-    sweep = ranking.sweep
-    values = ranking.best.trials[0][0].overrides
-    if sweep.script is not None:
-        return rerun_command(sweep, values)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in sweep.flags.items() if value]
-    prefixes = {key_of(item): item.partition("=")[0] for item in sweep.overrides}
-    items = [f"{prefixes.get(key, key)}={value}" for key, value in values.items()]
-    items += [item for item in sweep.overrides if group_of(item) == "device" and "device" not in values]
-    return shlex.join(["macml-train", *flags, *items, *["hydra.mode=RUN"] * sweep.declared])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +15,14 @@ from macml.callbacks import events as e
 from macml.runner.errors import BadInput
 from macml.runner.jobs.code_job import checked_keep
 from macml.runner.jobs.overrides import with_overrides
-from macml.runner.jobs.swept_script import SweptScript
+from macml.runner.jobs.script_flags import ScriptFlag, find_flags, with_flags
+from macml.runner.jobs.swept_script import SweptScript, parse_script
+from macml.runner.policy.constants import Constants
 from macml.runner.records.job import SETTINGS, Job
 from macml.runner.records.metric_names import is_known
 from macml.runner.records.ranking import Ranking, Sweep
 from macml.runner.records.run_folder import read_events
+from macml.runner.records.stored_source import is_notebook
 from macml.runner.sweep import typed_values
 from macml.runner.sweep.grid import Grid, Repeat, check_size, group_of, key_of
 from macml.runner.sweep.script_version import ScriptVersion
@@ -68,13 +70,14 @@ class ScriptGrid(Grid):
         ]
         version = ScriptVersion(sweep, folder, allows_changes=config.checkpoint.allow_changed_model)
         self._version = version
-        self._script = SweptScript(
-            version.path, version.code, sweep.script["command"], sweep.script["is_module"], names
-        )
+        command = sweep.script["command"]
+        self._flags = _flags_among(names, version, command)
+        others = [name for name in names if name not in self._flags]
+        self._script = SweptScript(version.path, version.code, command, sweep.script["is_module"], others)
         self._config = config
         # A sweep that an earlier release began knows its trials by Hydra's spelling of their values.
         self._text_names = (
-            [name for name in names if self._script.takes_text(name)]
+            [name for name in names if self._is_argument(name) or self._script.takes_text(name)]
             if sweep.script.get("keeps_spelling")
             else []
         )
@@ -150,9 +153,13 @@ class ScriptGrid(Grid):
             key, _, values = item.partition("=")
             name = key.removeprefix(f"{GROUP}.")
             if group_of(item) == GROUP and name in self._text_names:
-                values = typed_values.protected(values, is_argument=self._script.is_argument(name))
+                values = typed_values.protected(values, is_argument=self._is_argument(name))
             protected.append(f"{key}={values}" if values else item)
         return protected
+
+    def _is_argument(self, name: str) -> bool:
+        """Return whether the script gets a swept name's value as one word of its command line."""
+        return self._script.is_argument(name) or (name in self._flags and self._flags[name].style == "value")
 
     def _swept_values(self, overrides: Sequence[str]) -> dict[str, str]:
         """Return each swept name of a candidate with its value, as the sweeper wrote it."""
@@ -180,6 +187,9 @@ class ScriptGrid(Grid):
         }
         spellings = self._spellings(overrides)
         job = self._script.job(values, self._config.seed, self._config.sweep.objective, spellings)
+        given = values | spellings
+        argv = with_flags(job.arguments["argv"], [(flag, given[name]) for name, flag in self._flags.items()])
+        job = replace(job, arguments=job.arguments | {"argv": argv})
         if keep := chosen_keep(self._sweep):
             rule = {"keep": keep, "direction": self._config.sweep.direction}
             job = replace(job, arguments=job.arguments | rule)
@@ -202,11 +212,15 @@ class ScriptGrid(Grid):
         return arguments["swept"]
 
 
-def rerun_command(sweep: Sweep, values: dict[str, str]) -> str:
-    """Return the `macml-run` command that runs the script again with these values."""
-    assert sweep.script is not None
-    keys = ("device", "seed", "sweep.objective", "sweep.direction", "train.keep")
-    settings = [item for item in sweep.overrides if key_of(item) in keys]
-    flags = [word for item in settings for word in ("--set", item)]
-    flags += [word for name, value in values.items() for word in ("--sweep", f"{name}={value}")]
-    return shlex.join(["macml-run", *flags, *["-m"] * sweep.script["is_module"], *sweep.script["command"]])
+def _flags_among(names: list[str], version: ScriptVersion, command: list[str]) -> dict[str, ScriptFlag]:
+    """Return the script's own options that swept names stand for. A placeholder or a literal constant comes first."""
+    if is_notebook(version.path):
+        return {}
+    trees = parse_script(version.path, version.code)
+    flags = find_flags([*version.module_trees(), *trees])
+    literals = Constants(trees).literals
+    return {
+        name: flags[name]
+        for name in names
+        if name in flags and name not in literals and not any(f"{{{name}}}" in word for word in command[1:])
+    }

@@ -6,12 +6,14 @@ all its trials run that version, while the user goes on editing.
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import os
 from pathlib import Path
 
 from macml.runner.errors import BadInput
 from macml.runner.jobs.project_modules import script_and_modules
-from macml.runner.jobs.swept_script import code_digest
+from macml.runner.jobs.swept_script import code_digest, parse_script
 from macml.runner.records import script_stops
 from macml.runner.records.project_paths import ProjectPaths
 from macml.runner.records.ranking import Sweep
@@ -47,6 +49,14 @@ class ScriptVersion:
     def code(self) -> bytes:
         """The script itself, in this version."""
         return self._contents[os.path.realpath(self.path)]
+
+    def module_trees(self) -> list[ast.Module]:
+        """Return the syntax trees of the project's modules in this version, without those that have an error."""
+        trees = []
+        for path, content in self._contents.items():
+            with contextlib.suppress(BadInput):
+                trees += parse_script(Path(path), content) if path != os.path.realpath(self.path) else []
+        return trees
 
     def store(self) -> None:
         """Store this version for the trials. Raises BadInput if a sweep with no stored version has been edited."""

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from harness import job_from_overrides
 from macml.runner.cli.train import run
 from macml.runner.errors import BadInput
-from macml.runner.jobs.config_job import job_from_overrides
 from macml.runner.jobs.overrides import with_overrides
 
 
@@ -73,7 +73,7 @@ def test_each_job_gets_a_folder_of_its_own(tmp_path):
     (job, first), (_, second) = job_from_overrides(["seed=3"]), job_from_overrides([])
     assert first != second and Path.cwd() == tmp_path
     assert job.name == "mlp on digits"
-    assert sorted(path.name for path in first.iterdir()) == [".hydra", "job.json"]
+    assert sorted(path.name for path in first.iterdir()) == [".gitignore", ".hydra", "job.json"]
     with pytest.raises(BadInput, match="holds another run"):
         job_from_overrides([f"hydra.run.dir={first}"])
     (first / "job.json").touch()

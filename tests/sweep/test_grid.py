@@ -3,9 +3,8 @@ import shlex
 
 import pytest
 
-from harness import results, shown
+from harness import job_from_overrides, results, shown
 from macml.runner import BadInput
-from macml.runner.jobs.config_job import job_from_overrides
 
 RATES = "optimizer.learning_rate=0.1,0.2,0.4"
 

@@ -80,7 +80,10 @@ def test_each_trial_meets_the_same_disk_and_keeps_what_it_wrote(sweep, tmp_path)
         "log.txt": b"earlier\n1\n",
     }
     assert "epochs changed no score" in run.screen and "RATE changed" not in run.screen
-    assert "macml-run --set sweep.objective=loss --sweep RATE=1 --sweep epochs=1 s.py" in run.screen
+    assert (
+        "--set mlflow.enabled=False --set sweep.objective=loss --sweep RATE=1 --sweep epochs=1 s.py"
+        in run.screen
+    )
 
     assert train.run(["resume=sweep", "sweep.objective=drawn", "RATE=3", "epochs=1"]) == 0
     assert (len(results(run.folder)), len(set(column(run, "drawn")))) == (5, 1)

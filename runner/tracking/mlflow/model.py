@@ -16,10 +16,10 @@ from macml.runner.records.job import Job
 from macml.runner.records.notices import tell
 from macml.runner.records.run_folder import our_file
 from macml.runner.records.story import Story
+from macml.runner.tracking.mlflow.logged_copies import EXPORT_TAG
 from macml.runner.tracking.mlflow.staging import FORMAT, StagedModel
 from macml.runner.tracking.mlflow.store import mlflow
 
-_EXPORT_TAG = "macml.exported"
 _NOT_LOGGED_TAG = "model_not_logged"
 _NAME = "model"
 
@@ -38,13 +38,15 @@ def log_model(
     `while_waiting` is called every second while a model that carries code is tried in a fresh process.
     """
     assert story.exported is not None
+    if not our_file(folder, file_names.MODEL).exists():  # `macml clean` has freed it.
+        return
     stamp = f"{story.exported.time} format {FORMAT}"
     present = _search(client, run)
     _delete_unfinished(client, present or [])
     if present is None:
-        stamps = [client.get_run(run.run_id).data.tags.get(_EXPORT_TAG, "")]
+        stamps = [client.get_run(run.run_id).data.tags.get(EXPORT_TAG, "")]
     else:
-        stamps = [model.tags.get(_EXPORT_TAG, "") for model in present if str(model.status) == "READY"]
+        stamps = [model.tags.get(EXPORT_TAG, "") for model in present if str(model.status) == "READY"]
     if stamp in stamps:
         return
     definitions = story.exported.details.get("definitions")
@@ -83,13 +85,13 @@ def _search(client: Any, run: Tracked) -> list[Any] | None:
 def _delete_unfinished(client: Any, models: list[Any]) -> None:
     """Delete our own logged models whose upload never ended. MLflow cannot resolve `runs:/ID/model` beside one."""
     for model in models:
-        if str(model.status) != "READY" and _EXPORT_TAG in model.tags:
+        if str(model.status) != "READY" and EXPORT_TAG in model.tags:
             client.delete_logged_model(model.model_id)
 
 
 def _upload(client: Any, run: Tracked, staged: StagedModel, stamp: str, step: int) -> None:
     """Store the model as a logged model of MLflow 3, and make it an output of the run."""
-    logged = client.create_logged_model(run.experiment_id, _NAME, run.run_id, tags={_EXPORT_TAG: stamp})
+    logged = client.create_logged_model(run.experiment_id, _NAME, run.run_id, tags={EXPORT_TAG: stamp})
     try:
         staged.write_metadata(run.run_id, logged.artifact_location, logged.model_id)
         client.log_model_artifacts(logged.model_id, str(staged.folder))
@@ -105,7 +107,7 @@ def _upload_as_artifact(client: Any, run: Tracked, staged: StagedModel, stamp: s
     """Store the model among the run's artifacts, where MLflow 2 looks for `runs:/ID/model`."""
     staged.write_metadata(run.run_id, _NAME)
     client.log_artifacts(run.run_id, str(staged.folder), _NAME)
-    client.set_tag(run.run_id, _EXPORT_TAG, stamp)
+    client.set_tag(run.run_id, EXPORT_TAG, stamp)
 
 
 def _refuse(client: Any, run: Tracked, reason: str) -> None:

@@ -192,9 +192,9 @@ def take_run(client: Any, experiment_id: str, key: str, began: float, name: str,
 
 def end_orphaned_runs(client: Any, script_has_ended: bool = False) -> None:
     """Mark as KILLED the runs whose supervisor is gone, and those that a script's killed attempts began."""
-    experiments = [experiment.experiment_id for experiment in _all_pages(client.search_experiments)]
+    experiments = [experiment.experiment_id for experiment in all_pages(client.search_experiments)]
     is_local = sqlite_file(client.tracking_uri) is not None
-    for run in _all_pages(client.search_runs, experiments, "attributes.status = 'RUNNING'"):
+    for run in all_pages(client.search_runs, experiments, "attributes.status = 'RUNNING'"):
         script = run.data.tags.get(SCRIPT_TAG)
         if is_gone(run.data.tags.get(SUPERVISOR_TAG) or script, is_local) or (
             script_has_ended and script == this_process()
@@ -202,7 +202,7 @@ def end_orphaned_runs(client: Any, script_has_ended: bool = False) -> None:
             client.set_terminated(run.info.run_id, "KILLED")
 
 
-def _all_pages(search: Any, *arguments: Any) -> list[Any]:
+def all_pages(search: Any, *arguments: Any) -> list[Any]:
     """Call a paged MLflow search until it has no more pages, and return all the results."""
     page = search(*arguments)
     found = list(page)

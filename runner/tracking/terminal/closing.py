@@ -36,7 +36,9 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     """
     finished = story.status == "finished"
     resume = f"macml-train resume={short_path(folder)}"
-    can_go_on = (folder / file_names.JOB).exists() and (story.trust.saved or story.status == "interrupted")
+    can_go_on = (folder / file_names.JOB).exists() and (
+        story.trust.saved or story.status in ("interrupted", "killed")
+    )
     if (
         story.status == "interrupted"
         and not story.trust.places

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from macml.callbacks.events import Tracked
 from macml.runner.records import file_names
-from macml.runner.records.ranking import Ranking
+from macml.runner.records.ranking import Candidate, Ranking
 from macml.runner.tracking import sentences
 from macml.runner.tracking.mlflow.locations import trials_link
 from macml.runner.tracking.terminal.closing import mlflow_rows, print_rows, short_path
@@ -34,7 +34,7 @@ def print_sweep_summary(
     resume = f"macml-train resume={short_path(folder)}"
     say(console, "")
     if any(candidate.is_scored or candidate.so_far for candidate in ranking.candidates):
-        _print_table(console, ranking)
+        print_ranking(console, ranking, ranking.candidates)
         say(console, "")
     outcome, *winner = sentences.sweep_sentences(ranking)
     if out_of_time:
@@ -71,11 +71,11 @@ def print_sweep_summary(
         )
 
 
-def _print_table(console: Console, ranking: Ranking) -> None:
+def print_ranking(console: Console, ranking: Ranking, candidates: list[Candidate]) -> None:
     """Print the best candidates as an aligned table of their values, scores, devices and faults."""
     keys = ranking.varied
     table = [["rank", *keys, ranking.objective, "device", "faults"]]
-    for rank, candidate in enumerate(ranking.candidates[:_MOST_ROWS], 1):
+    for rank, candidate in enumerate(candidates[:_MOST_ROWS], 1):
         values = [candidate.trials[0][0].overrides.get(key, "") for key in keys]
         place = str(rank) if candidate.is_scored else ""
         table.append(
@@ -85,5 +85,5 @@ def _print_table(console: Console, ranking: Ranking) -> None:
     for number, row in enumerate(table):
         cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
         say(console, "  ".join(cells).rstrip(), {0: "dim", 1: "bold"}.get(number, ""))
-    if (more := len(ranking.candidates) - _MOST_ROWS) > 0:
+    if (more := len(candidates) - _MOST_ROWS) > 0:
         say(console, f"and {more:,} more in results.csv", "dim")

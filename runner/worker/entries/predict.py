@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 from pathlib import Path
 from typing import Any
 
 from macml.callbacks.events import FitEnded
 from macml.runner.data.prediction_input import open_input
-from macml.runner.records import file_names
+from macml.runner.records.trained_run import description_for_predicting
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.state import checkpoint
 from macml.runner.worker.state.prediction_file import PredictionFile
@@ -21,7 +20,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     """Predict every row of the input into the output file, going on from the latest checkpoint if there is one."""
     trained = Path(arguments["run"])
     size = arguments["batch_size"]
-    description = json.loads((trained / file_names.INPUTS).read_text(encoding="utf-8"))
+    description = description_for_predicting(trained)
     source = open_input(Path(arguments["input"]), description, size, arguments.get("data"))
     stored = checkpoint.load_latest(guard.folder, 0, guard.report)
     state = stored.record if stored is not None else {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import pickle
 from multiprocessing.connection import Client
@@ -18,8 +17,8 @@ from macml.runner.codec.inputs import encode
 from macml.runner.codec.outputs import as_array
 from macml.runner.errors import BadInput
 from macml.runner.policy import signatures
-from macml.runner.records import file_names
 from macml.runner.records.protocol import Activity
+from macml.runner.records.trained_run import description_for_predicting
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.state.checkpoint import Checkpoint
 from macml.runner.worker.training.assembly.trained_model import load_trained
@@ -31,7 +30,7 @@ _REJECTIONS = (tf.errors.InvalidArgumentError, ValueError, TypeError)
 def run(arguments: dict[str, Any], guard: Guard) -> None:
     """Load the trained model, connect to the `Predictor`, and answer its batches until it hangs up."""
     trained = Path(arguments["run"])
-    description = json.loads((trained / file_names.INPUTS).read_text(encoding="utf-8"))
+    description = description_for_predicting(trained)
     # An answer that the caller holds cannot be lost, so there is nothing to write.
     model = load_trained(trained, arguments["config"])
     predict = GuardedPredict(guard, model, capture=lambda: Checkpoint({}, {}))

@@ -12,15 +12,19 @@ from macml.runner.codec import keras_file
 from macml.runner.data.instantiation import locate
 from macml.runner.errors import BadInput
 from macml.runner.records import file_names
+from macml.runner.records.run_folder import our_file
 from macml.runner.records.trained_run import own_modules
 from macml.runner.worker.training.assembly.assembling import assemble
 
 
-def load_trained(run: Path, config: dict[str, Any]) -> keras.Model:
+def load_trained(run: Path, config: dict[str, Any] | None) -> keras.Model:
     """Load the model that a run exported, or build it again from the run's `config` and give it the saved weights.
 
-    The model may need the user's code, which is then imported as in training.
+    The model may need the user's code, which is then imported as in training. An export and a script's run have no
+    config, and carry that code beside the model.
     """
+    if config is None:
+        return _load_without_a_config(run)
     file = run / file_names.MODEL
     modules = own_modules(config)
     if not file.exists():
@@ -37,3 +41,15 @@ def load_trained(run: Path, config: dict[str, Any]) -> keras.Model:
     model = assemble(config).model
     model.load_weights(file, skip_mismatch=False)
     return model
+
+
+def _load_without_a_config(folder: Path) -> keras.Model:
+    """Load a model with the definitions that were stored beside it, if it has any. Raises BadInput."""
+    file = our_file(folder, file_names.MODEL)
+    definitions = our_file(folder, file_names.DEFINITIONS)
+    try:
+        if definitions.exists():
+            return keras_file.load_with_definitions(file, definitions)
+        return keras_file.load(file, [], safe_mode=True)
+    except (TypeError, ValueError, NotImplementedError, NameError, ImportError) as error:
+        raise BadInput(f"{file} cannot be loaded: {str(error).strip().splitlines()[0]}") from None

@@ -122,7 +122,11 @@ def test_a_kill_at_any_point_of_putting_back_loses_nothing(tmp_path, monkeypatch
     assert kills > 15 and contents(tmp_path) == before
     aside = contents(run.folder / "set_aside/attempt-1")
     changed = {name: text for name, text in written.items() if text and before.get(name) != text}
-    assert changed.items() <= aside.items()
+    del (
+        changed["other-name.txt"],
+        changed["new.db-shm"],
+    )  # A second name of one file, and SQLite's scratch space.
+    assert [name for name, text in changed.items() if aside.get(name) != text] == []
 
 
 def run_with_a_pause(cwd, script, meanwhile):
