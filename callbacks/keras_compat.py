@@ -1,24 +1,70 @@
-"""Every difference between Keras 3 and Keras 2.15."""
+"""Every difference between Keras 3 and Keras 2.15, and between their variables under TensorFlow and PyTorch."""
 
 from __future__ import annotations
 
 import inspect
 import types
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
 
 from macml.callbacks.patching import patched
 
 KERAS_3 = int(keras.__version__.split(".")[0]) >= 3
+ON_TORCH = KERAS_3 and keras.backend.backend() == "torch"
+
+# Under PyTorch, TensorFlow need not be installed. Only the functions that say so work there.
+if ON_TORCH:
+    import torch
+else:
+    import tensorflow as tf
+
+nest: Any = keras.tree if ON_TORCH else tf.nest
+"""The module whose `flatten` and `map_structure` walk dicts, lists and tuples, under either library."""
 
 
 def tf_variable(variable: Any) -> tf.Variable:
     """Return the TensorFlow variable behind a Keras one."""
     return variable if isinstance(variable, tf.Variable) else variable.value
+
+
+def storage_of(variable: Any) -> Any:
+    """Return the object in which TensorFlow or PyTorch keeps a variable's numbers."""
+    return getattr(variable, "value", variable) if ON_TORCH else plain_variable(tf_variable(variable))
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Return a context whose ops are hidden from whoever watches PyTorch's. Under TensorFlow it does nothing."""
+    return torch._C._DisableTorchDispatch() if ON_TORCH else nullcontext()
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """Return a variable or a tensor of either library, or anything else that NumPy can read, as an array."""
+    with unobserved():
+        if ON_TORCH and torch.is_tensor(value):
+            return keras.ops.convert_to_numpy(value)
+        return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+
+
+def read_learning_rate(optimizer: Any) -> float:
+    """Return an optimizer's current learning rate, computed eagerly under either library."""
+    with unobserved() if ON_TORCH else tf.device("/CPU:0"):
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        return float(to_numpy(inner.learning_rate) if ON_TORCH else learning_rate(optimizer))
+
+
+def gpu_memory_in_use() -> int | None:
+    """Return the bytes that either library holds on the GPU, or None if there is no GPU that keeps count."""
+    if ON_TORCH:
+        is_in_use = keras.src.backend.torch.random.get_device() == "mps"
+        return torch.mps.driver_allocated_memory() if is_in_use else None
+    try:
+        return tf.config.experimental.get_memory_info("GPU:0")["current"]
+    except (ValueError, tf.errors.OpError):
+        return None
 
 
 def all_layers(model: keras.Model) -> list[keras.layers.Layer]:
@@ -249,7 +295,7 @@ def start_afresh(seed: int) -> None:
     keras.utils.set_random_seed(seed)
 
 
-def global_random_state(create: bool) -> tf.Variable | None:
+def global_random_state(create: bool) -> Any:
     """Return the variable that `keras.random` draws from when given no seed, or None if there is none yet and
     not `create`.
 
@@ -261,7 +307,7 @@ def global_random_state(create: bool) -> tf.Variable | None:
     from keras.src.random.seed_generator import global_seed_generator
 
     exists = get_global_attribute("global_seed_generator") is not None
-    return tf_variable(global_seed_generator().state) if exists or create else None
+    return global_seed_generator().state if exists or create else None
 
 
 def is_graph(model: keras.Model) -> bool:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from macml.callbacks.detectors.memory import MemoryDetector
 from macml.callbacks.events import DeviceMemorySampled, Report, warn
+from macml.callbacks.keras_compat import gpu_memory_in_use
 from macml.callbacks.measuring.footprint import default_limit_mb, footprint_mb
 
 _LONGEST_REST_SECONDS = 0.25
@@ -140,9 +140,8 @@ class MemoryMonitor(keras.callbacks.Callback):
 
     def _sample_device(self, now: float) -> None:
         """Report how much GPU memory is in use, or stop asking if there is no GPU that keeps count."""
-        try:
-            current = tf.config.experimental.get_memory_info("GPU:0")["current"]
-        except (ValueError, tf.errors.OpError):  # No GPU, or one that keeps no count.
+        current = gpu_memory_in_use()
+        if current is None:
             self._next_device_sample = math.inf
             return
         self._next_device_sample = now + _DEVICE_EVERY_SECONDS

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from macml.callbacks.detectors.step_time import (
     LASTING_SECONDS,
@@ -21,6 +20,7 @@ from macml.callbacks.detectors.step_time import (
     judge_slowdown,
 )
 from macml.callbacks.events import FaultSeen, Report, warn
+from macml.callbacks.keras_compat import ON_TORCH
 from macml.callbacks.measuring.system import MachineLoad
 
 _LISTEN_CALLS = 10
@@ -89,6 +89,10 @@ class StepTimeMonitor(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Finish timing a training step, and report a spike or a slowdown."""
         self._step_ended(batch)
+
+    def leave_out(self, seconds: float) -> None:
+        """Do not count these seconds as part of the step under way, since something else has spent them."""
+        self._started += seconds
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         """Note how many steps an epoch has, and end any profiling of the input pipeline."""
@@ -210,6 +214,10 @@ class InputWait:
     def __init__(self) -> None:
         """Start TensorFlow's profiler, unless one is running already."""
         self._folder: tempfile.TemporaryDirectory[str] | None = None
+        if ON_TORCH:
+            return
+        import tensorflow as tf
+
         with contextlib.suppress(Exception):
             folder = tempfile.TemporaryDirectory(prefix="macml-input-")
             options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=2, device_tracer_level=0)
@@ -219,7 +227,9 @@ class InputWait:
     def stop(self) -> float | None:
         """Stop the profiler, and return the seconds spent waiting for batches, or None if they could not be measured."""
         if self._folder is None:
-            return None
+            return 0.0 if ON_TORCH else None  # Under PyTorch, Keras fetches a batch before its step begins.
+        import tensorflow as tf
+
         with contextlib.suppress(Exception), self._folder as folder:
             tf.profiler.experimental.stop()
             return _seconds_waited(next(Path(folder).rglob("*.xplane.pb")))

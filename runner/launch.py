@@ -36,6 +36,7 @@ from macml.runner.supervisor.starting import (
     check_epochs,
     epochs_of,
     opening_plan,
+    require_tensorflow,
     resume_notice,
     resumed_plan,
 )
@@ -84,6 +85,7 @@ def run(
     Raises BadInput, and leaves all as it was, if the folder cannot be had or the run in it cannot go on.
     """
     folder, is_script = folder.absolute(), job.kind.owns_its_process
+    require_tensorflow(job)
     # A script's stdout is its own.
     view = view or (View(open_console(stderr=True), progress=False) if is_script else View())
     files = files or {}
@@ -148,7 +150,7 @@ def _redirected_stdout(job: Job) -> RedirectedStdout | None:
 def _workers_for(job: Job, stdout: RedirectedStdout | None) -> Workers:
     """Return a source of workers for a run that shares none."""
     if not job.kind.owns_its_process:
-        return Workers()
+        return Workers(for_a_script=job.kind.imports_keras_itself)
     descriptor = stdout.descriptor if stdout else redirected_stdout.STDOUT
     shared_stdout = descriptor if _shares_our_stdout(job) else None
     return Workers(for_a_script=True, shared_stdout=shared_stdout, environment=for_own_runs())

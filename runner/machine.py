@@ -7,6 +7,8 @@ import ctypes
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
+import json
 import os
 import platform
 import subprocess
@@ -17,7 +19,7 @@ from pathlib import Path
 from macml.callbacks.measuring.system import reading
 
 _TENSORFLOWS = ("tensorflow", "tensorflow-macos", "tensorflow-cpu")
-_PACKAGES = (*_TENSORFLOWS, "tensorflow-metal", "keras", "numpy", "keras-mlx", "mlx")
+_PACKAGES = (*_TENSORFLOWS, "tensorflow-metal", "keras", "numpy", "keras-mlx", "mlx", "torch")
 # On a Mac `is_available` is a constant, so the default device, which is then the GPU, must also compute.
 _ASK_MLX = (
     "import sys, mlx.core as mx; sys.exit(not (mx.metal.is_available() and mx.ones(8).sum().item() == 8))"
@@ -78,6 +80,21 @@ def installed(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def has_tensorflow() -> bool:
+    """Return whether TensorFlow can be found, without importing it."""
+    return importlib.util.find_spec("tensorflow") is not None
+
+
+def chosen_backend() -> tuple[str, str]:
+    """Return the back end that a fresh import of Keras would choose, and the setting that chooses it."""
+    if backend := os.environ.get("KERAS_BACKEND"):
+        return backend, f"KERAS_BACKEND={backend}"
+    file = Path(os.environ.get("KERAS_HOME") or "~/.keras", "keras.json").expanduser()
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        backend = json.loads(file.read_bytes()).get("backend")
+    return backend or "tensorflow", f"The back end {backend} in {file}"
 
 
 def plugins() -> list[Path]:

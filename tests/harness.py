@@ -19,6 +19,7 @@ import psutil
 import pytest
 
 import device
+from device import mps
 
 TESTS = Path(__file__).parent
 PATIENCE_SECONDS = 600
@@ -38,8 +39,14 @@ def shown(page, under=""):
 
 
 def environment(cwd, faults=None):
-    """`faults` None means no GPU at all, {} a healthy one, and {"metal": True} one shaped like Metal."""
-    env = os.environ | ({} if faults is None else device.environment(cwd / "device-state", **faults))
+    """`faults` None means no GPU at all, {} a healthy one, and {"metal": True} one shaped like Metal.
+
+    {"mps": {...}} gives PyTorch's device with those faults, in place of TensorFlow's.
+    """
+    if faults is not None and "mps" in faults:
+        env = os.environ | mps.environment(cwd / "device-state", **faults["mps"])
+    else:
+        env = os.environ | ({} if faults is None else device.environment(cwd / "device-state", **faults))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(TESTS)]))
     return env
 
@@ -160,7 +167,10 @@ def pytest_on_device(module, cwd, **faults):
         line, cwd=TESTS.parent, env=environment(cwd, faults), capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-    assert "mlx" in faults or device.kernel_calls(cwd / "device-state")["steps"] > 0
+    if "mps" in faults:
+        assert mps.counts(cwd / "device-state")["launches"] > 0
+    else:
+        assert "mlx" in faults or device.kernel_calls(cwd / "device-state")["steps"] > 0
 
 
 def wait_for(condition):

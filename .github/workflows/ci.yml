@@ -24,3 +24,10 @@ jobs:
       - run: make test-metal
       - run: make test
         if: ${{ !cancelled() }}
+  pytorch-mps:
+    runs-on: macos-15
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+      - run: make test-mps

@@ -40,6 +40,10 @@ class Checker:
         self.closest = 0.0
         """The largest gap so far, as a share of its tolerance."""
 
+    def add_cost(self, seconds: float) -> None:
+        """Count the seconds of a check that was made by other means."""
+        self._cost += seconds
+
     def take_cost(self) -> float:
         """Return the seconds that checks have cost since the last call, without the first runs of their graphs."""
         cost = self._cost

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 
 import cloudpickle
 
-from macml.runner import launch
+from macml.runner import launch, machine
 from macml.runner.api.notifying import Notifier
 from macml.runner.api.runs import Overrides, override_list, require_finished, run_and_notify
 from macml.runner.errors import BadInput
@@ -145,6 +145,8 @@ def fit(
         from macml.runner.worker.remedies.plugin_block import block_plugins
 
         block_plugins()
+    if "keras" not in sys.modules and last["device"] == "cpu" and _uses_torch():
+        os.environ["KERAS_TORCH_DEVICE"] = "cpu"
     # Imported only now, since it loads TensorFlow, which the supervisor itself never does.
     from macml.runner.worker.entries import function
 
@@ -190,7 +192,7 @@ def _run_function_job(name: str, code: bytes, call: bytes, settings: list[str], 
     """
     arguments = {"path": [entry or str(Path.cwd()) for entry in sys.path]}
     notifier, settings = Notifier.take_from(settings)
-    job = code_job("function", arguments, name, code, settings)
+    job = code_job("torch_function" if _uses_torch() else "function", arguments, name, code, settings)
     resume = holds_a_run(folder) and (folder / file_names.CALL).exists()
     if resume:
         job.arguments["seed"] = launch.stored_job(folder).arguments["seed"]
@@ -201,6 +203,12 @@ def _run_function_job(name: str, code: bytes, call: bytes, settings: list[str], 
         return run_and_notify(job, folder, notifier, resume=resume, files={file_names.CALL: call})
     finally:
         random.setstate(drawn)  # The libraries that we import may draw.
+
+
+def _uses_torch() -> bool:
+    """Return whether the caller's Keras computes with PyTorch, or will once it is imported."""
+    keras = sys.modules.get("keras")
+    return (keras.backend.backend() if keras else machine.chosen_backend()[0]) == "torch"
 
 
 def _take_result(folder: Path) -> dict[str, Any]:

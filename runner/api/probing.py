@@ -22,17 +22,25 @@ _MOST_DEATHS = 3
 def run_probes() -> list[ProbeResult]:
     """Run every probe of the GPU in workers, and return their results.
 
-    With tensorflow-metal, also run them without remedies.
+    Those of TensorFlow and of PyTorch run if that library is installed.
     """
     console = open_console(stderr=True)
     if console.is_interactive:
         say(console, "Probing the device, which takes about a minute.", "dim")
-    results = _probe_until_done(bare=False, skipped=[])
+    results = _probe_tensorflow() if machine.has_tensorflow() else {}
+    if machine.installed("torch"):
+        results |= _probe_until_done("torch_probes", bare=False, skipped=[])
+    return list(results.values())
+
+
+def _probe_tensorflow() -> dict[str, ProbeResult]:
+    """Run the probes of TensorFlow's GPU and return their results by name. With Metal, also run them without remedies."""
+    results = _probe_until_done("probes", bare=False, skipped=[])
     unsound = [name for name, one in results.items() if one["result"] != "ok"]
     # A run starts with remedies only where tensorflow-metal is installed. This shows which of them it needs.
     if machine.installed("tensorflow-metal") and len(results) > 1 and "the rest" not in results:
-        results |= _probe_until_done(bare=True, skipped=unsound)
-    return list(results.values())
+        results |= _probe_until_done("probes", bare=True, skipped=unsound)
+    return results
 
 
 def run_races() -> list[RaceResult]:
@@ -55,7 +63,9 @@ def run_races() -> list[RaceResult]:
     return rows
 
 
-def _run_in_one_worker(arguments: dict[str, Any], device: str = "auto") -> tuple[Summary, list[Any]]:
+def _run_in_one_worker(
+    arguments: dict[str, Any], device: str = "auto", entry: str = "probes"
+) -> tuple[Summary, list[Any]]:
     """Run the doctor's job in one worker, with no restart, and return its summary and the records that it wrote."""
     start_with: list[str] | None = [] if arguments.get("bare") else None
     settings = Settings(
@@ -65,7 +75,7 @@ def _run_in_one_worker(arguments: dict[str, Any], device: str = "auto") -> tuple
         mlflow=Mlflow(enabled=False),
     )
     with tempfile.TemporaryDirectory(prefix="macml-doctor-") as scratch:
-        job = Job("probes", arguments, "the doctor's probes", settings, directory=scratch)
+        job = Job(entry, arguments, "the doctor's probes", settings, directory=scratch)
         summary = launch.run(job, Path(scratch, "run"), view=launch.View(sentences=False, summary=False))
         if summary.status == "interrupted":
             raise KeyboardInterrupt
@@ -74,7 +84,7 @@ def _run_in_one_worker(arguments: dict[str, Any], device: str = "auto") -> tuple
         return summary, [json.loads(line) for line in lines]
 
 
-def _probe_until_done(bare: bool, skipped: list[str]) -> dict[str, ProbeResult]:
+def _probe_until_done(entry: str, bare: bool, skipped: list[str]) -> dict[str, ProbeResult]:
     """Run the probes that are not `skipped`, starting a new worker after each that dies, and return the
     results by name.
 
@@ -82,12 +92,12 @@ def _probe_until_done(bare: bool, skipped: list[str]) -> dict[str, ProbeResult]:
     """
     results: dict[str, ProbeResult] = {}
     for deaths in itertools.count(1):
-        summary, records = _run_in_one_worker({"done": [*skipped, *results], "bare": bare})
+        summary, records = _run_in_one_worker({"done": [*skipped, *results], "bare": bare}, entry=entry)
         results |= {record["probe"]: record for record in records}
         if summary.status == "finished":
             break
         fault = summary.attempts[-1]["fault"]
-        name = records[-1]["probe"] if records else "import tensorflow"
+        name = records[-1]["probe"] if records else f"import {'tensorflow' if entry == 'probes' else 'torch'}"
         results[name] = {
             "probe": name,
             "result": "avoided" if bare and records else "fault",

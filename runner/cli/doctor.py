@@ -79,7 +79,7 @@ def _check_up(probe: bool) -> CheckUp:
         from macml.runner.api.probing import run_probes, run_races
 
         probes = run_probes()
-        races = run_races() if machine.mlx_has_a_gpu() else []
+        races = run_races() if machine.has_tensorflow() and machine.mlx_has_a_gpu() else []
     return {
         "stack": facts,
         "problems": [

@@ -1,6 +1,7 @@
 """Loads a saved model with the user's own layers and functions, and computes its answers on the CPU.
 
 A script may train with Keras or with `tf_keras`, so the functions for such models take the library as an argument.
+Keras may compute with TensorFlow or with PyTorch, and only the one in use is imported.
 """
 
 from __future__ import annotations
@@ -19,7 +20,6 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import tensorflow as tf
 
 from .messages import BadInput
 
@@ -77,9 +77,11 @@ def load_with_definitions(
 
 def load_logged(folder: Path, code: dict[str, Any]) -> Any:
     """Load the model in a logged model's data folder on the CPU. `code` is the content of its `code.json`."""
-    with tf.device("/CPU:0"):
+    # The first import of Keras chooses its back end, and this model's may be the only one that is installed.
+    with mock.patch.dict(os.environ, {"KERAS_BACKEND": code.get("backend", "tensorflow")}):
+        keras = importlib.import_module(code["keras"])
+    with on_the_cpu():
         if "python" not in code:
-            keras = importlib.import_module(code["keras"])
             return keras.models.load_model(folder / "model.keras", compile=False, safe_mode=False)
         if tuple(code["python"].split(".")[:2]) != platform.python_version_tuple()[:2]:
             raise BadInput(
@@ -98,8 +100,35 @@ def answer_on_the_cpu(model: Any, batches: Iterable[Any]) -> list[Any]:
         for switch in ("use_cudnn", "_could_use_gpu_kernel"):
             if getattr(layer, switch, False):
                 setattr(layer, switch, False)
-    with tf.device("/CPU:0"):
-        return [map_arrays(np.asarray, model.predict_step((map_arrays(_as_tensor, x),))) for x in batches]
+    with on_the_cpu(model):
+        return [map_arrays(as_array, model.predict_step((map_arrays(as_tensor, x),))) for x in batches]
+
+
+@contextlib.contextmanager
+def on_the_cpu(model: Any = None) -> Iterator[None]:
+    """Compute on the CPU inside the block, without gradients. PyTorch needs the `model`, to move its weights there."""
+    keras = _keras_on_torch()
+    if keras is None:
+        with importlib.import_module("tensorflow").device("/CPU:0"):
+            yield
+        return
+    tensors = _list_tensors(model) if model is not None else []
+    devices = [tensor.device for tensor in tensors]
+    try:
+        for tensor in tensors:
+            tensor.data = tensor.data.cpu()
+        with keras.device("cpu"), sys.modules["torch"].no_grad():
+            yield
+    finally:
+        for tensor, device in zip(tensors, devices, strict=True):
+            tensor.data = tensor.data.to(device)
+
+
+def move_to_default_device(model: Any) -> None:
+    """Move a model that was built on the CPU to where Keras on PyTorch computes. TensorFlow needs no such move."""
+    if (keras := _keras_on_torch()) is not None:
+        for tensor in _list_tensors(model):
+            tensor.data = tensor.data.to(keras.src.backend.torch.random.get_device())
 
 
 def answer_with_fixed_draws(keras: Any, model: Any, inputs: Any) -> list[np.ndarray]:
@@ -124,14 +153,16 @@ def answer_with_fixed_draws(keras: Any, model: Any, inputs: Any) -> list[np.ndar
             variable.assign(value)
 
 
-def map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
-    """Return a nest of dicts, lists and tuples with the function applied to each leaf that is not None."""
-    return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), nest)
+def map_arrays(function: Callable[..., Any], *nests: Any) -> Any:
+    """Return a nest of dicts, lists and tuples whose leaves are the function's results for those of these nests."""
+    return _nest_module().map_structure(
+        lambda *leaves: None if leaves[0] is None else function(*leaves), *nests
+    )
 
 
 def list_arrays(nest: Any) -> list[Any]:
     """Return the leaves of a nest of dicts, lists and tuples, without those that are None."""
-    return [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
+    return [leaf for leaf in _nest_module().flatten(nest) if leaf is not None]
 
 
 def lambda_codec(keras: Any) -> Any:
@@ -140,10 +171,35 @@ def lambda_codec(keras: Any) -> Any:
     return importlib.import_module(f"{keras.__name__}.src.utils.{name}")
 
 
-def _as_tensor(array: Any) -> tf.Tensor:
+def as_tensor(array: Any) -> Any:
     """Return an array as a tensor, with float64 narrowed to float32, as Keras does with the data that it is given."""
-    is_wide = getattr(array, "dtype", None) == np.float64
-    return tf.convert_to_tensor(array.astype(np.float32) if is_wide else array)
+    if getattr(array, "dtype", None) == np.float64:
+        array = array.astype(np.float32)
+    keras = _keras_on_torch()
+    return (keras.ops if keras else importlib.import_module("tensorflow")).convert_to_tensor(array)
+
+
+def as_array(tensor: Any) -> np.ndarray:
+    """Return a tensor of either back end as a NumPy array."""
+    keras = _keras_on_torch()
+    return keras.ops.convert_to_numpy(tensor) if keras else np.asarray(tensor)
+
+
+def _keras_on_torch() -> Any:
+    """Return Keras if it has been imported and computes with PyTorch, or else None."""
+    keras = sys.modules.get("keras")
+    return keras if keras is not None and keras.backend.backend() == "torch" else None
+
+
+def _nest_module() -> Any:
+    """Return the module whose `flatten` and `map_structure` walk nests under the back end in use."""
+    keras = _keras_on_torch()
+    return keras.tree if keras else importlib.import_module("tensorflow").nest
+
+
+def _list_tensors(model: Any) -> list[Any]:
+    """Return the tensors behind the variables of a model on PyTorch, and its modules' buffers."""
+    return [*(variable.value for variable in model.variables), *model.buffers()]
 
 
 def _identify_code(function: Any) -> str:

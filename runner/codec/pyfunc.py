@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import tensorflow as tf
 from mlflow.exceptions import MlflowException
 
 from . import inputs, keras_file, outputs
@@ -65,14 +64,14 @@ class ArrayModel:
         elif not (isinstance(data, list | tuple) and all(isinstance(each, np.ndarray) for each in data)):
             data = np.asarray(data)
         return self._outputs(
-            tf.nest.map_structure(lambda array, rows=rows: array[rows], data)
-            for rows in _batch_slices(len(tf.nest.flatten(data)[0]))
+            keras_file.map_arrays(lambda array, rows=rows: array[rows], data)
+            for rows in _batch_slices(len(keras_file.list_arrays(data)[0]))
         )
 
     def _outputs(self, batches: Iterable[Any]) -> Any:
         """Return the model's outputs for all the batches, joined."""
         parts = keras_file.answer_on_the_cpu(self._model, batches)
-        return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+        return keras_file.map_arrays(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 class RawModel(ArrayModel):
@@ -131,7 +130,7 @@ class RawModel(ArrayModel):
             raise
         except (TypeError, ValueError) as error:
             raise BadInput(f"The input cannot be read as a batch of examples: {error}") from None
-        count = len(tf.nest.flatten(x)[0])
+        count = len(keras_file.list_arrays(x)[0])
         table = self._tabulate(self._row_ids(data, count), super().predict(x))
         is_by_row = isinstance(data, pd.DataFrame | pd.Series) and isinstance(table, pd.DataFrame)
         return table.set_axis(data.index) if is_by_row and len(data) == count else table

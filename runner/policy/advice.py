@@ -13,6 +13,7 @@ from macml.runner.policy.history import Attempt, Rules
 from macml.runner.policy.log_diagnosis import LogFinding, diagnose_log
 from macml.runner.policy.pasted_log import FROM_THE_START
 from macml.runner.policy.plan import Plan, name_of
+from macml.runner.policy.remedies import REMEDIES
 
 _MAY_BE_WRONG = (
     "Wrong numbers from the GPU may be the cause, or the learning rate may be too high. To find out, run the "
@@ -39,6 +40,17 @@ _ON_MLX = {
     Kind.COMMAND_BUFFER: "Metal dropped MLX's work. Take a smaller batch, and call mx.eval more often, so that no "
     "command runs for long.",
 }
+_ON_MPS = {
+    Kind.WRONG_RESULT: "An op on PyTorch's GPU gives other numbers than the CPU. macml-run finds such an op, and runs "
+    "it on the CPU.",
+    Kind.NATIVE_CRASH: "PyTorch's GPU has crashed its process. macml-run goes on from a checkpoint in a fresh one.",
+    Kind.COMMAND_BUFFER: "Metal dropped PyTorch's work and went on, so the weights since this line may be ruined. "
+    "Resume from before it, with a smaller batch.",
+    Kind.HANG: "PyTorch's GPU has stopped answering. macml-run goes on from a checkpoint in a fresh process.",
+}
+_FROM_TORCH = re.compile(
+    r"-packages/torch/|libtorch_cpu|aten/src/ATen|\bat::(native|mps)::|keras/src/backend/torch"
+)
 _FROM_MLX = re.compile(r"\[metal::malloc\]|\[METAL\] Command buffer|mlx::core")
 
 
@@ -58,13 +70,22 @@ def explain(log: str) -> Explanation:
     fault = finding.fault
     if own_advice := finding.advice or _advice_without_remedy(finding):
         return Explanation(fault.kind.value, fault.evidence, [], own_advice)
+    under_torch = bool(_FROM_TORCH.search(log))
     if signatures.DISPLAY_TIMEOUT.search(fault.evidence):
         advice = _DISPLAY_TIMEOUT
     elif fault.kind is Kind.WRONG_RESULT:
         advice = _NEVER_A_NUMBER if fault.evidence.endswith(FROM_THE_START) else _MAY_BE_WRONG
     else:
-        advice = FAULTS[fault.kind].advice
-    return Explanation(fault.kind.value, fault.evidence, remedies_for(fault), advice)
+        advice = advice_for(fault.kind, under_torch=under_torch)
+    remedies = [name for name in remedies_for(fault) if REMEDIES[name].helps_under_torch or not under_torch]
+    return Explanation(fault.kind.value, fault.evidence, remedies, advice)
+
+
+def advice_for(kind: Kind, *, under_torch: bool) -> str:
+    """Return what to do by hand about a kind of fault, under TensorFlow or under PyTorch."""
+    if under_torch and kind in _ON_MPS:
+        return f"{_ON_MPS[kind]} {signatures.TORCH_ON_CPU}"
+    return FAULTS[kind].advice
 
 
 def _advice_without_remedy(finding: LogFinding) -> str | None:

@@ -89,7 +89,8 @@ def _from_error(error: ErrorRaised, on_gpu: bool) -> Fault:
         return Fault(Kind.WRONG_RESULT if on_gpu else Kind.USER_ERROR, gist, diverged=True)
     if error.origin == "internal":
         return Fault(Kind.INTERNAL, gist, patch=error.located.patch if error.located else None)
-    if error.origin != "op" and traceback_of_import(error.traceback):
+    lacks_tensorflow = error.message.startswith("ModuleNotFoundError: No module named 'tensorflow'")
+    if error.origin != "op" and (lacks_tensorflow or traceback_of_import(error.traceback)):
         return Fault(Kind.INSTALL, gist)
     # TensorFlow raises the same error for too many files as for a lack of memory.
     if error.origin != "op" or signatures.OPEN_FILES in error.message:

@@ -31,6 +31,8 @@ class Attempt:
     random_layers: tuple[str, ...] = ()
     unfit_remedies: Mapping[str, str] = field(default_factory=dict)
     mlx_seconds_per_step: float | None = None
+    under_torch: bool = False
+    """Keras computed with PyTorch, for which most remedies mean nothing."""
 
     @property
     def useful_seconds(self) -> float:

@@ -121,6 +121,8 @@ def _can_try(remedy: str, history: History, rules: Rules) -> bool:
         return False
     row = REMEDIES[name_of(remedy)]
     helps = row.helps_on_cpu if last.plan.is_reference else row.helps_under_mlx or not last.plan.has("mlx")
+    if last.under_torch and not row.helps_under_torch:
+        return False
     if not helps or (remedy == "cpu" and not rules.allow_cpu):
         return False
     return remedy in RESTARTS or not any(

@@ -22,6 +22,7 @@ class Remedy:
     """Once it has cured a job, it is remembered for those that share these."""
     helps_on_cpu: bool = False
     helps_under_mlx: bool = False
+    helps_under_torch: bool = False
     patch: str | None = None
     """The module by which it patches Keras. After an error of ours there, the remedy is taken back."""
 
@@ -40,20 +41,28 @@ REMEDIES = {
     "legacy_optimizer": Remedy(
         "Switching to the legacy optimizer's fused update", ("optimizer",), patch="remedies.fused_updates"
     ),
-    "pin_to_cpu": Remedy("Moving {} to the CPU", ("family",), patch="remedies.pinning"),
+    "pin_to_cpu": Remedy(
+        "Moving {} to the CPU", ("family",), helps_under_torch=True, patch="remedies.pinning"
+    ),
     "micro_batch": Remedy(
         "Splitting each batch into {} parts", WHOLE_JOB, helps_on_cpu=True, patch="remedies.micro_batch"
     ),
-    "relax_gpu_timeout": Remedy("Asking macOS to allow longer GPU work", helps_under_mlx=True),
+    "relax_gpu_timeout": Remedy(
+        "Asking macOS to allow longer GPU work", helps_under_mlx=True, helps_under_torch=True
+    ),
     "tuning_off": Remedy("Going on with Keras's own loop and layers", helps_on_cpu=True),
     "gpu_tuning": Remedy("Tuning the step for the GPU", patch="remedies.fused_updates"),
     "gpu_tuning_off": Remedy(
         "Going on with Keras's own updates, BatchNorm and single steps", ("family", "optimizer")
     ),
     "mlx": Remedy("Moving to MLX", ("family", "optimizer")),
-    "cpu": Remedy("Moving to the CPU", ("family", "optimizer"), helps_under_mlx=True),
-    "retry": Remedy("Trying again in a fresh process", helps_on_cpu=True, helps_under_mlx=True),
-    "recycle": Remedy("Starting a fresh process", helps_on_cpu=True, helps_under_mlx=True),
+    "cpu": Remedy("Moving to the CPU", ("family", "optimizer"), helps_under_mlx=True, helps_under_torch=True),
+    "retry": Remedy(
+        "Trying again in a fresh process", helps_on_cpu=True, helps_under_torch=True, helps_under_mlx=True
+    ),
+    "recycle": Remedy(
+        "Starting a fresh process", helps_on_cpu=True, helps_under_torch=True, helps_under_mlx=True
+    ),
 }
 
 

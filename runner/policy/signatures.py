@@ -10,7 +10,7 @@ from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy import log_context
 from macml.runner.policy.log_context import Context
 
-_TORCH_ON_CPU = "With Keras, KERAS_TORCH_DEVICE=cpu keeps everything on the CPU."
+TORCH_ON_CPU = "With Keras, KERAS_TORCH_DEVICE=cpu keeps everything on the CPU."
 _KERAS_2_ADAMW = (
     "On a Mac, Keras 2 tries to swap AdamW for a legacy version, and there is none. Pass an object, as in "
     'optimizer=keras.optimizers.AdamW(), and not the name "adamw". If that fails too, upgrade to Keras 2.15 or 3.'
@@ -150,18 +150,29 @@ _ROWS: tuple[tuple[Kind, str] | tuple[Kind, str, str] | tuple[Kind, str, str | N
         Kind.MISSING_KERNEL,
         r"not (currently )?(implemented|supported) (for|on) the MPS (device|backend)",
         "PyTorch lacks this operator on Apple's GPU. Set PYTORCH_ENABLE_MPS_FALLBACK=1 before Python starts, and "
-        f"it runs on the CPU. {_TORCH_ON_CPU}",
+        f"it runs on the CPU. {TORCH_ON_CPU}",
     ),
     (
         Kind.MISSING_KERNEL,
         r"MPS framework doesn't support float64",
         'PyTorch has no float64 on Apple\'s GPU. Convert the data first, as in array.astype("float32"). '
-        + _TORCH_ON_CPU,
+        + TORCH_ON_CPU,
     ),
     (
         Kind.OUT_OF_MEMORY,
         r"MPS backend out of memory",
-        f"PyTorch has reached its limit of memory on Apple's GPU. Take a smaller batch. {_TORCH_ON_CPU}",
+        "PyTorch has reached its limit of memory on Apple's GPU. Take a smaller batch. Do not set "
+        f"PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0, as the message suggests: that can freeze the Mac. {TORCH_ON_CPU}",
+    ),
+    (
+        Kind.MISSING_KERNEL,
+        r"not supported (on|at the|by) MPS|MPS (does not|doesn't) support|\bMPS: Unsupported|Adaptive pool MPS:",
+        f"PyTorch's GPU cannot run this op with these settings. Call it on tensors on the CPU. {TORCH_ON_CPU}",
+    ),
+    (
+        Kind.USER_ERROR,
+        r"Placeholder storage has not been allocated on MPS|can't convert mps:\d device type tensor to numpy",
+        'A tensor is on another device than this call needs. Move it first, with .to("mps") or .cpu().',
     ),
     (
         Kind.PLUGIN_LOAD,

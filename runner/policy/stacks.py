@@ -17,6 +17,10 @@ _LINKS_UP_TO = (((1, 2), (2, 19)), ((1, 1), (2, 17)), ((0, 0), (2, 13)))
 _CURRENT = 'pip install "tensorflow==2.18.1" "tensorflow-metal==1.2.0"'
 _LEGACY = 'pip install "tensorflow-macos==2.15.0" "tensorflow-metal==1.2.0" "keras==2.15.0"'
 _NEW_PYTHON = f"uv venv --python 3.12 --seed env && env/bin/{_CURRENT}"
+HOW_TO_GET_TENSORFLOW = (
+    "It needs Python 3.10 to 3.12: install macml-train under one of those, or run `make run` in its folder, which "
+    "fetches one. Without it, scripts and macml.runner.fit still work with KERAS_BACKEND=torch."
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ def problems(facts: Mapping[str, str]) -> list[Problem]:
     """
     if facts.get("rosetta"):
         return [ROSETTA]
+    if "torch" in facts and not any(name in facts for name in TENSORFLOWS):
+        return []  # An environment for PyTorch alone.
     if _release(facts["python"]) >= (3, 13):
         return [Problem("python", "tensorflow-metal has no wheel for Python 3.13 or later.", _NEW_PYTHON)]
     version = next((facts[name] for name in TENSORFLOWS if name in facts), None)

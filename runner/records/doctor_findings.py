@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+MPS_PREFIX = "MPS: "
+"""Begins the name of each probe of PyTorch's GPU."""
+
 
 class ProbeResult(TypedDict):
     """The outcome of one probe of the GPU."""

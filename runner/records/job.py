@@ -22,6 +22,8 @@ class Entry:
     """The user's program: it has our stdout, may end by `os._exit`, and may call MLflow itself."""
     puts_files_back: bool = False
     """A restart runs the user's code again, which must meet the disk as it first did."""
+    imports_keras_itself: bool = False
+    """Its worker does not import TensorFlow ahead of it, so the job chooses the back end."""
     has_report: bool = True
     keeps_the_machine_awake: bool = True
     most_restarts: int | None = None
@@ -31,12 +33,14 @@ class Entry:
 ENTRIES = {
     "train": Entry(from_config=True),
     # What a script does outside `fit` is done again at each restart.
-    "script": Entry(owns_its_process=True, puts_files_back=True, most_restarts=10),
+    "script": Entry(owns_its_process=True, puts_files_back=True, imports_keras_itself=True, most_restarts=10),
     "function": Entry(puts_files_back=True),
+    "torch_function": Entry(puts_files_back=True, imports_keras_itself=True),
     "predict": Entry(has_report=False),
     "serve": Entry(has_report=False, keeps_the_machine_awake=False),
     "fingerprints": Entry(has_report=False),
     "probes": Entry(has_report=False),
+    "torch_probes": Entry(has_report=False, imports_keras_itself=True),
 }
 
 

@@ -160,6 +160,11 @@ class Story:
             case _ if self.attempts:
                 self._add_to_attempt(event, self.attempts[-1])
 
+    @property
+    def uses_torch(self) -> bool:
+        """Whether the run's Keras computes with PyTorch."""
+        return self.applied is not None and "torch" in self.applied.versions
+
     def _add_to_attempt(self, event: e.Event, attempt: AttemptStory) -> None:
         """Update the current attempt's steps, metrics, checkpoints or fault with an event."""
         attempt.ended = event.time

@@ -51,7 +51,7 @@ class _DirectLink:
 
 def run_in_process(assignment: Assignment, journal: Journal, interrupts: Interrupts) -> AttemptResult:
     """Run one attempt in this process, and return how it ended."""
-    early = EarlyPlan.of(assignment.plan, assignment.job.kind.owns_its_process)
+    early = EarlyPlan.of(assignment.plan, assignment.job.kind.imports_keras_itself)
     link = _DirectLink(journal, interrupts)
     os.environ.update(early.environment(os.environ))
     # By name, because this is the one case in which a supervisor loads the worker, and TensorFlow with it.

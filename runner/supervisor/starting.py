@@ -10,11 +10,17 @@ from macml.runner import machine
 from macml.runner.errors import BadInput
 from macml.runner.policy.plan import MOVES, Plan, first_plan, name_of
 from macml.runner.policy.remedies import parse_remedies
-from macml.runner.policy.stacks import ROSETTA
+from macml.runner.policy.stacks import HOW_TO_GET_TENSORFLOW, ROSETTA
 from macml.runner.records import checkpoint_files, remembered
 from macml.runner.records.job import Job
 from macml.runner.records.run_folder import read_events
 from macml.runner.records.story import Story
+
+
+def require_tensorflow(job: Job) -> None:
+    """Raise BadInput if this kind of job runs only on TensorFlow, and that is not installed."""
+    if not job.kind.imports_keras_itself and not machine.has_tensorflow():
+        raise BadInput(f"This job runs on TensorFlow, which is not installed. {HOW_TO_GET_TENSORFLOW}")
 
 
 def opening_plan(job: Job, report: Report) -> Plan:
@@ -26,7 +32,7 @@ def opening_plan(job: Job, report: Report) -> Plan:
     plan = first_plan(device, parse_remedies(fallback.start_with or ()))
     if not plan.tensorflow_has_the_gpu or not fallback.enabled:
         return plan
-    if fallback.start_with is None and machine.installed("tensorflow-metal"):
+    if fallback.start_with is None and machine.installed("tensorflow-metal") and not _will_use_torch(job):
         plan = plan.adding("fusion_off").adding("gpu_tuning")
         report(
             Notice(
@@ -46,6 +52,11 @@ def opening_plan(job: Job, report: Report) -> Plan:
                 )
             )
     return plan
+
+
+def _will_use_torch(job: Job) -> bool:
+    """Return whether a job is sure to run on PyTorch. A script may yet choose otherwise, so it never is."""
+    return job.kind.imports_keras_itself and not job.kind.owns_its_process
 
 
 def resumed_plan(job: Job, before: Job, story: Story, report: Report) -> Plan:

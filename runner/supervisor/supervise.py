@@ -18,6 +18,7 @@ from macml.runner.policy.history import Attempt, History, Rules
 from macml.runner.policy.ladder import Continue, Decision, GiveUp, next_plan
 from macml.runner.policy.plan import MOVES, RESTARTS, Plan
 from macml.runner.policy.remedies import HOW_TO_GET_MLX
+from macml.runner.policy.stacks import HOW_TO_GET_TENSORFLOW
 from macml.runner.records import checkpoint_files, file_names, remembered
 from macml.runner.records.files import discard_partial
 from macml.runner.records.job import Job
@@ -254,7 +255,7 @@ class Supervisor:
         if isinstance(finding, Fault):
             return finding
         self._journal.publish(finding)
-        if race.is_long(attempt.steps_left, pace) and machine.could_have_mlx():
+        if race.is_long(attempt.steps_left, pace) and machine.could_have_mlx() and not self._story.uses_torch:
             self._journal.publish(e.Notice(f"With MLX, such a run may stay on the GPU. {HOW_TO_GET_MLX}"))
         return None
 
@@ -288,6 +289,7 @@ class Supervisor:
             seconds_per_step=pace,
             cpu_seconds_per_step=self._story.cpu_seconds_per_step,
             mlx_seconds_per_step=self._story.timings.get(("mlx", "step")),
+            under_torch=self._story.uses_torch,
         )
         if (fit := attempt.fit) is None:
             return past
@@ -329,7 +331,9 @@ class Supervisor:
         if error is not None and error.origin == "input":
             return e.RunEnded("failed", 2, error.message)
         cause = f"{fault.evidence[:1].upper()}{fault.evidence[1:]}".rstrip(".") + "."
-        if fault.kind is e.FaultKind.INSTALL:
+        if fault.kind is e.FaultKind.INSTALL and not machine.has_tensorflow():
+            cause = f"TensorFlow is not installed. {cause} {HOW_TO_GET_TENSORFLOW}"
+        elif fault.kind is e.FaultKind.INSTALL:
             cause = (
                 f"TensorFlow cannot be imported. {cause} Install macml-train again in a fresh environment."
             )

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
+from macml.runner import machine
 from macml.runner.records.job import Job, Settings
 
 _WORKBOOKS = (".xlsx", ".xlsm")
@@ -19,11 +16,11 @@ def describe_unused_settings(job: Job) -> list[str]:
     unused = [*_find_in_shared_settings(job.settings)]
     if job.kind.from_config:
         unused += _find_in_config(job.arguments)
-    if not job.kind.puts_files_back and (
-        backend := _find_other_backend()
-    ):  # Such a job runs no script of the user's.
+    backend, setting = machine.chosen_backend()
+    if backend != "tensorflow" and not job.kind.imports_keras_itself and job.entry != "probes":
+        kind = "macml.runner.fit takes only TensorFlow and PyTorch" if job.entry == "function" else None
         unused.append(
-            (backend, "this kind of job always runs on TensorFlow. macml-run takes other back ends")
+            (setting, kind or "this kind of job always runs on TensorFlow. macml-run takes other back ends")
         )
     return [f"{setting} is not used, since {reason}." for setting, reason in unused]
 
@@ -65,13 +62,3 @@ def _find_in_config(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name in ("delimiter", "encoding") if is_a_workbook else ("sheet",):
         if data.get(name) is not None:
             yield f"data.{name}", f"data.path is {'a' if is_a_workbook else 'no'} workbook"
-
-
-def _find_other_backend() -> str | None:
-    """Return the setting by which the user has asked Keras for a back end other than TensorFlow, if any."""
-    if backend := os.environ.get("KERAS_BACKEND"):
-        return None if backend == "tensorflow" else f"KERAS_BACKEND={backend}"
-    file = Path(os.environ.get("KERAS_HOME") or "~/.keras", "keras.json").expanduser()
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        backend = json.loads(file.read_bytes()).get("backend")
-    return f"The back end {backend} in {file}" if backend not in (None, "", "tensorflow") else None

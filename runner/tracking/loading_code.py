@@ -59,13 +59,19 @@ SNIPPETS = {
 
 
 def loading_lines(
-    remedies: Iterable[str], path: str, definitions: Mapping[str, Any] | None = None
+    remedies: Iterable[str],
+    path: str,
+    definitions: Mapping[str, Any] | None = None,
+    *,
+    uses_torch: bool = False,
 ) -> str | None:
     """Return Python code that loads the model at `path` with these remedies applied by hand.
 
     `definitions` is what the export has reported of the model's own layers. Returns None if no remedy needs any code.
     """
     remedies = list(remedies)
+    if uses_torch:
+        return _lines_for_torch(remedies, path, definitions or {})
     is_mlx = "mlx" in remedies  # Then TensorFlow's remedies have nothing to act on.
     remedies = ["mlx"] if is_mlx else remedies
     steps = [(SNIPPETS.get(name_of(remedy), Snippet()), argument_of(remedy)) for remedy in remedies]
@@ -79,6 +85,14 @@ def loading_lines(
         *(step.after_loading.format(argument) for step, argument in steps),
     ]
     return "\n".join(filter(None, dict.fromkeys(lines)))
+
+
+def _lines_for_torch(remedies: list[str], path: str, definitions: Mapping[str, Any]) -> str | None:
+    """Return Python code that loads a model on PyTorch's CPU, or None if the run has found no fault with the GPU."""
+    if not any(name_of(remedy) in ("pin_to_cpu", "cpu") for remedy in remedies):
+        return None
+    choose = 'import os; os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu")'
+    return "\n".join([choose, "import keras", *_load_model(path, definitions)])
 
 
 def _load_model(path: str, definitions: Mapping[str, Any]) -> list[str]:

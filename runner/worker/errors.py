@@ -23,6 +23,8 @@ import macml.configs
 import macml.runner
 from macml.callbacks.events import ErrorRaised, Fault, FaultKind
 from macml.runner.errors import BadInput
+from macml.runner.policy import signatures
+from macml.runner.policy.faults import Shows, shown_in
 from macml.runner.worker.link import Diverged
 
 _PACKAGES = (macml.runner, macml.callbacks, macml.configs)
@@ -36,6 +38,7 @@ LIBRARIES = (*map(sysconfig.get_path, ("purelib", "platlib", "stdlib")), "<", *O
 _FRAME_IN_MESSAGE = re.compile(
     r'^ +File "([^"]*)", line \d+, in .*\n(?: {4,}(?!File ")\S.*\n)?\n?', re.MULTILINE
 )
+_NAMES_MPS = re.compile(r"\bMPS|Metal|command buffer")
 _LONGEST_MESSAGE = 50_000
 
 
@@ -60,9 +63,11 @@ def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaise
     if importing and not (ours and "tensorflow" in sys.modules):
         return ErrorRaised("import", message, whole)
     shown = _users_traceback(error)
+    if is_raised_by_mps(error):
+        return ErrorRaised("op", message, shown)
     op_errors = getattr(sys.modules.get("tensorflow.python.framework.errors_impl"), "OpError", MemoryError)
     if isinstance(error, (op_errors, MemoryError)):
-        if model is None:
+        if model is None or "tensorflow" not in sys.modules:
             return ErrorRaised("op", message, shown)
         from macml.callbacks.blame import locate, with_alike
 
@@ -72,6 +77,17 @@ def describe(error: BaseException, *, importing: bool, model: Any) -> ErrorRaise
             "internal", message, whole, located=Fault(FaultKind.INTERNAL, patch=patch_among(ours))
         )
     return ErrorRaised("python", message, shown)
+
+
+def is_raised_by_mps(error: BaseException) -> bool:
+    """Return whether an error is one that PyTorch's GPU is known to raise for sound code.
+
+    PyTorch has no class for them. Others that name MPS, as for a tensor left on the wrong device, are the user's.
+    """
+    if not isinstance(error, RuntimeError | TypeError) or "torch" not in sys.modules:
+        return False
+    message = str(error)[:_LONGEST_MESSAGE]
+    return bool(_NAMES_MPS.search(message) and signatures.find(message, among=shown_in(Shows.GPU_ERROR)))
 
 
 def _users_traceback(error: BaseException) -> str:

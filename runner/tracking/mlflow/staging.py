@@ -51,7 +51,7 @@ class StagedModel:
             else signatures.of_arrays(story.exported.details)
         )
         self.metadata = mlflow.models.Model(signature=signature)
-        _write_data(staged / "data", folder, description, _keras_module(versions), self.carries_code)
+        _write_data(staged / "data", folder, description, versions, self.carries_code)
         self._package = _write_codec(staged / "code")
         requirements = _list_requirements(versions, description, definitions.get("libraries", ()))
         _add_keras_flavor(self.metadata, staged / "data", versions)
@@ -102,6 +102,11 @@ class StagedModel:
         return f"a fresh process has not got its answers in {_TRIAL_SECONDS // 60} minutes"
 
 
+def _backend(versions: dict[str, str]) -> str:
+    """Return the back end that trained the model: "torch" or "tensorflow"."""
+    return "torch" if "torch" in versions else "tensorflow"
+
+
 def _keras_module(versions: dict[str, str]) -> str:
     """Return the Keras that trained the model. Keras 2 ended at 2.15, and lives on as `tf_keras`."""
     major, minor = map(int, versions["keras"].split(".")[:2])
@@ -109,11 +114,11 @@ def _keras_module(versions: dict[str, str]) -> str:
 
 
 def _write_data(
-    data: Path, folder: Path, description: Description | None, keras: str, carries_code: bool
+    data: Path, folder: Path, description: Description | None, versions: dict[str, str], carries_code: bool
 ) -> None:
     """Copy the model, its `inputs.json` and its definitions into the data folder, and describe them in `code.json`."""
     data.mkdir()
-    record = {"format": FORMAT, "keras": keras}
+    record = {"format": FORMAT, "keras": _keras_module(versions), "backend": _backend(versions)}
     names = [file_names.MODEL, file_names.INPUTS] if description else [file_names.MODEL]
     if carries_code:
         names.append(file_names.DEFINITIONS)
@@ -146,7 +151,7 @@ def _add_keras_flavor(model: Any, data: Path, versions: dict[str, str]) -> None:
             "tensorflow", data="data", keras_version=version, model_type="keras", save_format="keras"
         )
     else:
-        model.add_flavor("keras", data="data", keras_version=version, keras_backend="tensorflow")
+        model.add_flavor("keras", data="data", keras_version=version, keras_backend=_backend(versions))
 
 
 def _list_requirements(
@@ -156,12 +161,18 @@ def _list_requirements(
     names = {"mlflow", "numpy", "pandas", "pillow", "pyarrow"}
     if any(token.startswith("##") for token in (description or {}).get("encoding", {}).get("vocabulary", ())):
         names.add("tokenizers")
-    if others := set(libraries) - {"keras", "tf_keras", "tensorflow", "mlflow"}:
+    if others := set(libraries) - {"keras", "tf_keras", _backend(versions), "mlflow"}:
         providers = metadata.packages_distributions()
         names |= {name.lower() for library in others for name in providers.get(library, ())}
+    if _backend(versions) == "torch":
+        of_backend = [f"torch=={versions['torch'].partition('+')[0]}"]
+    else:
+        of_backend = [
+            f"tensorflow-cpu=={versions['tensorflow']}; {_LINUX_ON_X86}",
+            f"tensorflow=={versions['tensorflow']}; {_ELSEWHERE}",
+        ]
     return [
-        f"tensorflow-cpu=={versions['tensorflow']}; {_LINUX_ON_X86}",
-        f"tensorflow=={versions['tensorflow']}; {_ELSEWHERE}",
+        *of_backend,
         f"{_keras_module(versions).replace('_', '-')}=={versions['keras']}",
         *(f"{name}=={metadata.version(name).partition('+')[0]}" for name in sorted(names)),
     ]

@@ -65,7 +65,10 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     if finished and story.exported:
         model = str(_relative(our_file(folder, file_names.MODEL)))
         if lines := loading_lines(
-            story.attempts[-1].remedies, model, story.exported.details.get("definitions")
+            story.attempts[-1].remedies,
+            model,
+            story.exported.details.get("definitions"),
+            uses_torch=story.uses_torch,
         ):
             say(console, "\nTo use model.keras safely on this machine outside macml, load it like this:")
             say(console, lines, "dim")

@@ -7,10 +7,9 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from macml.callbacks.events import FaultKind
-from macml.runner.policy.advice import Explanation
-from macml.runner.policy.faults import FAULTS
+from macml.runner.policy.advice import Explanation, advice_for
 from macml.runner.policy.pace import duration
-from macml.runner.records.doctor_findings import CheckUp, RaceResult, RememberedRow
+from macml.runner.records.doctor_findings import MPS_PREFIX, CheckUp, RaceResult, RememberedRow
 from macml.runner.tracking.sentences import count
 
 _LONGEST_DETAIL = 130
@@ -30,10 +29,12 @@ def check_up(record: CheckUp) -> str:
         parts.append(_race(record["race"]))
     if record["remembered"]:
         parts.append(remembered(record["remembered"]))
-    faults = dict.fromkeys(
-        one["kind"] for one in record["probes"] if one["result"] == "fault" and one["kind"]
+    advice = (
+        f"{one['kind']}: {advice_for(FaultKind(one['kind']), under_torch=one['probe'].startswith(MPS_PREFIX))}"
+        for one in record["probes"]
+        if one["result"] == "fault" and one["kind"]
     )
-    parts += [f"{kind}: {FAULTS[FaultKind(kind)].advice}" for kind in faults]
+    parts += dict.fromkeys(advice)
     parts += [f"{problem['text']} To fix it:\n    {problem['fix']}" for problem in record["problems"]]
     if record["healthy"]:
         parts.append(_clean_bill([one["result"] for one in record["probes"]]))

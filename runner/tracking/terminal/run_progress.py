@@ -74,7 +74,7 @@ class Terminal:
                 say(self._console, sentences.fault_sentence(event.fault), "yellow", prose=True)
                 say(self._console, sentences.remedy_sentence(event), "bold")
             case e.AttemptStarted():
-                self._set_bar("starting", "importing TensorFlow")
+                self._set_bar("starting", "importing Keras")
             case e.PlanApplied():
                 self._set_bar(self._story.attempts[-1].plan.place, "loading")
             case e.FitStarted() if self._shows_progress:

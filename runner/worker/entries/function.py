@@ -11,9 +11,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from macml.callbacks import keras_compat
+from macml.runner.codec import keras_file
 from macml.runner.errors import BadInput, RunFailed
 from macml.runner.records import file_names
 from macml.runner.records.files import replacing
@@ -26,10 +26,19 @@ from macml.runner.worker.script.files.watching import watch_script
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
+    """Fit the model under TensorFlow, which the worker has imported."""
+    # Not at the top, since a caller whose Keras computes with PyTorch imports this module too.
+    from macml.runner.worker.script.calls.tensorflow_calls import TensorFlowCalls
+
+    fit_model(arguments, guard, TensorFlowCalls)
+
+
+def fit_model(arguments: dict[str, Any], guard: Guard, calls_class: type[Calls]) -> None:
+    """Build the model from the pickled call, fit it under the guard, and leave the result for the caller."""
     sys.path[:] = dict.fromkeys([*arguments["path"], *sys.path])
     # With debug=true, this is the caller's own process.
     watched = None if guard.settings.debug else watch_script(guard, arguments)
-    calls = Calls(guard)
+    calls = calls_class(guard)
     calls.install()
     keras_compat.start_afresh(arguments["seed"])
     with (guard.folder / file_names.CALL).open("rb") as file:
@@ -53,7 +62,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
     calls.finish()
     calls.export_trained_model()
     first = calls.first_batch
-    inputs = tf.nest.map_structure(np.asarray, first[0] if isinstance(first, tuple) else first)
+    inputs = keras_file.map_arrays(keras_compat.to_numpy, first[0] if isinstance(first, tuple) else first)
     result = {"weights": model.get_weights(), "inputs": inputs, "history": history.history}
     result |= {"epoch": history.epoch, "params": history.params}
     if is_live:
@@ -71,11 +80,14 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
 
 
 class _Options(pickle.Unpickler):
+    """Loads the arguments of `fit`, with the worker's model wherever they held the caller's."""
+
     def __init__(self, file: io.BytesIO, model: keras.Model) -> None:
         super().__init__(file)
         self._model = model
 
     def persistent_load(self, name: str) -> keras.Model:
+        """Return the worker's model for the placeholder of the caller's."""
         return self._model
 
 
@@ -91,12 +103,12 @@ def update(model: keras.Model, result: dict[str, Any], *, with_random_state: boo
 def rebuild(
     build_model: Any, result: dict[str, Any], folder: Path
 ) -> tuple[keras.Model, keras.callbacks.History]:
-    """In the caller's process, which must not be brought down, and so on the CPU.
+    """Build the trained model in the caller's process, on the CPU since that must not crash, with its History.
 
     A model may hold random constants beside its weights, so it is built from the worker's random state.
     """
     inputs, answers = result["inputs"], result["answers"]
-    with tf.device("/CPU:0"):
+    with keras_file.on_the_cpu():
         with live_model.drawing_from(result["built_from"]):
             model = build_model()
             if not model.built or len(model.get_weights()) != len(result["weights"]):
@@ -112,10 +124,12 @@ def rebuild(
                     "an unseeded generator. Seed that, or pass fit the model itself. The trained weights are in "
                     f"{folder}."
                 )
+    keras_file.move_to_default_device(model)
     return model, _history(model, result)
 
 
 def _exported(folder: Path, like: keras.Model) -> keras.Model | None:
+    """Load the run's exported model and compile it like another, or return None if Keras cannot."""
     try:
         with keras.saving.custom_object_scope(live_model.custom_objects(like)):
             model = keras.models.load_model(our_file(folder, file_names.MODEL), safe_mode=False)
@@ -126,17 +140,18 @@ def _exported(folder: Path, like: keras.Model) -> keras.Model | None:
 
 
 def _answers(model: keras.Model, inputs: Any) -> list[np.ndarray] | None:
-    """None for a model that can be trained but not called."""
-    with contextlib.suppress(Exception), tf.device("/CPU:0"):
-        outputs = model(tf.nest.map_structure(tf.convert_to_tensor, inputs), training=False)
-        return list(map(np.asarray, tf.nest.flatten(outputs)))
+    """Return a model's outputs on the CPU, or None for one that can be trained but not called."""
+    with contextlib.suppress(Exception), keras_file.on_the_cpu(model):
+        outputs = model(keras_file.map_arrays(keras_file.as_tensor, inputs), training=False)
+        return list(map(keras_compat.to_numpy, keras_file.list_arrays(outputs)))
     return None
 
 
 def _agree(ours: list[np.ndarray] | None, theirs: list[np.ndarray] | None) -> bool:
-    """Up to rounding, since the two processes may use other kernels."""
+    """Return whether two lists of arrays are equal up to rounding, since the two processes may use other kernels."""
 
     def is_close(one: np.ndarray, other: np.ndarray) -> bool:
+        """Return whether two arrays have the same shape and, up to rounding, the same values."""
         if one.shape != other.shape or one.dtype.kind in "OSU":
             return np.array_equal(one, other)
         share = 1e-3 if one.dtype.itemsize > 2 else 3e-2
@@ -151,6 +166,7 @@ def _agree(ours: list[np.ndarray] | None, theirs: list[np.ndarray] | None) -> bo
 
 
 def _history(model: keras.Model, result: dict[str, Any]) -> keras.callbacks.History:
+    """Give the model the History of the worker's fit call, and return it."""
     history = model.history = keras.callbacks.History()
     history.set_model(model)
     history.history, history.epoch, history.params = result["history"], result["epoch"], result["params"]

@@ -60,7 +60,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
         guard.report(
             LeftUnchecked(
                 "the script's own process made no step with Keras or tf.function, so nothing was checked (the "
-                "processes that it starts run TensorFlow on the CPU)"
+                "processes that it starts compute on the CPU)"
             )
         )
     if "swept" in arguments:
@@ -72,7 +72,7 @@ def run(arguments: dict[str, Any], guard: Guard) -> None:
 
 def _has_used_mlx(guard: Guard) -> bool:
     """Return whether any of the script's models has made a step under MLX."""
-    if not guard.has_backend:
+    if not guard.has_backend or "torch" in guard.backend.versions():
         return False
     from macml.runner.worker.backends.tensorflow.backend import (
         tensorflow_of,  # The script has imported TensorFlow.

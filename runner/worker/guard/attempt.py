@@ -78,6 +78,13 @@ class Guard(Reporter):
         if self.on_gpu and self.settings.fallback.parity:
             atexit.register(self.verify)
 
+    def drop_backend(self) -> None:
+        """Stop using a back end that the job has imported but keeps off the GPU, before another takes its place."""
+        if self._backend is not None:
+            self._backend.leave_gpu()
+            self.checks.comparisons.watchers.remove(self._backend)
+            self._backend = None
+
     def set_active_model(self, model: Any) -> None:
         """Name the model that is about to compute, so that an error can be traced to one of its layers."""
         self.model = model

@@ -79,6 +79,10 @@ class Comparisons:
             if not was_apart:
                 self.seconds += time.monotonic() - began
 
+    def add_seconds(self, seconds: float) -> None:
+        """Count time that a back end has spent on comparing ops in the midst of the job's own work."""
+        self.seconds += seconds
+
     def compare(self, call: Call) -> Verdict:
         """Run a call on its device and on the CPU, and return what that shows. It never raises."""
         try:

@@ -44,6 +44,8 @@ class CheckSchedule:
         self.spare_budget = TimeBudget(1.5, 0.005)
         """For samples of evaluations and predictions, and for the check at the end of a short call."""
         self.steps = 0
+        self.ops_sample_themselves = True
+        """False once a back end has had no time for a sample of its eager ops that was due."""
         self._rests = RestSchedule()
         self._seconds_to_last_fault = seconds_to_last_fault
         self._total_steps: int | None = None
@@ -75,9 +77,9 @@ class CheckSchedule:
     def take_longest_stretch(self, *, ops_only: bool = False) -> int:
         """Record a check of the latest step, and return the most steps between two comparisons since the last check.
 
-        With `ops_only`, the steps were eager, and each op has sampled itself along the way.
+        With `ops_only`, the steps were eager, and each op may have sampled itself along the way.
         """
-        if ops_only:
+        if ops_only and self.ops_sample_themselves:
             self._compared_at = max(self._compared_at, self.steps - LONGEST_STRETCH)
         self.note_compared(self.steps)
         longest = self._longest_stretch

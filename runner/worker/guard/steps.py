@@ -164,9 +164,12 @@ class Steps(EvalSteps):
         if self._pace is not None:
             self._pace.on_train_batch_begin(self._batch)
         self.guard.checks.time_first_step(self._race is not None and self.step == self.started.first_step)
+        checked_before = self.guard.checks.seconds
         try:
             return self.run_step(step, activity, eager=eager)
         finally:
+            if self._pace is not None:
+                self._pace.leave_out(self.guard.checks.seconds - checked_before)
             self.guard.checks.time_first_step(False)
 
     def count_steps(self, logs: Mapping[str, Any], steps: int = 1, batch: Any = None) -> None:

@@ -18,16 +18,21 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
-from tensorflow.python.eager import context
 
 from macml.callbacks import keras_compat
+from macml.runner.codec import keras_file
 from macml.runner.errors import BadInput
 from macml.runner.worker.script import subclassed
 from macml.runner.worker.state import checkpoint, model_transfer, training_state
 from macml.runner.worker.state.training_state import Arrays
 
-_LIBRARIES = ("keras", "tensorflow", "builtins", "collections", "numpy")
+if keras_compat.ON_TORCH:
+    from macml.runner.worker.state.torch_variables import GlobalGenerators
+else:
+    import tensorflow as tf
+    from tensorflow.python.eager import context
+
+_LIBRARIES = ("keras", "tensorflow", "torch", "builtins", "collections", "numpy")
 _PLAIN = (bool, int, float, str, bytes, type(None), np.ndarray, np.generic, types.FunctionType)
 _WAY_OUT = "Pass fit a function that builds the model."
 
@@ -76,8 +81,9 @@ def pack(model: keras.Model, x: Any, dumps: Callable[[Any], bytes], *, with_rand
     if getattr(model, "optimizer", None) is None:
         raise BadInput("fit needs a compiled model. Call its compile() first.")
     if not model.built:
-        with tf.device("/CPU:0"):
+        with keras_file.on_the_cpu():
             model(_first_inputs(x))
+        keras_file.move_to_default_device(model)
 
     def save() -> bytes:
         """Return the bytes of the model's `.keras` file."""
@@ -128,18 +134,19 @@ def _variables(model: keras.Model) -> dict[str, Any]:
     return {
         name: one
         for name, one in training_state.variables_of(model).items()
-        if not name.startswith("metrics/")
+        if not name.startswith(("metrics/", "random/"))
     }
 
 
 def random_state() -> dict[str, Any]:
-    """Return the state of the global random generators of Python, NumPy, TensorFlow and Keras."""
-    eager = context.context()
+    """Return the state of the global random generators of Python, NumPy, Keras and its back end."""
+    eager = None if keras_compat.ON_TORCH else context.context()
     of_keras = keras_compat.global_random_state(create=False)
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
-        "tensorflow": None if eager._seed is None else (eager._seed, eager._rng.getstate()),
+        "tensorflow": None if eager is None or eager._seed is None else (eager._seed, eager._rng.getstate()),
+        "torch": GlobalGenerators().numpy() if keras_compat.ON_TORCH else None,
         "keras": None if of_keras is None else of_keras.numpy(),
     }
 
@@ -153,6 +160,8 @@ def set_random_state(state: dict[str, Any]) -> None:
         if context.context()._seed != seed:
             tf.random.set_seed(seed)
         context.context()._rng.setstate(drawn)
+    if state.get("torch") is not None:
+        GlobalGenerators().assign(state["torch"])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
 
@@ -172,7 +181,7 @@ def drawing_from(state: dict[str, Any]) -> Iterator[None]:
         try:
             yield
         finally:
-            if before["tensorflow"] is None:
+            if before["tensorflow"] is None and not keras_compat.ON_TORCH:
                 tf.random.set_seed(None)
             set_random_state(before | {"keras": None})
 
@@ -184,7 +193,7 @@ def _first_inputs(x: Any) -> Any:
         x = batch[0] if isinstance(batch, tuple) else batch
     if isinstance(x, list) and np.ndim(x[0]) == 0:
         x = np.asarray(x)
-    return tf.nest.map_structure(lambda array: tf.convert_to_tensor(np.asarray(array[:1])), x)
+    return keras_file.map_arrays(lambda array: keras_file.as_tensor(keras_compat.to_numpy(array[:1])), x)
 
 
 def _parts(model: keras.Model) -> list[Any]:

@@ -84,7 +84,7 @@ def _noting_foreign_objects() -> Iterator[list[Any]]:
         wrapped function.
         """
         package = (getattr(thing, "__module__", None) or "").partition(".")[0]
-        if package not in ("keras", "tf_keras", "tensorflow", "builtins") and thing not in found:
+        if package not in ("keras", "tf_keras", "tensorflow", "torch", "builtins") and thing not in found:
             found.append(thing)
         return stock(thing)
 
@@ -103,7 +103,7 @@ def _store_definitions(
         config = archive.read("config.json").decode()
     secrets = Secrets.of_job(stored_job(folder))
     secrets.learn(list_secrets())
-    inputs = keras_file.map_arrays(np.asarray, data.read_inputs())
+    inputs = keras_file.map_arrays(keras_file.as_array, data.read_inputs())
 
     def is_private(value: Any) -> bool:
         """Return whether a value holds a secret or the training data, and so must not be stored with the definitions."""

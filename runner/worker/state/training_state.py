@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import ml_dtypes
 import numpy as np
-import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.runner.errors import BadInput
+
+if keras_compat.ON_TORCH:
+    from macml.runner.worker.state import torch_variables
 
 Arrays = dict[str, np.ndarray]
 _OTHER_MODEL = (
@@ -23,7 +26,10 @@ class Mismatch(BadInput):
 
 
 def variables_of(model: keras.Model) -> dict[str, Any]:
-    """Return the variables of a model, its optimizers and its metrics, by names such as `model/0`."""
+    """Return the variables of a model, its optimizers and its metrics, by names such as `model/0`.
+
+    Under PyTorch, the global random generators are among them, since dropout draws from those.
+    """
     # A model with its own train_step may hold several optimizers.
     optimizers = {id(value): value for value in vars(model).values() if hasattr(value, "apply_gradients")}
     groups = {
@@ -33,6 +39,9 @@ def variables_of(model: keras.Model) -> dict[str, Any]:
         ],
         "metrics": keras_compat.metric_state(model),
     }
+    if keras_compat.ON_TORCH:
+        groups["model"] += torch_variables.list_buffers(model)
+        groups["random"] = torch_variables.list_random_state()
     return {f"{group}/{index}": v for group, variables in groups.items() for index, v in enumerate(variables)}
 
 
@@ -43,7 +52,7 @@ def capture(model: keras.Model) -> Arrays:
 
 def read(variables: Mapping[str, Any]) -> Arrays:
     """Return the values of variables as NumPy arrays, under the same names."""
-    arrays = {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
+    arrays = {name: keras_compat.to_numpy(variable) for name, variable in variables.items()}
     return {name: array.astype(bytes) if array.dtype == object else array for name, array in arrays.items()}
 
 
@@ -55,14 +64,18 @@ def write(variables: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Non
     if any(name not in arrays or arrays[name].shape != tuple(v.shape) for name, v in variables.items()):
         raise Mismatch(_OTHER_MODEL)
     for name, variable in variables.items():
-        target = keras_compat.tf_variable(variable)
         array = arrays[name]
-        # NumPy stores bfloat16 as raw bytes.
-        target.assign(array.view(target.dtype.as_numpy_dtype) if array.dtype.kind == "V" else array)
+        if array.dtype.kind == "V":  # NumPy stores bfloat16 as raw bytes.
+            array = array.view(ml_dtypes.bfloat16)
+        target = variable if keras_compat.ON_TORCH else keras_compat.tf_variable(variable)
+        with keras_compat.unobserved():
+            target.assign(array)
 
 
 def create_variables(model: keras.Model, element_spec: Any) -> None:
     """Make Keras create the model's metrics and its optimizer's moments, by tracing a step and running none."""
+    import tensorflow as tf
+
     own_step = keras_compat.has_own(model, "train_step")
     step = type(model).train_step if own_step else type(model).test_step
     tf.function(lambda batch: step(model, batch)).get_concrete_function(element_spec)
@@ -82,5 +95,5 @@ def weights_are_finite(model: keras.Model, captured: dict[str, np.ndarray] | Non
     """Return whether no trainable weight is NaN or infinite. `captured` spares reading them from the device again."""
     state = enumerate(keras_compat.model_state(model) if captured else ())
     known = {id(variable): (captured or {})[f"model/{index}"] for index, variable in state}
-    values = (known[id(w)] if id(w) in known else w.numpy() for w in model.trainable_weights)
+    values = (known[id(w)] if id(w) in known else keras_compat.to_numpy(w) for w in model.trainable_weights)
     return all(np.isfinite(value).all() for value in values)

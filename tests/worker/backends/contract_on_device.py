@@ -51,7 +51,31 @@ class UnderMlx(OnTensorFlow):
         pytest.skip("MLX's faults cannot be switched on in mid-run. test_mlx.py starts it with them.")
 
 
-UNDER_TEST = {"tensorflow": OnTensorFlow, "mlx": UnderMlx}[os.environ["BACKEND_UNDER_TEST"]]()
+class OnTorch:
+    plan = Plan("gpu")
+
+    def start(self, guard):
+        os.environ["KERAS_BACKEND"] = "torch"
+        from macml.runner.worker.backends.torch.backend import TorchBackend
+
+        TorchBackend(guard)
+
+    def training_step(self, guard, model):
+        from macml.runner.worker.backends.torch.model_step import TorchStep
+
+        model._symbolic_build(data_batch=(X, Y))  # As `fit` does.
+        model.make_train_function()
+        step = TorchStep(guard.backend, model, "train", model.train_function)
+        return lambda x, y: step([(x, y)])
+
+    def wrong_relu(self):
+        from device import mps
+
+        return mps.switched(wrong_relu="always")
+
+
+BACKENDS = {"tensorflow": OnTensorFlow, "mlx": UnderMlx, "torch": OnTorch}
+UNDER_TEST = BACKENDS[os.environ["BACKEND_UNDER_TEST"]]()
 
 
 @pytest.fixture(scope="module")

@@ -8,17 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.callbacks.patching import shadow
-
-Logs = dict[str, Any]
 
 
 class KerasStep:
@@ -89,18 +86,6 @@ class KerasStep:
             if name == "train" and "train_tf_function" in vars(model):  # TensorBoard draws its graph.
                 shadow(model, train_tf_function=self._functions[repr(spec)])
         return self._functions[repr(spec)]
-
-
-def plain(logs: Any) -> Logs:
-    """Return a step's logs as a flat dict of Python numbers and arrays, as Keras gives them to a callback."""
-    flat: Logs = {}
-    for name, value in logs.items() if isinstance(logs, Mapping) else ():
-        if isinstance(value, Mapping):
-            flat |= plain(value)
-            continue
-        value = value.numpy() if hasattr(value, "numpy") else value
-        flat[name] = float(value) if isinstance(value, np.number) else value
-    return flat
 
 
 class LearningRate:

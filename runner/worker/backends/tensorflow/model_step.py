@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,19 +12,29 @@ import tensorflow as tf
 
 from macml.callbacks import keras_compat
 from macml.callbacks.comparing.graph_engine import engine_of
+from macml.callbacks.comparing.step_graph import PYTHON
 from macml.callbacks.engine import Engine
 from macml.runner.data.batching.array_batches import ArrayBatches
 from macml.runner.data.batching.batches import Batches
 from macml.runner.worker.backends.mlx.child import CannotMove
+from macml.runner.worker.backends.step_function import Logs, TracedStep, plain
 from macml.runner.worker.backends.tensorflow.backend import tensorflow_of
 from macml.runner.worker.backends.tensorflow.bursts import Bursts
-from macml.runner.worker.backends.tensorflow.keras_step import KerasStep, Logs, plain
+from macml.runner.worker.backends.tensorflow.keras_step import KerasStep
+from macml.runner.worker.backends.tensorflow.reads import VariableReads
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.ledger import Call
 
 
+class _Traced(BaseException):
+    """Leaves a step once its graph is ready, before that runs."""
+
+
 class ModelStep(KerasStep):
-    """Stands in for a model's `train_function`, `test_function` or `predict_function`."""
+    """Stands in for a model's `train_function`, `test_function` or `predict_function`. See `StepFunction`."""
+
+    no_more_data: tuple[type[BaseException], ...] = (StopIteration, tf.errors.OutOfRangeError)
+    has_shown_hidden_state = False  # A graph shows that before it runs.
 
     def __init__(self, guard: Guard, model: keras.Model, name: str, stock: Callable[[Any], Any]) -> None:
         super().__init__(model, name, stock)
@@ -52,6 +62,28 @@ class ModelStep(KerasStep):
                 self._stays_on_tensorflow = True
                 self._mlx.keep_step_on_tensorflow(str(error))
         return on_tensorflow() if on_tensorflow else self.on_tensorflow(batches, source, self._guard.on_gpu)
+
+    def trace(self, batches: list[Any], source: Any) -> TracedStep:
+        """Have Keras build the step's graph without running it, and return what the graph shows."""
+        if self.is_eager:
+            return TracedStep(is_exact=False)
+        traced: list[tuple[Any, Sequence[Any]]] = []
+
+        def leave(function: Any, inputs: Sequence[Any], run: Any) -> None:
+            """Keep the graph that is about to run, and abandon the step."""
+            traced.append((function, inputs))
+            raise _Traced
+
+        with contextlib.suppress(_Traced), tensorflow_of(self._guard).graphs.step(leave):
+            self.on_tensorflow(batches, source, one_at_a_time=True)
+        function, inputs = traced[0]
+        engine = engine_of(function)
+        can_be_tried = engine.graph.obstacle is None and engine.graph.ops.isdisjoint(PYTHON)
+        return TracedStep(not engine.graph.has_hidden_state, engine, inputs, can_be_tried)
+
+    def watch_reads(self) -> VariableReads:
+        """Start to watch which variables are read between two steps."""
+        return VariableReads()
 
     def _step_under_mlx(self, batch: Any) -> Any:
         """Make one checked step in MLX's process, which is first sent the model if it lacks it."""

@@ -1,7 +1,11 @@
-"""Puts the guard at every step of a script, and leaves `fit`, `evaluate` and `predict` to Keras."""
+"""Puts the guard at every step of a script, and leaves `fit`, `evaluate` and `predict` to Keras.
+
+`Calls` holds all that is the same under every library. `tensorflow_calls.py` and `torch_calls.py` add the rest.
+"""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import inspect
@@ -10,22 +14,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
-from tensorflow.python.eager import record
-from tensorflow.python.framework.ops import EagerTensor
 
 from macml.callbacks import keras_compat
-from macml.callbacks.comparing.layer_scopes import models_in
 from macml.callbacks.events import FaultKind, JobEnded
 from macml.callbacks.patching import patched, shadow, wrap
 from macml.runner.policy.diagnosis import Evidence, diagnose
-from macml.runner.worker.backends.tensorflow.backend import tensorflow_of
-from macml.runner.worker.backends.tensorflow.model_step import ModelStep
+from macml.runner.worker.backends.step_function import StepFunction
 from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.link import Diverged, Stop
-from macml.runner.worker.script.calls import format_1, reads
 from macml.runner.worker.script.calls.fit_call import Epochs, FitCall
 from macml.runner.worker.script.calls.kept_weights import KeepRule, KeptWeights
 from macml.runner.worker.script.calls.own_loops import InnerSteps, OwnLoops
@@ -33,13 +31,16 @@ from macml.runner.worker.script.calls.recordings import Recordings
 from macml.runner.worker.threads import is_main_thread
 
 Stock = Callable[..., Any]
-_OWN_LOOP = "the script trains it with a GradientTape of its own"
 
 
-class Calls:
+class Calls(abc.ABC):
+    """Stands between a script and Keras, and hands each step to the guard."""
+
     def __init__(self, guard: Guard, on_stop: Callable[[], None] = lambda: None) -> None:
         """`on_stop` may raise something for the script to catch. If not, a stop ends the process."""
-        self._guard, self._on_stop, self._process = guard, on_stop, os.getpid()
+        self._guard = guard
+        self._on_stop = on_stop
+        self._process = os.getpid()
         self._recordings = Recordings(guard)
         self._loops = OwnLoops(guard, self._recordings)
         self._fit: FitCall | None = None
@@ -52,9 +53,11 @@ class Calls:
 
     @property
     def can_save(self) -> bool:
+        """Whether a fit call or a `steps` loop is under way, so that a stop can write a checkpoint."""
         return self._fit is not None or self._loops.is_resumable
 
     def install(self) -> None:
+        """Patch Keras so that its calls, steps and updates come through this object."""
         wrap(keras.Model, "fit", self._fit_call)
         wrap(keras.Model, "evaluate", self._evaluate_call)
         wrap(keras.Model, "predict", self._whole_call)
@@ -63,14 +66,12 @@ class Calls:
             wrap(keras.Model, f"make_{name}_function", functools.partial(self._make_function, name))
         for cls, name in keras_compat.optimizer_updates():
             wrap(cls, name, self._update)
-        wrap(tf.GradientTape, "gradient", self._gradient)
         wrap(keras.layers.Layer, "__call__", self._note_layer_call)
-        reads.install()
-        tensorflow_of(self._guard).graphs.hand_others_to(self.graph_call)
 
     def finish(self) -> None:
-        """After the last number that the script can report."""
+        """End any hand-written loop and check all that is unchecked. Call it once the script has ended."""
         self._loops.end()
+        self._leave_gpu_if_hidden()
         self._guard.checks.verify()
 
     def export_trained_model(self) -> None:
@@ -79,35 +80,40 @@ class Calls:
             self.kept.score_and_export(self._guard.folder, self._guard.report, self.first_batch)
 
     def steps(self, batches: Iterable[Any], things: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """Yield the numbered batches of a `macml.runner.steps` loop that have yet to be trained on."""
         if not self._is_ours() or self.can_save:
             yield from enumerate(batches)
             return
-        tensorflow_of(self._guard).leave_gpu_if_hidden()
+        self._leave_gpu_if_hidden()
         self.has_stepped = True
         with self._guarding():
             yield from self._loops.resumable(batches, things)
 
     def _is_ours(self) -> bool:
-        """Whether a call is the script's own, and not part of a step or of a graph that is being traced."""
-        here = os.getpid() == self._process and is_main_thread()
-        return here and not tensorflow_of(self._guard).graphs.in_step and tf.executing_eagerly()
+        """Return whether a call is the script's own, and not part of a step, another thread's or a fork's."""
+        return os.getpid() == self._process and is_main_thread() and self._is_outside_steps()
+
+    def _ends_the_attempt(self, error: BaseException) -> bool:
+        """Return whether an error is a stop, a divergence or perhaps a device's fault, and not the script's own."""
+        return isinstance(error, (Stop, Diverged)) or self._is_the_devices_error(error)
 
     @contextlib.contextmanager
-    def _guarding(self, function: Any = None) -> Iterator[None]:
-        """A stop or a device's fault ends the process here, since the script's `except` could swallow it."""
+    def _guarding(self, find_model: Callable[[], Any] | None = None) -> Iterator[None]:
+        """End the process on a stop or a device's fault inside the block, which the script's `except` could swallow.
+
+        `find_model` names the model to be blamed, where that is not the active one.
+        """
         guard = self._guard
         try:
             yield
         except Stop:
             self._on_stop()
             guard.link.leave(JobEnded(finished=False))
-        except tf.errors.OutOfRangeError:
-            raise
-        except (tf.errors.OpError, Diverged) as error:
-            if function is not None:
-                guard.set_active_model(
-                    max(models_in(function), key=lambda model: len(model.weights), default=None)
-                )
+        except BaseException as error:
+            if not self._ends_the_attempt(error):
+                raise
+            if find_model is not None:
+                guard.set_active_model(find_model())
             raised = describe(error, importing=False, model=guard.model)
             fault = diagnose(Evidence(device="gpu" if guard.is_checked else "cpu", error=raised))
             if guard.may_move and fault.kind is not FaultKind.USER_ERROR:
@@ -115,18 +121,19 @@ class Calls:
             raise
 
     def _fit_call(self, stock: Stock, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        """Run Keras's own `fit` with its steps guarded, recorded or replayed, and return its History."""
         bound = self._bound(stock, model, args, kwargs)
         if bound is None or self.can_save or getattr(model, "optimizer", None) is None:
             return self._whole_call(stock, model, *args, **kwargs)
-        tensorflow_of(self._guard).leave_gpu_if_hidden()
+        self._leave_gpu_if_hidden()
         self._loops.end()
         self._guard.set_active_model(model)
         given = bound.arguments
-        theirs = tf.nest.flatten(getattr(given["callbacks"], "callbacks", given["callbacks"]) or [])
+        theirs = keras_compat.nest.flatten(getattr(given["callbacks"], "callbacks", given["callbacks"]) or [])
         if self.kept is None or self.kept.model is not model:
             self.kept = KeptWeights(model, KeepRule.of_job(self._guard.assignment.job))
         self.kept.begin_fit(given, theirs)
-        earlier = format_1.resume(model, self._recordings, given, theirs)
+        earlier = self._resume_format_1(model, given, theirs)
         if isinstance(earlier, keras.callbacks.History):
             self.has_stepped = True
             return earlier
@@ -136,14 +143,15 @@ class Calls:
             self._fit = call
             try:
                 history = stock(*bound.args, **bound.kwargs)
-            except (tf.errors.OpError, Diverged, Stop):
-                call.abandon()
-                raise
-            except BaseException:
-                call.end(as_planned=False)
+            except BaseException as error:
+                if self._ends_the_attempt(error):
+                    call.abandon()
+                else:
+                    call.end(as_planned=False)
                 raise
             finally:
-                self._fit, self.first_batch = None, call.first_batch
+                self._fit = None
+                self.first_batch = call.first_batch
             call.end(as_planned=True)
             if self._guard.link.told_to_stop:
                 raise Stop
@@ -152,7 +160,7 @@ class Calls:
     def _bound(
         self, stock: Stock, model: keras.Model, args: Any, kwargs: Any
     ) -> inspect.BoundArguments | None:
-        """None where the call is left to Keras, which also has the words for arguments that it refuses."""
+        """Return the arguments of a fit call by name, or None if the call is left to Keras, as with wrong arguments."""
         if not self._is_ours() or keras_compat.has_strategy(model):
             return None
         try:
@@ -166,6 +174,7 @@ class Calls:
     def _among(
         self, given: dict[str, Any], theirs: list[Any], ours: list[Any], model: keras.Model
     ) -> Iterator[None]:
+        """Put our callbacks after the script's among the arguments of a fit call, for the length of the block."""
         ready = given["callbacks"]
         if not isinstance(ready, keras.callbacks.CallbackList):
             given["callbacks"] = [*theirs, *ours]
@@ -178,6 +187,7 @@ class Calls:
             yield
 
     def _evaluate_call(self, stock: Stock, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        """Run Keras's own `evaluate`, as part of the fit call if it is that model's validation."""
         fit = self._fit
         if fit is None or fit.model is not model or not self._is_ours():
             return self._whole_call(stock, model, *args, **kwargs)
@@ -190,9 +200,10 @@ class Calls:
             fit.evaluating -= 1
 
     def _whole_call(self, stock: Stock, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        """Run a call of Keras that gets no checkpoints, such as `predict`, and check it afterwards if there is time."""
         if not self._is_ours():
             return stock(model, *args, **kwargs)
-        tensorflow_of(self._guard).leave_gpu_if_hidden()
+        self._leave_gpu_if_hidden()
         self._batch = 0
         with self._guarding():
             result = stock(model, *args, **kwargs)
@@ -200,30 +211,36 @@ class Calls:
         return result
 
     def _end_of_pass(self, stock: Stock, model: keras.Model, logs: Any) -> Any:
+        """Tell the fit call that an epoch or an evaluation has made its last step, and let Keras read the metrics."""
         if self._fit is not None and self._fit.model is model and self._is_ours():
             self._fit.end_pass()
         return stock(model, logs)
 
     def _make_function(self, name: str, stock: Stock, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        """Let Keras make one of a model's step functions, and put a guarded one in its place."""
         attribute = f"{name}_function"
         if getattr(model, attribute, None) is None and self._is_ours():
             self._guard.prepare_model(model, name)
         made = stock(model, *args, **kwargs)
         function = getattr(model, attribute)
         if not hasattr(function, "guarded"):
-            step = ModelStep(self._guard, model, name, function)
+            step = self._create_step(model, name, function)
 
             def guarded(source: Any) -> Any:
+                """Make one call of the model's step function under the guard."""
                 return self._keras_step(model, step, source)
 
             vars(guarded)["guarded"] = True
             shadow(model, **{attribute: guarded})
         return made and getattr(model, attribute)
 
-    def _keras_step(self, model: keras.Model, step: ModelStep, source: Any) -> Any:
+    def _keras_step(self, model: keras.Model, step: StepFunction, source: Any) -> Any:
+        """Make one call of a step function, as part of a fit call, a hand-written loop or an evaluation."""
         if not self._is_ours():
             return step.stock(source)
-        guard, fit, self.has_stepped = self._guard, self._fit, True
+        guard = self._guard
+        fit = self._fit
+        self.has_stepped = True
         guard.set_active_model(model)
         if (
             fit is not None
@@ -244,53 +261,52 @@ class Calls:
             return self._run_eval_step(run, eager=step.is_eager)
 
     def _run_eval_step(self, run: Callable[[], Any], eager: bool = False) -> Any:
+        """Run a step that is neither counted nor saved under the guard, and return its result."""
         steps = (InnerSteps if self.can_save else EvalSteps)(self._guard)
         result = steps.run_step(run, steps.eval_activity(self._batch), eager=eager)
         self._batch += 1
         steps.after_eval_step()
         return result
 
-    def graph_call(self, function: Any, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
-        """A `tf.function` of the script's own."""
-        reads.note(function.variables)
-        if not any(variable.trainable for variable in function.variables) or os.getpid() != self._process:
-            return run()
-        if not is_main_thread():
-            return run()
-        tensorflow_of(self._guard).leave_gpu_if_hidden()
-        self.has_stepped = True
-        if self._fit is not None:
-            self._fit.model_was_run()
-        if record.could_possibly_record():  # Part of an eager step.
-            return run()
-        with self._guarding(function):
-            if self._fit is None and self._loops.updates_weights(function, inputs):
-                tensorflow_of(self._guard).mlx.keep_step_on_tensorflow(_OWN_LOOP)
-                return self._loops.step(function, run)
-            return self._run_eval_step(run)
-
     def _update(self, stock: Stock, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run an optimizer's update. Outside `fit`, that is a step of a hand-written loop."""
         run = functools.partial(stock, optimizer, *args, **kwargs)
-        if not is_main_thread() and os.getpid() == self._process and tf.executing_eagerly():
-            result, state = run(), keras_compat.optimizer_state(optimizer)
-            weights = [*state, *getattr(optimizer, "_trainable_variables", ())]
-            if any("GPU" in keras_compat.tf_variable(one).device for one in weights):
-                self._guard.report_unseen_work("the job makes steps on another thread")
-            return result
         if not self._is_ours() or self._fit is not None:
             return run()
         with self._guarding():
-            tensorflow_of(self._guard).mlx.keep_step_on_tensorflow(_OWN_LOOP)
+            self._note_own_loop()
             return self._loops.step(type(optimizer), run, eager=True)
 
     def _note_layer_call(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         """Call a layer, and count it as work of the script's own process if that has computed real numbers."""
         outputs = stock(*args, **kwargs)
         if not self.has_stepped:
-            self.has_stepped = any(isinstance(one, EagerTensor) for one in tf.nest.flatten(outputs))
+            self.has_stepped = any(map(self._is_computed, keras_compat.nest.flatten(outputs)))
         return outputs
 
-    def _gradient(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        if tf.executing_eagerly() and os.getpid() == self._process:
-            self.has_stepped = True
-        return stock(*args, **kwargs)
+    @abc.abstractmethod
+    def _is_outside_steps(self) -> bool:
+        """Return whether the library is neither inside a step nor preparing one."""
+
+    @abc.abstractmethod
+    def _is_the_devices_error(self, error: BaseException) -> bool:
+        """Return whether an error may be the device's fault, so that it must be diagnosed."""
+
+    @abc.abstractmethod
+    def _is_computed(self, value: Any) -> bool:
+        """Return whether a value is a tensor with real numbers in it."""
+
+    @abc.abstractmethod
+    def _leave_gpu_if_hidden(self) -> None:
+        """Switch the plan to the CPU if the script's own settings keep the library off the GPU."""
+
+    @abc.abstractmethod
+    def _create_step(self, model: keras.Model, name: str, stock: Stock) -> StepFunction:
+        """Return the stand-in for a model's "train", "test" or "predict" function."""
+
+    def _resume_format_1(self, model: keras.Model, given: dict[str, Any], callbacks: list[Any]) -> Any:
+        """Return what continues this call from a checkpoint of format 1, which only TensorFlow wrote, or None."""
+        return None
+
+    def _note_own_loop(self) -> None:  # noqa: B027
+        """Hear that a hand-written loop is about to make a step. Most libraries need do nothing then."""

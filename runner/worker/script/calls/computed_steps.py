@@ -8,13 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import tensorflow as tf
-
 from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
 from macml.callbacks.events import DataLoaded, FitEnded, FitStarted
-from macml.runner.worker.backends.tensorflow.keras_step import LearningRate, plain
-from macml.runner.worker.backends.tensorflow.model_step import ModelStep
+from macml.runner.worker.backends.step_function import StepFunction, plain
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.steps import Steps, choose_activity
 from macml.runner.worker.script.calls import identity
@@ -23,7 +20,7 @@ from macml.runner.worker.script.calls.kept_states import KeptStates
 from macml.runner.worker.script.calls.kept_weights import KeptWeights
 from macml.runner.worker.script.calls.proof import Proof
 from macml.runner.worker.script.calls.recording import RecordedEntry, can_be_recorded
-from macml.runner.worker.script.calls.replay import NO_MORE_DATA, Replay
+from macml.runner.worker.script.calls.replay import Replay
 from macml.runner.worker.script.calls.step_state import StepState
 from macml.runner.worker.state.checkpoint import Checkpoint
 
@@ -60,6 +57,7 @@ class ComputedSteps:
         self._began = 0.0
         self._test_batch = 0
         self._has_made_a_whole_epoch = False
+        self._is_exact = True
         self._ended_as_planned: bool | None = None
         """None until the call has ended."""
 
@@ -79,7 +77,7 @@ class ComputedSteps:
             computed = self._progress.step - self._steps.started.first_step
             self._has_made_a_whole_epoch |= self._progress.batch <= computed
 
-    def step(self, step: ModelStep, source: Any, batches: list[Any] | None) -> Any:
+    def step(self, step: StepFunction, source: Any, batches: list[Any] | None) -> Any:
         """Compute one call of a step function, on `batches` if they are drawn already, and return its logs."""
         try:
             # On the CPU, several steps in one call read their batches inside it, so only some get a digest.
@@ -88,7 +86,7 @@ class ComputedSteps:
             run = functools.partial(step.on_batches, batches, source) if batches else lambda: step(source)
             digest = identity.batch_digest(batches) if batches else None
             return self._train(step, run, digest) if step.name == "train" else self._test(step, run, digest)
-        except NO_MORE_DATA:
+        except step.no_more_data:
             self._recording.add(RecordedEntry("no data"))
             raise
 
@@ -111,7 +109,7 @@ class ComputedSteps:
         if self._steps is not None:
             self._steps.close()
 
-    def _train(self, step: ModelStep, run: Callable[[], Any], digest: int | None) -> Any:
+    def _train(self, step: StepFunction, run: Callable[[], Any], digest: int | None) -> Any:
         """Compute and record one call of `train_function`."""
         steps, progress = self._guarded_steps(), self._progress
         first_batch = progress.batch if progress.step == steps.started.first_step else 0
@@ -119,6 +117,7 @@ class ComputedSteps:
         activity = choose_activity(progress.batch, first_batch, progress.steps_per_epoch, has_seen_all_shapes)
         logs = steps.run_counted_step(run, activity, eager=step.is_eager)
         plain_logs = plain(logs)
+        self._is_exact &= not step.has_shown_hidden_state
         count = progress.steps_in_next_call(keras_compat.steps_per_execution(self._kept.model))
         progress.advance(count)
         self._record(RecordedEntry("train", count, plain_logs, digest))
@@ -129,7 +128,7 @@ class ComputedSteps:
         steps.maybe_check_and_save(loss if isinstance(loss, float) else None)
         return logs
 
-    def _test(self, step: ModelStep, run: Callable[[], Any], digest: int | None) -> Any:
+    def _test(self, step: StepFunction, run: Callable[[], Any], digest: int | None) -> Any:
         """Compute and record one call of `test_function`."""
         steps = self._guarded_steps()
         logs = steps.run_step(run, steps.eval_activity(self._test_batch), eager=step.is_eager)
@@ -157,15 +156,15 @@ class ComputedSteps:
             guard.say_once(
                 f"Fit call {number} is replayed, and training is continuing from step {progress.step:,}."
             )
-        rate = LearningRate(model, changed_by_callbacks=True)
+        read_rate = functools.partial(keras_compat.read_learning_rate, model.optimizer)
         guard.report(DataLoaded(guard.assignment.job.name, opened.data.fingerprint(opened.first_batches)))
         self._steps = Steps(
             guard,
-            self._describe_start(rate.now(0)),
+            self._describe_start(read_rate()),
             capture=self._capture,
             model=model,
             nan_is_fatal=guard.may_move,
-            rate=lambda: rate.now(0),
+            rate=read_rate,
         )
         self._steps.begin_epoch(progress.epoch, progress.batch)
         self._began = time.monotonic()
@@ -174,8 +173,14 @@ class ComputedSteps:
     def _describe_start(self, learning_rate: float) -> FitStarted:
         """Build the event that announces the computed steps."""
         model, progress, opened = self._kept.model, self._progress, self._opened
-        tensors = [one for one in tf.nest.flatten(opened.first_batch) if getattr(one, "shape", None)]
-        specs = [spec for spec in tf.nest.flatten(opened.element_spec) if isinstance(spec, tf.TensorSpec)]
+        tensors = [
+            one for one in keras_compat.nest.flatten(opened.first_batch) if getattr(one, "shape", None)
+        ]
+        specs = [
+            spec
+            for spec in keras_compat.nest.flatten(opened.element_spec)
+            if type(spec).__name__ == "TensorSpec"
+        ]
         return FitStarted(
             self._recording.fit,
             progress.step,
@@ -200,6 +205,7 @@ class ComputedSteps:
             arrays,
             opened.states.trained_at,
             whole=self._ended_as_planned is not None,
+            is_exact=self._is_exact,
             is_unfinished=not self._ended_as_planned,
             seconds=opened.replay.terms.seconds + time.monotonic() - self._began,
             provenance=opened.describe_provenance(),

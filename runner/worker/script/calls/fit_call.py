@@ -8,18 +8,14 @@ computed and recorded (`computed_steps.py`). Either way, Keras and the callbacks
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 
-from macml.callbacks.comparing.graph_engine import engine_of
 from macml.callbacks.events import EpochEnded, MetricsDescribed
-from macml.runner.worker.backends.tensorflow.backend import tensorflow_of
-from macml.runner.worker.backends.tensorflow.keras_step import plain
-from macml.runner.worker.backends.tensorflow.model_step import ModelStep
+from macml.runner.worker.backends.step_function import StepFunction, TracedStep, plain
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.step_reports import scalars
 from macml.runner.worker.script.calls import identity
@@ -37,10 +33,6 @@ from macml.runner.worker.state.metric_directions import find_directions
 
 FillRecording = Callable[[Recording], int]
 """Makes up a recording from a checkpoint that has none, and returns the steps before its first entry."""
-
-
-class _Traced(BaseException):
-    """Leaves a step once its graph is ready, before that runs."""
 
 
 class Epochs(keras.callbacks.Callback):
@@ -132,7 +124,7 @@ class FitCall:
         if running.computed.has_begun or self._guard.assignment.lacks_the_end_of(fit, epoch):
             self._guard.report(EpochEnded(epoch, self._progress.step, logs, fit))
 
-    def step(self, step: ModelStep, source: Any) -> Any:
+    def step(self, step: StepFunction, source: Any) -> Any:
         """Replay or compute one call of `train_function` or `test_function`, and return its logs."""
         batches = None
         if self._running is None:
@@ -191,32 +183,22 @@ class FitCall:
             self._running.opened.states.stop_watching()
             self._running.computed.close()
 
-    def _trace(self, step: ModelStep, batches: list[Any], source: Any) -> tuple[Any, Sequence[Any]]:
-        """Have Keras build a step's graph without running it. Returns the graph, if any, and its inputs."""
-        traced: list[tuple[Any, Sequence[Any]]] = []
-
-        def leave(function: Any, inputs: Sequence[Any], run: Any) -> None:
-            traced.append((function, inputs))
-            raise _Traced
-
+    def _trace(self, step: StepFunction, batches: list[Any], source: Any) -> TracedStep:
+        """Have Keras prepare a step without running it, and add any variables of its graph to the call's state."""
         self._traced.add(step.name)
-        if step.is_eager:
-            return None, ()
-        with contextlib.suppress(_Traced), tensorflow_of(self._guard).graphs.step(leave):
-            step.on_tensorflow(batches, source, one_at_a_time=True)
-        self._state.add_graph(step.name, *traced[0])
-        return traced[0]
+        traced = step.trace(batches, source)
+        if traced.engine is not None:
+            self._state.add_graph(step.name, traced.engine, traced.inputs)
+        return traced
 
-    def _open(self, step: ModelStep, batches: list[Any], source: Any) -> _Running:
+    def _open(self, step: StepFunction, batches: list[Any], source: Any) -> _Running:
         """Trace the first training step, and find the recording that this call may replay."""
         guard, recordings, data = self._guard, self._recordings, self._data
-        function, inputs = self._trace(step, batches, source)
-        engine = None if step.is_eager else engine_of(function)
-        proof = Proof(guard, self._state, engine, inputs)
+        traced = self._trace(step, batches, source)
+        proof = Proof(guard, self._state, traced)
         call = identity.identity(data.digest, proof.first_state, data.python_state, guard.plan)
         if self._fill is None:
-            is_exact = engine is not None and not engine.graph.has_hidden_state
-            first = FirstStep(step, batches, source, is_exact, data.is_stream)
+            first = FirstStep(step, batches, source, traced.is_exact, data.is_stream)
             replay = find_replay(guard, recordings, self._state, call, self._start, proof, first)
         else:
             recording = Recording(recordings.storage, recordings.take_number(), call)
@@ -226,7 +208,7 @@ class FitCall:
         opened = OpenedFit(
             state=self._state,
             replay=replay,
-            states=KeptStates(self._state, replay),
+            states=KeptStates(self._state, replay, step.watch_reads),
             proof=proof,
             describe_provenance=lambda: recordings.describe(self._start),
             data=data,

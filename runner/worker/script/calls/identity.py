@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 import random
 import re
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from macml.callbacks import keras_compat
 from macml.runner.data.source import fingerprint
 from macml.runner.policy.plan import Plan
 from macml.runner.records.migrations import ANY_DATA
@@ -61,7 +62,7 @@ class FitData:
 
 def identity(call: Any, first: Arrays, python_state: str, plan: Plan) -> Identity:
     """Build the identity of a call from what it is given, its first state and Python's random state."""
-    state = [array for name, array in first.items() if not name.startswith("metrics/")]
+    state = [array for name, array in first.items() if not name.startswith(("metrics/", "random/"))]
     # A new model's biases are constants on any device, and those of a loaded or trained one tell it apart.
     seeds = digest([python_state, _bytes_of([array for array in state if array.ndim < 2])])
     device = "gpu" if plan.tensorflow_has_the_gpu else "cpu"
@@ -78,11 +79,14 @@ def content(data: Any) -> str | None:
     if isinstance(data, list) and data and np.isscalar(data[0]):
         data = np.asarray(data)
     arrays: list[Any] = []
-    for part in tf.nest.flatten(data, expand_composites=False):
-        if isinstance(part, tf.data.Dataset):
+    tf = sys.modules.get("tensorflow")  # Keras on PyTorch may be fed by it too.
+    for part in keras_compat.nest.flatten(data):
+        if tf is not None and isinstance(part, tf.data.Dataset):
             arrays += tensors_of(part)
-        elif isinstance(part, (tf.RaggedTensor, tf.SparseTensor)):
+        elif tf is not None and isinstance(part, (tf.RaggedTensor, tf.SparseTensor)):
             arrays += map(np.asarray, tf.nest.flatten(part, expand_composites=True))
+        elif keras_compat.ON_TORCH and hasattr(part, "detach"):
+            arrays.append(np.atleast_1d(keras_compat.to_numpy(part)))
         elif hasattr(part, "__array__") or np.isscalar(part):
             arrays.append(
                 part if hasattr(part, "dtype") and hasattr(part, "read_direct") else np.atleast_1d(part)
@@ -92,9 +96,10 @@ def content(data: Any) -> str | None:
 
 def batch_digest(batches: Any, so_far: int = 0) -> int:
     """Return a checksum of what a step is given, in which a large tensor counts at evenly spaced places."""
-    for part in tf.nest.flatten(batches, expand_composites=True):
-        if part is not None and getattr(part, "dtype", None) not in (tf.variant, tf.resource):
-            values = np.asarray(part).ravel()
+    options = {} if keras_compat.ON_TORCH else {"expand_composites": True}
+    for part in keras_compat.nest.flatten(batches, **options):
+        if part is not None and _holds_values(part):
+            values = keras_compat.to_numpy(part).ravel()
             values = values[:: values.nbytes // _MOST_BYTES_OF_A_BATCH | 1]
             is_text = values.dtype == object
             so_far = zlib.crc32(
@@ -116,10 +121,15 @@ def _bytes_of(arrays: list[np.ndarray]) -> str:
     return found.hexdigest()[:16]
 
 
-def tensors_of(dataset: tf.data.Dataset) -> Iterator[np.ndarray]:
+def _holds_values(tensor: Any) -> bool:
+    """Return whether a tensor holds numbers or text, and is not one of TensorFlow's handles."""
+    return getattr(getattr(tensor, "dtype", None), "name", None) not in ("variant", "resource")
+
+
+def tensors_of(dataset: Any) -> Iterator[np.ndarray]:
     """Yield the tensors from which a dataset and its sources were made."""
     for tensor in getattr(dataset, "_tensors", ()):
-        if tensor.dtype != tf.variant:
+        if _holds_values(tensor):
             yield np.atleast_1d(tensor.numpy())
     for source in dataset._inputs():
         yield from tensors_of(source)

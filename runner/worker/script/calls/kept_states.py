@@ -8,9 +8,9 @@ more than they did.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from macml.runner.worker.script.calls.reads import Reads
+from macml.runner.worker.backends.step_function import Reads
 from macml.runner.worker.script.calls.replay import Replay
 from macml.runner.worker.script.calls.step_state import StepState
 from macml.runner.worker.state import training_state
@@ -20,7 +20,8 @@ from macml.runner.worker.state.training_state import Arrays
 class KeptStates:
     """Decides which arrays the recording of one fit call keeps after each of its entries."""
 
-    def __init__(self, state: StepState, replay: Replay) -> None:
+    def __init__(self, state: StepState, replay: Replay, watch_reads: Callable[[], Reads]) -> None:
+        self._watch_reads = watch_reads
         self._state = state
         self._replay = replay
         self._recording = replay.recording
@@ -66,7 +67,7 @@ class KeptStates:
         try:
             yield
         finally:
-            self._reads = Reads()
+            self._reads = self._watch_reads()
 
     def take_in_reads(self) -> None:
         """Keep what the callbacks have read since the last step. In a replay, test that it was fresh."""

@@ -7,10 +7,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from macml.callbacks.comparing.graph_engine import engine_of
 from macml.callbacks.events import FitEnded, FitStarted
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.backends.tensorflow.keras_step import plain
+from macml.runner.worker.backends.step_function import plain
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.steps import EvalSteps, Steps
 from macml.runner.worker.script.calls.recordings import Recordings
@@ -37,11 +36,6 @@ class OwnLoops:
         """By the `id` of each thing that a `steps` loop was given, what the loops over them have shown."""
         self.is_resumable = False
         """A `steps` loop is under way, and counts its own turns."""
-
-    def updates_weights(self, function: Any, inputs: Sequence[Any]) -> bool:
-        """Return whether a graph writes to a trainable variable."""
-        engine = engine_of(function)
-        return any(getattr(engine.variables.get(id(inputs[at])), "trainable", False) for at in engine.written)
 
     def step(self, kind: Any, run: Callable[[], Any], *, eager: bool = False) -> Any:
         """Make one update and return its result. `kind` is the same for steps that take about as long."""

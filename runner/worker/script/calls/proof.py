@@ -16,13 +16,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from macml.callbacks import keras_compat
-from macml.callbacks.comparing.graph_engine import GraphEngine
-from macml.callbacks.comparing.step_graph import PYTHON
 from macml.callbacks.detectors import parity
 from macml.runner.data.sampling import evenly_spaced
+from macml.runner.worker.backends.step_function import TracedStep
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.script.calls.step_state import StepState
 from macml.runner.worker.state.checkpoint import Checkpoint
@@ -35,8 +33,9 @@ _SPARE_SECONDS, _SPARE_SHARE = 1.5, 0.02
 
 
 def witness(guard: Guard, outputs: Sequence[Any], before: Arrays, after: Arrays) -> Witness:
-    """A digest of every bit, and enough of the numbers to compare them across devices."""
-    digest, changes = hashlib.sha256(), {}
+    """Return an account of one step: a digest of every bit, and enough numbers to compare it across devices."""
+    digest = hashlib.sha256()
+    changes = {}
     for array in (*map(np.asarray, outputs), *(after[name] for name in sorted(after))):
         digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
     for name in sorted(before.keys() & after.keys()):
@@ -53,10 +52,12 @@ def witness(guard: Guard, outputs: Sequence[Any], before: Arrays, after: Arrays)
 
 
 def agree(now: Witness, recorded: Witness, epsilon: float = 0.0) -> bool:
+    """Return whether two witnesses are of the same step: bit for bit on the same CPU, or else within rounding."""
     if now["arithmetic"] is not None and now["arithmetic"] == recorded["arithmetic"]:
         return now["bits"] == recorded["bits"]
 
     def ratios(part: str, ours: Mapping[Any, Any], theirs: Mapping[Any, Any]) -> list[float]:
+        """Return how far each of our values is from the recorded one, as a multiple of what rounding allows."""
         found, right = (
             {(part, str(name)): np.array(side.get(name, ())) for name in theirs} for side in (ours, theirs)
         )
@@ -72,38 +73,46 @@ def agree(now: Witness, recorded: Witness, epsilon: float = 0.0) -> bool:
 
 
 def _arithmetic(guard: Guard) -> str | None:
-    """The same for two processes that give the same bits. None on a GPU, which promises no such thing."""
-    facts = tf.__version__, keras.__version__, platform.machine(), guard.assignment.threads
+    """Return text that is the same in two processes that give the same bits, or None on a GPU, which promises none."""
+    versions = guard.backend.versions()
+    facts = (
+        versions.get("torch") or versions["tensorflow"],
+        keras.__version__,
+        platform.machine(),
+        guard.assignment.threads,
+    )
     return repr([*facts, guard.plan.without("cpu").remedies]) if guard.plan.is_reference else None
 
 
 class Proof:
-    """Of one fit call. It is made just before the first step, whose graph is the `engine` if it has one."""
+    """Makes and tests the witnesses of one fit call. It is created just before the call's first step."""
 
     _spent = 0.0
     """On trials, by all the calls of this process."""
 
-    def __init__(
-        self, guard: Guard, state: StepState, engine: GraphEngine | None, inputs: Sequence[Any]
-    ) -> None:
-        self._guard, self._state, self._inputs, self.first_state = guard, state, inputs, state.capture()
+    def __init__(self, guard: Guard, state: StepState, traced: TracedStep) -> None:
+        engine = traced.engine
+        self.first_state = state.capture()
+        self._guard = guard
+        self._state = state
+        self._inputs = traced.inputs
         self._may_draw = engine is None or engine.graph.draws or engine.graph.has_hidden_state
-        has_trials = (
-            engine is not None and engine.graph.obstacle is None and engine.graph.ops.isdisjoint(PYTHON)
-        )
-        self._engine, self._epsilon = engine if has_trials else None, engine.epsilon if engine else 0.0
+        self._engine = engine if traced.can_be_tried else None
+        self._epsilon = engine.epsilon if engine else 0.0
         self._known: dict[str, Witness | None] = {}
 
     def goes_on_from(self, record: Mapping[str, Any]) -> None:
+        """Adopt the witnesses of the checkpoint from which the call goes on."""
         self._known = {"real": None, "first": None, **record.get("witnesses", {})}
         self.first_state = {}
 
     def saw_a_step(self, logs: Mapping[str, Any]) -> None:
+        """Keep a witness of the step that has just given these logs, if it is the call's first."""
         if "real" not in self._known:
             self._known["real"] = self._of_the_real_step(logs)
 
     def witnesses(self, arrays: Arrays) -> dict[str, Witness | None]:
-        """For a checkpoint of this state."""
+        """Return the witnesses to be stored with a checkpoint of this state."""
         is_affordable = (
             self._guard.is_checked or Proof._spent < _SPARE_SECONDS + _SPARE_SHARE * self._guard.age
         )
@@ -118,7 +127,10 @@ class Proof:
         step: Callable[[], Any],
         logs: Mapping[str, Any],
     ) -> bool | None:
-        """None if it cannot be told. `logs` are the record's first, and `step` makes the first for real."""
+        """Return whether the call computes what the stored one did, or None if that cannot be told.
+
+        `logs` are those of the record's first step, and `step` makes the call's first step for real.
+        """
         recorded = stored.record.get("witnesses")
         if recorded is None:  # An earlier release kept only the logs.
             recorded = {"real": witness(self._guard, _values(logs), {}, {}) | {"arithmetic": None}}
@@ -139,9 +151,11 @@ class Proof:
         return None if self._may_draw else False
 
     def _of_the_real_step(self, logs: Mapping[str, Any]) -> Witness:
+        """Return the witness of the first step, which has just run and given these logs."""
         return witness(self._guard, _values(logs), self.first_state, self._state.capture())
 
     def _trial(self, arrays: Arrays) -> Witness | None:
+        """Run the first batch on the CPU from this state, and return its witness, or None if that cannot be done."""
         if self._engine is None:
             return None
         began, cpu = time.monotonic(), self._engine.reference(self._inputs)
@@ -168,8 +182,10 @@ class Proof:
 
 
 def _values(logs: Mapping[str, Any]) -> list[Any]:
+    """Return the values of the logs, in the order of their names."""
     return [logs[name] for name in sorted(logs)]
 
 
 def _as_type_of(array: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Return a stored array with the type of `like`, if storing has lost its own."""
     return array.view(like.dtype) if array.dtype.kind == "V" else array  # NumPy stores bfloat16 as raw bytes.

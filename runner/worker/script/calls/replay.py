@@ -14,12 +14,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import tensorflow as tf
-
 from macml.runner.policy.pace import duration
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.backends.tensorflow.keras_step import plain
-from macml.runner.worker.backends.tensorflow.model_step import ModelStep
+from macml.runner.worker.backends.step_function import StepFunction, plain
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.script.calls.identity import batch_digest
@@ -28,7 +25,6 @@ from macml.runner.worker.script.calls.recordings import Recordings
 from macml.runner.worker.script.calls.step_state import StepState
 from macml.runner.worker.state.training_state import Arrays, Mismatch
 
-NO_MORE_DATA = (StopIteration, tf.errors.OutOfRangeError)
 _SLOW_SECONDS = 30.0
 
 
@@ -81,18 +77,18 @@ class Replay:
             f"fit call {self.recording.fit + 1} goes on from its checkpoint, though it {why}"
         )
 
-    def compute_step(self, step: ModelStep, batches: list[Any], source: Any) -> Any:
+    def compute_step(self, step: StepFunction, batches: list[Any], source: Any) -> Any:
         """Really run one step outside the recording, and return its logs."""
         self.computed_functions.add(step.name)
         run = functools.partial(step.on_batches, batches, source)
         return plain(EvalSteps(self._guard).run_step(run, Activity.FIRST_STEP, eager=step.is_eager))
 
-    def step(self, step: ModelStep, source: Any, batches: list[Any] | None) -> RecordedEntry:
+    def step(self, step: StepFunction, source: Any, batches: list[Any] | None) -> RecordedEntry:
         """Draw the batches of one call of a step function, unless they are given, and return its entry."""
         self._guard.link.pulse.beat(Activity.USER_CODE)
         try:
             batches = batches or step.draw(source)
-        except NO_MORE_DATA:
+        except step.no_more_data:
             self.next("no data")
             raise
         # With no graph, only a step makes the variables.
@@ -114,10 +110,10 @@ class Replay:
             )
         return entry
 
-    def _run_out_within_the_call(self, step: ModelStep, source: Any) -> NoReturn:
+    def _run_out_within_the_call(self, step: StepFunction, source: Any) -> NoReturn:
         """Replay a call of several steps whose data ended before its last."""
         self.next("no data")
-        with contextlib.suppress(*NO_MORE_DATA):
+        with contextlib.suppress(*step.no_more_data):
             step.draw(source)
             self.train_again("its data is longer than it was")
         raise StopIteration

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from macml.runner.policy.pace import LONG_RUN_SECONDS
-from macml.runner.worker.backends.tensorflow.model_step import ModelStep
+from macml.runner.worker.backends.step_function import StepFunction
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.script.calls.identity import Identity, batch_digest
 from macml.runner.worker.script.calls.proof import Proof
@@ -27,7 +27,7 @@ from macml.runner.worker.state.checkpoint import Checkpoint
 class FirstStep:
     """The first training step of a fit call, which is traced and has not run."""
 
-    step: ModelStep
+    step: StepFunction
     batches: list[Any]
     source: Any
     is_exact: bool
@@ -66,7 +66,7 @@ def find_replay(
 def _load_if_usable(guard: Guard, recording: Recording, stored: Checkpoint, is_exact: bool) -> bool:
     """Read the recording that a checkpoint refers to, or say why the call trains from the start and return False."""
     number = recording.fit + 1
-    if not (is_exact or stored.record["whole"]):
+    if not ((is_exact and stored.record.get("is_exact", True)) or stored.record["whole"]):
         cause = f"Fit call {number} has steps that depend on more than its variables, such as on tf.random or on Python"
         if stored.record["seconds"] < LONG_RUN_SECONDS:
             guard.say_once(f"{cause}. So that it ends as an unbroken run would, it trains from the start.")

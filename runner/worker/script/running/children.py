@@ -14,7 +14,9 @@ import sys
 from pathlib import Path
 
 from macml.runner.records.project_paths import ProjectPaths
+from macml.runner.worker.remedies import cpu_only
 from macml.runner.worker.remedies.plugin_block import block_plugins
+from macml.runner.worker.script.after_import import after_import
 from macml.runner.worker.script.files.hooks import record_files
 from macml.runner.worker.script.files.recorder import Recorder
 from macml.runner.worker.script.files.watched_paths import WatchedPaths
@@ -61,8 +63,10 @@ def keep_off_the_gpu() -> None:
 
 
 def hide_the_gpu() -> None:
-    """Keep TensorFlow from using a GPU in this process."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    """Keep TensorFlow, PyTorch and JAX from using a GPU in this process."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="-1", KERAS_TORCH_DEVICE="cpu", JAX_PLATFORMS="cpu")
+    after_import({"torch": cpu_only.keep_torch_on_cpu})
+    cpu_only.keep_keras_on_cpu()
     if "tensorflow" not in sys.modules:
         block_plugins()
         return

@@ -1,4 +1,4 @@
-"""Keras on JAX or PyTorch: its steps get the pulse and are counted, and nothing else is touched."""
+"""Keras on JAX or MLX: its steps get the pulse and are counted, and nothing else is touched."""
 
 from __future__ import annotations
 
@@ -10,19 +10,22 @@ from collections.abc import Callable
 from typing import Any
 
 from macml.callbacks.events import FitEnded, FitStarted
-from macml.callbacks.patching import shadow, wrap
+from macml.callbacks.patching import wrap
 from macml.runner.records.protocol import Activity
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.step_reports import StepReports, scalars
+from macml.runner.worker.remedies import cpu_only
 from macml.runner.worker.threads import is_main_thread
 
 
 def install(keras: Any, guard: Guard) -> None:
     backend = keras.backend.backend()
     if guard.is_checked:
-        guard.report_unchecked(f"Keras runs on {backend}, and only TensorFlow's steps can be checked")
-    else:
-        _leave_the_gpu(backend)
+        guard.report_unchecked(
+            f"Keras runs on {backend}, and only the steps of TensorFlow and PyTorch can be checked"
+        )
+    elif backend == "mlx":
+        cpu_only.keep_mlx_on_cpu(sys.modules["mlx.core"])
     pulse, fits = guard.link.pulse, itertools.count()
 
     class PulseCallback(keras.callbacks.Callback):
@@ -61,16 +64,3 @@ def install(keras: Any, guard: Guard) -> None:
         return stock(*bound.args, **bound.kwargs)
 
     wrap(keras.Model, "fit", fit)
-
-
-def _leave_the_gpu(backend: str) -> None:
-    """The worker's environment asks for the same, but a script may change that, and older Keras ignores it."""
-    if backend == "jax":
-        jax = sys.modules["jax"]
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_default_device", jax.devices("cpu")[0])
-    elif backend == "mlx":
-        sys.modules["mlx.core"].set_default_device(sys.modules["mlx.core"].cpu)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("keras.src.backend.torch") and "DEFAULT_DEVICE" in vars(module):
-            shadow(module, DEFAULT_DEVICE="cpu")

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from macml.runner.data.batching.batches import Batches, raising_source_errors
-from macml.runner.worker.backends.tensorflow.keras_step import Logs
+from macml.runner.worker.backends.step_function import Logs
 from macml.runner.worker.backends.tensorflow.model_step import OwnPass
 from macml.runner.worker.guard.steps import EvalSteps, choose_activity
 

@@ -17,9 +17,10 @@ from macml.callbacks import keras_compat
 from macml.callbacks.blame import random_augmentation
 from macml.callbacks.events import EpochEnded, FitStarted, MetricsDescribed, Notice
 from macml.runner.data.batching.batches import Batches, raising_source_errors
+from macml.runner.worker.backends.step_function import Logs
 from macml.runner.worker.backends.tensorflow import bursts
 from macml.runner.worker.backends.tensorflow.bursts import acts_on_batches
-from macml.runner.worker.backends.tensorflow.keras_step import LearningRate, Logs
+from macml.runner.worker.backends.tensorflow.keras_step import LearningRate
 from macml.runner.worker.backends.tensorflow.model_step import OwnPass
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.step_reports import scalars

@@ -11,11 +11,14 @@ from tensorflow.python.ops import resource_variable_ops
 from macml.callbacks.keras_compat import plain_variable
 from macml.callbacks.patching import wrap
 
-_open: list[Reads] = []
+_open: list[VariableReads] = []
 
 
 def install() -> None:
+    """Patch TensorFlow so that each read of a variable from Python is noted."""
+
     def accessed(stock: Callable[[Any], None], variable: Any) -> None:
+        """Note that the variable is read, and tell TensorFlow's own watchers."""
         note([variable])
         stock(variable)
 
@@ -23,12 +26,13 @@ def install() -> None:
 
 
 def note(variables: Iterable[Any]) -> None:
+    """Tell every open watcher that these variables have been read."""
     for reads in _open:
         reads.variables.extend(variables)
 
 
-class Reads:
-    """From its making until `close`. TensorFlow's own watcher hears native code too, but only of trainable variables."""
+class VariableReads:
+    """Watches which variables are read until `close`. TensorFlow's own watcher hears only of trainable ones."""
 
     def __init__(self) -> None:
         self.variables: list[Any] = []
@@ -36,7 +40,7 @@ class Reads:
         _open.append(self)
 
     def close(self) -> set[int]:
-        """The `id` of each."""
+        """Stop watching, and return the `id` of each variable that was read."""
         _open.remove(self)
         found = [*self.variables, *self._watcher.watched_variables()]
         self._watcher.__exit__(None, None, None)
