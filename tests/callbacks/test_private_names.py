@@ -58,7 +58,7 @@ OPTIONAL = "_make_function _is_excluded_from_weight_decay _weight_decay_by_var_k
 NOT_OF_THESE_LIBRARIES = (
     "_target_ _fields _exit _getframe _shutdown _mmap _reconstruct _replace _asdict _tf_keras _function _step "
     "_class _noinline _input_shapes _output_shapes _run_exitfuncs _run_code _run_module_as_main _recorded_path "
-    "_hl _handle_exitstatus _macml_database _writable_file"
+    "_parse_device_input _hl _handle_exitstatus _macml_database _writable_file"
 )
 
 
@@ -67,7 +67,9 @@ def test_the_lists_hold_every_private_name_in_the_source():
         [*BOTH.values(), *KERAS_3.values(), *KERAS_2.values(), OPTIONAL, NOT_OF_THESE_LIBRARIES]
     ).split()
     folders = ("callbacks", "runner/worker", "runner/models", "runner/data/batching")
-    source = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    # The tests in tests/pytorch run every line that leans on a private name of PyTorch.
+    source = "".join(path.read_text() for path in paths if path.parent.name != "torch")
     ours = set(re.findall(r"(?:self\.|def )(_\w+)", source))
     used = re.findall(r'(?<!self)\.(_[a-z]\w*)|"(_[a-z]\w*)"', source)
     assert {name for pair in used for name in pair if name} - ours - set(listed) == set()

@@ -10,7 +10,6 @@ import torch
 from worker.guard.fake_backend import RecordingLink
 
 from device import mps
-from macml.callbacks import events as e
 from macml.runner.policy.plan import Plan
 from macml.runner.records.job import Job, Settings
 from macml.runner.worker.backends.torch.agreement import find_difference
@@ -26,7 +25,7 @@ aten = torch.ops.aten
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def guard(tmp_path_factory):
     facts = {"after_fault": False, "seconds_to_last_fault": 0.0, "race": False, "threads": 1}
     job = Job("function", {}, "single ops", Settings())
@@ -142,7 +141,7 @@ def test_an_op_that_the_users_layer_first_runs_late_is_compared_and_mended(guard
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), Late()])
     with mps.switched(wrong_relu="always"):
         lowest = [float(model(X).detach().min()) for _ in range(40)]
-    assert (lowest[0] < 0, lowest[-9:], guard.link.faults) == (True, [0] * 9, [])
+    assert (lowest[0] < 0, lowest[-9:], guard.link.evidence) == (True, [0] * 9, [])
     assert guard.plan.pinned_layers == {"aten.relu.default"}
 
 
@@ -161,6 +160,21 @@ def test_a_step_that_changes_a_value_in_python_is_known_to_depend_on_more_than_a
     assert step.has_shown_hidden_state is is_hidden
 
 
+def test_a_compiled_function_runs_op_by_op_and_a_line_says_so(guard):
+    guard.checks.verify()
+    assert torch.compile(lambda x: x.cosh())(torch.zeros(3, device="mps")).tolist() == [1, 1, 1]
+    assert guard.checks.verify() and "aten.cosh.default" in guard.link.of_kind(e.ParityChecked)[-1].compared
+    assert "torch.compile is not used" in guard.link.of_kind(e.Notice)[-1].text
+
+
+def test_a_steady_layer_and_its_backward_pass_soon_run_unwatched(guard):
+    layer = keras.layers.Dense(4, "tanh")
+    before = guard.backend._watcher.unwatched_runs
+    for _ in range(40):
+        layer(X).sum().backward()
+    assert guard.backend._watcher.unwatched_runs - before > 50
+
+
 def test_the_users_own_error_is_raised_as_it_is(guard):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         torch.ones(2, 3, device="mps") @ torch.ones(2, 3, device="mps")
@@ -174,4 +188,4 @@ def test_arithmetic_on_another_thread_is_reported_but_reading_a_loss_is_not(guar
         thread.start()
         thread.join()
         assert guard.link.faults == faults
-    assert "another thread" in guard.link.of_kind(e.FaultSeen)[0].fault.evidence
+    assert "another thread" in guard.link.evidence[0]

@@ -35,6 +35,10 @@ class RecordingLink:
         return [event.fault.kind.value for event in self.of_kind(e.FaultSeen)]
 
     @property
+    def evidence(self):
+        return [event.fault.evidence for event in self.of_kind(e.FaultSeen)]
+
+    @property
     def trust(self):
         trust = after(Trust(), e.AttemptStarted(1, "gpu", ()))
         for event in self.events:

@@ -14,7 +14,7 @@ ROWS = [
     [cell.strip() for cell in line.split("|")[1:-1]] for line in TABLE.splitlines() if line.startswith("| ")
 ][1:]
 # These patch Python itself, matplotlib or our own objects, or only take patches off.
-OF_OTHER_THINGS = {"attempt", "after_import", "figures", "link", "notebook"}
+OF_OTHER_THINGS = {"attempt", "after_import", "figures", "link", "notebook", "kernel_shell"}
 OF_OTHER_THINGS |= {"databases", "open_files", "questions", "shell_commands", "steps_loop", "stored_code"}
 REMEDIES = "fallback.start_with=[xla_off,'pin_to_cpu:pinned/Relu',micro_batch:2]"
 

@@ -17,7 +17,7 @@ from macml.callbacks.events import Fault, FitStarted, Notice
 from macml.callbacks.patching import wrap
 from macml.runner.policy.plan import Plan, name_of
 from macml.runner.policy.remedies import REMEDIES
-from macml.runner.worker.backends.torch.op_checks import OpChecks
+from macml.runner.worker.backends.torch.op_checks import TorchOpChecks
 from macml.runner.worker.backends.torch.other_threads import OtherThreads
 from macml.runner.worker.backends.torch.routines import Routines
 from macml.runner.worker.backends.torch.watcher import OpWatcher
@@ -65,7 +65,7 @@ class TorchBackend:
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._ops = OpChecks(guard)
+        self._ops = TorchOpChecks(guard)
         self._watcher = OpWatcher(guard, self._ops)
         other_threads = OtherThreads(lambda: guard.report_unseen_work("the job computes on another thread"))
         self._routines = Routines(self._watcher, other_threads)

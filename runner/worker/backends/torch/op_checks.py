@@ -29,7 +29,7 @@ from macml.runner.worker.guard.checks import EAGER
 _MISSING = frozenset([FaultKind.MISSING_KERNEL])
 
 
-class OpChecks:
+class TorchOpChecks:
     """The comparisons of one attempt's ops."""
 
     def __init__(self, guard: Guard) -> None:

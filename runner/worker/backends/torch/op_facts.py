@@ -113,6 +113,8 @@ def only_transfers(facts: OpFacts, arguments: Arguments) -> bool:
             is_alike and target.is_mps != source.is_mps and target.is_contiguous() and source.is_contiguous()
         )
     device = arguments.get("device")
+    if device is not None and device.type == "meta":  # Keras works out shapes there, and no number is copied.
+        return True
     crosses = device is not None and (device.type == "mps") != source.is_mps
     return crosses and arguments.get("dtype") in (None, source.dtype) and source.is_contiguous()
 

@@ -22,7 +22,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.backends.torch.op_checks import OpChecks
+from macml.runner.worker.backends.torch.op_checks import TorchOpChecks
 from macml.runner.worker.backends.torch.op_facts import (
     Arguments,
     OpFacts,
@@ -102,7 +102,7 @@ class EveryOp(TorchDispatchMode):
 class OpWatcher(EveryOp):
     """Watches the main thread's ops, and those of the backward passes that it starts."""
 
-    def __init__(self, guard: Guard, checks: OpChecks) -> None:
+    def __init__(self, guard: Guard, checks: TorchOpChecks) -> None:
         super().__init__()
         self.has_seen_the_gpu = False
         self.is_in_routine = False

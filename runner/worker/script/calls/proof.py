@@ -87,7 +87,7 @@ def _arithmetic(guard: Guard) -> str | None:
 class Proof:
     """Makes and tests the witnesses of one fit call. It is created just before the call's first step."""
 
-    _spent = 0.0
+    seconds_spent = 0.0
     """On trials, by all the calls of this process."""
 
     def __init__(self, guard: Guard, state: StepState, traced: TracedStep) -> None:
@@ -114,7 +114,7 @@ class Proof:
     def witnesses(self, arrays: Arrays) -> dict[str, Witness | None]:
         """Return the witnesses to be stored with a checkpoint of this state."""
         is_affordable = (
-            self._guard.is_checked or Proof._spent < _SPARE_SECONDS + _SPARE_SHARE * self._guard.age
+            self._guard.is_checked or Proof.seconds_spent < _SPARE_SECONDS + _SPARE_SHARE * self._guard.age
         )
         if is_affordable and "first" not in self._known:
             self._known["first"], self.first_state = self._trial(self.first_state), {}
@@ -172,7 +172,7 @@ class Proof:
         except Exception:  # As with the arrays of another model.
             return None
         finally:
-            Proof._spent += time.monotonic() - began
+            Proof.seconds_spent += time.monotonic() - began
         return witness(
             self._guard,
             trial.outputs,
