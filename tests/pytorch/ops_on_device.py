@@ -10,6 +10,7 @@ import torch
 from worker.guard.fake_backend import RecordingLink
 
 from device import mps
+from macml.callbacks import events as e
 from macml.runner.policy.plan import Plan
 from macml.runner.records.job import Job, Settings
 from macml.runner.worker.backends.torch.agreement import find_difference
