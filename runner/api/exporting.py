@@ -58,13 +58,21 @@ def _note(record: ExportRecord, description: Description, carries_code: bool) ->
     example = _EXAMPLE_INPUTS.get(description["kind"], "examples.npy")
     output = "predictions.csv" if description["kind"] in _EXAMPLE_INPUTS else "predictions.npy"
     versions = " and ".join(f"{name} {version}" for name, version in record.versions.items())
+    usage = [
+        "To predict, install macml-train and run this in the present folder:",
+        f"    macml-predict run=. input={example} output={output}",
+    ]
+    if "torch" in record.versions:
+        usage = [
+            "To use it, set `KERAS_BACKEND=torch` and load it in Python:",
+            f'    keras.models.load_model("{file_names.MODEL}")',
+        ]
     paragraphs = [
         f"# {record.name}",
         f"This model was trained with macml-train, on {versions or 'Keras'}. "
         f"Its scores: {metrics_line(record.metrics) or 'none'}. "
         f"Its result is {'' if record.verified else 'not '}verified.",
-        "To predict, install macml-train and run this in the present folder:",
-        f"    macml-predict run=. input={example} output={output}",
+        *usage,
         f"`{file_names.MODEL}` is the Keras model, and `{file_names.INPUTS}` says how raw input is encoded for it. That "
         "encoding may name columns, categories and words of the training data, but this folder holds none of its rows.",
     ]

@@ -38,6 +38,14 @@ def prediction_job(entry: str, run: str | os.PathLike[str], overrides: list[str]
         if holds_an_export(folder) or story_of(folder).status == "finished":
             raise BadInput(f"{folder} has no {file_names.MODEL}. It was never written, or has been deleted.")
         raise BadInput(f"{folder} has no model yet. Finish the run with: macml-train resume={folder}")
+    uses_torch = (
+        "torch" in read_export(folder).versions if holds_an_export(folder) else story_of(folder).uses_torch
+    )
+    if uses_torch:
+        raise BadInput(
+            f"The model in {folder} was trained on PyTorch, and macml-predict runs only on TensorFlow. Load its "
+            f"{file_names.MODEL} with keras.models.load_model instead."
+        )
     description_for_predicting(folder)
     own = [item for item in overrides if entry == "predict" and item.lstrip("+").startswith("data.")]
     if own:

@@ -41,6 +41,13 @@ def progress_at_stake(cause: str, seconds: float, folder: Path, *, can_go_on: bo
     return "\n".join([*lines, _START_AFRESH])
 
 
+def cannot_add_epochs(cause: str) -> str:
+    """Explain why a script's fit call cannot go on from its checkpoint for more epochs."""
+    return (
+        f"The fit call cannot go on for more epochs, since {cause}. Start a new run with the larger number."
+    )
+
+
 def _command_that_goes_on(folder: Path) -> str:
     """Return the command that continues the run, with a result that is reported as not verified."""
     return f"macml-train resume={shlex.quote(str(folder))} checkpoint.allow_changed_model=true"

@@ -164,6 +164,15 @@ def test_an_exported_table_model_predicts_what_its_run_did(project, macml_says):
     assert sorted(contents(project / "handed")) == ["README.md", "export.json", "inputs.json", "model.keras"]
 
 
+def test_a_model_from_pytorch_is_exported_but_not_given_to_macml_predict(project, macml_says):
+    journal = project / "table/events.jsonl"
+    journal.write_text(journal.read_text().replace('"versions":{"tensorflow"', '"versions":{"torch"'))
+    macml_says("export", "table", "handed")
+    assert "KERAS_BACKEND=torch" in (project / "handed/README.md").read_text()
+    with pytest.raises(BadInput, match="trained on PyTorch"):
+        macml.runner.predict("handed", "houses.csv", "now.csv")
+
+
 def job_like(*overrides):
     with open_hydra() as hydra:
         config = single_run_config(hydra, list(overrides))

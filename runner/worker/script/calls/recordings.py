@@ -118,12 +118,18 @@ class Recordings:
 
     def give_up(self, fit: int, cause: str) -> None:
         """Discard a recording that has turned out not to fit its call, and say why."""
+        self.stop_if_adding_epochs(cause)
         if self._is_rerun:
             self._stop_if_much_is_at_stake(fit, cause, can_go_on=False)
         self._guard.say_once(
             f"Fit call {fit + 1} is not as it was before the restart ({cause}), so it trains again."
         )
         self.discard_from(fit)
+
+    def stop_if_adding_epochs(self, cause: str) -> None:
+        """End the run if the user has asked for more epochs, which cannot follow the checkpoint for this cause."""
+        if self._guard.assignment.script.adds_epochs:
+            self._guard.link.leave(JobEnded(finished=False, refusal=script_stops.cannot_add_epochs(cause)))
 
     def start_again(self, fit: int, cause: str) -> NoReturn:
         """Give a recording up and end this process, whose script has been shown a past that is not its own."""
@@ -157,6 +163,7 @@ class Recordings:
         can_go_on = change is not None
         if change is None and (record := self._latest_record(stored_fit)) is not None:
             change = self._find_change(start, record)
+        self.stop_if_adding_epochs(change or "it has another model or other data")
         number = self.next_fit + 1
         if change is None and not self._is_rerun:
             self._guard.say_once(

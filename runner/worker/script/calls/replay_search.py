@@ -51,7 +51,7 @@ def find_replay(
         recording = Recording(recordings.storage, found.fit, replace(recorded, call=call.call))
         terms = ReplayTerms(stored.record["seconds"], found.allows_other_batches, first.is_stream)
         replay = Replay(guard, recordings, state, recording, terms)
-        if _load_if_usable(guard, recording, stored, first.is_exact):
+        if _load_if_usable(guard, recordings, recording, stored, first.is_exact):
             cause = _find_difference(replay, found, proof, first, recorded.weights == call.weights)
             if cause is None:
                 proof.goes_on_from(stored.record)
@@ -63,18 +63,24 @@ def find_replay(
     return Replay(guard, recordings, state, Recording(recordings.storage, found.fit, call), ReplayTerms())
 
 
-def _load_if_usable(guard: Guard, recording: Recording, stored: Checkpoint, is_exact: bool) -> bool:
+def _load_if_usable(
+    guard: Guard, recordings: Recordings, recording: Recording, stored: Checkpoint, is_exact: bool
+) -> bool:
     """Read the recording that a checkpoint refers to, or say why the call trains from the start and return False."""
     number = recording.fit + 1
-    if not ((is_exact and stored.record.get("is_exact", True)) or stored.record["whole"]):
+    is_exact = is_exact and stored.record.get("is_exact", True)
+    makes_no_more_steps = stored.record["whole"] and not guard.assignment.script.adds_epochs
+    if not (is_exact or makes_no_more_steps):
         cause = f"Fit call {number} has steps that depend on more than its variables, such as on tf.random or on Python"
         if stored.record["seconds"] < LONG_RUN_SECONDS:
             guard.say_once(f"{cause}. So that it ends as an unbroken run would, it trains from the start.")
             return False
+        recordings.stop_if_adding_epochs("its steps depend on more than its variables, such as on tf.random")
         guard.say_once(
             f"{cause}. It goes on from its checkpoint, but may draw other numbers than an unbroken run would."
         )
     if not recording.load(stored):
+        recordings.stop_if_adding_epochs("the record of its steps is damaged")
         guard.say_once(
             f"The record of the steps of fit call {number} is damaged, so it trains from the start."
         )

@@ -124,3 +124,22 @@ def test_a_redirected_output_holds_what_the_skipped_turns_of_a_loop_had_printed(
         line = [command("macml-run"), "--out=run", *(f"--set={item}" for item in SETTINGS), "s.py"]
         done = subprocess.run(line, stdout=rows, stderr=subprocess.PIPE, **options)
     assert ((tmp_path / "rows.txt").read_text(), "continuing from step 4" in done.stderr) == (right, True)
+
+
+@full
+def test_more_epochs_are_refused_without_a_trace_until_the_data_is_as_it_was(tmp_path):
+    run, _ = macml_run(project(tmp_path, READS_BY_PATH.replace("END", "pass")), "s.py")
+    original = (tmp_path / "data/7.bin").read_bytes()
+    np.zeros(3, "float32").tofile(tmp_path / "data/7.bin")
+    before = contents(tmp_path), run.summary, (run.folder / "job.json").read_text()
+    run = resume(tmp_path, "train.epochs=7")
+    assert (run.exit_status, "since data/7.bin has changed" in run.screen) == (2, True), run.screen
+    assert (contents(tmp_path), run.summary, (run.folder / "job.json").read_text()) == before
+    (tmp_path / "data/7.bin").write_bytes(original)
+    run = resume(tmp_path, "train.epochs=7")
+    assert (run.attempts[-1]["first_step"], run.summary["steps"], run.summary["verified"]) == (
+        10,
+        14,
+        True,
+    ), run.screen
+    assert "cannot go back" in resume(tmp_path, "train.epochs=6").screen
