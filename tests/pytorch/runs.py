@@ -15,6 +15,16 @@ SCRIPT = HERE / "script.py"
 QUIET = ("mlflow.enabled=false", "fallback.remember=false")
 
 
+# Runs share the cores, and OpenMP's idle threads would spin on them.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def final_plan(run):
+    """Return the device and the remedies, with their arguments, that a run has ended on."""
+    applied = run.events("PlanApplied")[-1]
+    return applied["device"], applied["remedies"]
+
+
 def last_line(printed):
     return json.loads(printed.splitlines()[-1])
 

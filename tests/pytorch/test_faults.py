@@ -1,7 +1,7 @@
 """Each fault of MPS once, end to end. The right numbers are those of plain Python on the CPU."""
 
 import pytest
-from pytorch.runs import SCRIPT, guarded, on_the_cpu
+from pytorch.runs import SCRIPT, final_plan, guarded, on_the_cpu
 
 from harness import mostly_full
 
@@ -27,7 +27,7 @@ def test_an_op_that_is_wrong_from_the_start_is_mended_in_the_same_process(tmp_pa
     run, losses = guarded(tmp_path, SCRIPT, model, faults={fault: "always"})
     assert_right(run, losses, model)
     assert (len(run.attempts), run.final_plan[0]) == (1, "gpu"), run.screen
-    assert f"pin_to_cpu:{op}" in run.final_plan[1] and op in run.screen
+    assert f"pin_to_cpu:{op}" in final_plan(run)[1] and op in run.screen
 
 
 # The fault that begins in the third epoch, its kind, and the plan that the run ends on.
@@ -47,7 +47,7 @@ def test_after_a_later_fault_a_run_with_dropout_goes_on_from_a_checkpoint(tmp_pa
     settings = [OFTEN, *["monitor.hang_seconds=8"] * fault.startswith("hang")]
     run, losses = guarded(tmp_path, SCRIPT, "mlp", f"{fault}@2", settings=settings)
     assert_right(run, losses, "mlp")
-    assert (set(run.faults), run.final_plan) == ({kind}, plan), run.screen
+    assert (set(run.faults), final_plan(run)) == ({kind}, plan), run.screen
     assert run.events("FitStarted")[-1]["first_step"] > 0, run.screen
 
 

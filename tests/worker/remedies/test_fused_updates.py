@@ -78,6 +78,23 @@ def test_a_switch_in_mid_run_changes_no_step(install, name, settings):
     np.testing.assert_allclose(switched, expected, atol=1e-5)
 
 
+def test_the_fused_adams_early_steps_are_no_longer_than_keras_own(install):
+    """A bias of 6e-6 is far below any bound on rounding, but it moves every weight the same way."""
+    import keras
+    import tensorflow as tf
+
+    def distance_moved():
+        weight = tf.Variable(tf.zeros(1000))
+        optimizer = keras.optimizers.Adam(0.1)
+        for _ in range(5):
+            optimizer.apply_gradients([(tf.linspace(1.0, 2.0, 1000), weight)])
+        return weight.numpy().astype(float).mean()
+
+    expected = distance_moved()
+    install()
+    assert distance_moved() == pytest.approx(expected, rel=1.5e-6)
+
+
 def test_it_is_what_the_true_legacy_adam_computes(install):
     import keras
 

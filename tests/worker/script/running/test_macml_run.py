@@ -164,6 +164,25 @@ def test_tf_keras_is_chosen_by_the_scripts_first_line_and_is_guarded(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("backend", "asks_for_the_gpu", "device"),
+    [
+        ("jax", "os.environ['JAX_PLATFORMS'] = 'METAL'; import keras, jax", "jax.numpy.ones(2).devices()"),
+        ("mlx", "import keras, mlx.core as mx; mx.set_default_device(mx.gpu)", "mx.default_device()"),
+    ],
+)
+def test_on_the_cpu_another_back_end_cannot_ask_for_the_gpu(tmp_path, backend, asks_for_the_gpu, device):
+    (tmp_path / "s.py").write_text(f"import os\n{asks_for_the_gpu}\nprint({device})")
+    options = {
+        "settings": ["mlflow.enabled=false", "device=cpu"],
+        "faults": {"mlx": {}},
+        "KERAS_BACKEND": backend,
+    }
+    run, printed = macml_run(tmp_path, "s.py", PYTHONPATH=with_other_libraries(tmp_path), **options)
+    assert (run.exit_status, "cpu" in printed.lower()) == (0, True), run.screen + printed
+
+
+@pytest.mark.full
 def test_another_back_end_gets_restarts_and_runs_on_the_cpu(tmp_path):
     (tmp_path / "s.py").write_text(
         "import os; os.environ['KERAS_BACKEND'] = 'jax'\n"
