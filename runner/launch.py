@@ -77,14 +77,17 @@ def run(
     pause_at: int | None = None,
     later: Callable[[Callable[[], object]], object] | None = None,
 ) -> Summary:
-    """A series of runs may share `workers` and `interrupts`. `files` are what the worker needs in the folder.
+    """Run a job in its folder, or go on with it there, and return its summary.
 
-    A job that is given `pause_at` ends as "paused" after so many epochs. `later` is handed the writing of the
-    report and the last of MLflow, which then need not hold up the next run.
+    A series of runs may share `workers` and `interrupts`. `files` are what the worker needs in the folder.
+
+    A job that is given `pause_at` ends as "paused" after so many epochs. `later` is handed the writing of the report
+    and the last of MLflow, which then need not hold up the next run.
 
     Raises BadInput, and leaves all as it was, if the folder cannot be had or the run in it cannot go on.
     """
-    folder, is_script = folder.absolute(), job.kind.owns_its_process
+    folder = folder.absolute()
+    is_script = job.kind.owns_its_process
     require_tensorflow(job)
     # A script's stdout is its own.
     view = view or (View(open_console(stderr=True), progress=False) if is_script else View())
@@ -157,6 +160,7 @@ def _workers_for(job: Job, stdout: RedirectedStdout | None) -> Workers:
 
 
 def _store(folder: Path, job: Job, files: Mapping[str, bytes]) -> None:
+    """Write the job, and the files that its worker needs, into the run folder."""
     for name, content in files.items():
         with replacing(folder / name, private=True) as scratch:
             scratch.write_bytes(content)
@@ -164,7 +168,7 @@ def _store(folder: Path, job: Job, files: Mapping[str, bytes]) -> None:
 
 
 def _is_unstarted(folder: Path, job: Job, stored: Job) -> bool:
-    """Whether the folder was made for this very job, and nothing has run in it."""
+    """Return whether the folder was made for this very job, and nothing has run in it."""
     is_same = json.dumps(stored.arguments) == json.dumps(job.arguments)
     return is_same and not any((folder / name).exists() for name in (file_names.EVENTS, file_names.SUMMARY))
 
@@ -175,6 +179,7 @@ def _may_be_refused(job: Job, before: Job) -> bool:
 
 
 def _has_begun(journal: Journal) -> bool:
+    """Return whether an earlier command has started the run."""
     return journal.story.started is not None or bool(checkpoint_files.on_disk(journal.folder))
 
 
@@ -205,13 +210,14 @@ def prune(folder: Path) -> Summary:
 
 
 def put_files_back(folder: Path) -> None:
-    """For a trial that was killed, whose files still lie in the user's directory."""
+    """Take the files of a killed trial out of the user's directory."""
     if (folder / file_names.UNDO).exists():
         with locked(folder):
             ScriptFiles(stored_job(folder), folder, story_of(folder), lambda event: None).close("interrupted")
 
 
 def _log(job: Job, journal: Journal) -> str | None:
+    """Bring the run's MLflow store up to date, and return what went wrong, if anything."""
     thread = MlflowThread(job, journal.folder, read_events(journal.folder), journal.publish)
     thread.start()
     return thread.finish(give_up=lambda: False)
@@ -225,6 +231,7 @@ def _with_its_store(job: Job, before: Job | None) -> Job:
 
 
 def _shown(job: Job, journal: Journal, view: View) -> contextlib.AbstractContextManager[object]:
+    """Return a block within which the terminal shows the run's events, if the view asks for that."""
     if not view.sentences:
         return contextlib.nullcontext()
     past = story_of(journal.folder)
@@ -236,8 +243,10 @@ def _shown(job: Job, journal: Journal, view: View) -> contextlib.AbstractContext
 def _supervise(
     job: Job, before: Job | None, journal: Journal, supervisor: Supervisor, interrupts: Interrupts
 ) -> Callable[[], str | None]:
-    """Returns what closes the run's records, and says what is wrong with MLflow, if anything."""
-    folder, story, mlflow = journal.folder, journal.story, None
+    """Run the attempts. Returns a function that closes the run's records and says what is wrong with MLflow."""
+    folder = journal.folder
+    story = journal.story
+    mlflow = None
     was_paused = story.status == "paused"
     if before is not None:
         check_epochs(job, before, story, folder)
@@ -289,6 +298,7 @@ def _supervise(
 
 
 def _close_within(held: contextlib.ExitStack, close: Callable[[], object]) -> None:
+    """Call `close`, and then release the run's lock and all else that `held` holds."""
     with held:
         close()
 
@@ -300,6 +310,7 @@ def _import_the_report() -> None:
 
 
 def _write_report(job: Job, journal: Journal) -> None:
+    """Write `report.html` if this kind of job has one. A failure costs only a notice."""
     if not (job.kind.has_report and holds_a_run(journal.folder)):
         return
     try:

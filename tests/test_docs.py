@@ -61,7 +61,7 @@ def test_every_link_leads_somewhere(path):
         found = path.parent / file if file else path
         assert found.exists(), target
         assert not anchor or re.search(
-            rf"^#+ {anchor.replace('-', '[ -]')}$", found.read_text(), re.I | re.M
+            rf"^#+ {anchor.replace('-', ',?[ -]')}$", found.read_text(), re.I | re.M
         ), target
 
 

@@ -19,6 +19,7 @@ from macml.runner.worker.script.running.libraries import Libraries
 
 
 def run(arguments: dict[str, Any], guard: Guard) -> None:
+    """Run the user's program to its end, and then check and export what it has trained."""
     job = guard.assignment.job
     watched = watch_script(guard, arguments)
     names = BuiltInNames(arguments.get("built_in", {}), guard.link)
@@ -82,7 +83,10 @@ def _has_used_mlx(guard: Guard) -> bool:
 
 
 def _pause_after(epochs: int, link: Link) -> None:
-    """The next step is still made, so that the checkpoint lies after the epoch's validation."""
+    """Stop the first fit call after so many epochs.
+
+    The next step is still made, so the checkpoint follows validation.
+    """
     planned = 0
 
     def on_event(event: Event) -> None:

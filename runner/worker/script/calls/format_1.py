@@ -40,7 +40,7 @@ def resume(model: keras.Model, recordings: Recordings, given: dict[str, Any], ca
 
 
 def _restores(model: keras.Model, given: dict[str, Any], stored: Checkpoint) -> bool:
-    """Whether the checkpoint is this very call's. If so, the model has its state."""
+    """Load the checkpoint into the model and return True, if it is this very call's."""
     try:
         batches, arrays = _data_as_it_was_known(given)
         data = f"{batches.steps} {fingerprint(*arrays)}"
@@ -55,6 +55,7 @@ def _restores(model: keras.Model, given: dict[str, Any], stored: Checkpoint) -> 
 
 
 def _structure(model: Any) -> list[Any]:
+    """Describe a model's layers, optimizer and loss as format 1 did for its fingerprint."""
     layers = [layer for layer in keras_compat.all_layers(model) if not hasattr(layer, "layers")]
     return [
         type(model).__name__,
@@ -65,6 +66,7 @@ def _structure(model: Any) -> list[Any]:
 
 
 def _settings(thing: Any) -> Any:
+    """Return an object's config as plain values, or None if it has none."""
     try:
         return _plain(thing.get_config())
     except Exception:  # Users' classes often have no config, and its absence is no error.
@@ -72,6 +74,7 @@ def _settings(thing: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    """Return a config without the keys that differ between processes, and with other objects by their class."""
     if isinstance(value, dict):
         return [(key, _plain(item)) for key, item in value.items() if key not in _INCIDENTAL]
     if isinstance(value, list | tuple):
@@ -80,7 +83,9 @@ def _plain(value: Any) -> Any:
 
 
 def _data_as_it_was_known(given: dict[str, Any]) -> tuple[Any, list[Any]]:
-    x, steps = given["x"], given["steps_per_epoch"]
+    """Return the batches and the arrays by which format 1 knew a call's data. Raises for a stream."""
+    x = given["x"]
+    steps = given["steps_per_epoch"]
     if isinstance(x, tf.data.Dataset) and (tensors := list(identity.tensors_of(x))) and steps is None:
         return as_batches(x), tensors
     if is_stream(x):
@@ -99,6 +104,7 @@ def _data_as_it_was_known(given: dict[str, Any]) -> tuple[Any, list[Any]]:
 def _finished_history(
     model: keras.Model, callbacks: list[Any], given: dict[str, Any], stored: Checkpoint
 ) -> Any:
+    """Put the callbacks and random generators as a finished call left them, and return its History."""
     history = keras.callbacks.History()
     for callback in (*callbacks, history):
         callback.set_model(model)
@@ -118,17 +124,21 @@ class Continuation(keras.callbacks.Callback):
 
     def __init__(self, callbacks: list[Any], stored: Checkpoint) -> None:
         super().__init__()
-        self._callbacks, self._stored, self._at = callbacks, stored, stored.record["position"]
+        self._callbacks = callbacks
+        self._stored = stored
+        self._at = stored.record["position"]
         self.first_epoch = self._at["epoch"]
         continue_csv_logs(callbacks, self.first_epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Restore the callbacks' state as the checkpoint's epoch begins."""
         if epoch == self.first_epoch:
             # The first was a callback of ours.
             records = self._stored.record["callbacks"][1:]
             CallbackState([*self._callbacks, self.model.history]).restore(records, self._stored.arrays)
 
     def fill(self, recording: Recording) -> int:
+        """Make up entries for the steps already made in that epoch, and return the steps before them."""
         state = {
             name: array for name, array in self._stored.arrays.items() if not name.startswith("callbacks/")
         }

@@ -19,6 +19,7 @@ from macml.runner.worker.threads import is_main_thread
 
 
 def install(keras: Any, guard: Guard) -> None:
+    """Add a callback to every fit call that beats the pulse and counts the steps."""
     backend = keras.backend.backend()
     if guard.is_checked:
         guard.report_unchecked(
@@ -26,12 +27,15 @@ def install(keras: Any, guard: Guard) -> None:
         )
     elif backend == "mlx":
         cpu_only.keep_mlx_on_cpu(sys.modules["mlx.core"])
-    pulse, fits = guard.link.pulse, itertools.count()
+    pulse = guard.link.pulse
+    fits = itertools.count()
 
     class PulseCallback(keras.callbacks.Callback):
         def on_train_begin(self, logs: Any = None) -> None:
-            self._fit, self._step = next(fits), 0
-            epochs, steps = self.params.get("epochs") or 1, self.params.get("steps")
+            self._fit = next(fits)
+            self._step = 0
+            epochs = self.params.get("epochs") or 1
+            steps = self.params.get("steps")
             total = steps and steps * epochs
             self._reports = StepReports(
                 guard.report, self._fit, 0, total, lambda seconds: {"step_seconds": seconds}
@@ -41,7 +45,8 @@ def install(keras: Any, guard: Guard) -> None:
         def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
             at_an_edge = not batch or batch + 1 >= (self.params.get("steps") or 0)
             pulse.beat(Activity.FIRST_STEP if at_an_edge else Activity.STEP)
-            self._first, self._began = batch, time.monotonic()
+            self._first = batch
+            self._began = time.monotonic()
 
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
             count = max(1, batch - self._first + 1)
