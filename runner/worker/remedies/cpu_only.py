@@ -79,6 +79,10 @@ def _create_generator_class(stock: type) -> type:
             """Return one of PyTorch's generators for a device, or for the CPU in place of MPS."""
             return stock("cpu" if str(device).startswith("mps") else device)
 
+        def __getattr__(cls, name: str) -> Any:
+            """Return a method of PyTorch's own class."""
+            return getattr(stock, name)
+
         def __instancecheck__(cls, thing: Any) -> bool:
             """Return whether a thing is one of PyTorch's generators."""
             return isinstance(thing, stock)

@@ -74,13 +74,13 @@ class TorchOpChecks:
         activity = Activity.FIRST_STEP if is_first else Activity.STEP
         self._pulse.beat(activity)  # Copying the arguments waits for all the work before it.
         try:
-            call = CopiedCall(facts, arguments)
+            call = self._copy_call(facts, arguments)
             began = time.perf_counter()
             on_gpu = Outcome(facts, self.run(facts, arguments, activity), arguments)
             torch.mps.synchronize()
             self.gpu_seconds = time.perf_counter() - began
             self.cpu_seconds = 0.0
-            if facts in self.pins.ops or (judged := self._judge(call, on_gpu)) is None:
+            if call is None or facts in self.pins.ops or (judged := self._judge(call, on_gpu)) is None:
                 return on_gpu.result
             on_cpu, difference = judged
             if difference is None:
@@ -108,6 +108,18 @@ class TorchOpChecks:
         self._guard.checks.comparisons.checker.add_cost(time.monotonic() - began)
         return agreed
 
+    def _copy_call(self, facts: OpFacts, arguments: Arguments) -> CopiedCall | None:
+        """Return a call with its arguments copied to the CPU, or report that it goes unchecked and return None."""
+        try:
+            return CopiedCall(facts, arguments)
+        except Exception as error:  # The op itself may yet succeed, and our check must not be what fails it.
+            self._report_unchecked(facts, error)
+            return None
+
+    def _report_unchecked(self, facts: OpFacts, error: Exception) -> None:
+        """Report that an op's work on the GPU is unverified, because comparing it has raised this error."""
+        self._guard.report_unchecked(f"the op {facts.name} cannot be run on both devices: {gist_of(error)}")
+
     def _judge(self, call: CopiedCall, on_gpu: Outcome) -> tuple[Outcome, str | None] | None:
         """Return the CPU's outcome of a call and how the GPU's differs, or None if the two cannot be compared."""
         self._pulse.beat(Activity.USER_CODE)
@@ -119,18 +131,20 @@ class TorchOpChecks:
         except NotComparable:
             return None
         except Exception as error:
-            # The CPU also refuses what the GPU lets pass, such as a label outside the classes. It then says so itself.
-            self._guard.report_unchecked(
-                f"the op {call.facts.name} cannot be run on both devices: {gist_of(error)}"
-            )
+            # The CPU may refuse what the GPU lets pass, such as a label outside the classes. A run there then says so.
+            self._report_unchecked(call.facts, error)
             return None
 
     def _find_lasting_difference(self, facts: OpFacts) -> str | None:
         """Run the kept calls of an op again, and say how the first that is wrong now differs, or return None."""
         for call in self._kept.of(facts):
             self._pulse.beat(Activity.STEP)
-            on_gpu = call.run_on_gpu()
-            torch.mps.synchronize()
+            try:
+                on_gpu = call.run_on_gpu()
+                torch.mps.synchronize()
+            except Exception as error:
+                self._report_unchecked(facts, error)
+                return None
             judged = self._judge(call, on_gpu)
             if judged is not None and judged[1] is not None:
                 return judged[1]

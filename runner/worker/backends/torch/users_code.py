@@ -69,7 +69,7 @@ def _describe_value(value: Any, known_tensors: set[int]) -> Any:
     if isinstance(value, bool | int | float | str | np.generic):
         return repr(value)
     if isinstance(value, torch.Tensor):
-        return None if id(value) in known_tensors else (id(value), value._version)
+        return None if id(value) in known_tensors else (id(value), value.is_inference() or value._version)
     if isinstance(value, np.ndarray):
         return id(value), value.tobytes() if value.nbytes <= 1 << 16 else None
     if isinstance(value, (dict, *_CONTAINERS)):
