@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from macml.runner.number_text import format_number
+
 
 class FaultRecord(TypedDict):
     """The fault that ended an attempt."""
@@ -114,7 +116,7 @@ class Summary:
         rows = {
             "status": f"{self.status}: {self.cause}" if self.cause else self.status,
             "verified": "yes" if self.verified else "; ".join(["no", *self.not_checked]),
-            **{f"{name} ": f"{value:.4g}" for name, value in self.metrics.items()},
+            **{f"{name} ": format_number(value) for name, value in self.metrics.items()},
             "trained": f"{self.epochs:,} epochs, {self.steps:,} steps",
             "device": self.attempts[-1]["device"].upper() if self.attempts else "",
             "faults": ", ".join(faults),

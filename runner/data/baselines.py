@@ -7,8 +7,9 @@ its penalty are fitted on training rows alone, and on a bounded number of them.
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,30 +97,48 @@ class Baselines:
             return float((truth == (answers > 0.5)).mean())
         return score(truth, answers.argmax(axis=1) if self._classifies else answers)
 
-    def scores(self, split: str, linear: Linear | None) -> dict[str, dict[str, Any]]:
-        """Return the name and the score of the trivial and the linear baseline, on `validation` or `test`."""
+    def scores(
+        self, split: str, linear: Linear | None, score_by: Callable[[np.ndarray], float] | None = None
+    ) -> dict[str, dict[str, Any]]:
+        """Return the name and the score of the trivial and the linear baseline, on `validation` or `test`.
+
+        `score_by` scores a row of probabilities or values for each example. By default, the score is `metric`.
+        """
         rows = getattr(self.parts, split)
-        y = self.target.values
-        if self.past and self.past.last is not None:
-            name = "the last value"
-            answers = self.past.last[rows]
-        elif self._classifies:
-            name = "the commonest class"
-            answers = np.bincount(y[self.parts.train]).argmax()
-        else:
-            name = "the commoner answer for each label" if self.target.is_multilabel else "the mean"
-            answers = y[self.parts.train].mean(axis=0, dtype=np.float64)
-        score_trivial = score if self._classifies else self.score
-        found = {"trivial": {"name": name, "score": score_trivial(y[rows], answers)}}
+        score_by = score_by or functools.partial(self.score, self.target.values[rows])
+        name, answers = self._answer_trivially(rows)
+        found = {"trivial": {"name": name, "score": score_by(answers)}}
         if linear is not None:
-            outputs = np.concatenate(
-                [block @ linear.kernel + linear.bias for block in self._flat_blocks(rows)]
-            )
             found["linear"] = {
                 "name": "logistic regression" if self._is_logistic else "ridge regression",
-                "score": self.score(y[rows], outputs > 0 if self.target.is_multilabel else outputs),
+                "score": score_by(self._answer_linearly(rows, linear)),
             }
         return found
+
+    def _answer_trivially(self, rows: np.ndarray) -> tuple[str, np.ndarray]:
+        """Return the trivial baseline's name, and its probabilities or values for these rows."""
+        trained_on = self.target.values[self.parts.train]
+        if self.past and self.past.last is not None:
+            last = self.past.last[rows]
+            return "the last value", last[:, None] == np.arange(
+                self.target.size
+            ) if self._classifies else last
+        if self._classifies:
+            name = "the commonest class"
+            answer = np.bincount(trained_on, minlength=self.target.size) / len(trained_on)
+        else:
+            name = "the commoner answer for each label" if self.target.is_multilabel else "the mean"
+            answer = trained_on.mean(axis=0, dtype=np.float64)
+        return name, np.broadcast_to(answer, (len(rows), len(answer)))
+
+    def _answer_linearly(self, rows: np.ndarray, linear: Linear) -> np.ndarray:
+        """Return the linear baseline's probabilities or values for these rows."""
+        from scipy.special import expit, softmax
+
+        outputs = np.concatenate([block @ linear.kernel + linear.bias for block in self._flat_blocks(rows)])
+        if self._classifies:
+            return softmax(outputs, axis=1)
+        return expit(outputs) if self.target.is_multilabel else outputs
 
     def _flat_blocks(self, rows: np.ndarray) -> Any:
         """Yield the flattened inputs of these rows, in blocks of about a million numbers."""

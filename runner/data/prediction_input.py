@@ -137,4 +137,18 @@ def _open_files(path: Path, description: Description, batch_size: int, encoding:
             )
             yield [str(file.relative_to(folder)) for file in chosen], x
 
-    return Input(len(paths), image_files.listing_key(paths), batches)
+    truth = _classes_of_folders(paths, folder, description.get("classes"))
+    return Input(len(paths), image_files.listing_key(paths), batches, truth=truth)
+
+
+def _classes_of_folders(paths: list[str], root: Path, classes: list[str] | None) -> np.ndarray | None:
+    """Return the number of the class whose folder each file lies in, with NaN for a file in none.
+
+    Only folders below `root` count, and the outermost decides, as in training. Returns None if no file has a class.
+    """
+    numbers = {name: number for number, name in enumerate(classes or ())}
+    truth = np.full(len(paths), np.nan)
+    for row, path in enumerate(paths):
+        folders = Path(path).relative_to(root).parts[:-1]
+        truth[row] = next((numbers[name] for name in folders if name in numbers), np.nan)
+    return None if np.isnan(truth).all() else truth

@@ -100,6 +100,7 @@ def load(config: Series, request: Request) -> Data:
             windows, dataclasses.replace(table.target, values=y[answers]), parts, times[answers], past
         ),
         ids=table.ids[answers],
+        lines=None if table.lines is None else table.lines[answers],
     )
 
 
@@ -142,6 +143,7 @@ def _sorted_by_time(table: LabelledTable, config: Series) -> tuple[LabelledTable
         target=dataclasses.replace(table.target, values=table.target.values[order]),
         answered=table.answered[order],
         ids=table.ids[order],
+        lines=None if table.lines is None else table.lines[order],
         groups=groups,
         times=times if config.time else None,
     )

@@ -46,6 +46,8 @@ class Data:
     baselines: Baselines | None = None
     ids: Any = None
     """What the user knows each example by, indexed by its number. Without these, the number will do."""
+    lines: np.ndarray | None = None
+    """Each example's line in its file, indexed by its number, for a table that has no ids of its own."""
     texts: list[str] | None = None
     """Each example's text as the user wrote it, indexed by its number."""
 

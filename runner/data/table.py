@@ -33,4 +33,5 @@ def load(config: Table, request: Request) -> Data:
         train_targets=y[parts.train],
         baselines=Baselines(x, table.target, parts, table.times),
         ids=table.ids,
+        lines=table.lines,
     )

@@ -37,6 +37,7 @@ def load(config: Text, request: Request) -> Data:
         size = len(listing.classes)
         held_out = dict(listing.rows)
         ids = listing.paths
+        lines = None
         pool = held_out.pop("train")
         parts = split(Population(len(pool), labels=y[pool]), config, given=held_out)
         description = {"kind": "text", "task": "classification", "classes": listing.classes, "encoding": {}}
@@ -55,6 +56,7 @@ def load(config: Text, request: Request) -> Data:
             tell(f"Learning from the text of {name} alone, and leaving out the columns {', '.join(others)}.")
         parts = split(table.population, config)
         ids = table.ids
+        lines = table.lines
         description = table.description("text", text=name)
 
     rules: tokens.Rules = "bert" if config.vocabulary else "words"
@@ -90,6 +92,7 @@ def load(config: Text, request: Request) -> Data:
         train_targets=y[parts.train],
         facts={"vocabulary_size": len(vocabulary)},
         ids=ids,
+        lines=lines,
         texts=texts,
     )
 

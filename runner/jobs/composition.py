@@ -99,7 +99,19 @@ def compose(hydra: Hydra, name: str, overrides: list[str], mode: RunMode = RunMo
     try:
         return hydra.compose_config(name, overrides, run_mode=mode, from_shell=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-        raise BadInput(_explain(error, hydra, name, overrides)) from None
+        problem = _explain(error, hydra, name, overrides)
+    # Hydra leaves a swept group at its default here, which may lack a key that all the swept options have.
+    first_options = [_first_option(item) for item in overrides]
+    if mode == RunMode.MULTIRUN and first_options != overrides:
+        return compose(hydra, name, first_options, mode)
+    raise BadInput(problem)
+
+
+def _first_option(override: str) -> str:
+    """Turn a sweep over a group, such as `model=cnn,resnet`, into its first option. Return any other as it is."""
+    key, _, value = override.partition("=")
+    is_swept_group = key.lstrip("+") in GROUPS and re.fullmatch(r"[\w/.-]+(,[\w/.-]+)+", value)
+    return override.partition(",")[0] if is_swept_group else override
 
 
 def _explain(error: Exception, hydra: Hydra, name: str, overrides: list[str]) -> str:
@@ -164,7 +176,9 @@ def _unknown_key(key: str, config: DictConfig) -> str:
     elif aliases.get(leaf, leaf) in by_leaf:
         hint = f" Did you mean {by_leaf[aliases.get(leaf, leaf)]}?"
     elif siblings and group:
-        hint = f" Here {group} has {', '.join(known.rpartition('.')[2] for known in siblings)}."
+        option = config.hydra.runtime.choices.get(group)
+        owner = f"{group}={option}" if option else group
+        hint = f" The keys of {owner} are {', '.join(known.rpartition('.')[2] for known in siblings)}."
     else:
         hint = suggestion(key, valid)
     if group in ("optimizer", "loss") or config.hydra.runtime.choices.get(group) == "custom":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from macml.callbacks.events import BaselinesScored
+from macml.runner.number_text import format_number
 from macml.runner.records.metric_names import lower_is_better
 from macml.runner.summary import BaselinesRecord
 
@@ -24,8 +25,8 @@ def record(scored: BaselinesScored) -> BaselinesRecord:
 
 def scores_line(scored: BaselinesScored) -> str:
     """Return one line that gives the model's score and then each baseline's."""
-    others = ", ".join(f"{each['name']} {each['score']:.4g}" for each in scored.baselines.values())
-    return f"{scored.metric}: this model {scored.own:.4g}, {others}"
+    others = ", ".join(f"{each['name']} {format_number(each['score'])}" for each in scored.baselines.values())
+    return f"{scored.metric}: this model {format_number(scored.own)}, {others}"
 
 
 def loss_sentence(scored: BaselinesScored) -> str:

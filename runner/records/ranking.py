@@ -157,6 +157,20 @@ class Candidate:
         return list(dict.fromkeys(kind for _, summary in self.trials for kind in faults_of(summary)))
 
 
+@dataclass(frozen=True)
+class ScoreGap:
+    """How far a candidate lies from the best one. They are tied if `size` is below `margin`."""
+
+    size: float
+    margin: float
+    """The largest gap that chance alone could give."""
+    measure: str
+    """What both are measured in, which is usually the objective."""
+    count: int
+    unit: str
+    """What the two were compared on, `count` times: "trial" or "validation example"."""
+
+
 def faults_of(summary: Summary | None) -> list[str]:
     """Return the kind of each fault that ended an attempt of a run, in order."""
     return [attempt["fault"]["kind"] for attempt in summary.attempts if attempt["fault"]] if summary else []
@@ -265,16 +279,27 @@ class Ranking:
         """Return the candidates that a paired t-test cannot tell from the leader: over folds and seeds, or
         else over examples.
         """
-        return self._tied
+        best = self.best
+        others = [other for other in self.candidates[1:] if best and other.is_scored]
+        return [other for other in others if self._is_tied(other)]
+
+    def _is_tied(self, other: Candidate) -> bool:
+        """Return whether a scored candidate has the best one's score, or lies within the noise of it."""
+        gap = self.gap_to_best(other)
+        return other.mean == self.candidates[0].mean or (gap is not None and gap.size < gap.margin)
+
+    def gap_to_best(self, other: Candidate) -> ScoreGap | None:
+        """Return how far a candidate lies from the best and how far chance could put it, or None if that is unknown."""
+        return self._gaps.get(other.trials[0][0].digest)
 
     @functools.cached_property
-    def _tied(self) -> list[Candidate]:
-        """Find the scored candidates that are statistically tied with the best, once."""
+    def _gaps(self) -> dict[str, ScoreGap | None]:
+        """Compare each scored candidate with the best, once, and return the gaps by the candidates' digests."""
         if (best := self.best) is None:
-            return []
+            return {}
         others = [other for other in self.candidates[1:] if other.is_scored]
-        ties = _ties_by_trial(best, others) if len(best.trials) > 1 else _ties_by_example(best, others)
-        return [other for other, tie in zip(others, ties, strict=True) if tie or other.mean == best.mean]
+        gaps = _gaps_by_trial(best, others) if len(best.trials) > 1 else _gaps_by_example(best, others)
+        return {other.trials[0][0].digest: gap for other, gap in zip(others, gaps, strict=True)}
 
 
 def _improves_downwards(objective: str, summaries: Iterable[Summary]) -> bool:
@@ -292,18 +317,20 @@ def _with_variable(summary: Summary, objective: str | None) -> Summary:
     return replace(summary, metrics={objective: summary.variables[objective]} | summary.metrics)
 
 
-def _ties_by_trial(best: Candidate, others: list[Candidate]) -> Iterator[bool]:
-    """Yield, for each other candidate, whether its gap to the best over the same folds and seeds is only noise."""
+def _gaps_by_trial(best: Candidate, others: list[Candidate]) -> Iterator[ScoreGap | None]:
+    """Yield each other candidate's gap to the best over the same folds and seeds."""
     for other in others:
-        yield _is_noise(
-            [score - other.scores[key] for key, score in best.scores.items() if key in other.scores]
-        )
+        pairs = [score - other.scores[key] for key, score in best.scores.items() if key in other.scores]
+        if len(pairs) < 2:
+            yield None
+        else:
+            yield ScoreGap(abs(statistics.fmean(pairs)), _margin(pairs), best.objective, len(pairs), "trial")
 
 
-def _ties_by_example(best: Candidate, others: list[Candidate]) -> Iterator[bool]:
-    """Yield, for each other candidate, whether its gap to the best over the validation examples is only noise.
+def _gaps_by_example(best: Candidate, others: list[Candidate]) -> Iterator[ScoreGap | None]:
+    """Yield each other candidate's gap to the best over the validation examples.
 
-    It is False for one that was judged on other examples, or lies too far down to be worth reading.
+    It is None for one that was judged on other examples, or lies too far down to be worth reading.
     """
     from macml.runner.records.answers import read_answers
 
@@ -316,23 +343,33 @@ def _ties_by_example(best: Candidate, others: list[Candidate]) -> Iterator[bool]
     for place, other in enumerate(others):
         theirs = ours and place < _MOST_COMPARED_BY_EXAMPLE and answers_of(other)
         if not (ours and theirs and (theirs.ids, theirs.names) == (ours.ids, ours.names)):
-            yield False
+            yield None
             continue
         errors = ours.errors(best.objective)
-        gaps = errors - theirs.errors(best.objective)
+        pairs = errors - theirs.errors(best.objective)
+        if len(pairs) < 2:
+            yield None
+            continue
         # Near twins differ the same way on every example, which passes a paired test however small the gap.
-        yield _is_noise(gaps) or bool(abs(gaps.mean()) < _NEGLIGIBLE * errors.std() / math.sqrt(len(errors)))
+        margin = max(_margin(pairs), _NEGLIGIBLE * float(errors.std()) / math.sqrt(len(errors)))
+        size = abs(float(pairs.mean()))
+        measure = best.objective
+        score_gap = abs(other.mean - best.mean)
+        # A loss on a scaled target is a fixed multiple of the examples' errors. Most other metrics are not.
+        factor = best.mean / errors.mean() if measure == "val_loss" and errors.any() else 1.0
+        if not math.isclose(size * factor, score_gap, rel_tol=0.02, abs_tol=1e-6):
+            factor = 1.0
+            measure = "the mean error of an example"
+        yield ScoreGap(size * factor, margin * factor, measure, len(pairs), "validation example")
 
 
-def _is_noise(gaps: Any) -> bool:
-    """Return whether a t-test at the 5% level cannot tell the mean of these paired differences from zero."""
-    if len(gaps) < 2:
-        return False
+def _margin(pairs: Any) -> float:
+    """Return the largest mean of these paired differences that a t-test at the 5% level cannot tell from zero."""
     import numpy as np
     from scipy.special import stdtrit
 
-    error = np.std(gaps, ddof=1) / math.sqrt(len(gaps))
-    return bool(abs(np.mean(gaps)) < error * stdtrit(len(gaps) - 1, 1 - _TIE_LEVEL / 2))
+    error = np.std(pairs, ddof=1) / math.sqrt(len(pairs))
+    return float(error * stdtrit(len(pairs) - 1, 1 - _TIE_LEVEL / 2))
 
 
 def shared_error(ended: Iterable[Summary]) -> str | None:

@@ -23,12 +23,17 @@ class Importance(TypedDict):
 
 
 class Mistake(TypedDict, total=False):
-    """A confident wrong answer, with its picture or its text if it has one."""
+    """A confident wrong class or a value that is far off, with its picture or its text if it has one."""
 
     id: str
-    truth: str
-    answer: str
+    line: int
+    """Its line in the file, for a table that has no ids of its own."""
+    truth: str | float
+    answer: str | float
     confidence: float
+    """For a class."""
+    error: float
+    """For a value of the first target: the answer minus the truth."""
     picture: Any
     """Pixels while it is gathered, and a PNG in base64 once it is stored."""
     text: str

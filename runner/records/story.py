@@ -39,6 +39,7 @@ class AttemptStory:
     first_step_at: float | None = None
     kept_at: float | None = None
     kept_place: trust.Place | None = None
+    is_over: bool = False
 
     @property
     def plan(self) -> Plan:
@@ -82,8 +83,8 @@ class Story:
         self.exported_epoch: int | None = None
         """Of a script, the epoch that ended on the exported weights, counted from 0."""
         self.epochs = 0
-        self._epoch_metrics: dict[int, dict[str, float]] = {}
-        """Those of each epoch of the latest fit call to end one."""
+        self.epoch_ends: dict[int, dict[int, e.EpochEnded]] = {}
+        """How each epoch ended, by its fit call and its number, both counted from 0."""
         self.fits: dict[int, e.FitStarted] = {}
         """How each fit call began, at its earliest step."""
         self.scored_fit = 0
@@ -127,6 +128,8 @@ class Story:
                 self.started = self.started or event
                 self.ended = None
                 self.baselines = None
+                for attempt in self.attempts[-1:]:
+                    attempt.is_over = True
             case e.RunEnded():
                 self.ended = event
             case e.Tracked():
@@ -167,7 +170,8 @@ class Story:
 
     def _add_to_attempt(self, event: e.Event, attempt: AttemptStory) -> None:
         """Update the current attempt's steps, metrics, checkpoints or fault with an event."""
-        attempt.ended = event.time
+        if not attempt.is_over:  # A later command, such as a resume with nothing to do, adds no time to it.
+            attempt.ended = event.time
         match event:
             case e.PlanApplied():
                 self.applied = event
@@ -203,6 +207,7 @@ class Story:
             case e.AttemptEnded():
                 attempt.last_step = max(attempt.last_step, event.last_step)
                 attempt.fault = event.fault
+                attempt.is_over = True
                 if event.fault is not None and event.fault.kind is FaultKind.USER_ERROR:
                     self._blame_the_user(event.fault)
             case e.PlanChanged():
@@ -212,15 +217,17 @@ class Story:
 
     def _note_epoch(self, event: e.EpochEnded) -> None:
         """Keep an epoch's metrics, and forget those of later epochs, which a restart has taken back."""
-        if event.fit != self.scored_fit:
-            self._epoch_metrics = {}
-        while self._epoch_metrics and next(reversed(self._epoch_metrics)) >= event.epoch:
-            self._epoch_metrics.popitem()
-        self._epoch_metrics[event.epoch] = event.metrics
+        while self.epoch_ends and next(reversed(self.epoch_ends)) > event.fit:
+            self.epoch_ends.popitem()
+        ends = self.epoch_ends.setdefault(event.fit, {})
+        while ends and next(reversed(ends)) >= event.epoch:
+            ends.popitem()
+        ends[event.epoch] = event
 
     def _history(self) -> dict[str, list[float]]:
         """Return each metric after every epoch of the latest fit call."""
-        epochs = self._epoch_metrics.values()
+        ends = next(reversed(self.epoch_ends.values()), {})
+        epochs = [end.metrics for end in ends.values()]
         names = dict.fromkeys(name for metrics in epochs for name in metrics)
         return {name: [metrics.get(name, math.nan) for metrics in epochs] for name in names}
 

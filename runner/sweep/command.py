@@ -298,7 +298,7 @@ def _close(ranking: Ranking, folder: Path, tracker: SweepTracker, status: str) -
 
         write_results(folder, ranking)
         write_out_of_fold(folder, ranking)
-        write_sweep_report(folder, ranking, status, best_again_command(ranking))
+        write_sweep_report(folder, ranking, status, best_again_command(ranking), tracker.tracked)
     except OSError as error:
         say(open_console(stderr=True), f"The results cannot be written to {folder}: {error.strerror}.")
     return ranking, tracker.finish(ranking, status)

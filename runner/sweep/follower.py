@@ -1,4 +1,4 @@
-"""Follows the trials through their folders: tells the terminal, keeps `results.csv` fresh, and calls a halt."""
+"""Follows the trials through their folders: tells the terminal, keeps the results fresh, and calls a halt."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from macml.callbacks import events as e
@@ -21,6 +22,9 @@ from macml.runner.tracking.terminal.sweep_progress import SweepTerminal
 
 _LOOK_SECONDS = 0.25
 _RESULTS_SECONDS = 5.0
+_REPORT_SECONDS = 3.0
+_REPORT_SHARE = 0.03
+"""The most of the sweep's time that may go into drawing its report."""
 _MOST_FOLLOWED = 128
 # Of sweep.max_hours, for saving and for the ranking.
 _SPARE_SHARE = 0.1
@@ -52,6 +56,8 @@ class Follower:
         self._tails: dict[str, Tail] = {}
         self._labels: dict[str, str] = {}
         self._written_at = 0.0
+        self._report_is_stale = False
+        self._next_report_at = time.monotonic() + _REPORT_SECONDS
         self._lock = threading.RLock()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._keep_looking, name="follower", daemon=True)
@@ -63,6 +69,7 @@ class Follower:
             varied = self._sweep.varied
             self._labels = {trial.folder: label(trial, varied) for trial in self._sweep.trials}
             self._tails = {name: Tail(self._folder / name) for name in names}
+            self._report_is_stale = True
             self.look()
 
     def take_pruned(self, name: str, summary: Summary) -> None:
@@ -98,6 +105,7 @@ class Follower:
         """Note how a trial has ended, show that, and refresh `results.csv` if it is time."""
         self.known[name] = summary
         del self._tails[name]
+        self._report_is_stale = True
         if summary.status == "interrupted":
             return
         self.ended[name] = summary
@@ -114,6 +122,22 @@ class Follower:
         while not self._done.wait(_LOOK_SECONDS):
             with contextlib.suppress(OSError):  # The trials themselves report a full disk.
                 self.look()
+                self._refresh_report()
+
+    def _refresh_report(self) -> None:
+        """Write the sweep's report as it stands, if a trial has ended and the last drawing is long enough ago."""
+        began = time.monotonic()
+        if not self._report_is_stale or began < self._next_report_at:
+            return
+        with self._lock:
+            self._report_is_stale = False
+            ranking = Ranking(replace(self._sweep, trials=list(self._sweep.trials)), self.known)
+        # This thread also stops the sweep, so it must outlive any error here. The last report would show the error.
+        with contextlib.suppress(Exception):
+            from macml.runner.tracking.report.sweep_report import write_sweep_report
+
+            write_sweep_report(self._folder, ranking, "running", None)
+        self._next_report_at = began + max(_REPORT_SECONDS, (time.monotonic() - began) / _REPORT_SHARE)
 
     def close(self) -> None:
         """Stop the thread."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from macml.runner.policy.plan import argument_of, name_of
 from macml.runner.records import file_names
+from macml.runner.records.story import Story
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,14 @@ SNIPPETS = {
     "mlx": Snippet('import os; os.environ["KERAS_BACKEND"] = "mlx"'),
     "cpu": Snippet(before_loading=_NO_GPU),
 }
+
+
+def loading_lines_of_run(story: Story, model: Path) -> str | None:
+    """Return Python code that loads a finished run's model from this path, or None if it needs nothing special."""
+    if story.status != "finished" or story.exported is None:
+        return None
+    definitions = story.exported.details.get("definitions")
+    return loading_lines(story.attempts[-1].remedies, str(model), definitions, uses_torch=story.uses_torch)
 
 
 def loading_lines(

@@ -6,8 +6,11 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import PurePath
 
 from macml.callbacks.events import Fault, FaultKind, PlanChanged
+from macml.configs.spelling import suggestion
+from macml.runner.number_text import format_number
 from macml.runner.policy.faults import FAULTS, HOW_TO_REPORT
 from macml.runner.policy.pace import duration
 from macml.runner.policy.plan import name_of
@@ -15,7 +18,10 @@ from macml.runner.policy.remedies import announce
 from macml.runner.records.ranking import Candidate, Ranking, Sweep
 from macml.runner.records.story import Story
 
+MOST_METRICS_ON_A_LINE = 60
 _LONGEST_QUOTE = 180
+_FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
+_LIBRARY_FILE = re.compile(r"/(site|dist)-packages/|/lib/python3[.\d]*/|^<|__autograph_generated")
 _CLUTTER = re.compile(
     r"^the worker was ended by |^\(\d\) [A-Z_]+: |^\w+Error: | \[Op:.*|: NOT_FOUND: .*|\S*/(?=\S+[:,])"
 )
@@ -113,9 +119,19 @@ def start_with_line(story: Story) -> str | None:
     return f"fallback.start_with=[{','.join(remedies)}]" if remedies else None
 
 
-def metrics_line(metrics: Mapping[str, float]) -> str:
-    """Format metrics as names and rounded values on one line."""
-    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+def metrics_line(metrics: Mapping[str, float], separator: str = "  ") -> str:
+    """Format metrics as names and rounded values on one line. Of very many, it gives the first and counts the rest."""
+    items = [f"{name} {format_number(value)}" for name, value in metrics.items()]
+    if len(items) > MOST_METRICS_ON_A_LINE:
+        items[MOST_METRICS_ON_A_LINE:] = [f"and {len(items) - MOST_METRICS_ON_A_LINE:,} more"]
+    return separator.join(items)
+
+
+def error_location(story: Story) -> str:
+    """Return the file and the line at which the user's own code failed, such as "train.py, line 14", or ""."""
+    frames = _FRAME.findall(story.ended.traceback) if story.ended else []
+    own = [frame for frame in frames if not _LIBRARY_FILE.search(frame[0])] or frames
+    return f"{PurePath(own[-1][0]).name}, line {own[-1][1]}" if own else ""
 
 
 def count(number: int, noun: str) -> str:
@@ -131,17 +147,20 @@ def sweep_name(sweep: Sweep) -> str:
 def score(candidate: Candidate) -> str:
     """Format a candidate's score with its spread, or where it halted, or else its status."""
     if (so_far := candidate.so_far) is not None:
-        return f"{candidate.status} after epoch {so_far[0]:,}, at {so_far[1]:.4g}"
+        return f"{candidate.status} after epoch {so_far[0]:,}, at {format_number(so_far[1])}"
     if not candidate.is_scored:
         return candidate.status
-    return f"{candidate.mean:.4g}" + ("" if candidate.spread is None else f" ± {candidate.spread:.2g}")
+    return f"{format_number(candidate.mean)}" + (
+        "" if candidate.spread is None else f" ± {format_number(candidate.spread, digits=2)}"
+    )
 
 
 def unknown_objective(ranking: Ranking) -> str:
     """Return the sentence that says that `sweep.objective` is no metric, and what the ranking goes by instead."""
+    hint = suggestion(ranking.sweep.objective or "", ranking.metric_names, listed=0)
     return (
         f"sweep.objective={ranking.sweep.objective} is none of {', '.join(ranking.metric_names)}, so the ranking "
-        f"is by {ranking.objective}. Resume with another sweep.objective to rank again."
+        f"is by {ranking.objective}.{hint} Resume with another sweep.objective to rank again."
     )
 
 
@@ -175,7 +194,8 @@ def sweep_sentences(ranking: Ranking) -> list[str]:
         for leader in ranking.candidates[:1]:
             if (so_far := leader.so_far) is not None:
                 told.append(
-                    f"Leading so far: {leader.name}, with {ranking.objective} {so_far[1]:.4g} after epoch {so_far[0]:,}."
+                    f"Leading so far: {leader.name}, with {ranking.objective} {format_number(so_far[1])} "
+                    f"after epoch {so_far[0]:,}."
                 )
         return told
     over = f", over {count(len(best.trials), 'trial')}" if len(best.trials) > 1 else ""
@@ -185,6 +205,14 @@ def sweep_sentences(ranking: Ranking) -> list[str]:
         told.append(
             f"The lead is within the noise. It is tied with {'; '.join(c.name for c in tied[:3])}{more}."
         )
+        if (gap := ranking.gap_to_best(tied[-1])) and gap.size:
+            which = "The gap" if len(tied) == 1 else "The largest of these gaps"
+            size = format_number(gap.size, digits=3)
+            margin = format_number(gap.margin, digits=3)
+            told[-1] += (
+                f" {which} in {gap.measure} is {size}, and over {count(gap.count, gap.unit)} "
+                f"chance alone could give {margin}."
+            )
     trial, summary = ranking.refit or (None, None)
     if trial and summary and summary.status == "finished":
         tested = metrics_line(

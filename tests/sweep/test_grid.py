@@ -30,9 +30,11 @@ def test_a_failed_trial_stops_no_other_and_a_diverged_one_ranks_last(sweep):
     assert "<script>" not in (run.folder / "report.html").read_text()
 
     runs = {logged.info.run_name: logged for logged in run.mlflow_runs()}
-    parent = runs.pop("Sweep of mlp on digits")
+    parent = runs.pop("sweep: Sweep of mlp on digits")
     assert {logged.data.tags["mlflow.parentRunId"] for logged in runs.values()} == {parent.info.run_id}
-    assert [name for name, logged in runs.items() if "best" in logged.data.tags] == ["learning_rate=0.2"]
+    assert [name for name, logged in runs.items() if "best" in logged.data.tags] == [
+        "3: learning_rate=0.2 (sweep)"
+    ]
     assert (len(runs), parent.info.status, parent.data.metrics) == (4, "FAILED", {"best_val_loss": 0.0})
 
     again = shlex.split(run.screen.partition("Best again ")[2].partition("\n")[0])

@@ -35,8 +35,8 @@ def test_only_the_better_go_on_and_a_resume_finishes_the_others(sweep):
     # The curves and the key's effect. With one survivor there are no leaders to compare.
     assert ("pruned after epoch 3, at 3.1" in report, report.count("<svg")) == (True, 2)
     logged = {one.info.run_name: (one.info.status, one.data.tags.get("status")) for one in run.mlflow_runs()}
-    assert logged["learning_rate=0.3"] == ("FINISHED", "pruned")
-    assert logged["Sweep of mlp on digits"][0] == "FINISHED"
+    assert logged["3: learning_rate=0.3 (sweep)"] == ("FINISHED", "pruned")
+    assert logged["sweep: Sweep of mlp on digits"][0] == "FINISHED"
     assert sweep("resume=sweep", script=LEARNS).trained == []
 
     run = sweep("resume=sweep", "sweep.prune=false", script=LEARNS)

@@ -20,8 +20,9 @@ from macml.runner.records.run_folder import store_job
 from macml.runner.records.story import Story, Summary
 from macml.runner.tracking import sentences
 from macml.runner.tracking.curves import Curves
+from macml.runner.tracking.epochs import Learning
 from macml.runner.tracking.parameters import of_command_line, parameters
-from macml.runner.tracking.report.learning import Learning
+from macml.runner.tracking.report.learning import learning_charts
 from macml.runner.tracking.report.review import review_of
 from macml.runner.tracking.report.run_report import write_report
 from macml.runner.tracking.terminal.closing import print_summary
@@ -65,13 +66,11 @@ def test_the_sentence_about_the_epochs(held_out, exported, said):
     assert said in Learning(epochs, epochs[exported]).sentence
 
 
-def test_a_doubling_shows_under_a_loss_that_falls_a_millionfold():
+def test_a_loss_that_falls_a_millionfold_stays_in_its_chart():
     held_out = [2.0, *np.linspace(0.1, 0.2, 399)]
     epochs = {n: {"loss": 2 * 0.966**n, "val_loss": value} for n, value in enumerate(held_out, 1)}
-    figure = Learning(epochs, epochs[2]).figure()
-    heights = {label: float(y) for y, label in re.findall(r' y="([\d.]+)"[^>]*>(0\.[12])</text>', figure)}
-    assert heights["0.1"] - heights["0.2"] > 12  # In points.
-    assert "exported: epoch 2" in figure
+    labels = re.findall(r">([^<>]+)</text>", learning_charts(Learning(epochs, epochs[2])))
+    assert {"0.000001", "10", "log scale", "epoch", "exported: epoch 2"} <= set(labels)
 
 
 def test_no_number_of_one_fit_call_is_shown_as_anothers():
@@ -124,7 +123,7 @@ def test_a_crash_is_drawn_on_its_own_fit_call(tmp_path):
         e.RunEnded("finished", 0),
     ]
     write_report(SCRIPT, tmp_path, events)
-    faults, rest = (tmp_path / "report.html").read_text().split("<h2>Training in fit call 3")
+    faults, rest = (tmp_path / "report.html").read_text().split("<h2>Training in fit call 1")
     assert ("Fit call 2" in faults, "at step 20 of fit call 2" in faults) == (True, True)
     assert ["stroke: var(--red)" in part for part in (faults, rest)] == [True, False]
 

@@ -1,5 +1,6 @@
 """What someone finds the morning after: the MLflow UI, the model, and the users' own words."""
 
+import html
 import json
 import re
 import shutil
@@ -101,8 +102,8 @@ def test_a_browser_finds_the_run_that_fell_back(tmp_path):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1500, "height": 1000})
         page.set_default_timeout(120_000)
-        printed = re.search(r"http://127.0.0.1:5001(\S+)", sweep.screen)[1]
-        page.goto(f"http://127.0.0.1:{port}{printed}")
+        link = re.search(r'http://127.0.0.1:5001([^"]+)', (sweep.folder / "report.html").read_text())[1]
+        page.goto(f"http://127.0.0.1:{port}{html.unescape(link)}")
         expect(page.get_by_role("link", name="how=")).to_have_count(2)
         expect(page.get_by_text("Sort: val_loss")).to_be_visible()
         page.screenshot(path=tmp_path / "trials.png")

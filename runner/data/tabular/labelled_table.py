@@ -66,6 +66,8 @@ class LabelledTable:
     times: np.ndarray | None
     ids: Any
     """Each row's value in its column of ids or else, from 0, its place among the file's rows."""
+    lines: np.ndarray | None = None
+    """Each row's line in the file, if the table has no column of ids."""
 
     @property
     def target_names(self) -> list[str]:
@@ -139,6 +141,7 @@ def read(config: Tabular, keep_unanswered: bool = False, trained: Encoding | Non
         groups,
         frame["time"].to_numpy() if "time" in frame else None,
         frame["id"].array,
+        frame["line"].to_numpy() if "line" in frame else None,
     )
 
 
@@ -186,6 +189,8 @@ def _parse(
     gaps = [_gaps(pd.Series(each)) for each in values.values()]
     own = id_column(roles["id"], frame.columns)
     values["id"] = pd.array(text_of(frame[own]), TEXT) if own else np.arange(len(frame))
+    if not own:
+        values["line"] = frame.index.to_numpy()
     if not (config.drop_unlabelled or keep_unanswered):
         for name, absent in zip(names, gaps, strict=True):
             require_present(frame[name], absent, where, "Fill it in, or set data.drop_unlabelled=true.")

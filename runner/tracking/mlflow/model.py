@@ -16,6 +16,7 @@ from macml.runner.records.job import Job
 from macml.runner.records.notices import tell
 from macml.runner.records.run_folder import our_file
 from macml.runner.records.story import Story
+from macml.runner.tracking.mlflow import model_page
 from macml.runner.tracking.mlflow.logged_copies import EXPORT_TAG
 from macml.runner.tracking.mlflow.staging import FORMAT, StagedModel
 from macml.runner.tracking.mlflow.store import mlflow
@@ -67,7 +68,8 @@ def log_model(
         if present is None:
             _upload_as_artifact(client, run, staged, stamp)
         else:
-            _upload(client, run, staged, stamp, story.attempts[-1].last_step)
+            tags = {EXPORT_TAG: stamp} | model_page.model_tags(client, run, job, folder, story)
+            _upload(client, run, staged, tags, story)
     if definitions and definitions["names"]:
         tell(f"The logged model carries the definitions of {', '.join(definitions['names'])}.")
 
@@ -89,16 +91,18 @@ def _delete_unfinished(client: Any, models: list[Any]) -> None:
             client.delete_logged_model(model.model_id)
 
 
-def _upload(client: Any, run: Tracked, staged: StagedModel, stamp: str, step: int) -> None:
+def _upload(client: Any, run: Tracked, staged: StagedModel, tags: dict[str, str], story: Story) -> None:
     """Store the model as a logged model of MLflow 3, and make it an output of the run."""
-    logged = client.create_logged_model(run.experiment_id, _NAME, run.run_id, tags={EXPORT_TAG: stamp})
+    logged = client.create_logged_model(run.experiment_id, _NAME, run.run_id, tags=tags)
     try:
         staged.write_metadata(run.run_id, logged.artifact_location, logged.model_id)
         client.log_model_artifacts(logged.model_id, str(staged.folder))
+        model_page.link_metrics(client, run, logged.model_id, story)
     except Exception:
         with contextlib.suppress(Exception):  # If the store is down, the next try deletes it.
             client.delete_logged_model(logged.model_id)
         raise
+    step = story.attempts[-1].last_step
     client.log_outputs(run.run_id, [mlflow.entities.LoggedModelOutput(logged.model_id, step)])
     client.finalize_logged_model(logged.model_id, "READY")
 

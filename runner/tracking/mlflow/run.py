@@ -20,15 +20,12 @@ from macml.runner.tracking.curves import Point
 from macml.runner.tracking.mlflow import run_tags, store
 from macml.runner.tracking.mlflow.locations import LONGEST_VALUE, safe_key
 from macml.runner.tracking.mlflow.model import log_model, logged_models
-from macml.runner.tracking.mlflow.store import STATUSES, mlflow
+from macml.runner.tracking.mlflow.report_copy import report_for_mlflow
+from macml.runner.tracking.mlflow.store import mlflow
 from macml.runner.tracking.parameters import parameters
 
 _POINTS_A_CALL = 1000
 _FORMAT_TAG = "macml.format"
-_PRIVATE = re.compile(r"<!--private-->.*?<!--/private-->", re.DOTALL)
-_IN_PLACE_OF_PRIVATE = (
-    '<p class="muted">This part may quote your data, so only the report in the run folder shows it.</p>'
-)
 
 
 class MlflowRun:
@@ -58,8 +55,11 @@ class MlflowRun:
         started = self._story.started
         assert started is not None
         tags = self._secrets.hide(run_tags.lasting_tags(self._job, started)) | {_FORMAT_TAG: "2"}
-        name = self._secrets.hide(self._job.settings.mlflow.run_name or self._job.name)
-        return store.take_run(self._client, experiment_id, started.key, started.time, name, tags)
+        name = self._secrets.hide(run_tags.run_name(self._job, self._folder.resolve()))
+        is_ours = SWEEP_TAG in self._job.tags or not self._job.settings.mlflow.run_name
+        return store.take_run(
+            self._client, experiment_id, started.key, started.time, name, tags, may_rename=is_ours
+        )
 
     def _send_params(self, known: dict[str, str]) -> None:
         """Log the parameters that the store does not have yet, and each changed one as a `resumed.` tag."""
@@ -113,7 +113,7 @@ class MlflowRun:
                 log_model(self._client, self.tracked, self._job, self._folder, story, self._on_answer)
         finally:
             ended = int(story.ended.time * 1000) if story.ended else None
-            self._client.set_terminated(self._id, STATUSES[story.status], ended)
+            store.end_run(self._client, self._id, story.status, ended)
 
     def _send_dataset(self) -> None:
         """Log the data's name, fingerprint and size as the run's training input."""
@@ -155,7 +155,7 @@ class MlflowRun:
                 for path in self._folder.glob(pattern):
                     text = self._secrets.hide(path.read_text(encoding="utf-8", errors="replace"))
                     if path.suffix == ".html":
-                        text = _PRIVATE.sub(_IN_PLACE_OF_PRIVATE, text)
+                        text = report_for_mlflow(text)
                     (staged / path.relative_to(self._folder)).write_text(text, encoding="utf-8")
             self._client.log_artifacts(self._id, scratch)
         self._on_answer()

@@ -11,11 +11,20 @@ from pathlib import Path
 from macml.callbacks.events import RunStarted
 from macml.runner.policy.plan import name_of
 from macml.runner.records import baseline_scores
-from macml.runner.records.job import Job
+from macml.runner.records.job import SWEEP_TAG, Job
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
+from macml.runner.tracking.epochs import Learning
 
 _MOST_FAULTS_TOLD = 8
+
+
+def run_name(job: Job, folder: Path) -> str:
+    """Return the name that the user gave the run, or else one that starts with its folder's name."""
+    given = job.settings.mlflow.run_name
+    if SWEEP_TAG in job.tags:
+        return f"{folder.name}: {given or job.name} ({folder.parent.name})"
+    return given or f"{folder.name}: {job.name}"
 
 
 def lasting_tags(job: Job, started: RunStarted) -> dict[str, str]:
@@ -41,6 +50,9 @@ def changing_tags(story: Story, folder: Path, hide: Callable[[str], str]) -> dic
     answers = (remedy for attempt in story.attempts if attempt.answer for remedy in attempt.answer.remedies)
     remedies = dict.fromkeys(map(name_of, (*answers, *story.attempts[-1].remedies)))
     summary = story.summary("")
+    if exported := Learning.of_fit(story).exported:
+        tags["exported_epoch"] = str(exported)
+    doubts = summary.not_checked or ([] if summary.verified else ["the run has not finished"])
     return tags | {
         "status": story.status,
         "device": story.attempts[-1].device if story.names_a_device else "none",
@@ -48,7 +60,7 @@ def changing_tags(story: Story, folder: Path, hide: Callable[[str], str]) -> dic
         "faults": ",".join(kinds) or "none",
         "remedies": ",".join(remedies) or "none",
         "verified": str(summary.verified).lower(),
-        "not_checked": hide("; ".join(summary.not_checked)) or "none",
+        "not_checked": hide("; ".join(doubts)) or "none",
         "longest_stretch": str(summary.longest_stretch),
         "attempts": str(len(story.attempts)),
         "seconds_lost": str(summary.seconds_lost),
@@ -64,10 +76,18 @@ def _description(story: Story) -> list[str]:
         told[3:-3] = [f"{len(told) - 6} more faults are in report.html."]
     if story.ended is None:
         return ["Running.", *told]
-    ending = story.ended.cause or sentences.metrics_line(story.metrics)
+    ending = story.ended.cause or sentences.metrics_line(story.metrics, separator=", ")
+    if location := sentences.error_location(story):
+        ending = f"In {location}: {ending}"
+    length = Learning.of_fit(story).length_sentence if story.status == "finished" else None
     compared = baseline_scores.sentences(story.baselines)
     verified = story.status == "finished" and f"Verified? {sentences.verified_sentence(story)}"
-    return [sentences.outcome_sentence(story), *told, *filter(None, [ending, verified or None]), *compared]
+    return [
+        sentences.outcome_sentence(story),
+        *told,
+        *filter(None, [ending, length, verified or None]),
+        *compared,
+    ]
 
 
 def as_markdown(text: str) -> str:

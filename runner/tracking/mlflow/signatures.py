@@ -12,12 +12,13 @@ import pandas as pd
 from PIL import Image
 
 from macml.runner.codec import outputs
-from macml.runner.codec.description import Description, Encoding
+from macml.runner.codec.description import Description, Encoding, FeatureStep
 from macml.runner.codec.reading import ID_NAMES, Reading
 from macml.runner.errors import BadInput
 from macml.runner.tracking.mlflow.store import mlflow
 
 _MOST_EXAMPLE_CELLS = 200_000
+_SECONDS_A_DAY = 86_400
 _Schema = mlflow.types.Schema
 _ColSpec = mlflow.types.ColSpec
 
@@ -88,22 +89,36 @@ def _answers(description: Description) -> Any:
 
 
 def _example_rows(encoding: Encoding) -> pd.DataFrame:
-    """Return a made-up input frame with the model's columns: one row or, for a series, one window."""
+    """Return a made-up input frame with the model's columns: one row or, for a series, one window.
+
+    Each number and date is its column's mean, and each label is one that the model knows, so none gives a warning.
+    """
     count = encoding.get("window", 1)
     read = Reading.of_run(encoding).columns
-    cells: dict[str, Any] = {
-        "number": np.arange(count, dtype=float),
-        "date": pd.date_range("2000-01-01", periods=count).strftime("%Y-%m-%d"),
-        "clock": [f"{row // 3600:02}:{row // 60 % 60:02}:{row % 60:02}" for row in range(count)],
-        "label": ["example"] * count,
-    }
-    kinds = {step["name"]: step["kind"] for step in encoding["features"]}
-    if "window" in encoding:
-        for name in filter(None, [encoding["time"], *encoding.get("order_by", ())]):
-            kinds.setdefault(name, read[name].kind if name in read else "number")
-        if encoding["group"]:
-            kinds[encoding["group"]] = "label"
-    return pd.DataFrame({name: list(cells[kind]) for name, kind in kinds.items()})
+    steps = {step["name"]: step for step in encoding["features"]}
+    ordering = (
+        list(filter(None, [encoding.get("time"), *encoding.get("order_by", ())]))
+        if "window" in encoding
+        else []
+    )
+    for name in ordering:
+        steps.setdefault(name, {"name": name, "kind": read[name].kind if name in read else "number"})
+    if "window" in encoding and encoding["group"]:
+        steps.setdefault(encoding["group"], {"name": encoding["group"], "kind": "label"})
+    return pd.DataFrame({name: _example_cells(step, count, name in ordering) for name, step in steps.items()})
+
+
+def _example_cells(step: FeatureStep, count: int, is_increasing: bool) -> list[Any]:
+    """Return `count` typical cells of a column, which increase if the column puts a series in order."""
+    if step["kind"] == "label":
+        return [next(filter(None, step.get("categories", ())), "example")] * count
+    mean = step.get("mean", 0.0)
+    offsets = np.arange(count) if is_increasing else np.zeros(count)
+    if step["kind"] == "number":
+        return (mean + offsets).tolist()
+    is_date = step["kind"] == "date"
+    moments = pd.to_datetime(mean + offsets * (_SECONDS_A_DAY if is_date else 1), unit="s")
+    return moments.strftime("%Y-%m-%d" if is_date else "%H:%M:%S").tolist()
 
 
 def _named_inputs(spec: Any) -> list[dict[str, Any]]:

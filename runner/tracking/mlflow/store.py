@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -45,6 +46,7 @@ STATUSES = {
     "pruned": "FINISHED",  # The UI draws KILLED as a failure. The tag `status` tells the two apart.
 }
 _KEY_TAG = "macml.key"
+_SHOWN_CHARACTERS = 20  # Of a name, in the UI's table of runs.
 _TESTED_TABLES = ("3.18.", "3.19.")
 """The releases of MLflow whose tables we have seen. Only into these do we write SQL."""
 _ARTIFACT_COLUMNS = (
@@ -179,15 +181,46 @@ def find_run(client: Any, experiment_id: str, key: str) -> Any:
     return next(iter(client.search_runs([experiment_id], f"tags.`{_KEY_TAG}` = '{key}'")), None)
 
 
-def take_run(client: Any, experiment_id: str, key: str, began: float, name: str, tags: dict[str, str]) -> Any:
-    """Return the MLflow run with this key, creating it if need be, marked as running under this process."""
+def take_run(
+    client: Any,
+    experiment_id: str,
+    key: str,
+    began: float,
+    name: str,
+    tags: dict[str, str],
+    *,
+    may_rename: bool = False,
+) -> Any:
+    """Return the MLflow run with this key, creating it if need be, marked as running under this process.
+
+    With `may_rename`, a new run whose name would read like another's gets a number in front.
+    """
     run = find_run(client, experiment_id, key)
     if run is None:
         tags = {_KEY_TAG: key, SUPERVISOR_TAG: this_process(), **tags}
+        name = _distinct_name(client, experiment_id, name) if may_rename else name
         return client.create_run(experiment_id, int(began * 1000), tags, name)
     client.set_tag(run.info.run_id, SUPERVISOR_TAG, this_process())
     client.update_run(run.info.run_id, status="RUNNING")
     return run
+
+
+def _distinct_name(client: Any, experiment_id: str, name: str) -> str:
+    """Return the name, with a number in front if the UI's table could not tell it from an earlier run's."""
+    start = name[:_SHOWN_CHARACTERS]
+    # "_" matches any character, so the user's text never becomes part of the query.
+    pattern = re.sub(r"[^A-Za-z0-9 ]", "_", start)
+    similar = all_pages(client.search_runs, [experiment_id], f"attributes.run_name LIKE '%{pattern}%'")
+    taken = {run.info.run_name[:_SHOWN_CHARACTERS] for run in similar}
+    names = itertools.chain([name], (f"({number}) {name}" for number in itertools.count(2)))
+    return next(each for each in names if each[:_SHOWN_CHARACTERS] not in taken)
+
+
+def end_run(client: Any, run_id: str, status: str, ended_ms: int | None) -> None:
+    """End a run with one of our statuses, and take off the tag that names this process as its owner."""
+    client.set_terminated(run_id, STATUSES[status], ended_ms)
+    with contextlib.suppress(mlflow.MlflowException):  # An earlier try has taken it off.
+        client.delete_tag(run_id, SUPERVISOR_TAG)
 
 
 def end_orphaned_runs(client: Any, script_has_ended: bool = False) -> None:

@@ -14,6 +14,7 @@ from macml.runner.records.secrets import Secrets, without_login
 from macml.runner.tracking import sentences
 from macml.runner.tracking.mlflow.background import NO_ANSWER, StoreThread
 from macml.runner.tracking.mlflow.locations import LONGEST_VALUE, safe_key
+from macml.runner.tracking.mlflow.report_copy import report_for_mlflow
 from macml.runner.tracking.mlflow.run_tags import as_markdown
 
 _SECONDS_A_TRIAL = 0.5
@@ -94,9 +95,12 @@ class SweepTracker:
         sweep = self._sweep
         uri = str(self._sweep.mlflow.tracking_uri)
         self._client, experiment_id = store.open_experiment(uri, sweep.mlflow.experiment)
-        name = self._secrets.hide(sentences.sweep_name(sweep))
+        given = sweep.mlflow.run_name
+        name = self._secrets.hide(given or f"{self._folder.name}: {sentences.sweep_name(sweep)}")
         tags = {"mlflow.source.name": "macml sweep", "macml.folder": str(self._folder)}
-        run = store.take_run(self._client, experiment_id, sweep.key, sweep.began, name, tags)
+        run = store.take_run(
+            self._client, experiment_id, sweep.key, sweep.began, name, tags, may_rename=not given
+        )
         self._id = run.info.run_id
         self.tracked = Tracked(without_login(uri), experiment_id, self._id)
 
@@ -115,12 +119,15 @@ class SweepTracker:
 
     def _close(self, ranking: Ranking, status: str) -> None:
         """Log the winner, the description and the result files to the parent run, and end it with this status."""
-        from macml.runner.tracking.mlflow.store import STATUSES
+        from macml.runner.tracking.mlflow import store
 
         client = self._client
         hide = self._secrets.hide
         best = ranking.best
-        self._tag_children(ranking)
+        children = list(self._children())
+        self._tag_children(children, ranking)
+        # The sweep ended with its last trial, however much later it is logged.
+        ended = max(filter(None, (run.info.end_time for run in children)), default=None)
         told = sentences.sweep_sentences(ranking)
         faults = dict.fromkeys(kind for candidate in ranking.candidates for kind in candidate.faults)
         tags = {
@@ -130,23 +137,26 @@ class SweepTracker:
         }
         if best is not None:
             tags["winner"] = hide(best.name)
-            client.log_metric(
-                self._id, safe_key(f"best_{ranking.objective}"), best.mean, step=len(ranking.summaries)
-            )
+            metric = safe_key(f"best_{ranking.objective}")
+            if client.get_run(self._id).data.metrics.get(metric) != best.mean:
+                client.log_metric(self._id, metric, best.mean, step=len(ranking.summaries))
         for key, value in tags.items():
             client.set_tag(self._id, key, value[:LONGEST_VALUE])
         for path in (self._folder / name for name in _ARTIFACTS):
             if path.exists():
-                client.log_text(self._id, hide(path.read_text(encoding="utf-8")), path.name)
-        client.set_terminated(self._id, STATUSES[status])
+                text = hide(path.read_text(encoding="utf-8"))
+                client.log_text(
+                    self._id, report_for_mlflow(text) if path.suffix == ".html" else text, path.name
+                )
+        store.end_run(client, self._id, status, ended)
 
-    def _tag_children(self, ranking: Ranking) -> None:
+    def _tag_children(self, children: list[Any], ranking: Ranking) -> None:
         """Give each trial's run its parent, tag those of the best candidate, and end any that is still marked
         as running.
         """
         winners = ranking.best.trials if ranking.best else []
         best = {summary.mlflow_run_id for _, summary in winners if summary}
-        for run in self._children():
+        for run in children:
             run_id = run.info.run_id
             tags = run.data.tags
             if tags.get("mlflow.parentRunId") != self._id:

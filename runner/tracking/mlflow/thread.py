@@ -13,6 +13,7 @@ from macml.callbacks import events as e
 from macml.runner.records import file_names
 from macml.runner.records.job import Job
 from macml.runner.records.run_folder import our_file
+from macml.runner.records.secrets import flatten
 from macml.runner.records.story import Story
 from macml.runner.tracking.curves import Curves, Point
 from macml.runner.tracking.mlflow.background import StoreThread
@@ -46,7 +47,7 @@ class MlflowThread:
         self._folder = folder
         self._publish = publish
         self._story = Story()
-        self._curves = Curves(numbers_every_fit=job.kind.owns_its_process)
+        self._curves = Curves(job.kind.owns_its_process, keeps_best=_may_export_other_weights(job))
         self._unsent: list[Point] = []
         for event in past:
             self._take(event)
@@ -128,3 +129,14 @@ class MlflowThread:
             self._warned = True
             problem = self._background.problem
             self._publish(e.Notice(f"MLflow cannot be written to ({problem}). Training goes on."))
+
+
+def _may_export_other_weights(job: Job) -> bool:
+    """Return whether a config job may end on other weights than its last epoch's: the best ones, or an average."""
+    if not job.kind.from_config:
+        return False
+    settings = flatten(job.arguments)
+    switches = [
+        value for key, value in settings.items() if key.endswith((".restore_best_weights", ".use_ema"))
+    ]
+    return settings.get("train.keep") == "best" or any(switches)

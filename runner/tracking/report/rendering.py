@@ -16,8 +16,9 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullLocator
+from matplotlib.ticker import LogFormatter, LogLocator, NullLocator, ScalarFormatter
 
+from macml.runner.number_text import format_number
 from macml.runner.policy.pace import duration
 from macml.runner.records.files import replacing
 
@@ -28,13 +29,21 @@ BLUE = "#030303"
 ORANGE = "#040404"
 RED = "#050505"
 GREY = "#060606"
-_VARIABLES = {
+GREEN = "#070707"
+PURPLE = "#080808"
+TEAL = "#090909"
+# Every chart fits a phone at about its own size, so its text stays legible. A wider page puts two side by side.
+_WIDTH_INCHES = 3.7
+CSS_VARIABLES = {
     INK: "--muted",
     GRID: "--line",
     BLUE: "--blue",
     ORANGE: "--orange",
     RED: "--red",
     GREY: "--grey",
+    GREEN: "--green",
+    PURPLE: "--purple",
+    TEAL: "--teal",
 }
 _STYLE = {
     "svg.fonttype": "none",
@@ -61,7 +70,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters |= {
     "duration": duration,
     "thousands": "{:,}".format,
-    "number": "{:.4g}".format,
+    "number": format_number,
     "percent": "{:.0%}".format,
     "share": lambda value: "-" if math.isnan(value) else f"{value:.3f}",
 }
@@ -79,9 +88,14 @@ def svg(draw: Callable[[Figure], None], height_inches: float) -> Markup:
     """Let `draw` fill a new Matplotlib figure, and return it as inline SVG whose colours follow the page's theme."""
     with _drawing, matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
-        figure = Figure(figsize=(6.4, height_inches), layout="constrained")
+        figure = Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained")
         file = io.StringIO()
         draw(figure)
+        for axes in figure.axes:
+            for axis in (axes.xaxis, axes.yaxis):
+                # Matplotlib's own would move a factor such as 1e5 into a corner.
+                if isinstance(axis.get_major_formatter(), ScalarFormatter | LogFormatter):
+                    axis.set_major_formatter(_format_tick)
         figure.savefig(
             file,
             format="svg",
@@ -91,19 +105,26 @@ def svg(draw: Callable[[Figure], None], height_inches: float) -> Markup:
     text = file.getvalue()
     text = text[text.index("<svg") :]
     text = re.sub(r"<style.*?</style>|font-family: [^;\"]*;?", "", text, flags=re.DOTALL)
-    for colour, variable in _VARIABLES.items():
+    for colour, variable in CSS_VARIABLES.items():
         text = text.replace(f": {colour}", f": var({variable})")
     return Markup(text)  # Matplotlib has escaped every label.
 
 
-def use_log_scale(axis: Axes, ratio: float) -> None:
-    """Give the y axis a log scale, with ticks that suit values of which the largest is `ratio` times the smallest."""
+def _format_tick(value: float, position: float) -> str:
+    """Write a tick's value, with enough digits to tell close ticks apart and without the noise of rounding."""
+    return format_number(round(value, 15), digits=7)
+
+
+def use_log_scale(axis: Axes, low: float, high: float) -> None:
+    """Give the y axis a labelled log scale that holds all from `low` to `high`, and ends on a tick at each side."""
+    multiples = (1, 2, 5) if high / low < 300 else (1,)
+    powers = range(math.floor(math.log10(low)) - 1, min(308, math.ceil(math.log10(high)) + 1))
+    ticks = [multiple * 10.0**power for power in powers for multiple in multiples]
+    bottom = max((tick for tick in ticks if 0 < tick <= low), default=low)
+    top = min((tick for tick in ticks if tick >= high), default=high)
     axis.set_yscale("log")
-    axis.yaxis.set(
-        major_locator=LogLocator(subs=(1, 2, 5) if ratio < 300 else (1,)),
-        minor_locator=NullLocator(),
-        major_formatter="{x:g}",
-    )
+    axis.set(ylim=(bottom / 1.05, top * 1.05), ylabel="log scale")
+    axis.yaxis.set(major_locator=LogLocator(subs=multiples, numticks=9), minor_locator=NullLocator())
 
 
 def shortened(text: str, most: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 from matplotlib import dates
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from macml.runner.records.review import Timeline
@@ -25,45 +26,59 @@ def _thinned(count: int) -> np.ndarray:
 
 
 def thresholds(roc: Sequence[np.ndarray], precision_recall: Sequence[np.ndarray], share: float) -> Markup:
-    """Return an SVG of the ROC curve beside precision against recall. `share` is that of the positive class."""
+    """Return SVGs of the ROC curve and of precision against recall. `share` is that of the positive class."""
 
-    def draw(figure: Figure) -> None:
-        """Plot both curves, each over the line of a random guess."""
-        left, right = figure.subplots(1, 2)
-        left.plot([0, 1], [0, 1], **_GUIDE)
-        right.axhline(share, **_GUIDE)
-        for axis, (x, y), style in ((left, roc, "default"), (right, precision_recall, "steps-post")):
-            axis.plot(x[_thinned(len(x))], y[_thinned(len(x))], color=BLUE, drawstyle=style)
-            axis.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.04))
-            axis.grid()
-        left.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
-        right.set(title="Precision against recall", xlabel="recall", ylabel="precision")
+    def draw_roc(figure: Figure) -> None:
+        """Plot the ROC curve over the line of a random guess."""
+        axis = figure.subplots()
+        axis.plot([0, 1], [0, 1], **_GUIDE)
+        _draw_rates(axis, *roc, drawstyle="default")
+        axis.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
 
-    return svg(draw, 2.7)
+    def draw_precision(figure: Figure) -> None:
+        """Plot precision against recall over the line of a random guess."""
+        axis = figure.subplots()
+        axis.axhline(share, **_GUIDE)
+        _draw_rates(axis, *precision_recall, drawstyle="steps-post")
+        axis.set(title="Precision against recall", xlabel="recall", ylabel="precision")
+
+    return svg(draw_roc, 2.8) + svg(draw_precision, 2.8)
+
+
+def _draw_rates(axis: Axes, x: np.ndarray, y: np.ndarray, *, drawstyle: str) -> None:
+    """Plot one rate against another, both from 0 to 1."""
+    axis.plot(x[_thinned(len(x))], y[_thinned(len(x))], color=BLUE, drawstyle=drawstyle)
+    axis.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.04))
+    axis.grid()
 
 
 def against_the_truth(truth: np.ndarray, predicted: np.ndarray) -> Markup:
-    """Return an SVG of predicted against true values, beside their residuals."""
+    """Return SVGs of predicted against true values, and of their residuals."""
     # Evenly by the size of the residual, which keeps the worst in each direction.
     rows = np.argsort(predicted - truth)[_thinned(len(truth))]
     truth = truth[rows]
     predicted = predicted[rows]
 
-    def draw(figure: Figure) -> None:
-        """Plot the predictions against the truth on the left, and the residuals on the right."""
-        left, right = figure.subplots(1, 2)
+    def draw_predictions(figure: Figure) -> None:
+        """Plot the predictions against the truth."""
+        axis = figure.subplots()
         ends = [min(truth.min(), predicted.min()), max(truth.max(), predicted.max())]
-        left.plot(ends, ends, **_GUIDE)
-        left.plot(truth, predicted, **_DOTS)
-        left.set(title="Predicted against true", xlabel="true", ylabel="predicted")
-        right.axhline(0, **_GUIDE)
-        right.plot(predicted, truth - predicted, **_DOTS)
-        right.set(title="Residuals", xlabel="predicted", ylabel="true minus predicted")
-        for axis in (left, right):
-            axis.locator_params(nbins=5)
-            axis.grid()
+        axis.plot(ends, ends, **_GUIDE)
+        axis.plot(truth, predicted, **_DOTS)
+        axis.set(title="Predicted against true", xlabel="true", ylabel="predicted")
+        axis.locator_params(nbins=4)
+        axis.grid()
 
-    return svg(draw, 2.8)
+    def draw_residuals(figure: Figure) -> None:
+        """Plot the residuals against the predictions."""
+        axis = figure.subplots()
+        axis.axhline(0, **_GUIDE)
+        axis.plot(predicted, truth - predicted, **_DOTS)
+        axis.set(title="Residuals", xlabel="predicted", ylabel="true minus predicted")
+        axis.locator_params(nbins=4)
+        axis.grid()
+
+    return svg(draw_predictions, 2.8) + svg(draw_residuals, 2.8)
 
 
 def forecast(timeline: Timeline, truth: np.ndarray, predicted: np.ndarray) -> Markup:
@@ -78,10 +93,10 @@ def forecast(timeline: Timeline, truth: np.ndarray, predicted: np.ndarray) -> Ma
         axis.plot(x, truth[rows], color=INK, linewidth=1, label="true")
         axis.plot(x, predicted[rows], color=ORANGE, label="forecast")
         if timeline["are_dates"]:
-            locator = dates.AutoDateLocator(minticks=3, maxticks=8)
+            locator = dates.AutoDateLocator(minticks=3, maxticks=6)
             axis.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
-        axis.set_title("The forecast over time")
-        axis.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2, borderaxespad=0)
+        axis.set(title="The forecast over time", xlabel="time")
+        figure.legend(loc="outside lower center", ncols=2)
         axis.grid(axis="y")
 
     return svg(draw, 2.5)
@@ -97,8 +112,10 @@ def importance(columns: Sequence[tuple[str, float, float]]) -> Markup:
         axis.barh(
             range(len(names)), means, 0.65, xerr=spreads, color=BLUE, error_kw={"ecolor": INK, "lw": 0.9}
         )
-        axis.set_yticks(range(len(names)), [shortened(name, 32) for name in names])
+        axis.set_yticks(range(len(names)), [shortened(name, 20) for name in names])
         axis.set_ylim(len(names) - 0.4, -0.6)
+        axis.set_xlabel("change in the score")
+        axis.locator_params(axis="x", nbins=3)
         axis.grid(axis="x")
 
-    return svg(draw, 0.5 + 0.22 * len(names))
+    return svg(draw, 0.7 + 0.2 * len(names))

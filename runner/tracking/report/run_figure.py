@@ -54,7 +54,7 @@ def run_figure(attempts: Sequence[Stretch], series: Series) -> Markup:
         last = max(1, *(attempt.last_step for attempt in attempts))
         axes[-1].set(xlabel="step", xlim=(-0.02 * last, 1.02 * last))
         axes[-1].xaxis.set(
-            major_locator=MaxNLocator(7, integer=True), major_formatter=StrMethodFormatter("{x:,.0f}")
+            major_locator=MaxNLocator(4, integer=True), major_formatter=StrMethodFormatter("{x:,.0f}")
         )
 
     return svg(draw, sum(heights) + 0.4)
@@ -78,7 +78,7 @@ def _draw_attempts(axis: Axes, attempts: Sequence[Stretch]) -> None:
         after.first_step < before.last_step and after.device == before.device
         for before, after in pairwise(attempts)
     ):
-        axis.set_title("stronger colour: steps made twice", loc="right", weight="normal")
+        axis.set_title("darker: done twice", loc="right", weight="normal")
     axis.set(title="Attempts", yticks=[0, 1], yticklabels=["CPU", "GPU"], ylim=(-0.6, 2.3))
 
 
@@ -95,4 +95,4 @@ def _draw_curves(axis: Axes, title: str, curves: Series, scale: float, colours: 
     axis.set_ylim(bottom=min(0.0, axis.dataLim.y0), top=axis.get_ylim()[1] * 1.15)
     axis.yaxis.set_major_locator(MaxNLocator(4))
     if len(curves) > 1:
-        axis.legend(loc="lower right", bbox_to_anchor=(1, 0.96), ncols=2, borderaxespad=0)
+        axis.legend(loc="lower right", bbox_to_anchor=(1, 0.96), ncols=2, borderaxespad=0, handlelength=1)

@@ -11,21 +11,27 @@ from pathlib import Path
 from typing import Any
 
 from macml.callbacks import events as e
+from macml.runner.number_text import format_number
 from macml.runner.records import baseline_scores, file_names
 from macml.runner.records.job import Job
 from macml.runner.records.run_folder import our_file
 from macml.runner.records.secrets import Secrets
 from macml.runner.records.story import Story
+from macml.runner.records.trained_run import description_of
 from macml.runner.tracking import sentences
 from macml.runner.tracking.curves import Curves
+from macml.runner.tracking.epochs import Learning
+from macml.runner.tracking.loading_code import loading_lines_of_run
+from macml.runner.tracking.mlflow.locations import run_link
 from macml.runner.tracking.parameters import parameters
-from macml.runner.tracking.report.learning import Learning
+from macml.runner.tracking.report.learning import MOST_CHARTS, learning_charts
 from macml.runner.tracking.report.rendering import write_page
 from macml.runner.tracking.report.review import review_of
 from macml.runner.tracking.report.run_figure import Stretch, run_figure
 
 _MOST_NOTICES = 20
 _MOST_TIMELINES = 4
+_MOST_FITS_DRAWN = 12
 _MOST_MEMORY_SAMPLES = 2000
 
 
@@ -36,9 +42,8 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
     finished = story.status == "finished"
     line = sentences.start_with_line(story) if finished else None
     number = story.scored_fit if story.scored_fit in fits else max(fits, default=0)
-    fit = fits.get(number, _FitCurves())
     several = max(fits, default=0) > 0
-    learning = Learning(fit.epochs, story.metrics if finished else {})
+    learning = Learning.of_fit(story, number)
     review = review_of(folder) if finished and job.kind.from_config else {}
     # An earlier release stored the matrix with its events, and no answers.
     confusion = review.get("confusion") or (story.exported and story.exported.details.get("confusion"))
@@ -56,7 +61,12 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
         job=hide(job.name),
         story=story,
         began=time.strftime("%Y-%m-%d %H:%M", time.localtime(story.started.time)) if story.started else "",
-        verdict=_verdict(story, learning, review, confusion) if finished else "",
+        verdict=_verdict(story, learning, review, confusion, several) if finished else "",
+        targets=_target_names(folder) if finished and job.kind.from_config else [],
+        length=learning.length_sentence if finished and not several else "",
+        location=hide(sentences.error_location(story)),
+        loading=loading_lines_of_run(story, Path(our_file(folder, file_names.MODEL).name)),
+        mlflow_link=story.tracked and run_link(story.tracked),
         lost=finished and story.baselines and baseline_scores.loss_sentence(story.baselines),
         outcome=sentences.outcome_sentence(story),
         verified=hide(sentences.verified_sentence(story)) if finished else "",
@@ -66,7 +76,8 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
         timelines=[(f"Fit call {index + 1}" if several else "", timelines[index]) for index in troubled],
         start_with=line and shlex.quote(line),
         of_fit=f" in fit call {number + 1}" if several else "",
-        curves=learning.figure(),
+        fit_calls=_describe_fit_calls(story, sorted(fits), number),
+        several=several,
         steps=None if number in troubled else timelines.get(number),
         review=review,
         confusion=confusion,
@@ -80,28 +91,59 @@ def write_report(job: Job, folder: Path, events: Iterable[e.Event]) -> None:
     )
 
 
-def _verdict(story: Story, learning: Learning, review: dict[str, Any], confusion: Any) -> str:
+def _target_names(folder: Path) -> list[str]:
+    """Return the names of the columns that a run's model predicts, or [] if its data has no columns."""
+    description = description_of(folder) or {}
+    read = description.get("encoding", {}).get("reading", {}).get("targets")
+    return list(read or description.get("targets") or ())
+
+
+def _describe_fit_calls(story: Story, indices: list[int], scored: int) -> list[dict[str, Any]]:
+    """Return each fit call's number, length and last metrics, with charts for the first few and the scored one."""
+    described = []
+    for index in indices:
+        learning = Learning.of_fit(story, index)
+        last_metrics = learning.epochs[max(learning.epochs)] if learning.epochs else {}
+        charts = MOST_CHARTS if index == scored or len(indices) <= 3 else 1
+        is_drawn = index == scored or index < _MOST_FITS_DRAWN
+        described.append(
+            {
+                "number": index + 1,
+                "length": learning.length_sentence,
+                "metrics": sentences.metrics_line(last_metrics, separator=", "),
+                "charts": learning_charts(learning, charts) if is_drawn else "",
+            }
+        )
+    return described
+
+
+def _verdict(story: Story, learning: Learning, review: dict[str, Any], confusion: Any, several: bool) -> str:
     """Return the report's opening sentences: how the model scores, whether that is verified, and how the
     learning went.
     """
     if scored := story.baselines:
-        others = " and ".join(f"{each['score']:.4g} for {each['name']}" for each in scored.baselines.values())
-        score = f"{scored.metric} {scored.own:.4g}, against {others}"
-    elif confusion:
-        score = (
-            f"a held-out accuracy of {confusion['accuracy']:.4g}, against {confusion['baseline']:.4g} for always "
-            f"answering “{confusion['commonest']}”"
+        others = " and ".join(
+            f"{format_number(each['score'])} for {each['name']}" for each in scored.baselines.values()
         )
+        score = f"{scored.metric} {format_number(scored.own)}, against {others}"
+    elif confusion:
+        accuracy = format_number(confusion["accuracy"])
+        baseline = format_number(confusion["baseline"])
+        score = f"a held-out accuracy of {accuracy}, against {baseline} for always answering “{confusion['commonest']}”"
     elif "mae" in review:
-        score = f"a held-out mean absolute error of {review['mae']:.4g}, against {review['mean_error']:.4g} for the mean"
+        error = format_number(review["mae"])
+        baseline = format_number(review["mean_error"])
+        score = f"a held-out mean absolute error of {error}, against {baseline} for the mean"
     else:
         held_out = {name: value for name, value in story.metrics.items() if name.startswith("val_")}
-        score = " and ".join(
-            f"{name} {value:.4g}" for name, value in list((held_out or story.metrics).items())[:2]
+        losses_first = sorted(
+            (held_out or story.metrics).items(), key=lambda item: not item[0].endswith("loss")
         )
+        score = sentences.metrics_line(dict(losses_first[:2]), separator=" and ")
     verified = "verified" if story.trust.verified else "not verified"
+    model = f"The model of fit call {story.scored_fit + 1}" if several else "The model"
     opening = (
-        f"The model scores {score}, and the result is {verified}." if score else f"The result is {verified}."
+        f"{model} scores {score}, and the result is {verified}." if score else f"The result is {verified}."
     )
     return f"{opening} {learning.sentence}".strip()
 
@@ -110,7 +152,6 @@ def _verdict(story: Story, learning: Learning, review: dict[str, Any], confusion
 class _FitCurves:
     """What is drawn of one fit call."""
 
-    epochs: dict[int, dict[str, float]] = field(default_factory=dict)
     series: dict[str, list[tuple[int, float]]] = field(default_factory=lambda: defaultdict(list))
     stretches: dict[int, Stretch] = field(default_factory=dict)
     """By the number of the attempt."""
@@ -144,12 +185,6 @@ def _fold_events(events: Iterable[e.Event]) -> tuple[Story, dict[int, _FitCurves
         match event:
             case e.SystemSampled() if attempt.fit:
                 fits[index].series["memory"].append((event.step, event.memory_mb))
-            case e.EpochEnded():
-                # Later epochs than this one are those of an attempt that was rolled back.
-                kept = fits[event.fit].epochs
-                while kept and next(reversed(kept)) > event.epoch:
-                    kept.popitem()
-                kept[event.epoch + 1] = event.metrics
             case e.FitStarted() | e.StepsEnded() | e.AttemptEnded():
                 fits[index].stretches[number] = Stretch(
                     number, attempt.device, attempt.first_step, attempt.last_step, attempt.fault is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import textwrap
 from collections import defaultdict
@@ -12,13 +13,25 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from macml.runner.number_text import format_number
 from macml.runner.records.ranking import Candidate, Ranking
 from macml.runner.records.secrets import Secrets
 from macml.runner.records.sweep_folder import learning_curve
-from macml.runner.tracking.report.rendering import BLUE, GREY, ORANGE, shortened, svg, use_log_scale
+from macml.runner.tracking.report.rendering import (
+    BLUE,
+    CSS_VARIABLES,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    RED,
+    TEAL,
+    shortened,
+    svg,
+    use_log_scale,
+)
 
 Curves = list[tuple[Candidate, np.ndarray]]
 
@@ -29,11 +42,13 @@ _MOST_KEYS = 9
 _MOST_VALUES = 8
 _LONGEST_NAME = 160
 _LABEL_WIDTH = 44
+_COLOURS = (BLUE, ORANGE, GREEN, RED, PURPLE, TEAL)
+_MOST_NAMED_CURVES = 2 * len(_COLOURS)
 _WIDE_RANGE = 10
 
 
 def leaders(ranking: Ranking) -> Markup | None:
-    """Return an SVG of the best candidates' means and spreads, over a dot for each trial, or None with fewer
+    """Return an SVG of the best candidates' means and margins, over a dot for each trial, or None with fewer
     than two scores.
     """
     scored = [candidate for candidate in ranking.candidates[:_MOST_LEADERS] if candidate.is_scored]
@@ -52,18 +67,21 @@ def leaders(ranking: Ranking) -> Markup | None:
             scores = list(candidate.scores.values())
             if len(scores) > 1:
                 axis.plot(scores, [row] * len(scores), "o", color=colour, alpha=0.35, ms=4, mew=0)
-            axis.errorbar(candidate.mean, row, xerr=candidate.spread, fmt="o", color=colour, ms=5.5, mew=0)
+            gap = ranking.gap_to_best(candidate)
+            margin = gap.margin if gap and gap.measure == ranking.objective else None
+            axis.errorbar(candidate.mean, row, xerr=margin, fmt="o", color=colour, ms=5.5, mew=0)
+            axis.text(0, row - 0.18, "\n".join(names[row]), va="bottom", transform=axis.get_yaxis_transform())
+        axis.axvline(scored[0].mean, color=BLUE, lw=0.9, ls=(0, (3, 3)), alpha=0.5)
         axis.set(
-            title=f"{ranking.objective}, {'lower' if ranking.minimise else 'higher'} is better",
-            yticks=range(len(scored)),
-            yticklabels=["\n".join(lines) for lines in names],
-            ylim=(len(scored) - 0.4, -0.6),
+            xlabel=f"{shortened(ranking.objective, 26)}, {'lower' if ranking.minimise else 'higher'} is better",
+            yticks=[],
+            ylim=(len(scored) - 0.6, -0.9),
         )
         axis.set_xlim(_widened(*axis.get_xlim()))
-        axis.locator_params(axis="x", nbins=5)
+        axis.locator_params(axis="x", nbins=4)
         axis.grid(axis="x")
 
-    return svg(draw, 0.7 + (0.1 + 0.16 * max(map(len, names))) * len(scored))
+    return svg(draw, 0.7 + (0.24 + 0.16 * max(map(len, names))) * len(scored))
 
 
 def mean_curves(folder: Path, ranking: Ranking) -> Curves:
@@ -80,37 +98,36 @@ def mean_curves(folder: Path, ranking: Ranking) -> Curves:
     return found
 
 
-def learning_curves(ranking: Ranking, curves: Curves) -> Markup | None:
-    """Return an SVG of every candidate's objective by epoch, or None if no curve has two points."""
+def learning_curves(ranking: Ranking, curves: Curves) -> tuple[Markup, list[dict[str, Any]]] | None:
+    """Return an SVG of every candidate's objective by epoch and its legend, or None if no curve has two points.
+
+    Each leading candidate has a line of its own, in a colour that is solid or dashed. The rest are grey.
+    """
     if not any(len(curve) > 1 for _, curve in curves):
         return None
-    styles: dict[str, dict[str, Any]] = {
-        "best": {"color": BLUE, "linewidth": 2.0, "zorder": 4},
-        "finished": {"color": BLUE, "linewidth": 1.0, "alpha": 0.45, "zorder": 3},
-        "pruned": {"color": GREY, "linewidth": 0.8, "marker": "x", "ms": 4.5, "mec": ORANGE, "mew": 1.2},
-        "unfinished": {"color": GREY, "linewidth": 0.8, "marker": "o", "ms": 2.5},
-    }
-
-    def kind_of(candidate: Candidate) -> str:
-        """Return the style of a candidate's curve: "best", "finished", "pruned" or "unfinished"."""
-        if candidate is ranking.best:
-            return "best"
-        return candidate.status if candidate.status in styles else "unfinished"
+    styles: list[dict[str, Any]] = []
+    legend = []
+    for place, (candidate, _) in enumerate(curves):
+        if place >= _MOST_NAMED_CURVES:
+            styles.append({"color": GREY, "linewidth": 0.7, "alpha": 0.6, "zorder": 2})
+            continue
+        colour = _COLOURS[place % len(_COLOURS)]
+        line = "solid" if place < len(_COLOURS) else "dashed"
+        styles.append({"color": colour, "linestyle": line, "linewidth": 1.3 if place else 2.2, "zorder": 3})
+        legend.append({"candidate": candidate, "colour": CSS_VARIABLES[colour], "line": line})
 
     def draw(figure: Figure) -> None:
-        """Plot each candidate's curve in its style, with a legend of the styles."""
+        """Plot each candidate's curve in its style, with a cross where it was pruned."""
         axis = figure.subplots()
-        for candidate, curve in curves:
+        for (candidate, curve), style in zip(curves, styles, strict=True):
             at = np.unique(np.linspace(0, len(curve) - 1, _MOST_POINTS).round().astype(int))
-            axis.plot(at + 1, curve[at], markevery=[len(at) - 1], **styles[kind_of(candidate)])
-        kinds = [kind for kind in styles if any(kind_of(candidate) == kind for candidate, _ in curves)]
-        handles = [Line2D([], [], **styles[kind]) for kind in kinds]
-        axis.legend(handles, kinds, loc="lower right", bbox_to_anchor=(1, 0.98), ncols=4, borderaxespad=0)
-        axis.set(title=ranking.objective, xlabel="epoch")
-        axis.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+            marker = "x" if candidate.status == "pruned" else "."
+            axis.plot(at + 1, curve[at], marker=marker, markevery=[len(at) - 1], ms=5, **style)
+        axis.set(title=shortened(ranking.objective, 32), xlabel="epoch")
+        axis.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         _choose_y_scale(axis, ranking, np.concatenate([curve for _, curve in curves]))
 
-    return svg(draw, 3.2)
+    return svg(draw, 3.0), legend
 
 
 def effects(ranking: Ranking, curves: Curves) -> tuple[str, Markup] | None:
@@ -126,24 +143,20 @@ def effects(ranking: Ranking, curves: Curves) -> tuple[str, Markup] | None:
     if len(points) < 2 or not keys:
         return None
     hide = Secrets.of_overrides(ranking.sweep.overrides).hide
-    columns = min(3, len(keys))
-    rows = math.ceil(len(keys) / columns)
 
-    def draw(figure: Figure) -> None:
-        """Draw one panel for each varied key, with the candidates' scores grouped by its value."""
-        axes = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
-        for axis, key in zip(axes, keys, strict=False):
-            scores = defaultdict(list)
-            for candidate, score in points:
-                scores[hide(candidate.trials[0][0].overrides.get(key, "default"), key)].append(score)
-            _draw_effect(axis, scores, 36 // columns)
-            axis.set_title(shortened(key, 78 // columns))
-            _choose_y_scale(axis, ranking, np.array([score for _, score in points]))
-        for axis in axes[len(keys) :]:
-            axis.remove()
+    def draw(key: str, figure: Figure) -> None:
+        """Draw the candidates' scores, grouped by their value of one key."""
+        axis = figure.subplots()
+        scores = defaultdict(list)
+        for candidate, score in points:
+            scores[hide(candidate.trials[0][0].overrides.get(key, "default"), key)].append(score)
+        _draw_effect(axis, scores, 14)
+        axis.set(title=shortened(ranking.objective, 32), xlabel=shortened(key, 36))
+        _choose_y_scale(axis, ranking, np.array([score for _, score in points]))
 
     when = "at the end" if epoch is None else f"after epoch {epoch:,}, which every candidate ran to"
-    return f"{ranking.objective} {when}. A dot is a candidate, and a bar is a median.", svg(draw, 2.1 * rows)
+    charts = Markup().join(svg(functools.partial(draw, key), 2.3) for key in keys)
+    return f"{ranking.objective} {when}. A dot is a candidate, and a bar is a median.", charts
 
 
 def _draw_effect(axis: Axes, scores: dict[str, list[float]], room: int) -> None:
@@ -158,10 +171,13 @@ def _draw_effect(axis: Axes, scores: dict[str, list[float]], room: int) -> None:
         places = [numbers[value] for value in values]
         if 0 < _WIDE_RANGE * places[0] < places[-1]:
             axis.set_xscale("log")
-            axis.xaxis.set(minor_locator=NullLocator(), major_formatter="{x:g}")
+            axis.xaxis.set(minor_locator=NullLocator())
     else:
         places = [float(place) for place in range(len(values))]
-        labels = [f"{numbers[value]:.3g}" if is_numeric else shortened(value, 16) for value in values]
+        labels = [
+            format_number(numbers[value], digits=3) if is_numeric else shortened(value, 16)
+            for value in values
+        ]
         axis.set_xticks(places, labels, rotation=0 if sum(map(len, labels)) <= 2 * room else 45)
         axis.set_xlim(-0.5, len(values) - 0.5)
         medians = [np.median(scores[value]) for value in values]
@@ -185,7 +201,7 @@ def _choose_y_scale(axis: Axes, ranking: Ranking, scores: np.ndarray) -> None:
     low = np.nanmin(scores)
     high = np.nanmax(scores)
     if ranking.minimise and 0 < _WIDE_RANGE * low < high:
-        use_log_scale(axis, high / low)
+        use_log_scale(axis, low, high)
     else:
         axis.set_ylim(_widened(*axis.get_ylim()))
     axis.grid(axis="y")

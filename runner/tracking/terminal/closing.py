@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 from rich.console import Console
@@ -13,7 +14,8 @@ from macml.runner.records import baseline_scores, file_names
 from macml.runner.records.run_folder import our_file
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
-from macml.runner.tracking.loading_code import loading_lines
+from macml.runner.tracking.epochs import Learning
+from macml.runner.tracking.loading_code import loading_lines_of_run
 from macml.runner.tracking.mlflow.locations import run_link, ui_command
 from macml.runner.tracking.terminal.console import open_console, say
 
@@ -48,36 +50,47 @@ def print_summary(console: Console, story: Story, folder: Path, mlflow_problem: 
     say(console, "")
     say(console, sentences.outcome_sentence(story), _STYLES.get(story.status, ""))
     report = our_file(folder, file_names.REPORT)
-    has_answers = (folder / file_names.REVIEW).exists()
+    model = our_file(folder, file_names.MODEL)
+    needs_code = loading_lines_of_run(story, model) is not None
     rows = {
         "Metrics": sentences.metrics_line(story.metrics) if finished else None,
         "Baselines": finished and story.baselines and baseline_scores.scores_line(story.baselines),
+        "Epochs": finished and Learning.of_fit(story).length_sentence,
         "Verified": sentences.verified_sentence(story) if finished else None,
+        "Faults": _list_faults(story),
         "Folder": short_path(folder),
-        "Answers": finished and has_answers and short_path(folder / file_names.VALIDATION),
         "Report": short_path(report) if report.exists() else None,
         "Plan": finished and (line := sentences.start_with_line(story)) and shlex.quote(line),
+        "Loading": needs_code
+        and f"Outside macml, load {model.name} with the code in the report, to avoid this GPU's faults.",
         "Resume": resume if can_go_on and not finished else None,
     }
     print_rows(console, rows | mlflow_rows(story.tracked, mlflow_problem, folder))
+    print_rows(console, {"Next": finished and story.exported and model.exists() and _next_command(folder)})
     if finished and story.baselines and (lost := baseline_scores.loss_sentence(story.baselines)):
         say(console, f"\n{lost}", "bold yellow")
-    if finished and story.exported:
-        model = str(_relative(our_file(folder, file_names.MODEL)))
-        if lines := loading_lines(
-            story.attempts[-1].remedies,
-            model,
-            story.exported.details.get("definitions"),
-            uses_torch=story.uses_torch,
-        ):
-            say(console, "\nTo use model.keras safely on this machine outside macml, load it like this:")
-            say(console, lines, "dim")
     print_cause(story)
 
 
-def mlflow_rows(
-    tracked: Tracked | None, problem: str | None, folder: Path, link_to: Callable[[Tracked], str] = run_link
-) -> dict[str, str]:
+def _list_faults(story: Story) -> str:
+    """Return each kind of fault that the run met, with its count. An error in the user's code is not one."""
+    kinds = Counter(one.fault.kind for one in story.attempts if one.fault and not one.was_the_users_fault)
+    return ", ".join(f"{kind} ({times:,} times)" if times > 1 else kind for kind, times in kinds.items())
+
+
+def _next_command(folder: Path) -> str:
+    """Return the command that puts a finished run's model to use."""
+    if (folder / file_names.INPUTS).exists():
+        return predict_command(folder)
+    return f"macml export {short_path(folder)} exported-model"
+
+
+def predict_command(folder: Path) -> str:
+    """Return the command that predicts with the model of a run or a sweep, with a placeholder for the input."""
+    return f"macml-predict run={short_path(folder)} input=FILE output=predictions.csv"
+
+
+def mlflow_rows(tracked: Tracked | None, problem: str | None, folder: Path) -> dict[str, str]:
     """Return the summary's rows about MLflow: how to open the run in its UI, or how to catch a store up that
     is behind.
     """
@@ -87,7 +100,7 @@ def mlflow_rows(
     if tracked is None:
         return {}
     command = ui_command(tracked.tracking_uri)
-    link = link_to(tracked)
+    link = run_link(tracked)
     return {"MLflow": command, "then open": link} if command else {"MLflow": link}
 
 

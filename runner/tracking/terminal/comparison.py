@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.console import Console
 
+from macml.runner.number_text import format_number
 from macml.runner.records import standing
 from macml.runner.records.catalog import is_live
 from macml.runner.records.job import Job
@@ -57,7 +58,7 @@ def _read(folder: Path) -> _ComparedRun:
     settings |= {"seed": job.arguments.get("seed")}
     if job.kind.from_config:
         settings["model's code"] = job.traits.get("family", "").partition("@")[2] or None
-    scores: dict[str, Any] = {name: f"{value:.6g}" for name, value in story.metrics.items()}
+    scores: dict[str, Any] = {name: format_number(value, digits=6) for name, value in story.metrics.items()}
     scores |= {"status": standing.status_of_run(story, is_live=is_live(folder)), "epochs": story.epochs}
     return _ComparedRun(
         short_path(folder),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from macml.runner.number_text import format_number
 from macml.runner.policy.pace import duration
 from macml.runner.records.catalog import ListedRun
 
@@ -32,7 +33,7 @@ def _cells(run: ListedRun, here: str) -> tuple[str, ...]:
         (run["started"] or "")[:16].replace("T", " "),
         "" if run["seconds"] is None else duration(run["seconds"]),
         size_text(run["bytes"]),
-        "" if score is None else _CONTROL.sub("?", f"{run['objective']} {score:.4g}"),
+        "" if score is None else _CONTROL.sub("?", f"{run['objective']} {format_number(score)}"),
         _CONTROL.sub("?", run["problem"] or run["name"]),
     )
 

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from macml.callbacks import events as e
+from macml.runner.number_text import format_number
 from macml.runner.policy.pace import duration
 from macml.runner.records.story import Story
 from macml.runner.tracking import sentences
@@ -156,8 +157,10 @@ def epoch_line(event: e.EpochEnded, epochs: int, width: int) -> str:
     """
     label = f"Epoch {event.epoch + 1}/{epochs}"
     lines = [label]
-    for name in sorted(event.metrics, key=lambda name: (name.startswith("val_"), not name.endswith("loss"))):
-        item = f"  {name} {event.metrics[name]:.4g}"
+    losses_first = sorted(event.metrics, key=lambda name: not name.endswith("loss"))
+    shown = losses_first[: sentences.MOST_METRICS_ON_A_LINE]
+    for name in sorted(shown, key=lambda name: name.startswith("val_")):
+        item = f"  {name} {format_number(event.metrics[name])}"
         if len(lines[-1] + item) > width and lines[-1].strip() not in (label, ""):
             lines.append(" " * len(label))
         lines[-1] += item

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
 
 from macml.callbacks.events import Tracked
-from macml.runner.records import file_names
+from macml.runner.records import baseline_scores, file_names
 from macml.runner.records.ranking import Candidate, Ranking
+from macml.runner.records.run_folder import story_of
 from macml.runner.tracking import sentences
-from macml.runner.tracking.mlflow.locations import trials_link
-from macml.runner.tracking.terminal.closing import mlflow_rows, print_rows, short_path
+from macml.runner.tracking.terminal.closing import mlflow_rows, predict_command, print_rows, short_path
 from macml.runner.tracking.terminal.console import open_console, say
 
 _MOST_ROWS = 20
@@ -48,7 +47,9 @@ def print_sweep_summary(
         say(console, sentence)
     cross_validated = any(trial.fold is not None for trial in ranking.sweep.trials)
     out_of_fold = folder / file_names.OUT_OF_FOLD
+    scored = ranking.winner and story_of(folder / ranking.winner.folder).baselines
     rows = {
+        "Baselines": scored and baseline_scores.scores_line(scored),
         "Winner": ranking.winner and short_path(folder / ranking.winner.folder),
         "Best again": rerun,
         "Refit it": f"{resume} sweep.refit=true" if rerun and cross_validated and not ranking.refit else None,
@@ -59,9 +60,8 @@ def print_sweep_summary(
         "By row": short_path(out_of_fold) if out_of_fold.exists() else None,
         "Report": short_path(folder / file_names.REPORT),
     }
-    print_rows(
-        console, rows | mlflow_rows(tracked, mlflow_problem, folder, partial(trials_link, ranking=ranking))
-    )
+    print_rows(console, rows | mlflow_rows(tracked, mlflow_problem, folder))
+    print_rows(console, {"Next": ranking.winner and not ranking.sweep.script and predict_command(folder)})
     if hopeless:
         cause = next(summary.cause for summary in ranking.summaries.values() if summary.cause)
         say(

@@ -47,7 +47,7 @@ def run(config: dict[str, Any], guard: Guard) -> None:
     _answer_the_held_out(guard, parts, config)
     guard.checks.verify()
     guard.report(FitEnded(end.step, metrics))
-    report_baselines(guard, parts, metrics, end.step)
+    report_baselines(guard, parts, metrics, end.step, config)
     write_json(guard.folder / file_names.INPUTS, {"format": 1, **parts.description})
     sizes = [part.examples for part in (parts.train, parts.validation, parts.test) if part and part.examples]
     data = TrainingData(lambda: next(iter(parts.train.dataset(0)))[0], sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import time
@@ -9,13 +10,49 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from macml.callbacks.events import Report, StepsEnded
+from macml.runner.records.notices import tell
 
 _SEND_SECONDS = 0.25
 _MOST_POINTS = 1000
+_MOST_VALUES_OF_A_METRIC = 1000
 
 
 def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
-    """Return those of the logs that are single numbers, as floats."""
+    """Return the numbers in Keras's logs, as floats.
+
+    A metric with several values, such as an F1 score for each class, becomes `f1_score_0`, `f1_score_1` and so on.
+    """
+    import numpy as np  # A script may set numpy's environment variables, so it is not imported ahead of the script.
+
+    found: dict[str, float] = {}
+    for name, value in (logs or {}).items():
+        if single := _single_numbers({name: value}):
+            found |= single
+            continue
+        try:
+            values = np.asarray(value.tolist() if hasattr(value, "tolist") else value)
+        except (TypeError, ValueError):  # A callback may log anything.
+            continue
+        if values.dtype.kind not in "fiub":
+            continue
+        if values.size == 1:
+            found[name] = float(values.item())
+        elif values.size > _MOST_VALUES_OF_A_METRIC:
+            _tell_of_too_many_values(name)
+        else:
+            for place in np.ndindex(values.shape):
+                found["_".join(map(str, (name, *place)))] = float(values[place])
+    return found
+
+
+@functools.cache
+def _tell_of_too_many_values(name: str) -> None:
+    """Say, once for each metric, that it is too large to be recorded."""
+    tell(f"The metric {name} is not recorded, because it has more than {_MOST_VALUES_OF_A_METRIC:,} values.")
+
+
+def _single_numbers(logs: Mapping[str, Any] | None) -> dict[str, float]:
+    """Return those of the logs that are single numbers, as floats. The others are recorded once an epoch."""
     return {
         name: float(value)
         for name, value in (logs or {}).items()
@@ -63,7 +100,7 @@ class StepReports:
         self._logs = logs
         if passes_a_point:
             pace = self._seconds / (self._step - self._first)
-            self._points.append((self._step, scalars(logs) | self._at_points(pace)))
+            self._points.append((self._step, _single_numbers(logs) | self._at_points(pace)))
         if time.monotonic() - self._sent_at >= _SEND_SECONDS:
             self.flush()
 
@@ -76,7 +113,7 @@ class StepReports:
                 first=self._first,
                 count=self._step - self._first,
                 seconds=self._seconds,
-                metrics=scalars(self._logs),
+                metrics=_single_numbers(self._logs),
                 fit=self._fit,
                 points=tuple(self._points),
                 warm=math.isfinite(self._sent_at),  # The first event's time includes tracing.

@@ -11,11 +11,12 @@ from macml.runner.records import metric_names
 
 def find_directions(model: Any, logged_names: Iterable[str]) -> dict[str, str]:
     """Return "min" or "max" for each logged name whose direction can be told, keyed without `val_` or `test_`."""
-    metrics = _list_metrics(model)
+    metrics = list_metrics(model)
     outputs = list(getattr(model, "output_names", None) or ())
     directions = {}
     for name in map(metric_names.without_split, logged_names):
-        matching = [metric for metric in metrics if name == metric.name or name.endswith(f"_{metric.name}")]
+        # Each value of a metric that has several is logged under the metric's name and an index.
+        matching = _find_named(metrics, name) or _find_named(metrics, re.sub(r"(_\d+)+$", "", name))
         metric = max(matching, key=lambda one: len(one.name), default=None)
         own_name = name if metric is None else metric.name
         direction = _ask_metric(metric) or _guess_from_words(_strip_output_name(own_name, outputs))
@@ -24,7 +25,12 @@ def find_directions(model: Any, logged_names: Iterable[str]) -> dict[str, str]:
     return directions
 
 
-def _list_metrics(model: Any) -> list[Any]:
+def _find_named(metrics: list[Any], name: str) -> list[Any]:
+    """Return the metrics that may be logged under this name, with or without an output's name in front."""
+    return [metric for metric in metrics if name == metric.name or name.endswith(f"_{metric.name}")]
+
+
+def list_metrics(model: Any) -> list[Any]:
     """Return the model's metrics, with those that Keras 3 gathers in one container taken out of it."""
     return [leaf for metric in model.metrics for leaf in getattr(metric, "metrics", None) or [metric]]
 

@@ -1,5 +1,6 @@
 """Masks on a device with Metal's known faults: no attempt fails, and the numbers are the CPU's."""
 
+import html
 import subprocess
 import sys
 from importlib import metadata
@@ -46,8 +47,11 @@ def test_a_shipped_model_starts_with_the_remedy_that_it_needs(tmp_path, model, r
     ), run.screen
     assert f"Going on with {remedy}" in run.screen
 
-    lines = run.screen.partition("load it like this:\n")[2]
-    assert lines.strip() == loading_lines(run.final_plan[1], "run/model.keras")
+    assert "with the code in the report" in run.screen
+    section = (run.folder / "report.html").read_text().partition("Load the model outside macml")[2]
+    lines = html.unescape(section.partition("<pre>")[2].partition("</pre>")[0])
+    assert lines == loading_lines(run.final_plan[1], "model.keras")
+    lines = lines.replace("'model.keras'", "'run/model.keras'") + "\n"
     if model == "lstm":
         plain = "import keras, tensorflow as tf\nmodel = keras.models.load_model('run/model.keras')"
         on_cpu = predicted(tmp_path, plain, None)

@@ -40,6 +40,7 @@ class Assembly:
     baselines: Baselines | None = None
     ids: Any = None
     texts: list[str] | None = None
+    lines: Any = None
 
 
 def assemble(config: dict[str, Any]) -> Assembly:
@@ -69,6 +70,7 @@ def assemble(config: dict[str, Any]) -> Assembly:
         description={"format": 1, **data.description, "inputs": described, "outputs": outputs},
         baselines=data.baselines,
         ids=data.ids,
+        lines=data.lines,
         texts=data.texts,
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -123,13 +124,20 @@ def metric(item: Any) -> Any:
         short = {"mae": "MeanAbsoluteError", "mse": "MeanSquaredError", "rmse": "RootMeanSquaredError"}
         name = short.get(item.lower()) or classes.get(item.lower().replace("_", ""))
         if name is None:
-            raise BadInput(
-                f"train.metrics has {item}, which Keras does not.{suggestion(item, classes.values())}"
-            )
+            hint = _suggest_metric(item, [*short, *classes.values()])
+            raise BadInput(f"train.metrics: Keras has no metric named {item}.{hint}")
         found = getattr(keras.metrics, name)
         if inspect.isclass(found):
             return instantiate({"_target_": f"keras.metrics.{name}", "name": item.lower()}, "train.metrics")
     return found() if inspect.isclass(found) else keras.metrics.MeanMetricWrapper(found, name=found.__name__)
+
+
+def _suggest_metric(typed: str, class_names: list[str]) -> str:
+    """Return the sentence that suggests a metric, preferring one whose name begins with what was typed."""
+    names = [re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", "_", name).lower() for name in class_names]
+    if longer := [name for name in names if name.startswith(typed.lower())]:
+        return f" Did you mean {min(longer, key=len)}?"
+    return suggestion(typed, names) or " Use the name of a class in keras.metrics, or an import path."
 
 
 def _on_probabilities(inner: Any, classes: int, width: int | None, from_logits: bool) -> Any:

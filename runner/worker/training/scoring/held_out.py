@@ -76,8 +76,10 @@ def write_held_out(guard: Guard, parts: Assembly, fold: int | None, seed: int) -
             ids = [str(row if parts.ids is None else parts.ids[row]) for row in rows]
             names, truth = _truth(rest[0] if rest else None, values, description)
             if names == ["true_class"]:
-                mistakes.add(x, rows, ids, truth, values)
+                mistakes.add_classes(x, rows, ids, truth, values)
                 truth = classes[truth, None]
+            elif names and description["task"] == "regression":
+                mistakes.add_values(x, rows, ids, rest[0][:, 0], values.reshape(len(values), -1)[:, 0])
             if not done:
                 answer_names = ["class", "probability"] if is_too_wide else predicted
                 writer.writerow([first, "fold", "seed", *names, *answer_names])
@@ -96,7 +98,7 @@ def write_held_out(guard: Guard, parts: Assembly, fold: int | None, seed: int) -
         with replacing(folder / file_names.OUT_OF_FOLD) as scratch:
             shutil.copyfile(folder / file_names.VALIDATION, scratch)
     review: Review = {
-        "format": 1,
+        "format": 2,
         "split": split,
         "mistakes": mistakes.shown(),
         "timeline": _timeline(parts, split),
@@ -137,26 +139,52 @@ def _truth(y: Any, values: np.ndarray, description: Description) -> tuple[list[s
 
 @dataclass
 class _Mistakes:
-    """The model's most confident wrong answers so far."""
+    """The model's worst answers so far: its most confident wrong classes, or the values that are furthest off."""
 
     parts: Assembly
     worst: list[Mistake] = field(default_factory=list)
 
-    def add(self, x: Any, rows: np.ndarray, ids: list[str], truth: np.ndarray, values: np.ndarray) -> None:
+    def add_classes(
+        self, x: Any, rows: np.ndarray, ids: list[str], truth: np.ndarray, values: np.ndarray
+    ) -> None:
         """Consider a batch's wrong answers, and keep the most confident so far, each with its picture or text."""
         classes = self.parts.description["classes"]
         answers = values.argmax(axis=1)
         confidence = values.max(axis=1)
         floor = self.worst[-1]["confidence"] if len(self.worst) == _MOST_MISTAKES else 0
         for at in np.flatnonzero((answers != truth) & (confidence > floor)):
-            mistake: Mistake = {"id": ids[at], "truth": classes[truth[at]], "answer": classes[answers[at]]}
-            if self.parts.description["kind"] == "images":
-                mistake["picture"] = x[at].copy()
-            elif self.parts.texts is not None:
-                text = self.parts.texts[rows[at]]
-                mistake["text"] = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
-            self.worst.append(mistake | {"confidence": float(confidence[at])})
+            mistake = self._describe_example(x, at, rows[at], ids[at])
+            mistake["truth"] = classes[truth[at]]
+            mistake["answer"] = classes[answers[at]]
+            mistake["confidence"] = float(confidence[at])
+            self.worst.append(mistake)
         self.worst = sorted(self.worst, key=lambda each: -each["confidence"])[:_MOST_MISTAKES]
+
+    def add_values(
+        self, x: Any, rows: np.ndarray, ids: list[str], truth: np.ndarray, answers: np.ndarray
+    ) -> None:
+        """Consider a batch's values for one target, and keep those with the largest errors so far."""
+        errors = answers.astype(float) - truth
+        floor = abs(self.worst[-1]["error"]) if len(self.worst) == _MOST_MISTAKES else 0
+        for at in np.flatnonzero(np.isfinite(errors) & (np.abs(errors) > floor)):
+            mistake = self._describe_example(x, at, rows[at], ids[at])
+            mistake["truth"] = float(truth[at])
+            mistake["answer"] = float(answers[at])
+            mistake["error"] = float(errors[at])
+            self.worst.append(mistake)
+        self.worst = sorted(self.worst, key=lambda each: -abs(each["error"]))[:_MOST_MISTAKES]
+
+    def _describe_example(self, x: Any, at: int, row: int, own_id: str) -> Mistake:
+        """Return what the user knows an example by. It lies at `at` in the batch `x`, and at `row` in the data."""
+        mistake: Mistake = {"id": own_id}
+        if self.parts.lines is not None:
+            mistake["line"] = int(self.parts.lines[row])
+        if self.parts.description["kind"] == "images":
+            mistake["picture"] = x[at].copy()
+        elif self.parts.texts is not None:
+            text = self.parts.texts[row]
+            mistake["text"] = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
+        return mistake
 
     def shown(self) -> list[Mistake]:
         """Return the kept mistakes as `review.json` stores them, with each picture as a base64 PNG."""

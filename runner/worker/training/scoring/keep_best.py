@@ -7,9 +7,11 @@ from typing import Any
 
 import keras
 
+from macml.configs.spelling import suggestion
 from macml.runner.errors import BadInput
 from macml.runner.records.metric_names import without_split
 from macml.runner.records.notices import tell
+from macml.runner.worker.guard.step_reports import scalars
 from macml.runner.worker.state.metric_directions import find_directions
 
 
@@ -26,11 +28,13 @@ class KeepBest(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
         """Keep a copy of the weights if the monitored metric is the best so far."""
-        if self.monitor not in logs:
+        scores = scalars(logs)
+        if self.monitor not in scores:
+            hint = suggestion(self.monitor, scores, listed=0)
             raise BadInput(
-                f"train.monitor={self.monitor} is not a metric of this run. Choose from {', '.join(logs)}."
+                f"train.monitor={self.monitor} is not a metric of this run.{hint} Choose from {', '.join(scores)}."
             )
-        value = float(logs[self.monitor])
+        value = scores[self.monitor]
         lower_is_better = self._choose_direction() == "min"
         score = value if lower_is_better else -value
         if score < self.best:
