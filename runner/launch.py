@@ -100,7 +100,9 @@ def run(
         held.enter_context(locked(folder))
         before = stored_job(folder)
         if not (resume or _is_unstarted(folder, job, before)):
-            raise BadInput(f"{folder} holds another run. Choose a new folder, or go on with resume={folder}.")
+            raise BadInput(
+                f"{folder} holds another run. Choose a new folder, or continue that run with resume={folder}."
+            )
         job = _with_its_store(job, before)
         command = ScriptCommand(job, before, folder, story_of(folder)) if job.kind.puts_files_back else None
         try:
@@ -190,7 +192,7 @@ def log_again(folder: Path, mlflow: Mlflow) -> str | None:
     job = _with_its_store(replace(job, settings=replace(job.settings, mlflow=store)), None)
     with locked(folder), contextlib.closing(Journal(folder, secrets=Secrets.of_job(job))) as journal:
         if journal.story.ended is None and (finding := JournalDamage(folder, journal.story).finding):
-            raise BadInput(f"In {folder}, {finding} Mend the run first, with resume={folder}.")
+            raise BadInput(f"In {folder}, {finding} Repair the run first, with resume={folder}.")
         if journal.story.started is None:
             raise BadInput(f"{folder} has nothing to log yet. Start it with resume={folder}.")
         store_job(folder, job)

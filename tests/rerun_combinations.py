@@ -311,7 +311,7 @@ def outcome(case, root, python):
     else:
         commands.finish(commands.start(variables))
     run, steps = commands.run, commands.steps - steps_before
-    if "To start afresh" in run.screen:
+    if "To start over" in run.screen:
         return ("stopped" if _folder(ours) == before else "stopped, and changed the folder"), steps
 
     status = python.run(plain, "s.py", root / "python.out", variables | {"MACML_HOME": str(root / "no-gate")})

@@ -75,7 +75,7 @@ def test_the_commands_shown_work(tmp_path, line):
 @pytest.mark.full
 @pytest.mark.tensorflow
 def test_the_python_shown_works(tmp_path):
-    (program,) = blocks("scripts", "python")
+    (program,) = blocks("python", "python")
     check = "print(probabilities.shape, len(history.epoch))"
     assert subprocess.check_output([sys.executable, "-c", program + check], cwd=tmp_path).endswith(
         b"(8, 10) 5\n"

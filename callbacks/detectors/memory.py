@@ -69,7 +69,7 @@ class MemoryDetector:
             return None
         if batches_left is not None and rate * batches_left <= room:
             return None
-        growth = f"is growing by {rate / steps_a_batch:.3g} MB a step, and stands at {held}"
+        growth = f"is growing by {rate / steps_a_batch:.3g} MB a step, and has reached {held}"
         if near:
             return self._fault(FaultKind.LEAK, f"memory {growth}")
         self._noticed = True

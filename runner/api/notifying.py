@@ -66,7 +66,7 @@ class Notifier:
         """Run the command within its time limit. If it fails, say so in a line, and raise nothing."""
         if self.command is not None and (problem := self._run(self.command, status, folder)):
             with contextlib.suppress(OSError):
-                print(f"{_KEY} {problem}. The run's result stands.", file=sys.stderr)
+                print(f"{_KEY} {problem}. This does not affect the run's result.", file=sys.stderr)
 
     def _run(self, command: str, status: str, folder: Path) -> str | None:
         """Run the command, and return what went wrong, if anything."""

@@ -54,7 +54,7 @@ def multirun(overrides: Overrides, *, config_dir: str | None = None) -> list[Sum
     if resumed := [item for item in items if item.startswith("resume=")]:
         folder = existing_path("resume", resumed[0].removeprefix("resume="))
         if not holds_a_sweep(folder):
-            raise BadInput(f"{folder} holds no sweep. Go on with a single run through macml.runner.train.")
+            raise BadInput(f"{folder} holds no sweep. To resume a single run, use macml.runner.train.")
         exit_status = command.resume(folder, [item for item in items if item not in resumed], on_end)
     else:
         with open_hydra(config_dir) as hydra:

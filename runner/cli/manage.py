@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "macml",
         description="Look after the runs and sweeps of macml-train and macml-run.",
-        epilog="To go on with one: macml-train resume=RUN [train.epochs=N]. For a new one like it: macml-train like=RUN.",
+        epilog="To continue a run: macml-train resume=RUN [train.epochs=N]. For a new one like it: macml-train like=RUN.",
     )
     add_version_flag(parser)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     showing.set_defaults(action=_show)
     comparing = commands.add_parser("compare", help="what differs in the settings, source and scores of runs")
     comparing.add_argument(
-        "runs", metavar="RUN", nargs="+", help="two or more; a sweep stands for its winner"
+        "runs", metavar="RUN", nargs="+", help="two or more; a sweep's folder means its winner"
     )
     comparing.set_defaults(action=_compare)
     exporting = commands.add_parser("export", help="write a folder with the model and no data")

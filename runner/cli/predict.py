@@ -75,7 +75,7 @@ def run(argv: list[str]) -> int:
     else:
         say(
             console,
-            f"{summary.status.capitalize()}. The same command goes on from here. The logs are in {logs}.",
+            f"{summary.status.capitalize()}. Run the same command again to continue. The logs are in {logs}.",
         )
         print_cause(story_of(Path(summary.folder)))
     return summary.exit_status

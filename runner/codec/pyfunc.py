@@ -123,7 +123,7 @@ class RawModel(ArrayModel):
         elif kind == "images":
             raw = _extract_pictures(data)
         if kind != "text" and isinstance(raw, np.ndarray) and raw.dtype.kind == "f":
-            warnings.warn(f"This model answers with a table of classes or values. {_UPGRADE}", stacklevel=1)
+            warnings.warn(f"This model returns a table of classes or values. {_UPGRADE}", stacklevel=1)
         try:
             x = inputs.encode(raw, self._description)
         except BadInput:

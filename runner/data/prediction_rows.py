@@ -141,7 +141,7 @@ def read(path: Path, description: Description, said: Dialect) -> EncodedRows:
     if rows.unanswered.any():
         window = encoding.get("window")
         why = f"are empty, undated or not at the end of a window of {window} rows" if window else "are empty"
-        tell(f"Rows that {why} get an empty answer: {rows.unanswered.sum():,}.")
+        tell(f"Rows that {why} get an empty prediction: {rows.unanswered.sum():,}.")
     return rows
 
 

@@ -50,7 +50,7 @@ def load(config: Series, request: Request) -> Data:
     if short := int(((sizes < span) & (position == 0)).sum()):
         tell(f"Leaving out the groups with fewer than the {span} rows that a window needs: {short:,}.")
     if not (answered := table.answered[starts + span - 1]).all():
-        tell(f"Leaving out the windows whose answer is missing: {(~answered).sum():,}.")
+        tell(f"Leaving out the windows whose target is missing: {(~answered).sum():,}.")
         starts = starts[answered]
     ends = starts + config.window - 1
     answers = starts + span - 1
@@ -67,7 +67,7 @@ def load(config: Series, request: Request) -> Data:
     # A forecast may see the target's past. With no horizon, that would be the answer itself.
     if not config.horizon and set(table.listed["features"]) & set(table.target_names):
         raise BadInput(
-            "With data.horizon=0 the target cannot be in data.features: the window would hold the answer."
+            "With data.horizon=0 the target cannot be in data.features: the window would contain the value to predict."
         )
     reserved = [name for name in table.reserved if not (config.horizon and name in table.target_names)]
     recipe = recipes.choose(table, config, seen, reserved, request.encoding)

@@ -214,5 +214,5 @@ def _dependence(code: _Code, node: ast.AST, finding: str) -> str:
     """Explain why the finished epochs might not be those of the longer script."""
     return (
         f"{finding} ({code.file_of(node)}, line {code.position(node)[1]}), as a schedule would. "
-        f"So going on might not end where the longer script would. {_START_ANEW}"
+        f"So continuing might give a different result than running the script with more epochs. {_START_ANEW}"
     )

@@ -71,7 +71,8 @@ def _check_can_go_on(folder: Path, story: Story, epochs: int, planned: int) -> N
     has_steps = any((folder / file_names.STEPS).glob("fit-*.npz"))
     if has_finished and not (has_steps and checkpoint_files.on_disk(folder)):
         raise BadInput(
-            f"{folder} has no checkpoint with a record of its steps to go on from. It was cleaned, the record was over "
+            f"{folder} has no checkpoint with a record of its steps to continue from. It was cleaned, "
+            "the record was over "
             "1 GB, or an earlier macml-train made it. Start a new run."
         )
 
@@ -86,6 +87,6 @@ def _epoch_source(job: Job, folder: Path) -> EpochSource:
         with contextlib.suppress(OSError):
             contents[path] = Path(path).read_bytes()
     if script not in contents:
-        raise BadInput(f"{script} is gone. Put it back to go on.")
+        raise BadInput(f"{script} is gone. Put it back to continue.")
     files = {project.name_of(path): parse_script(Path(path), content) for path, content in contents.items()}
     return find_epoch_source(files, project.name_of(script))

@@ -54,8 +54,8 @@ class SweptScript:
         if lines := constants.assigned_again(name):
             where = "" if len(self._trees) > 1 else f" (lines {', '.join(map(str, sorted(lines)))})"
             raise BadInput(
-                f"--sweep {name}: {self.name} assigns it more than once{where}, so a later value would undo ours. "
-                f"Give each its own name. {self._choices(name)}"
+                f"--sweep {name}: {self.name} assigns it more than once{where}, so a later value would replace "
+                f"the swept one. Give each its own name. {self._choices(name)}"
             )
         # `epochs = range(...)` is the axis of a plot.
         is_an_axis = (

@@ -36,7 +36,7 @@ def tell_of_unused_overrides(config: DictConfig, overrides: list[str], *, is_swe
         if not is_sweep and key.startswith(_FOR_SWEEPS):
             reason = "this is a single run. Add -m and several values to make it a sweep"
         if key == "train.linear_start" and not str(config.model.get("_target_")).startswith("macml."):
-            reason = "only a shipped model can learn on top of the linear baseline"
+            reason = "only a built-in model can learn on top of the linear baseline"
         if reason and value.lower() != "false":
             tell(f"{key} is not used, since {reason}.")
 
@@ -57,7 +57,7 @@ def check_own_config_files(
                 continue
             problem = f"{file} is not used, since macml-train has a config of that name itself."
             if stem == primary and file.parent.name == ".hydra":
-                raise BadInput(f"{problem} To go on with that run: macml-train resume={file.parent.parent}")
+                raise BadInput(f"{problem} To continue that run: macml-train resume={file.parent.parent}")
             if stem == primary:
                 raise BadInput(f"{problem} Give the file another name, and pass that as --config-name.")
             tell(f"{problem} Give the file another name.")

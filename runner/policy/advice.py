@@ -43,10 +43,10 @@ _ON_MLX = {
 _ON_MPS = {
     Kind.WRONG_RESULT: "An op on PyTorch's GPU gives other numbers than the CPU. macml-run finds such an op, and runs "
     "it on the CPU.",
-    Kind.NATIVE_CRASH: "PyTorch's GPU has crashed its process. macml-run goes on from a checkpoint in a fresh one.",
+    Kind.NATIVE_CRASH: "PyTorch's GPU has crashed its process. macml-run continues from a checkpoint in a new process.",
     Kind.COMMAND_BUFFER: "Metal dropped PyTorch's work and went on, so the weights since this line may be ruined. "
     "Resume from before it, with a smaller batch.",
-    Kind.HANG: "PyTorch's GPU has stopped answering. macml-run goes on from a checkpoint in a fresh process.",
+    Kind.HANG: "PyTorch's GPU has stopped responding. macml-run continues from a checkpoint in a fresh process.",
 }
 _FROM_TORCH = re.compile(
     r"-packages/torch/|libtorch_cpu|aten/src/ATen|\bat::(native|mps)::|keras/src/backend/torch"

@@ -205,7 +205,7 @@ FAULTS = {
     Kind.INTERNAL: Row(
         (offer("tuning_off", lambda last: (last.fault.patch or "").startswith("tuning.")), mlx, CPU),
         HOW_TO_REPORT,
-        "macml-train has met an error in its own code",
+        "macml-train has an error in its own code",
         recurs=Recurs.NOT_KNOWN,
     ),
     Kind.UNCHECKED: Row(

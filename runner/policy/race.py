@@ -129,7 +129,7 @@ def review_move(
     if to == "cpu" and gpu is not None and max_slowdown is not None and pace > max_slowdown * gpu:
         return slow, (
             f"That is {pace / gpu:.1f}x slower, past fallback.max_slowdown={max_slowdown:g}. "
-            "A checkpoint is saved: resume to go on all the same."
+            "A checkpoint is saved: resume to continue anyway."
         )
     eta = "" if steps_left is None else f" About {duration(max(1.0, steps_left * pace))} to go."
     return Notice(f"{sentence[0].upper()}{sentence[1:]}.{eta}"), None

@@ -10,7 +10,7 @@ from macml.runner.policy.pace import duration
 from macml.runner.records import file_names
 
 _MOST_NAMED = 3
-_START_AFRESH = "To start afresh, as python would now, run your command again with a new --out."
+_START_AFRESH = "To start over, as python would, run your command again with a new --out."
 
 
 def listed(names: Sequence[str]) -> str:
@@ -22,9 +22,9 @@ def listed(names: Sequence[str]) -> str:
 def file_not_put_back(names: Sequence[str], folder: Path) -> str:
     """Explain a stop at files that the script reads, and that are not as its run first found them."""
     return (
-        f"The script reads {listed(names)}, which changed after the run began and cannot be put back. Going on would "
-        "give another result than an unbroken run.\n"
-        f"To go on with the files as they are: {_command_that_goes_on(folder)}\n{_START_AFRESH}"
+        f"The script reads {listed(names)}, which changed after the run began and cannot be put back. Continuing "
+        "could give a different result than an uninterrupted run.\n"
+        f"To continue with the files as they are: {_command_that_goes_on(folder)}\n{_START_AFRESH}"
     )
 
 
@@ -32,12 +32,12 @@ def progress_at_stake(cause: str, seconds: float, folder: Path, *, can_go_on: bo
     """Explain a stop where training again would cost a long unfinished run its progress."""
     lines = [
         f"This run has trained for {duration(seconds)} and is unfinished, but {cause}, so its steps cannot be used.",
-        f"To go on as it was, undo that change and run: macml-train resume={shlex.quote(str(folder))}",
+        f"To continue as before, undo that change and run: macml-train resume={shlex.quote(str(folder))}",
     ]
     if (folder / file_names.SOURCE).exists():
         lines[-1] += f"\nThe code that it ran is in {folder / file_names.SOURCE}."
     if can_go_on:
-        lines.append(f"To go on from its checkpoint in spite of the change: {_command_that_goes_on(folder)}")
+        lines.append(f"To continue from its checkpoint despite the change: {_command_that_goes_on(folder)}")
     return "\n".join([*lines, _START_AFRESH])
 
 

@@ -22,7 +22,7 @@ def of_run(folder: Path, *, is_live: bool) -> dict[str, Any]:
     story = story_of(folder)
     has_ended_once = (folder / file_names.SUMMARY).exists()
     if story.started is None and has_ended_once:
-        raise BadInput(f"{folder / file_names.EVENTS} is damaged. Mend the run with resume={folder}.")
+        raise BadInput(f"{folder / file_names.EVENTS} is damaged. Repair the run with resume={folder}.")
     facts = {
         "name": job.name,
         "status": status_of_run(story, is_live=is_live),

@@ -87,7 +87,9 @@ class ScriptFiles:
         for name in unneeded:
             shutil.rmtree(self._folder / name, ignore_errors=True)
         for name, ours in taken_names(self._folder).items():
-            self._report(e.Notice(f"The script writes {name} in the run folder itself, so ours is {ours}."))
+            self._report(
+                e.Notice(f"The script writes {name} in the run folder itself, so macml's is named {ours}.")
+            )
 
     def undo_the_attempt(self, *, may_stop: bool = False) -> bool:
         """Undo the latest attempt's changes. Returns False if a long hand-written loop keeps some of them."""
@@ -109,8 +111,8 @@ class ScriptFiles:
             which = "its files" if checked_at == math.inf else "its files from before the last passed check"
             self._report(
                 e.Notice(
-                    f"A hand-written loop cannot be replayed, so the script keeps {which}, and may go on from its own "
-                    "checkpoints. With macml.runner.steps it would go on exactly."
+                    f"A hand-written loop cannot be replayed, so the script keeps {which}, and may resume from its own "
+                    "checkpoints. Use macml.runner.steps to resume exactly."
                 )
             )
         return checked_at is None

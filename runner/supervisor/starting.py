@@ -47,8 +47,8 @@ def opening_plan(job: Job, report: Report) -> Plan:
             plan = plan.adding(known.remedy)
             report(
                 Notice(
-                    f"Starting with {name_of(known.remedy)}, remembered from {known.day}, when it cured "
-                    f"{known.kind} on this stack. fallback.remember=false starts afresh."
+                    f"Starting with {name_of(known.remedy)}, remembered from {known.day}, when it fixed "
+                    f"{known.kind} with these versions. Set fallback.remember=false to start without it."
                 )
             )
     return plan
@@ -116,7 +116,7 @@ def resume_notice(job: Job, before: Job, step: int) -> e.Notice:
     if job.kind.puts_files_back:
         text = f"Running {job.name} again."
     if not step:
-        text = f"There is no checkpoint to go on from, so {job.name} begins again."
+        text = f"There is no checkpoint to continue from, so {job.name} begins again."
     if epochs_of(job) != epochs_of(before):
         follows = ", and a schedule that scales with them follows" if job.kind.from_config else ""
         text += f" It now runs for up to {epochs_of(job)} epochs{follows}."

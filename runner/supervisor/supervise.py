@@ -93,7 +93,7 @@ class Supervisor:
                 self._script.close(ended.status)
             except OSError as error:
                 ended = e.RunEnded(
-                    "failed", 1, f"The script's files cannot be put back: {error}. Mend that, and resume."
+                    "failed", 1, f"The script's files cannot be put back: {error}. Fix that, and resume."
                 )
         if ended.status == "finished":
             checkpoint_files.discard(self._journal.folder, lambda place: place < self._story.resume_point)
@@ -113,7 +113,7 @@ class Supervisor:
             result = self._attempt(plan)
             if not holds_a_run(folder := self._journal.folder):
                 cause = f"The run folder {folder} was deleted or moved while the run was going."
-                return e.RunEnded("failed", 1, f"{cause} If it was moved, resume it where it lies now.")
+                return e.RunEnded("failed", 1, f"{cause} If it was moved, resume it from its new location.")
             if result.finished:
                 self._remember()
                 return e.RunEnded("finished", 0)

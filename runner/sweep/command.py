@@ -67,7 +67,9 @@ def start(
     where = config.hydra.run if named == {"hydra.run.dir"} else config.hydra.sweep
     folder = Path(where.dir).expanduser().absolute()
     if holds_a_sweep(folder):
-        raise BadInput(f"{folder} holds another sweep. Go on with resume={folder}, or choose another folder.")
+        raise BadInput(
+            f"{folder} holds another sweep. Continue it with resume={folder}, or choose another folder."
+        )
     flags = {name: value and _absolute_if_folder(name, value) for name, value in flags.items()}
     kept = [item for item in overrides if key_of(item) not in named]
     sweep = Sweep(uuid.uuid4().hex, "", time.time(), str(Path.cwd()), flags, kept, script=script)

@@ -118,7 +118,7 @@ class ScriptGrid(Grid):
         if asked.objective and asked.direction == "auto" and not is_known(asked.objective):
             found.append(
                 f"A higher {asked.objective} counts as better, unless its Keras metric says otherwise. "
-                "--set sweep.direction=min turns that round."
+                "If lower is better, use --set sweep.direction=min."
             )
         if edited := self._version.edit_notice():
             found.append(edited)

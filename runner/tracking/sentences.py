@@ -173,9 +173,7 @@ def _about_a_script(ranking: Ranking) -> list[str]:
     finished = [summary for summary in ranking.summaries.values() if summary.status == "finished"]
     if finished and (ranking.objective_is_unknown or not ranking.metric_names):
         names = ", ".join(list(finished[0].variables)[-20:]) or "none"
-        told.append(
-            f"sweep.objective may also name a number among the script's top-level variables: {names}."
-        )
+        told.append(f"sweep.objective can also be one of the script's top-level numeric variables: {names}.")
     return told
 
 

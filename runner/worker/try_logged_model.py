@@ -39,7 +39,7 @@ def find_problem(staged: Path, package: str, tried_batch: Path) -> str | None:
     if len(answers) != len(trained_answers) or not all(
         _agree(*pair, 3e-2 if is_half else 1e-4) for pair in pairs
     ):
-        return "in a fresh process it gives other answers than the trained model"
+        return "in a fresh process it predicts differently from the trained model"
     return None
 
 

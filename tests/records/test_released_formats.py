@@ -200,7 +200,7 @@ def test_an_edit_stops_a_long_run_with_no_stored_source_and_changes_nothing(proj
     (project / "keeps_notes.py").write_text("edited = True")
     before = contents(project)
     run = resume(project, folder="script-with-notes")
-    assert (run.exit_status, "To start afresh" in run.screen) == (2, True), run.screen
+    assert (run.exit_status, "To start over" in run.screen) == (2, True), run.screen
     assert contents(project) | {"script-with-notes/.lock": b""} == before | {"script-with-notes/.lock": b""}
 
 

@@ -166,7 +166,7 @@ def test_a_resume_announces_the_step_that_it_starts_from(train, monkeypatch):
     assert "from step 10. It now runs for up to 2 epochs" in train("resume=run", "train.epochs=2").screen
     assert json.loads((folder / "job.json").read_text())["arguments"]["train"]["epochs"] == 2
     shutil.rmtree(folder / "checkpoints")
-    assert "There is no checkpoint to go on from" in train("resume=run").screen
+    assert "There is no checkpoint to continue from" in train("resume=run").screen
 
 
 def test_a_remedy_chosen_just_before_ctrl_c_is_kept(supervise, tmp_path):

@@ -271,7 +271,7 @@ def test_a_notebooks_layer_has_its_swept_value_and_the_printed_code_loads_it(tmp
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("return rows * self.__dict__.get('gain', 1.0)", "gives other answers"),
+        ("return rows * self.__dict__.get('gain', 1.0)", "predicts differently"),
         ("return rows - x.mean(0)", "reads the training data"),
         ("api_key = 'FAKEinthelayer999'; return rows", "hold a secret"),
     ],

@@ -58,9 +58,7 @@ def _download_to(url: str, part: Path) -> None:
             return
         except (OSError, ValueError, HTTPError) as error:
             if _size(part) <= before:
-                kept = (
-                    " What has arrived is kept, and the next run goes on from there." if _size(part) else ""
-                )
+                kept = " The partial download is kept, and the next run continues it." if _size(part) else ""
                 raise BadInput(
                     f"{url} cannot be downloaded ({_first_cause(error)}).{kept} {_BY_HAND}"
                 ) from None

@@ -75,7 +75,7 @@ class StagedModel:
     def find_problem(self, while_waiting: Callable[[], None]) -> str | None:
         """Load the model in a fresh process, and return why it is not the trained model, or None if it is."""
         if not self._tried_batch.exists():
-            return f"{self._tried_batch.name} is gone, so its answers cannot be compared with the trained model's"
+            return f"{self._tried_batch.name} is gone, so its predictions cannot be compared with the trained model's"
         arguments = [str(self.folder), self._package, str(self._tried_batch)]
         line = [sys.executable, "-B", "-m", "macml.runner.worker.try_logged_model", *arguments]
         deadline = time.monotonic() + _TRIAL_SECONDS
@@ -99,7 +99,7 @@ class StagedModel:
                 last_line = printed.strip().rpartition("\n")[2] if process.returncode == 1 else ""
                 return (last_line or "it crashes a fresh process") if process.returncode else None
             process.kill()
-        return f"a fresh process has not got its answers in {_TRIAL_SECONDS // 60} minutes"
+        return f"a new process did not finish predicting with it within {_TRIAL_SECONDS // 60} minutes"
 
 
 def _backend(versions: dict[str, str]) -> str:

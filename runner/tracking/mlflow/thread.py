@@ -128,7 +128,7 @@ class MlflowThread:
         if not self._warned:
             self._warned = True
             problem = self._background.problem
-            self._publish(e.Notice(f"MLflow cannot be written to ({problem}). Training goes on."))
+            self._publish(e.Notice(f"MLflow cannot be written to ({problem}). Training continues."))
 
 
 def _may_export_other_weights(job: Job) -> bool:

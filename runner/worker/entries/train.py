@@ -61,4 +61,4 @@ def _answer_the_held_out(guard: Guard, parts: Assembly, config: dict[str, Any]) 
         write_held_out(guard, parts, fold, config["seed"])
     except Exception as error:  # The scores stand without them, so this must not fail a finished training.
         cause = str(error).strip().partition(". ")[0][:200]
-        guard.report(Notice(f"The held-out examples could not all be answered and reviewed: {cause}"))
+        guard.report(Notice(f"The held-out examples could not all be predicted and reviewed: {cause}"))

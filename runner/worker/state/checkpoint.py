@@ -64,7 +64,11 @@ def load_latest(folder: Path, fit: int, report: Report) -> Checkpoint | None:
         if its_fit != fit:
             continue
         if (stored := read(path)) is None:
-            report(Notice(f"The checkpoint at step {step:,} is damaged, so the run goes on from before it."))
+            report(
+                Notice(
+                    f"The checkpoint at step {step:,} is damaged, so the run continues from an earlier point."
+                )
+            )
             continue
         try:
             migrations.SCRIPT_CHECKPOINT.upgrade(stored.record)  # No kind of checkpoint has a higher number.

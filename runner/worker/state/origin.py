@@ -59,7 +59,7 @@ class Origin:
                 f"{change} Undo the edit, or start a new run. To put the old weights into the new model all the "
                 "same, resume with checkpoint.allow_changed_model=true."
             )
-        self._report(Notice(f"{change} As allowed, it goes on with the old weights."))
+        self._report(Notice(f"{change} As you allowed, it continues with the old weights."))
 
 
 def _computation(layer: Any) -> list[Any]:

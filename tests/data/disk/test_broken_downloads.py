@@ -47,7 +47,7 @@ def test_it_goes_on_where_it_broke_off(host):
 
 def test_so_does_the_next_run(host):
     host.allowances = iter([150_000, 0])
-    with pytest.raises(BadInput, match="the next run goes on from there"):
+    with pytest.raises(BadInput, match="the next run continues it"):
         fetch(host.url, CHECKSUM)
     assert fetch(host.url, CHECKSUM).read_bytes() == CONTENT
     assert host.starts == [0, 150_000, 150_000]

@@ -91,7 +91,7 @@ class Provenance:
         if edited:
             return f"code that had run has changed in {edited[0]}"
         if stored["loop_wrote_files"] and self._attempt.is_rerun:
-            return "the turns that a hand-written loop would skip write files"
+            return "the iterations that a hand-written loop would skip write files"
         return self._find_changed_input(stored)
 
     def carry_over(self, stored: dict[str, Any]) -> None:

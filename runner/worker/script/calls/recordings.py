@@ -168,7 +168,7 @@ class Recordings:
         if change is None and not self._is_rerun:
             self._guard.say_once(
                 f"Fit call {number} has another model or other data than before the restart, so it "
-                "trains from the start. Seed what the script draws at random, and it can go on instead."
+                "trains from the start. Seed the script's random numbers, so that it can continue instead."
             )
             return
         change = change or "it has another model or other data"

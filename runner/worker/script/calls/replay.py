@@ -105,7 +105,7 @@ class Replay:
             self._load_again = arrays
         if time.monotonic() - self._began > _SLOW_SECONDS:
             self._guard.say_once(
-                f"To go on exactly, fit call {self.recording.fit + 1} draws the batches of its finished steps again. "
+                f"To resume exactly, fit call {self.recording.fit + 1} draws the batches of its finished steps again. "
                 f"Its input is slow, so that takes over {duration(_SLOW_SECONDS)}."
             )
         return entry

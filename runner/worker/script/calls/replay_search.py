@@ -77,7 +77,8 @@ def _load_if_usable(
             return False
         recordings.stop_if_adding_epochs("its steps depend on more than its variables, such as on tf.random")
         guard.say_once(
-            f"{cause}. It goes on from its checkpoint, but may draw other numbers than an unbroken run would."
+            f"{cause}. It continues from its checkpoint, but may draw different random numbers "
+            "than an uninterrupted run would."
         )
     if not recording.load(stored):
         recordings.stop_if_adding_epochs("the record of its steps is damaged")

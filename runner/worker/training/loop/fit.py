@@ -140,7 +140,7 @@ class _TrainingLoop:
         train = self._call.train
         if stored.record["fingerprint"] != self._call.fingerprint:
             raise training_state.Mismatch(
-                "The data has changed since the checkpoint, so the run cannot go on from it. "
+                "The data has changed since the checkpoint, so the run cannot continue from it. "
                 "Put the data back as it was, or start a new run."
             )
         self._origin.continue_from(stored.record)
@@ -149,7 +149,7 @@ class _TrainingLoop:
         self._at = Position(**stored.record["position"])
         if not train.exact and self._at.epoch < self._call.epochs:
             self._guard.report(
-                Notice("This data source goes on by skipping the batches done, which may not be exact.")
+                Notice("This data source resumes by skipping the finished batches, which may not be exact.")
             )
         continue_csv_logs(self._call.callbacks, self._at.epoch)
 
