@@ -18,7 +18,6 @@ from macml.runner.worker.backends.torch.backend import TorchBackend
 from macml.runner.worker.backends.torch.copied_call import CopiedCall, Outcome
 from macml.runner.worker.backends.torch.model_step import TorchStep
 from macml.runner.worker.backends.torch.op_facts import facts_of
-from macml.runner.worker.backends.torch.pins import Pins
 from macml.runner.worker.backends.torch.users_code import runs_the_same_ops
 from macml.runner.worker.guard.attempt import Guard
 
@@ -102,8 +101,9 @@ def test_the_references_for_ops_that_only_mps_has_equal_autograd():
     torch.testing.assert_close(found[0], torch.nn.functional.scaled_dot_product_attention(x, x, x, mask))
 
 
-def test_a_pinned_op_writes_into_its_arguments_as_the_cpu_does():
-    pins = Pins()
+def test_a_pinned_op_writes_into_its_arguments_as_the_cpu_does(guard):
+    """The test device's own BatchNorm forgets to update its running mean."""
+    pins = guard.backend._ops.pins
     assert pins.add_by_name("aten.native_batch_norm.default") and pins.add_by_name("aten.addcmul_.default")
     assert not (pins.add_by_name("dense_1") or pins.add_by_name("aten.copy_.default"))
     ends = []

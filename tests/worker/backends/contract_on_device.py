@@ -23,6 +23,7 @@ class OnTensorFlow:
     """How the contract's tests start a back end, make a step on it, and make its device wrong."""
 
     plan = Plan("gpu", ("fusion_off",))
+    is_eager = False
 
     def start(self, guard):
         from macml.runner.worker.backends.tensorflow.backend import TensorFlowBackend
@@ -53,6 +54,7 @@ class UnderMlx(OnTensorFlow):
 
 class OnTorch:
     plan = Plan("gpu")
+    is_eager = True
 
     def start(self, guard):
         os.environ["KERAS_BACKEND"] = "torch"
@@ -101,7 +103,9 @@ def training(guard):
     run = UNDER_TEST.training_step(guard, model)
 
     def step(rows=8):
-        logs = EvalSteps(guard).run_step(lambda: run(X[:rows], Y[:rows]), Activity.STEP)
+        logs = EvalSteps(guard).run_step(
+            lambda: run(X[:rows], Y[:rows]), Activity.STEP, eager=UNDER_TEST.is_eager
+        )
         guard.checks.sample_after_step()
         return float(logs["loss"])
 
