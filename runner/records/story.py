@@ -170,7 +170,8 @@ class Story:
 
     def _add_to_attempt(self, event: e.Event, attempt: AttemptStory) -> None:
         """Update the current attempt's steps, metrics, checkpoints or fault with an event."""
-        if not attempt.is_over:  # A later command, such as a resume with nothing to do, adds no time to it.
+        # A later command, such as a resume with nothing to do, adds no time to it. Choosing its remedy does.
+        if not attempt.is_over or isinstance(event, e.PlanChanged):
             attempt.ended = event.time
         match event:
             case e.PlanApplied():
