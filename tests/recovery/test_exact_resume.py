@@ -30,7 +30,8 @@ def epochs_logged(run):
 
 @pytest.mark.legacy
 def test_kills_and_a_damaged_checkpoint_change_no_weight_and_no_point(tmp_path):
-    unbroken = train(tmp_path / "unbroken", *JOB)
+    # A step that calls Python keeps Keras's own BatchNorm, which rounds otherwise. So this one calls it too.
+    unbroken = train(tmp_path / "unbroken", *JOB, "+model.kill_worker_at=[1000000]")
     assert unbroken.summary["steps"] == 5 * 45, unbroken.screen
     assert len({value for _, value in unbroken.curve("learning_rate")}) > 1
 
