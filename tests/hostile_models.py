@@ -168,7 +168,7 @@ def batch_norm_of_another_keras(input_shape, num_outputs):
     """Its epsilon cannot be compared. Keras's own layer never does that, and our fused one does."""
 
     class Epsilon(float):
-        __ge__ = None
+        __ge__ = __lt__ = None
 
     layers = [keras.layers.Reshape((8, 8, 1)), keras.layers.BatchNormalization(), keras.layers.Flatten()]
     vars(layers[1])["epsilon"] = Epsilon(1e-3)

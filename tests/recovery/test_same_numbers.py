@@ -34,7 +34,7 @@ def test_wrong_numbers_are_caught_named_and_remembered(tmp_path, healthy_loss, f
     assert run.final_plan == ("gpu", [remedy])
     assert "dense" in run.attempts[0]["fault"]["evidence"]
     assert run.summary["metrics"]["loss"] == healthy_loss
-    assert ("TURN_OFF_REMAPPER" in run.screen) == (remedy == "fusion_off")
+    assert ("TURN_OFF_REMAPPER" in (run.folder / "report.html").read_text()) == (remedy == "fusion_off")
 
     if "wrong_relu" in faults:
         again = train(tmp_path, *QUIET, faults=faults, folder="again")
