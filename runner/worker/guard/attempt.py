@@ -7,8 +7,9 @@ chooses that library itself. The back end attaches itself when the library has b
 from __future__ import annotations
 
 import atexit
+import functools
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from macml.callbacks.events import Event, FaultKind, FaultSeen, Notice, PlanApplied
 from macml.callbacks.patching import take_all_off
@@ -17,10 +18,12 @@ from macml.runner.errors import BadInput
 from macml.runner.policy.plan import Plan
 from macml.runner.records.protocol import Assignment
 from macml.runner.worker.guard.backend import Backend
-from macml.runner.worker.guard.checks import Checks
 from macml.runner.worker.guard.reporter import Reporter
 from macml.runner.worker.link import Link
 from macml.runner.worker.threads import is_main_thread
+
+if TYPE_CHECKING:
+    from macml.runner.worker.guard.checks import Checks
 
 
 class Guard(Reporter):
@@ -29,13 +32,20 @@ class Guard(Reporter):
     def __init__(self, link: Link, assignment: Assignment) -> None:
         super().__init__(link, assignment)
         self.plan = assignment.plan
-        self.checks = Checks(self)
         self.model: Any = None
         """The model at work, in which an error is looked for."""
         self.unfit_remedies: dict[str, str] = {}
         """The remedies that do not fit the model that was last prepared for training, with reasons."""
         self._backend: Backend | None = None
         self._process = os.getpid()
+
+    @functools.cached_property
+    def checks(self) -> Checks:
+        """The checks and samples of this attempt."""
+        # They need NumPy, and a script must not find that loaded, or its own thread settings would have no effect.
+        from macml.runner.worker.guard.checks import Checks
+
+        return Checks(self)
 
     @property
     def has_backend(self) -> bool:

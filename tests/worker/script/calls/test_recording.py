@@ -58,7 +58,9 @@ def test_an_epochs_weights_are_kept_only_if_a_callback_has_read_them(new_recordi
         are_small=lambda read: True,
     )
     recording = new_recording()
-    states = KeptStates(state, SimpleNamespace(recording=recording, callbacks_have_read=lambda *_: None))
+    states = KeptStates(
+        state, SimpleNamespace(recording=recording, callbacks_have_read=lambda *_: None), watch_reads=None
+    )
     add_step(recording, 2.0)
     states.note_epoch_end(None)
     if is_read:

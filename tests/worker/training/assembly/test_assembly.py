@@ -129,7 +129,7 @@ def test_the_transformer_ignores_padding_and_reloads_as_stock_layers(tmp_path):
         (own("ending", "model.units=3"), "but the data has 10 classes"),
         (("optimizer=custom", "optimizer._target_=keras.optimizers.Adamm"), "Did you mean Adam"),
         (("+optimizer.momentom=1",), "momentom"),
-        (("train.metrics=[precission]",), "Did you mean Precision"),
+        (("train.metrics=[precission]",), "Did you mean precision"),
         (("train.class_weight={cat:2}",), "not a class"),
         (("callbacks=reduce_lr", "schedule=cosine"), "both set the learning rate"),
         (("callbacks=early_stopping", "data.validation=0"), "no validation data"),
