@@ -147,8 +147,12 @@ class Proof:
             return "witnesses" not in stored.record or None
         if all(now is not None and agree(now, then, self._epsilon) for now, then in pairs):
             return True
-        # Another plan may lay the same draws out in another way.
-        return None if self._may_draw else False
+        # Another plan may lay the same draws out in another way. Under the same one, a trial's draws are fixed.
+        arithmetic = _arithmetic(self._guard)
+        is_tried_alike = (
+            arithmetic is not None and (recorded.get("last") or {}).get("arithmetic") == arithmetic
+        )
+        return None if self._may_draw and not is_tried_alike else False
 
     def _of_the_real_step(self, logs: Mapping[str, Any]) -> Witness:
         """Return the witness of the first step, which has just run and given these logs."""
