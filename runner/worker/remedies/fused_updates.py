@@ -113,7 +113,7 @@ def _correct_adams_rate(update: _Update, step: tf.Tensor, beta_2_power: tf.Tenso
 
 def _apply_sgd(update: _Update) -> None:
     """Update one weight as Keras's SGD does, with or without momentum."""
-    if not update.optimizer.momentum:
+    if KERAS_3 and not update.optimizer.momentum:  # Keras 2 fills its buffers even at a momentum of 0.
         update.descend(update.gradient, update.rate)
         return
     tf.raw_ops.ResourceApplyKerasMomentum(

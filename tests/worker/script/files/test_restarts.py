@@ -328,8 +328,8 @@ for name in ("summary.json", "report.html", "steps/one.txt"): Path("run", name).
         "mine"
     }
     assert json.loads((run.folder / "macml-summary.json").read_text())["status"] == "finished"
-    assert "ours is macml-model.keras" in run.screen
-    assert "ours is macml-report.html" in run.screen and (run.folder / "macml-report.html").exists()
+    assert "is named macml-model.keras" in run.screen
+    assert "is named macml-report.html" in run.screen and (run.folder / "macml-report.html").exists()
 
 
 def test_a_script_may_clear_outputs_and_open_many_files(tmp_path):
