@@ -28,7 +28,9 @@ def turn_fault_on(epoch):
 
 
 def mlp(x):
-    return layers.Dropout(0.3)(layers.Dense(32, "relu")(layers.Flatten()(x)))
+    # Joining two branches gives each of them a gradient that is not dense.
+    branches = [layers.Dense(16, "relu")(layers.Flatten()(x)) for _ in range(2)]
+    return layers.Dropout(0.3)(layers.Concatenate()(branches))
 
 
 def cnn(x):

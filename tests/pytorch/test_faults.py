@@ -10,7 +10,7 @@ OFTEN = "checkpoint.every_seconds=0.01"
 MENDED_IN_PLACE = {
     "depthwise": ("cnn", "aten.convolution.default"),
     "wrong_relu": ("loop", "aten.relu.default"),
-    "strided": ("cnn", "aten.threshold_backward.default"),
+    "strided": ("mlp", "aten.threshold_backward.default"),
     "short_batch": ("attention", "aten.threshold_backward.default"),
     "missing": ("lstm", "aten.linalg_qr.default"),
 }
