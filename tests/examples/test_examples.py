@@ -49,7 +49,7 @@ def test_it_trains_and_predicts(enter, name):
 
 def test_sweep_a_script(enter):
     shell(*enter("sweep_a_script"))
-    assert [row["lr"] for row in results(Path("grid"))] == ["0.01", "0.001"]
+    assert [row["lr"] for row in results(Path("grid"))] == ["1e-2", "1e-3"]
     assert float(results(Path("book"))[0]["accuracy"]) > 0.85
     assert Path("grid/0/files/best.keras").exists() and not Path("best.keras").exists()
     assert "image/png" in Path("book/1/digits.ipynb").read_text()
