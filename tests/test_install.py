@@ -56,6 +56,12 @@ def test_each_stack_resolves_for_apple_silicon_to_versions_that_fit(python, extr
     assert problems_of(versions, python) == []
 
 
+def test_the_torch_extra_resolves_for_python_3_13_without_tensorflow():
+    versions = resolved("3.13", "--extra", "torch")
+    assert ("torch" in versions, [name for name in versions if name.startswith("tensorflow")]) == (True, [])
+    assert problems_of(versions, "3.13") == []
+
+
 @pytest.mark.parametrize(
     "installed",
     ["tensorflow-metal==1.1.0", "numpy==1.26.4", "tensorflow==2.16.2", "tensorflow==2.15.0", "scipy==1.15.3"],
