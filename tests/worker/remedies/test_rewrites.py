@@ -129,7 +129,17 @@ def drawn_case(seed):
     ("build", "seed", "optimizer", "loss_scale", "policy"), [*map(drawn_case, range(24))]
 )
 def test_the_rewrites_train_as_stock_keras_does(tune, build, seed, optimizer, loss_scale, policy):
-    right_logs, right_changes, rewritten_op = train(build, seed, optimizer, loss_scale, policy)
+    import tensorflow as tf
+
+    try:
+        right_logs, right_changes, rewritten_op = train(build, seed, optimizer, loss_scale, policy)
+    except tf.errors.InvalidArgumentError:
+        # Keras's RMSprop with momentum fails on a row that is looked up twice. No rewrite may hide that.
+        assert (build, optimizer[0]) == (padded_text, "RMSprop")
+        tune()
+        with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+            train(build, seed, optimizer, loss_scale, policy)
+        return
     ops = tune()
     logs, changes, _ = train(build, seed, optimizer, loss_scale, policy)
     tolerance = 1e-3 if policy == "float32" else 0.05
