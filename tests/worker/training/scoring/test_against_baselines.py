@@ -82,7 +82,7 @@ def test_a_run_that_lost_says_so_whatever_its_metrics(tmp_path):
     keys = "train.linear_start=false", "train.epochs=1", "train.metrics=[rmse]"
     run = train(tmp_path, "series", "rising_series.csv", "level", *keys)
     assert run.summary["baselines"]["lost_to"] == ["trivial", "linear"]
-    assert "The model lost to the last value and ridge regression on val_mae." in run.screen
+    assert "The model lost to the last value and ridge regression on val_rmse." in run.screen
 
 
 @pytest.mark.tensorflow
