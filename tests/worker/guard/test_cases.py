@@ -95,7 +95,7 @@ def test_on_a_wrong_gpu_each_ends_on_the_right_numbers(tmp_path, right, name, fa
 @pytest.mark.parametrize("when", ["last_validation", pytest.param("short_batches", marks=full)])
 def test_a_fault_that_touches_only_a_few_steps_is_caught(tmp_path, right, when):
     run, printed = macml_run(tmp_path, CASES / "brief_fault.py", faults=METAL, WRONG_ONLY_IN=when)
-    assert (run.faults, run.summary["verified"]) == (["wrong_result"], True), run.screen
+    assert (set(run.faults), run.summary["verified"]) == ({"wrong_result"}, True), run.screen
     assert numbers(printed) == right["brief_fault"]
 
 
