@@ -134,7 +134,7 @@ def test_the_rewrites_train_as_stock_keras_does(tune, build, seed, optimizer, lo
     try:
         right_logs, right_changes, rewritten_op = train(build, seed, optimizer, loss_scale, policy)
     except tf.errors.InvalidArgumentError:
-        # Keras's RMSprop with momentum fails on a row that is looked up twice. No rewrite may hide that.
+        # Keras's own RMSprop can fail on a row that is looked up many times. No rewrite may hide that.
         assert (build, optimizer[0]) == (padded_text, "RMSprop")
         tune()
         with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
