@@ -12,17 +12,16 @@ A packed model must be pickled with cloudpickle, since the user's objects may ha
 from __future__ import annotations
 
 import contextlib
-import importlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import keras
 from keras.src.saving import object_registration
 
 from macml.callbacks.patching import patched
+from macml.runner.codec.keras_file import lambda_codec
 
 Saved = TypeVar("Saved")
 
@@ -61,7 +60,7 @@ class PackedModel(Generic[Saved]):
         keras.mixed_precision.set_global_policy(self.dtype_policy)
         with (
             keras.saving.custom_object_scope(self.own_objects),
-            patched(_lambda_serialiser(), func_load=find_function),
+            patched(lambda_codec(keras), func_load=find_function),
         ):
             model = load(self.saved)
         _set_trainable(_layers_of(model), self.layers_train)
@@ -104,7 +103,7 @@ def pack(model: keras.Model, save: Callable[[], Saved]) -> PackedModel[Saved]:
         patches.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         # Keras would store a lambda's code, and lose the globals that it reads.
-        serialiser = _lambda_serialiser()
+        serialiser = lambda_codec(keras)
         patches.enter_context(patched(serialiser, func_dump=lambda function: (keep(function), None, None)))
         patches.enter_context(patched(object_registration, get_registered_name=name_of))
         saved = save()
@@ -117,13 +116,6 @@ def pack(model: keras.Model, save: Callable[[], Saved]) -> PackedModel[Saved]:
         layers_train=[layer.trainable for layer in _layers_of(model)],
         weights_train=[weight.trainable for weight in _freezable_weights(model)],
         weights_decay=_which_weights_decay(model),
-    )
-
-
-def _lambda_serialiser() -> ModuleType:
-    """Return the module of Keras whose `func_dump` and `func_load` turn a lambda into a config and back."""
-    return importlib.import_module(
-        "keras.src.utils.python_utils" if _KERAS_3 else "keras.src.utils.generic_utils"
     )
 
 
