@@ -174,6 +174,14 @@ def uncompiled(model: keras.Model) -> AbstractContextManager[None]:
     return patched(model, **{name: value for name, value in hidden.items() if name in vars(model)})
 
 
+def variables_to_train(model: keras.Model) -> list[Any]:
+    """Return the variables that `fit` would train. Keras 2 goes by what was trainable when the model was compiled."""
+    if KERAS_3:
+        return model.trainable_variables
+    with keras.src.engine.training_utils.RespectCompiledTrainableState(model):
+        return model.trainable_variables
+
+
 def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
     """Create an optimizer's moments for these variables, which Keras otherwise leaves to the first step."""
     if KERAS_3:

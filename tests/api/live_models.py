@@ -83,6 +83,34 @@ def two_calls():
     print("the weights of plain Keras")
 
 
+def frozen_parts():
+    def build_frozen(change, after_compile):
+        keras.utils.set_random_seed(0)
+        inner = [keras.Input((4,)), keras.layers.Dense(4), keras.layers.BatchNormalization()]
+        model = keras.Sequential([keras.Input((4,)), keras.Sequential(inner), keras.layers.Dense(1)])
+        if not after_compile:
+            change(model.layers[0])
+        model.compile("adam", "mse", jit_compile=False)
+        if after_compile:
+            change(model.layers[0])
+        return model
+
+    def freeze(base):
+        base.trainable = False
+
+    def freeze_all_but_one(base):
+        base.trainable = False
+        base.layers[1].trainable = True
+
+    for case in [(freeze_all_but_one, False), (freeze, True)]:
+        plain, model = build_frozen(*case), build_frozen(*case)
+        for _ in range(2):
+            right = plain.fit(x, y, shuffle=False, verbose=0).history
+            assert macml.runner.fit(model, x, y, shuffle=False, **QUIET).history == right, case
+            assert state(model) == state(plain), case
+    print("the same layers train")
+
+
 def interrupted():
     caller, model = os.getpid(), build("mse")
     press = keras.callbacks.LambdaCallback(

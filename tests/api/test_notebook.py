@@ -86,6 +86,7 @@ def test_two_calls_on_a_live_model_in_a_kernel_give_the_weights_of_plain_keras(t
     ("case", "said"),
     [
         ("two_calls", "the weights of plain Keras"),
+        ("frozen_parts", "the same layers train"),
         ("interrupted", "left at a step"),
         ("random_constants", "the same model"),
     ],

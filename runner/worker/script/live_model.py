@@ -111,7 +111,7 @@ def write_state(model: keras.Model, arrays: Arrays) -> None:
     need that.
     """
     if any(name.startswith("optimizer/") and name not in _variables(model) for name in arrays):
-        keras_compat.build_optimizer(model.optimizer, model.trainable_variables)
+        keras_compat.build_optimizer(model.optimizer, keras_compat.variables_to_train(model))
     # Loading may have built an optimizer that had made no step. Its new variables are as they should be.
     variables = _variables(model)
     missing = variables.keys() - arrays.keys()

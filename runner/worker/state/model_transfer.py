@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar
 import keras
 from keras.src.saving import object_registration
 
-from macml.callbacks.patching import patched
+from macml.callbacks.patching import patched, wrap
 from macml.runner.codec.keras_file import lambda_codec
 
 Saved = TypeVar("Saved")
@@ -41,6 +41,8 @@ class PackedModel(Generic[Saved]):
     backend_settings: dict[str, Any]
     dtype_policy: str
     layers_train: list[bool]
+    layers_fit_trains: list[bool]
+    """The same, but under Keras 2 as they were when the model was compiled, since its `fit` goes by those."""
     weights_train: list[bool]
     weights_decay: list[bool]
     """For each trainable weight, whether the optimizer's weight decay applies to it."""
@@ -55,13 +57,21 @@ class PackedModel(Generic[Saved]):
             """Return the user's function whose key Keras has stored in place of its code."""
             return self.own_objects[code if isinstance(code, str) else code[0]]
 
+        def compile_from_config(stock: Callable[..., Any], model: keras.Model, config: Any) -> Any:
+            """Freeze the layers before Keras compiles the model, and builds its optimizer for the others."""
+            if len(_layers_of(model)) == len(self.layers_fit_trains):  # Not a compiled model inside it.
+                _set_trainable(_layers_of(model), self.layers_fit_trains)
+            return stock(model, config)
+
         for name, value in self.backend_settings.items():
             getattr(keras.backend, f"set_{name}")(value)
         keras.mixed_precision.set_global_policy(self.dtype_policy)
         with (
             keras.saving.custom_object_scope(self.own_objects),
             patched(lambda_codec(keras), func_load=find_function),
+            contextlib.ExitStack() as wrappers,
         ):
+            wrappers.callback(wrap(keras.Model, "compile_from_config", compile_from_config))
             model = load(self.saved)
         _set_trainable(_layers_of(model), self.layers_train)
         _set_trainable(_freezable_weights(model), self.weights_train)
@@ -114,6 +124,7 @@ def pack(model: keras.Model, save: Callable[[], Saved]) -> PackedModel[Saved]:
         backend_settings={name: getattr(keras.backend, name)() for name in _BACKEND_SETTINGS},
         dtype_policy=keras.mixed_precision.global_policy().name,
         layers_train=[layer.trainable for layer in _layers_of(model)],
+        layers_fit_trains=_which_layers_fit_trains(model),
         weights_train=[weight.trainable for weight in _freezable_weights(model)],
         weights_decay=_which_weights_decay(model),
     )
@@ -122,6 +133,12 @@ def pack(model: keras.Model, save: Callable[[], Saved]) -> PackedModel[Saved]:
 def _layers_of(model: keras.Model) -> list[keras.layers.Layer]:
     """Return the model and its layers at every depth, without the metrics, which Keras 2 counts as layers."""
     return [layer for layer in model._flatten_layers() if not isinstance(layer, keras.metrics.Metric)]
+
+
+def _which_layers_fit_trains(model: keras.Model) -> list[bool]:
+    """Return whether `fit` takes each layer as trainable."""
+    when_compiled = {} if _KERAS_3 else getattr(model, "_compiled_trainable_state", {})
+    return [when_compiled.get(layer, layer.trainable) for layer in _layers_of(model)]
 
 
 def _freezable_weights(model: keras.Model) -> list[Any]:
