@@ -64,6 +64,8 @@ class Published(Source):
     """The most pixels by which a training image is shifted at random."""
     flip: bool = False
     """Whether to mirror half of the training images, at random."""
+    format: Annotated[int, OneOf(1, 4)] = 4
+    """With 4, the images that `limit` leaves out are not read. A stored job without this key read them all."""
 
 
 @dataclass
@@ -89,6 +91,8 @@ class Images(Source):
     """Whether to leave out broken files, which are otherwise an error."""
     cache_limit_gb: Amount = 8.0
     """The largest cache of decoded images, in GB. More images than fit are decoded as they are used."""
+    format: Annotated[int, OneOf(1, 4)] = 4
+    """With 4, the images that `limit` leaves out are not read. A stored job without this key read them all."""
 
 
 @dataclass

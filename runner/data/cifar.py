@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,15 +75,15 @@ def read(config: Published) -> images.Pictures:
     for folder in [top, *subfolders(top).values()]:
         for suffix in (".bin", ""):
             if (folder / f"{edition.train[0]}{suffix}").is_file():
-                return _read_official_files(folder, suffix, edition)
+                return _read_official_files(folder, suffix, config)
     for name in (f"{stem}-binary.tar.gz", f"{stem}-python.tar.gz", config.name, stem):
         if (top / name).exists():
-            return read(Published(name=config.name, root=str(top / name)))
+            return read(replace(config, root=str(top / name)))
     if not subfolders(top):
         raise BadInput(
             f"data.root is {root}, which holds neither {stem}-binary.tar.gz nor folders of images."
         )
-    pictures = images.read_folder(top, [32, 32], 3)
+    pictures = images.read_folder(top, config, [32, 32], 3)
     if len(pictures.classes) != edition.classes:
         raise BadInput(
             f"data.root is {root}, which has {len(pictures.classes)} classes, but {config.name} has "
@@ -92,8 +92,9 @@ def read(config: Published) -> images.Pictures:
     return pictures
 
 
-def _read_official_files(folder: Path, suffix: str, edition: CifarEdition) -> images.Pictures:
+def _read_official_files(folder: Path, suffix: str, config: Published) -> images.Pictures:
     """Return the images and labels of the official batch files in a folder, through a memory-mapped cache."""
+    edition = EDITIONS[config.name]
     files = [folder / f"{name}{suffix}" for name in (*edition.train, edition.test)]
     store = cache_home() / "images" / f"{listing_key([str(file) for file in files])}.npy"
     index = store.with_suffix(".npz")
@@ -118,9 +119,9 @@ def _read_official_files(folder: Path, suffix: str, edition: CifarEdition) -> im
         "train": np.arange(len(labels) - held_out),
         "test": np.arange(len(labels) - held_out, len(labels)),
     }
-    return images.Pictures(
-        as_column(np.load(store, mmap_mode="r")), labels, _class_names(folder, edition), rows, digest
-    )
+    column = as_column(np.load(store, mmap_mode="r"))
+    parts = images.split_rows(rows, labels, config)
+    return images.Pictures(column, labels, _class_names(folder, edition), parts, digest)
 
 
 def _read_binary_batch(file: Path, edition: CifarEdition) -> tuple[np.ndarray, np.ndarray]:

@@ -30,14 +30,13 @@ DEFAULT_SIDE = 128
 
 @dataclass(frozen=True)
 class Pictures:
-    """A labelled set of images, before it is split and batched."""
+    """A labelled set of images, split but not yet batched."""
 
     pixels: Any
     """A column of uint8, as (image, height, width, channel)."""
     labels: np.ndarray
     classes: list[str]
-    rows: dict[str, np.ndarray]
-    """The row numbers of `train`, and of whichever of `validation` and `test` the source has."""
+    parts: Split
     digest: str
     paths: list[str] | None = None
 
@@ -51,29 +50,38 @@ def load(config: Images, request: Request) -> Data:
 
         listing = list_labelled(root, Path(config.labels), config.target)
     pictures = read_folder(
-        root, config.size, config.channels, config.skip_broken, config.cache_limit_gb, listing
+        root, config, config.size, config.channels, config.skip_broken, config.cache_limit_gb, listing
     )
     return as_data(root.name, pictures, config, request)
 
 
 def read_folder(
     root: Path,
+    config: Images | Published,
     size: list[int] | None,
     channels: int,
     skip_broken: bool = False,
     cache_limit_gb: float = 8,
     listing: Listing | None = None,
 ) -> Pictures:
-    """Decode the images under `root` to one size, and return them with their classes.
+    """Decode the images under `root` to one size, and return them with their classes and their split.
 
-    Broken files are an error unless `skip_broken`.
+    Broken files are an error unless `skip_broken`. Images that `data.limit` leaves out are not opened.
     """
     listing = listing or list_classes(root, image_files.SUFFIXES, "images")
     if size is not None and len(size) != 2:
         raise BadInput(f"data.size must be a height and a width, as in 'data.size=[128,128]', not {size}.")
     height, width = size or _native_size(listing.paths)
+    paths = listing.paths
+    labels = listing.labels
+    parts = None
+    # Which files are broken decides the split, and before format 4 the fingerprint was of every image.
+    if config.limit is not None and not skip_broken and config.format >= 4:
+        used, parts = _renumber(split_rows(listing.rows, labels, config))
+        paths = [paths[row] for row in used]
+        labels = labels[used]
     pixels, broken, digest = image_files.decode_with_cache(
-        listing.paths, (height, width, channels), cache_limit_gb * 2**30
+        paths, (height, width, channels), cache_limit_gb * 2**30
     )
     if broken:
         named = "\n".join(list(broken.values())[:10])
@@ -82,8 +90,29 @@ def read_folder(
                 f"{named}\nBroken images: {len(broken):,}. Replace them, or set data.skip_broken=true."
             )
         tell(f"{named}\nBroken images left out: {len(broken):,}.")
-    rows = {part: own[~np.isin(own, list(broken))] for part, own in listing.rows.items()}
-    return Pictures(pixels, listing.labels, listing.classes, rows, digest, listing.paths)
+    if parts is None:
+        whole = {part: own[~np.isin(own, list(broken))] for part, own in listing.rows.items()}
+        parts = split_rows(whole, labels, config)
+    return Pictures(pixels, labels, listing.classes, parts, digest, paths)
+
+
+def split_rows(source_rows: dict[str, np.ndarray], labels: np.ndarray, config: Images | Published) -> Split:
+    """Return the rows that train, validate and test, given the source's own `train` part and any others."""
+    rows = dict(source_rows)
+    if isinstance(config, Published) and config.validation is None and not config.folds and "test" in rows:
+        rows.setdefault("validation", rows.pop("test"))  # As the papers do.
+    pool = rows.pop("train")
+    chosen = split(Population(len(pool), labels=labels[pool]), config, given=rows)
+    validation = pool[chosen.validation] if len(chosen.validation) else rows.get("validation", pool[:0])
+    test = pool[chosen.test] if len(chosen.test) else rows.get("test", pool[:0])
+    return Split(pool[chosen.train], validation, test)
+
+
+def _renumber(parts: Split) -> tuple[np.ndarray, Split]:
+    """Return the rows that a split uses, and the same split with each row numbered by its place among those."""
+    each = (parts.train, parts.validation, parts.test)
+    used = np.unique(np.concatenate(each))
+    return used, Split(*(np.searchsorted(used, rows) for rows in each))
 
 
 def _native_size(paths: list[str]) -> tuple[int, int]:
@@ -107,17 +136,11 @@ def _native_size(paths: list[str]) -> tuple[int, int]:
 
 
 def as_data(name: str, pictures: Pictures, config: Images | Published, request: Request) -> Data:
-    """Split labelled images into training, validation and test batches, scaled to 0 to 1 and augmented as configured."""
-    rows = dict(pictures.rows)
-    if isinstance(config, Published) and config.validation is None and not config.folds and "test" in rows:
-        rows.setdefault("validation", rows.pop("test"))  # As the papers do.
-    pool = rows.pop("train")
+    """Cut labelled images into training, validation and test batches, scaled to 0 to 1 and augmented as configured."""
     columns = (pictures.pixels, pictures.labels)
-    chosen = split(Population(len(pool), labels=pictures.labels[pool]), config, given=rows)
-    parts = Split(pool[chosen.train], pool[chosen.validation], pool[chosen.test])
+    parts = pictures.parts
     augment = (pad_crop_flip(config.crop_padding, config.flip),) if config.crop_padding or config.flip else ()
-    given = {part: (columns, own) for part, own in rows.items()}
-    train, validation, test = batches_of_parts(columns, parts, request, given, (to_unit_range,), augment)
+    train, validation, test = batches_of_parts(columns, parts, request, None, (to_unit_range,), augment)
     return Data(
         name,
         train,

@@ -96,7 +96,8 @@ def load(config: Published, request: Request) -> Data:
     pixels = np.concatenate([x, held_x])[..., None]
     labels = np.concatenate([y, held_y]).astype(np.int32)
     rows = {"train": np.arange(len(y)), "test": np.arange(len(y), len(labels))}
-    pictures = images.Pictures(pixels, labels, edition.classes, rows, fingerprint(pixels))
+    parts = images.split_rows(rows, labels, config)
+    pictures = images.Pictures(pixels, labels, edition.classes, parts, fingerprint(pixels))
     return images.as_data(config.name, pictures, config, request)
 
 

@@ -65,6 +65,27 @@ def test_the_fingerprint_follows_the_content_and_not_the_clock(tmp_path):
     assert load(tmp_path).fingerprint != first
 
 
+@pytest.mark.parametrize("keys", [{}, {"test": 0.2}, {"folds": 3, "fold": 1}])
+def test_a_limit_opens_only_the_images_in_use_and_gives_the_batches_of_a_whole_reading(tmp_path, keys):
+    def content(data):
+        parts = filter(None, (data.train, data.validation, data.test))
+        return [
+            ([data.ids[row] for row in part.order(1)], part.columns[0][part.order(1)].tolist())
+            for part in parts
+        ]
+
+    write_images(tmp_path, each=20)
+    whole = load(tmp_path, limit=5, format=1, **keys)
+    assert whole.fingerprint == load(tmp_path).fingerprint  # What a run of an earlier release has stored.
+    used = {path for paths, _ in content(whole) for path in paths}
+    for path in set(whole.ids) - used:
+        os.truncate(path, 10)
+    limited = load(tmp_path, limit=5, **keys)
+    assert len(used) < 40 and content(limited) == content(whole)
+    assert limited.facts == whole.facts
+    assert limited.train_targets.tolist() == whole.train_targets.tolist()
+
+
 def test_a_test_folder_stays_a_test(tmp_path):
     write_images(tmp_path / "train", each=10)
     write_images(tmp_path / "test", each=2)
