@@ -259,8 +259,6 @@ def _supervise(
     def go_ahead(step: int | None) -> None:
         if mlflow is not None:
             mlflow.start()
-            if job.kind.owns_its_process:
-                mlflow.wait_for_a_new_store()
         if before is not None and _may_be_refused(job, before):
             store_job(folder, job)
         if before is not None and step is not None and not (was_paused and step):

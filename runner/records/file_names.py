@@ -37,6 +37,7 @@ PARSED_TABLES = "tables"
 
 # These are of use only while a job is unfinished.
 LOCK = ".lock"
+NEW_STORE_LOCK = ".new-store"
 RESERVE = ".reserve"
 STOP = ".stop"
 PARTIAL_OUTPUT = "output.partial"

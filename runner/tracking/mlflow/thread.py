@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import filelock
 
 from macml.callbacks import events as e
 from macml.runner.records import file_names
@@ -22,7 +26,7 @@ from macml.runner.tracking.mlflow.locations import sqlite_file
 if TYPE_CHECKING:
     from macml.runner.tracking.mlflow.run import MlflowRun
 
-_SEND_SECONDS = 2.0
+_SEND_SECONDS = 5.0
 _LONGEST_PAUSE = 60.0
 _SLOWEST_UPLOAD_BYTES_A_SECOND = 500_000
 
@@ -53,7 +57,7 @@ class MlflowThread:
             self._take(event)
         self._events: queue.SimpleQueue[e.Event] = queue.SimpleQueue()
         self._ending = threading.Event()
-        self._tried = threading.Event()
+        self._new_store_lock = filelock.FileLock(folder / file_names.NEW_STORE_LOCK, thread_local=False)
         self._run: MlflowRun | None = None
         self._background = StoreThread(str(job.settings.mlflow.tracking_uri))
         self._warned = False
@@ -64,17 +68,17 @@ class MlflowThread:
             self._events.put(event)
 
     def start(self) -> None:
-        """Start the thread that sends to the store."""
-        self._background.start(self._work)
+        """Start the thread that sends to the store.
 
-    def wait_for_a_new_store(self) -> None:
-        """If the SQLite store does not exist yet, wait for the first try to create it.
-
-        A script's own MLflow calls take no lock, and two processes that create one store corrupt it.
+        A script's own MLflow calls take no lock, and two processes that create one store corrupt it. So until the
+        first try to create a SQLite store has ended, a lock in the run folder holds the script's connections back.
         """
         database = sqlite_file(str(self._job.settings.mlflow.tracking_uri))
-        if database is not None and not (database.exists() and database.stat().st_size):
-            self._background.wait(until=self._tried.is_set)
+        is_new = database is not None and not (database.exists() and database.stat().st_size)
+        if is_new and self._job.kind.owns_its_process:
+            with contextlib.suppress(OSError):  # A folder that cannot be written to ends the run by itself.
+                self._new_store_lock.acquire()
+        self._background.start(self._work)
 
     def finish(self, give_up: Callable[[], bool]) -> str | None:
         """Send what is left and close the run, waiting while the store keeps answering.
@@ -94,7 +98,7 @@ class MlflowThread:
     def _work(self) -> None:
         """Send the queued events every few seconds until the run ends, pausing for longer while the store fails."""
         pause = _SEND_SECONDS
-        while True:
+        for round_number in itertools.count():
             last_round = self._ending.is_set()
             while not self._events.empty():
                 self._take(self._events.get())
@@ -104,12 +108,19 @@ class MlflowThread:
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 if not last_round:
                     self._warn_once()
-            if not (self._tried.is_set() or last_round):
-                self._tried.set()
-                self._meanwhile()
+            self._let_the_script_connect()
             if last_round:
                 return
+            if round_number == 0:
+                self._meanwhile()
             self._ending.wait(pause)
+
+    def _let_the_script_connect(self) -> None:
+        """Release the lock that is held while a new store is made, and delete its file."""
+        if self._new_store_lock.is_locked:
+            with contextlib.suppress(OSError):
+                Path(self._new_store_lock.lock_file).unlink()
+            self._new_store_lock.release()
 
     def _send(self, last_round: bool) -> None:
         """Open the MLflow run if need be, send the new points and tags, and in the last round close it."""

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 # Keras imports these, if it can, for two corners of its API.
@@ -52,15 +52,26 @@ def import_ahead(until: Callable[[], bool]) -> None:
                 _import_for_good(name)
 
 
-def _import_for_good(name: str) -> None:
-    """Import a module with garbage collection off, and exempt all that exists from later collections."""
-    # Nothing that an import makes is garbage, yet each collection would walk all of it.
+@contextlib.contextmanager
+def lasting_objects() -> Iterator[None]:
+    """Run a block with garbage collection off, and then exempt all that exists from later collections.
+
+    Nothing that an import makes is garbage, yet each collection would walk all of it, up to those at the exit.
+    """
+    collects = gc.isenabled()
     gc.disable()
     try:
-        importlib.import_module(name)
+        yield
     finally:
         gc.freeze()
-        gc.enable()
+        if collects:
+            gc.enable()
+
+
+def _import_for_good(name: str) -> None:
+    """Import a module that stays until the process ends."""
+    with lasting_objects():
+        importlib.import_module(name)
 
 
 class _ImportedOnUse:

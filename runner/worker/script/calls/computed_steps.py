@@ -126,16 +126,17 @@ class ComputedSteps:
         steps.count_steps(plain_logs, count, step.latest_batch)
         loss = plain_logs.get("loss")
         steps.maybe_check_and_save(loss if isinstance(loss, float) else None)
-        return logs
+        return _logs_for_keras(logs, plain_logs)
 
     def _test(self, step: StepFunction, run: Callable[[], Any], digest: int | None) -> Any:
         """Compute and record one call of `test_function`."""
         steps = self._guarded_steps()
         logs = steps.run_step(run, steps.eval_activity(self._test_batch), eager=step.is_eager)
         self._test_batch += 1
-        self._record(RecordedEntry("test", 0, plain(logs), digest))
+        plain_logs = plain(logs)
+        self._record(RecordedEntry("test", 0, plain_logs, digest))
         steps.after_eval_step()
-        return logs
+        return _logs_for_keras(logs, plain_logs)
 
     def _record(self, entry: RecordedEntry) -> None:
         """Add a step to the recording, which ends for good at one whose logs cannot be stored."""
@@ -211,3 +212,8 @@ class ComputedSteps:
             provenance=opened.describe_provenance(),
             witnesses=opened.proof.witnesses(arrays),
         )
+
+
+def _logs_for_keras(logs: Any, plain_logs: dict[str, Any]) -> Any:
+    """Return a step's logs for Keras's loop. Under PyTorch it gets those that we have fetched from the GPU already."""
+    return dict(plain_logs) if keras_compat.ON_TORCH and can_be_recorded(plain_logs) else logs

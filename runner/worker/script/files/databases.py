@@ -8,6 +8,7 @@ between two of those shows in the log, and the database is then left alone.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import os
 import re
@@ -17,9 +18,11 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from macml.callbacks.patching import shadow, wrap
+from macml.runner.records import file_names
 from macml.runner.records.undo_log import DATABASE_COMPANIONS
 from macml.runner.worker.script.after_import import after_import
 from macml.runner.worker.script.files.recorder import Recorder
+from macml.runner.worker.script.files.watched_paths import WatchedPaths
 
 _PLACE_OF_FACTORY = 5
 _STATEMENT_METHODS = ("execute", "executemany", "executescript")
@@ -33,6 +36,8 @@ def install(recorder: Recorder) -> None:
 
     def connect(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         name = _file_of(args[0] if args else kwargs.get("database"))
+        if name is not None:
+            _wait_for_a_new_store(recorder.paths)
         if name is None or recorder.paths.changeable(name) is None or len(args) > _PLACE_OF_FACTORY:
             return stock(*args, **kwargs)
         recorder.inputs.note_read(name)
@@ -49,6 +54,13 @@ def install(recorder: Recorder) -> None:
         shadow(sqlite3, connect=sqlite3.dbapi2.connect)
 
     after_import({"sqlite3": patch})
+
+
+def _wait_for_a_new_store(paths: WatchedPaths) -> None:
+    """Wait while the supervisor creates the MLflow store, which may be the very database that the script opens."""
+    lock = paths.run_folder / file_names.NEW_STORE_LOCK
+    with paths.unobserved(), contextlib.suppress(FileNotFoundError), lock.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
 
 
 def _file_of(database: Any) -> str | None:

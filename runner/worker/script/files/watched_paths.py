@@ -31,10 +31,10 @@ _OF_THE_SYSTEM = ("/etc", "/Library", "/System", "/usr/bin", "/usr/lib", "/usr/s
 _CACHE_VARIABLES = ("KERAS_HOME", "MACML_HOME", "XDG_CACHE_HOME", "HF_HOME", "MPLCONFIGDIR", "TFDS_DATA_DIR")
 _PARTS_OF_AN_ENVIRONMENT = ("bin", "conda-meta", "etc", "include", "lib", "lib64", "man", "share")
 # Bytecode, Git's own files, and the stores of experiment trackers, which keep a record of every start.
-_OF_LIBRARIES = re.compile(r"/(__pycache__|\.git|mlruns|mlartifacts|mlflow\.db[^/]*|wandb)(/|$)")
+_OF_LIBRARIES = re.compile(r"/(__pycache__|\.git|mlruns|mlartifacts|(\.partial-)?mlflow\.db[^/]*|wandb)(/|$)")
 _OUR_FILES = re.compile(
     r"/(\.partial-[^/]*|stdin\.(bin|ended)|call\.pickle|fit-\d+-[^/]*\.npz[^/]*"
-    r"|events\.jsonl|job\.json|logs/attempt-\d+\.log|\.leftovers|\.taken)$"
+    r"|events\.jsonl|job\.json|logs/attempt-\d+\.log|\.leftovers|\.taken|\.new-store)$"
 )
 _OUR_PACKAGES = tuple(
     f"{Path(package.__file__ or '').parent}/" for package in (macml.runner, macml.callbacks, macml.configs)

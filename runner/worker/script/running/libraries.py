@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib
 import itertools
 import os
@@ -19,6 +18,7 @@ from macml.runner.records.protocol import Activity
 from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.remedies import cpu_only
+from macml.runner.worker.remedies.tuning.quick_import import lasting_objects
 from macml.runner.worker.script.after_import import after_import
 from macml.runner.worker.script.files.recorder import Recorder
 from macml.runner.worker.script.running import other_backend, stand_in_gpu
@@ -68,24 +68,22 @@ class Libraries:
 
     @contextlib.contextmanager
     def _importing(self, name: str) -> Iterator[None]:
-        """Surround an import of TensorFlow, and end the attempt if it fails, which an `except` must not swallow."""
-        if name != "tensorflow" or os.getpid() != self._process:
+        """Surround the import of a library. If TensorFlow's fails the attempt ends, which no `except` may swallow."""
+        if name == "numpy.random" or os.getpid() != self._process:
             yield
-            return
-        link = self._guard.link
-        link.pulse.beat(Activity.IMPORTING)
-        # Nothing that the import makes is garbage, yet each collection would walk all of it.
-        collects = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        except Exception as error:
-            link.leave(describe(error, importing=True, model=None))
-        finally:
-            gc.freeze()
-            if collects:
-                gc.enable()
-            link.pulse.beat(Activity.USER_CODE)
+        elif name != "tensorflow":
+            with lasting_objects():
+                yield
+        else:
+            link = self._guard.link
+            link.pulse.beat(Activity.IMPORTING)
+            try:
+                with lasting_objects():
+                    yield
+            except Exception as error:
+                link.leave(describe(error, importing=True, model=None))
+            finally:
+                link.pulse.beat(Activity.USER_CODE)
 
     def _on_torch(self, torch: Any) -> None:
         """Seed PyTorch, and keep it off the GPU if the plan says so."""

@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from macml.callbacks.keras_compat import is_graph, start_afresh
 from macml.runner.codec.description import Description
-from macml.runner.data import continuing
 from macml.runner.data.baselines import Baselines
 from macml.runner.data.batching.batches import Batches
 from macml.runner.data.instantiation import instantiate, locate, parameters
@@ -82,6 +81,8 @@ def load_data(config: dict[str, Any]) -> Data:
     earlier = earlier_run(config)
     if earlier is None or (trained := description_of(earlier)) is None:
         return _load_source(node, request)
+    from macml.runner.data import continuing  # It imports pandas, which most data does without.
+
     new_head = config["model"].get("new_head", False)
     node = continuing.settings_as_trained(node, trained, new_head)
     data = _load_source(node, replace(request, encoding=trained.get("encoding")))

@@ -62,6 +62,17 @@ def test_a_scripts_except_cannot_swallow_a_fault_and_its_own_mlflow_runs_end(tmp
     ]
 
 
+def test_a_script_starts_before_a_new_store_is_made_but_cannot_open_it_half_made(tmp_path):
+    (tmp_path / "early.py").write_text(
+        "import sqlite3\n"
+        "print(*sqlite3.connect('mlflow.db').execute('select name from experiments').fetchone())\n"
+    )
+    run, printed = macml_run(tmp_path, "early.py", settings=())
+    assert (run.exit_status, printed) == (0, "Default\n"), run.screen
+    assert run.events("AttemptStarted")[0]["time"] < run.events("Tracked")[0]["time"]
+    assert not (run.folder / ".new-store").exists()
+
+
 def test_a_predict_loop_outlives_a_leak(tmp_path):
     settings = (*QUIET, "monitor.memory_limit_mb=2000", "fallback.race=false")
     leak = {"leak": {"step": 244, "relu": 1, "amount": 75}}
