@@ -28,9 +28,9 @@ class Checker:
     """Compares engines with the CPU on single batches, times their steps, and adds up what the checks cost."""
 
     def __init__(
-        self, turn: Callable[[str], None] = lambda name: None, share_of_tolerance: float = 1.0
+        self, turn: Callable[[Engine], None] = lambda engine: None, share_of_tolerance: float = 1.0
     ) -> None:
-        """`turn` is told an engine's name before that engine runs. `share_of_tolerance` narrows the least ones."""
+        """`turn` is told of an engine before it runs. `share_of_tolerance` narrows the least ones."""
         self._share = share_of_tolerance
         self._turn = turn
         self._cost = 0.0
@@ -52,7 +52,7 @@ class Checker:
 
     def seconds_per_step(self, engine: Engine, batch: Any) -> float:
         """Time a few rehearsals of a step on `engine`, after a warm-up, and return the fastest."""
-        self._turn(engine.name)
+        self._turn(engine)
         if engine not in self._warm:
             engine.rehearse(batch)
             self._warm.add(engine)
@@ -64,6 +64,7 @@ class Checker:
     def find_fault(self, engine: Engine, batch: Any, is_warm: bool = False) -> Fault | None:
         """Compare one step on `engine` with the CPU's, and return the diagnosed fault, or None if they agree."""
         began = time.monotonic()
+        self._turn(engine)
         state = engine.read(batch)
         found = self.compare(engine, batch, state)
         # An engine's first run prepares its graph, which no later check pays for.
@@ -80,7 +81,7 @@ class Checker:
             wrong = (excess.key for excess in self.compare(other, batch, state) if excess.ratio > 1)
             return sorted(int(name.rpartition("#")[2]) for _, name in wrong)
 
-        self._turn(engine.name)
+        self._turn(engine)
         return engine.diagnose(fault, list_differing_outputs)
 
     def compare(self, engine: Engine, batch: Any, state: State) -> list[Excess]:
@@ -90,9 +91,9 @@ class Checker:
         noise: list[parity.Gaps] = []
         for run in range(_CONFIRMING_RUNS):
             start = _perturb_state(state, _NUDGE, run) if run else state
-            self._turn(engine.name)
+            self._turn(engine)
             theirs = engine.trial(batch, start)
-            self._turn(reference.name)
+            self._turn(reference)
             pair = Pair(reference, batch, start, theirs)
             seen.append(pair.gaps)
             if not run and not pair.exceeds(self._share):

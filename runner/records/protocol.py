@@ -108,8 +108,11 @@ class Activity(enum.IntEnum):
     """A device step that may have to trace, compile or fill a buffer."""
     STEP = 3
     CHECKING = 4
+    """The GPU's half of a comparison, which may have to compile."""
     JOINING = 5
     """A script has ended, and its threads, children and exit handlers have not."""
+    CHECKING_AGAIN = 6
+    """The GPU's half of a comparison that has been made before, at the same shapes."""
 
 
 class Beat(NamedTuple):
@@ -118,16 +121,18 @@ class Beat(NamedTuple):
     number: int
     activity: Activity
     step: int
+    usual_seconds: float = 0.0
+    """With `CHECKING_AGAIN`, how long the whole comparison took before."""
 
 
 class Pulse:
-    """Three integers in shared memory, set around every step.
+    """Four integers in shared memory, set around every step.
 
     Events leave a few times a second, which is too coarse to say at which step a worker died, or whether
     it fell silent inside the device or inside a user's callback.
     """
 
-    SIZE = 24
+    SIZE = 32
 
     def __init__(self, descriptor: int = -1) -> None:
         """Map the shared memory of a file descriptor or, with -1, memory of this process's own."""
@@ -140,6 +145,11 @@ class Pulse:
         self._cells[1] = activity
         self._cells[0] += 1
 
+    def beat_checking_again(self, usual_seconds: float) -> None:
+        """Signal that the GPU repeats its half of a comparison which has taken so long before."""
+        self._cells[3] = round(usual_seconds * 1000)
+        self.beat(Activity.CHECKING_AGAIN)
+
     def read(self) -> Beat:
         """Return the number of beats so far, with the latest activity and step."""
-        return Beat(self._cells[0], Activity(self._cells[1]), self._cells[2])
+        return Beat(self._cells[0], Activity(self._cells[1]), self._cells[2], self._cells[3] / 1000)

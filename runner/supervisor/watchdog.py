@@ -13,6 +13,7 @@ HANG_SECONDS = 30.0
 HANG_STEPS = 300
 PATIENT_SECONDS = 600.0
 """For a first step, a new shape, importing and user code."""
+_CHECK_FACTOR = 5
 _LONGEST_TICK = 2.0
 _IDLE_SHARE = 0.02
 _RACE_SECONDS = 20.0
@@ -120,6 +121,9 @@ class Watchdog:
 
     def _limit(self, expected: Expectations) -> float:
         """Return the seconds of silence that the worker's present activity may take."""
+        if self._beat.activity is Activity.CHECKING_AGAIN:
+            # The graph may be an evaluation's, of which the pace of training says nothing.
+            return max(self._steady_limit(expected), _CHECK_FACTOR * self._beat.usual_seconds)
         known = self._hang_seconds is not None or not expected.varying_shapes
         steady = self._beat.activity is Activity.STEP and known
         return self._steady_limit(expected) if steady else self._patient_limit(expected)

@@ -31,12 +31,23 @@ def first_finding(
         (Activity.STEP, Expectations(0.01, varying_shapes=True), 601),
         (Activity.FIRST_STEP, QUICK, 601),
         (Activity.CHECKING, QUICK, 601),
+        (Activity.CHECKING_AGAIN, QUICK, 31),
+        (Activity.CHECKING_AGAIN, Expectations(0.01, varying_shapes=True), 31),
         (Activity.IMPORTING, QUICK, 601),
         (Activity.USER_CODE, QUICK, 601),
     ],
 )
 def test_silence_in_native_code_is_a_hang_in_any_phase(activity, expected, after):
     assert first_finding(activity, expected=expected) == (after, "hang")
+
+
+def test_a_check_that_was_slow_before_is_given_time_to_be_slow_again():
+    watchdog = Watchdog(hang_seconds=2)
+    overdue = []
+    for now in range(102):
+        watchdog.register_pulse(Beat(1, Activity.CHECKING_AGAIN, 40, usual_seconds=20.0), now)
+        overdue += [now] * watchdog.is_overdue(QUICK)
+    assert overdue == [101]
 
 
 def test_an_explicit_limit_beats_the_rule():

@@ -120,7 +120,7 @@ def _integer_sum(pulse: Pulse) -> str:
 def _speed(width: int, rows: int, pulse: Pulse) -> Fault | str:
     """Time a dense model's step on both devices, and return a fault if the GPU is far slower, or else the timings."""
     work = Workload(pulse, partial(_dense, width), (width,), rows)
-    timer = Checker(lambda name: pulse.beat(Activity.STEP)).seconds_per_step
+    timer = Checker(lambda engine: pulse.beat(Activity.STEP)).seconds_per_step
     gpu, cpu = (timer(engine, work.batch) for engine in (work.engine(), work.engine().reference(work.batch)))
     told = f"{duration(gpu)} a step, against {duration(cpu)} on the CPU"
     return Fault(Kind.SLOW, told) if gpu > _SLOWER * cpu else told

@@ -11,6 +11,7 @@ that really ran, on a batch that it really had.
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -217,11 +218,13 @@ class Checks:
 
     def _compare(self, record: ShapeRecord, call: Call, may_stay: bool = True) -> Verdict:
         """Compare one call with the CPU, enter the result in the ledger, and report a fault or a lasting obstacle."""
-        verdict = self.comparisons.compare(call)
+        began = time.monotonic()
+        verdict = self.comparisons.compare(call, record.seconds_to_compare)
         if verdict.fault is not None:
             self._refute(record.work, verdict.fault)
         elif verdict.has_agreed:
             record.is_compared = True
+            record.seconds_to_compare = time.monotonic() - began
             record.compared_in_epoch = self._epoch
         elif not may_stay and not isinstance(verdict.error, NotYetComparable):
             self.ledger.give_up_on(record.work)
@@ -256,7 +259,7 @@ class Checks:
         with self._paid_from(budget), self.checking_scope():
             if is_counted:
                 self.schedule.note_sample_begun()
-                self.comparisons.announce_turn(call.engine.name)
+                self.comparisons.announce_turn(call.engine.name, record.seconds_to_compare)
                 self._sampler.begin(Sample(record, call, self.schedule.steps))
             elif record.work.is_checkable:
                 # Without gradients, one trial proves no fault, and a second must be made while the fault lasts.

@@ -49,12 +49,13 @@ class Comparisons:
     """Runs trials on the GPU and the CPU, and keeps their time and their work apart from the job's."""
 
     def __init__(self, reporter: Reporter) -> None:
-        self.checker = Checker(self.announce_turn)
+        self.checker = Checker(self._announce_engine)
         self.watchers: list[WorkWatcher] = []
         self.seconds = 0.0
         """Spent inside `apart_from_the_job` so far."""
         self._reporter = reporter
         self._is_apart = False
+        self._repeated: tuple[Engine, float] | None = None
 
     @contextlib.contextmanager
     def apart_from_the_job(self, *, renews_patience: bool = True) -> Iterator[None]:
@@ -83,8 +84,12 @@ class Comparisons:
         """Count time that a back end has spent on comparing ops in the midst of the job's own work."""
         self.seconds += seconds
 
-    def compare(self, call: Call) -> Verdict:
-        """Run a call on its device and on the CPU, and return what that shows. It never raises."""
+    def compare(self, call: Call, usual_seconds: float | None = None) -> Verdict:
+        """Run a call on its device and on the CPU, and return what that shows. It never raises.
+
+        `usual_seconds` is how long the same comparison has taken before, if it has been made.
+        """
+        self._repeated = None if usual_seconds is None else (call.engine, usual_seconds)
         try:
             fault = self.checker.find_fault(call.engine, call.batch)
             compared = self.checker.compared
@@ -94,6 +99,8 @@ class Comparisons:
                 fault = self.checker.find_fault(call.one_step.engine, call.one_step.batch) or fault
         except Exception as error:  # What cannot be checked is never a fault.
             return Verdict(error=error)
+        finally:
+            self._repeated = None
         return Verdict(compared, fault)
 
     def report_fault(self, fault: Fault) -> None:
@@ -108,6 +115,20 @@ class Comparisons:
         self._reporter.report(DeviceTimed(engine.name, "check", seconds))
         return seconds
 
-    def announce_turn(self, device: str) -> None:
-        """Tell the watchdog which device computes next, since the CPU's half of a check is no silence of the GPU's."""
-        self._reporter.link.pulse.beat(Activity.USER_CODE if device == "cpu" else Activity.CHECKING)
+    def announce_turn(self, device: str, usual_seconds: float | None = None) -> None:
+        """Tell the watchdog which device computes next, since the CPU's half of a check is no silence of the GPU's.
+
+        Work that has `usual_seconds` has run before, so it needs no time to compile.
+        """
+        pulse = self._reporter.link.pulse
+        if device == "cpu":
+            pulse.beat(Activity.USER_CODE)
+        elif usual_seconds is None:
+            pulse.beat(Activity.CHECKING)
+        else:
+            pulse.beat_checking_again(usual_seconds)
+
+    def _announce_engine(self, engine: Engine) -> None:
+        """Announce an engine's turn. The search for a fault's cause runs new engines, which have to compile."""
+        repeated, usual_seconds = self._repeated or (None, None)
+        self.announce_turn(engine.name, usual_seconds if engine is repeated else None)

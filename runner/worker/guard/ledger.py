@@ -47,6 +47,8 @@ class ShapeRecord:
     is_compared: bool = False
     due_at_call: int = 1
     compared_in_epoch: int = -1
+    seconds_to_compare: float | None = None
+    """How long the latest full comparison took, if one has agreed."""
 
     @property
     def is_due(self) -> bool:
