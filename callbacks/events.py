@@ -73,6 +73,8 @@ class Fault:
     """The fit call that `step` counts in."""
     in_batch_norm: bool = False
     """`wrong_result` only: it begins in a BatchNormalization."""
+    wrong_ops: tuple[str, ...] = ()
+    """`wrong_result` only: with these kinds of op on the CPU, the step was right."""
 
 
 @dataclass(frozen=True)

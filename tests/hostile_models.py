@@ -188,3 +188,16 @@ class NanAt(layers.Layer):
 
 def nan_at(input_shape, num_outputs, step):
     return _stack(input_shape, num_outputs, layers.Flatten(), _relu(), NanAt(step))
+
+
+def own_mlp(input_shape, num_outputs):
+    """The default model's layers, as a user would write them."""
+    return _stack(input_shape, num_outputs, layers.Flatten(), _relu(128), _relu(128))
+
+
+def relu_in_many_classes(input_shape, num_outputs):
+    convolutions = (layers.Conv1D, layers.Conv1DTranspose, layers.SeparableConv1D)
+    middle = [kind(8, 3, activation="relu") for kind in convolutions]
+    return _stack(
+        input_shape, num_outputs, layers.Reshape((8, 8)), *middle, layers.Flatten(), _relu(), layers.ReLU()
+    )

@@ -7,7 +7,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,8 +51,15 @@ class Made(NamedTuple):
 class GraphCopy:
     """A rewritten copy of a step's graph, which can be run for a check without changing anything outside it."""
 
-    def __init__(self, graph: StepGraph, on_cpu: bool, tapped: Tapped | None, writes: bool) -> None:
-        """Rewrite and register the copy.
+    def __init__(
+        self,
+        graph: StepGraph,
+        on_cpu: bool,
+        tapped: Tapped | None,
+        writes: bool,
+        cpu_ops: Collection[str] = (),
+    ) -> None:
+        """Rewrite and register the copy. On the GPU, the kinds of op in `cpu_ops` still run on the CPU.
 
         Unless told otherwise it taps the gradients, and on the CPU its optimizers take those that `call`
         gets.
@@ -60,6 +67,7 @@ class GraphCopy:
         self._graph = graph
         self._on_cpu = on_cpu
         self._writes = writes
+        self._cpu_ops = cpu_ops
         # A loop or a branch can pass no further tensors on, so gradients leave it through Python.
         self._taps_in_python = tapped is None and graph.has_nested_marks
         self._tapped: Tapped = tapped or ((lambda _: ()) if self._taps_in_python else marked_gradients)
@@ -174,7 +182,7 @@ class GraphCopy:
         """Rewrite one node in place for the copy: move it to the CPU, silence its effects, fix its random
         draws or replace its Python.
         """
-        if self._on_cpu and node.device and "CPU" not in node.device:
+        if node.op in self._cpu_ops or (self._on_cpu and node.device and "CPU" not in node.device):
             node.device = CPU
         if not self._keeps_xla:
             _drop_attributes(node, "_XlaMustCompile")

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,12 +26,13 @@ from macml.callbacks.comparing.step_graph import (
 )
 from macml.callbacks.comparing.values import (
     as_arrays,
-    copy_of,
+    copies_of,
     state_of,
-    value_of,
     values_after,
+    values_of,
     variable_type,
 )
+from macml.callbacks.comparing.wrong_ops import find_wrong_ops, movable_ops
 from macml.callbacks.engine import CannotCompare, Engine, State, TrialResult, Value
 from macml.callbacks.events import Fault, FaultKind
 
@@ -59,16 +60,23 @@ class GraphEngine:
     """The engine of a traced function. A batch is the function's arguments, or those and all that it captures."""
 
     def __init__(
-        self, function: Any, name: str = "gpu", taps: Tapped | None = None, writes: bool = True
+        self,
+        function: Any,
+        name: str = "gpu",
+        taps: Tapped | None = None,
+        writes: bool = True,
+        cpu_ops: Collection[str] = (),
     ) -> None:
         """Wrap a concrete function for the device `name`.
 
         With `taps`, a trial gives out those tensors and nothing else. Without `writes`, it updates nothing.
+        It runs the kinds of op in `cpu_ops` on the CPU.
         """
         self.function = function
         self.name = name
         self._taps = taps
         self._writes = writes
+        self._cpu_ops = cpu_ops
         self.variables = {id(variable.handle): variable for variable in function.variables}
         self.has_weights = any(variable.trainable for variable in function.variables)
         self.arguments = len(function.inputs) - len(function.captured_inputs)
@@ -108,7 +116,7 @@ class GraphEngine:
         """Return the copy of the graph that trials run, or raise CannotCompare if the graph must not be run twice."""
         if (obstacle := self.graph.obstacle) is not None:
             raise CannotCompare(obstacle)
-        return GraphCopy(self.graph, self.name == "cpu", self._taps, self._writes)
+        return GraphCopy(self.graph, self.name == "cpu", self._taps, self._writes, self._cpu_ops)
 
     @functools.cached_property
     def _on_the_cpu(self) -> GraphEngine:
@@ -159,17 +167,7 @@ class GraphEngine:
         and the seconds of the call alone.
         """
         copy = self._copy
-        given = self._inputs(batch)
-        handles = {}
-        written = set(self.written)
-        for at, tensor in enumerate(given):
-            value = state.get(id(tensor)) or (value_of(tensor) if variable_type(tensor) else None)
-            if value is not None and at in written:
-                given[at] = handles[id(tensor)] = copy_of(tensor, value, self.name)
-            elif value is not None:  # Many trials may start from one state.
-                if value not in self._unchanged:
-                    self._unchanged[value] = copy_of(tensor, value, self.name)
-                given[at] = self._unchanged[value]
+        given, handles = self._stand_ins(self._inputs(batch), state)
         answers = {
             token: [state[hash((token, at))].array for at in range(count)]
             for token, count in (
@@ -182,9 +180,27 @@ class GraphEngine:
             made = made._replace(outputs=as_arrays(made.outputs))
         return made, handles, time.monotonic() - began
 
+    def _stand_ins(
+        self, inputs: list[tf.Tensor], state: State
+    ) -> tuple[list[tf.Tensor], dict[int, tf.Tensor]]:
+        """Return the inputs with copies in the place of all that `state` holds, and the copies that a step writes.
+
+        A variable that `state` lacks is copied as it is now.
+        """
+        lacking = [one for one in inputs if id(one) not in state and variable_type(one)]
+        state = {**values_of(lacking, {}), **state}
+        written = copies_of([inputs[at] for at in self.written if id(inputs[at]) in state], state, self.name)
+        only_read = [one for one in inputs if id(one) in state and id(one) not in written]
+        # Many trials may start from one state.
+        new = [one for one in only_read if state[id(one)] not in self._unchanged]
+        self._unchanged.update({state[key]: copy for key, copy in copies_of(new, state, self.name).items()})
+        copies = written | {id(one): self._unchanged[state[id(one)]] for one in only_read}
+        return [copies.get(id(one), one) for one in inputs], written
+
     def diagnose(self, fault: Fault | None, differing: Callable[[Engine], list[int]]) -> Fault | None:
-        """Name the first layer whose values differ in a fault or, with no fault, return one if the GPU's
-        random ops are stuck.
+        """Name a fault's first wrong layer and every kind of op that is wrong.
+
+        With no fault, return one if the GPU's random ops are stuck.
         """
         # Trials draw on the CPU, so the GPU's own draws are tried apart.
         stuck = stuck_among(self.graph.ops)
@@ -196,7 +212,7 @@ class GraphEngine:
         if fault is None and not nodes:
             return None
         if not self.variables:  # Then it runs no model.
-            return fault or STUCK
+            return STUCK if fault is None else self._with_wrong_ops(fault, differing)
         from macml.callbacks.comparing.layer_scopes import LayerScopes  # It imports Keras.
 
         scopes = LayerScopes(self.function)
@@ -208,8 +224,32 @@ class GraphEngine:
                 if wrong := differing(engine := GraphEngine(self.function, taps=taps)):
                     node = engine._copy.taps[wrong[0]].node
                     evidence = f"{fault.evidence}, starting in layer {scopes.layer_of(node)}"
-                    return scopes.blaming(replace(fault, evidence=evidence, in_update=False), [node])
-        return fault
+                    fault = scopes.blaming(replace(fault, evidence=evidence, in_update=False), [node])
+                    break
+        suspects = [node for node in self.graph.nodes() if scopes.layer_of(node.name) in fault.layers]
+        return self._with_wrong_ops(fault, differing, suspects)
+
+    def _with_wrong_ops(
+        self, fault: Fault, differing: Callable[[Engine], list[int]], suspects: Iterable[Any] = ()
+    ) -> Fault:
+        """Return the fault with the kinds of op added whose move to the CPU cures it, if there are a few such."""
+        if fault.in_update or fault.recurrent:  # These have remedies of their own.
+            return fault
+
+        def agrees_with(cpu_ops: Collection[str]) -> bool:
+            """Return whether the step is right once these kinds of op run on the CPU."""
+            moved = GraphEngine(self.function, cpu_ops=cpu_ops)
+            moved._on_the_cpu = self._on_the_cpu
+            return not differing(moved)
+
+        try:
+            ops = find_wrong_ops(movable_ops(suspects), movable_ops(self.graph.nodes()), agrees_with)
+        except Exception:  # The mismatch stands, even if no op can be named.
+            return fault
+        if not ops:
+            return fault
+        cure = f"; it is right with {' and '.join(ops)} on the CPU"
+        return replace(fault, evidence=fault.evidence + cure, wrong_ops=ops)
 
 
 def stuck_among(ops: Iterable[str]) -> set[str]:

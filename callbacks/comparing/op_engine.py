@@ -14,7 +14,7 @@ from tensorflow.python.eager import context, execute, record
 
 from macml.callbacks.comparing import recurrent_reference
 from macml.callbacks.comparing.step_graph import CPU, WRITES
-from macml.callbacks.comparing.values import as_arrays, copy_of, state_of, values_after
+from macml.callbacks.comparing.values import as_arrays, copies_of, state_of, values_after
 from macml.callbacks.engine import State, TrialResult
 from macml.callbacks.events import Fault
 
@@ -86,7 +86,7 @@ class OpEngine:
 
     def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> TrialResult:
         """Execute the op on copies of its inputs from `state`, and return its outputs and the variables that it wrote."""
-        copies = {id(one): copy_of(one, state[id(one)], self.name) for one in batch if id(one) in state}
+        copies = copies_of([one for one in batch if id(one) in state], state, self.name)
         outputs = self.step([copies.get(id(one), one) for one in batch]) or []
         written = {
             key: one for key, one in copies.items() if one.dtype == tf.resource and WRITES.match(self._op)

@@ -13,6 +13,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
+from macml.callbacks.events import Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy.faults import FAULTS, HOW_TO_REPORT, Recurs
 from macml.runner.policy.history import Attempt, History, Rules
@@ -152,9 +153,14 @@ def _useless_remedy(history: History) -> str | None:
         if after.remedy not in RESTARTS:
             was = before.fault
             now = last.fault
-            same = (was.kind, was.op, was.layers) == (now.kind, now.op, now.layers)
+            same = _identify(was) == _identify(now)
             return after.remedy if same and after.remedy in set(last.plan.remedies) - set(MOVES) else None
     return None
+
+
+def _identify(fault: Fault) -> object:
+    """Return what tells one fault from another: its kind and its place."""
+    return fault.kind, fault.op, fault.layers, fault.wrong_ops
 
 
 def _fruitless_attempts(history: History) -> int:

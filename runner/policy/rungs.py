@@ -53,10 +53,15 @@ def _cpu_beats(seconds_per_step: float, last: Attempt) -> bool:
 
 
 def pin_layers(history: History, rules: Rules) -> str | None:
-    """Offer to keep the blamed layers on the CPU, or after a hang the random ones, a few times at most."""
+    """Offer to keep the wrong ops or else the blamed layers on the CPU, a few times at most.
+
+    A hang is put down to the random layers.
+    """
     last = history[-1]
     layers = last.random_layers if last.fault.kind is Kind.HANG else last.fault.layers
-    fresh = [layer for layer in layers if layer not in last.plan.pinned_layers]
+    pinned = last.plan.pinned_layers
+    fresh = [op for op in last.fault.wrong_ops if op not in pinned]
+    fresh = fresh or [layer for layer in layers if layer not in pinned]
     pins = sum(name_of(attempt.remedy or "") == "pin_to_cpu" for attempt in history)
     return pin(fresh) if fresh and pins < MOST_PINS else None
 

@@ -82,6 +82,11 @@ def test_any_cycle_of_faults_without_progress_ends(faults):
         (Fault(Kind.HANG), {"random_layers": ("flip",)}, ["pin_to_cpu:flip", "retry"]),
         (Fault(Kind.OUT_OF_MEMORY), {"batch_size": 4}, ["micro_batch:2", "micro_batch:4"]),
         (Fault(Kind.WRONG_RESULT, layers=("a",)), {}, ["fusion_off", "pin_to_cpu:a"]),
+        (
+            Fault(Kind.WRONG_RESULT, layers=("a",), wrong_ops=("Relu", "Tanh")),
+            {},
+            ["fusion_off", "pin_to_cpu:Relu/Tanh", "pin_to_cpu:a"],
+        ),
         (Fault(Kind.WRONG_RESULT, diverged=True), {}, []),
         (Fault(Kind.SLOW, in_update=True), {}, ["legacy_optimizer"]),
         (Fault(Kind.PLUGIN_LOAD), {}, []),

@@ -1,9 +1,11 @@
 """Faults that could leave wrong weights behind: each run must end where a healthy CPU run does."""
 
+import re
+
 import filelock
 import pytest
 
-from harness import Run, resume, train
+from harness import Run, custom, resume, train
 
 pytestmark = pytest.mark.tensorflow
 
@@ -109,6 +111,42 @@ def test_a_kernel_that_turns_wrong_after_the_last_step_does_not_spoil_the_test_s
     run = train(tmp_path, *job, faults=METAL | {"wrong_relu": {"relu": late}})
     assert "wrong_result" in run.faults and run.attempts[0]["last_step"] == healthy.summary["steps"]
     assert run.summary["metrics"] == pytest.approx(healthy.summary["metrics"], rel=1e-3)
+
+
+def test_an_op_that_is_wrong_in_layers_of_many_classes_costs_one_restart(tmp_path):
+    job = [*SHORT, *custom("relu_in_many_classes")]
+    run = train(tmp_path, *job, faults=METAL | {"wrong_relu": {"step": 20}})
+    assert (run.faults, run.final_plan[0], run.summary["verified"]) == (["wrong_result"], "gpu", True), (
+        run.screen
+    )
+    assert "Moving Relu to the CPU" in run.screen
+    on_cpu = train(tmp_path / "cpu", *job, "device=cpu")
+    assert run.summary["metrics"]["val_loss"] == pytest.approx(
+        on_cpu.summary["metrics"]["val_loss"], rel=0.01
+    )
+
+
+@full
+def test_every_wrong_op_is_found_before_the_restart(tmp_path):
+    run = train(tmp_path, *SHORT, faults=METAL | {"wrong_relu": True, "wrong_gradient": {"amount": 0.5}})
+    assert (run.faults, run.final_plan[0]) == (["wrong_result"], "gpu"), run.screen
+    assert "Moving Relu and ReluGrad to the CPU" in run.screen
+
+
+@full
+def test_a_freeze_in_a_check_is_noticed_as_soon_as_one_in_a_step(tmp_path):
+    """With a check after each step, and two Relu calls in either, some of these freezes fall in a check."""
+    job = [*SHORT, "train.epochs=1", "checkpoint.every_seconds=0", "monitor.hang_seconds=5"]
+    for call in (60, 62, 64):
+        run = train(tmp_path / str(call), *job, faults=METAL | {"hang": {"relu": call, "times": 1}})
+        assert (run.faults, run.summary["verified"]) == (["hang"], True), run.screen
+        # A first step would be given 60 s, and the evidence would then count in minutes or more than 50 s.
+        assert re.search(
+            r"device has been silent for [1-4]?\d(\.\d)? s", run.attempts[0]["fault"]["evidence"]
+        )
+        if "comparing/graph_copy.py" in (run.folder / "logs" / "attempt-1.log").read_text():
+            return
+    pytest.fail("no freeze fell in a check")
 
 
 def test_a_check_that_falls_due_in_validation_puts_off_no_checkpoint(tmp_path):

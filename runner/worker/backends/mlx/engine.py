@@ -16,7 +16,7 @@ import tensorflow as tf
 from macml.callbacks import keras_compat
 from macml.callbacks.comparing import gradient_marks
 from macml.callbacks.comparing.graph_engine import GraphEngine
-from macml.callbacks.comparing.values import value_of
+from macml.callbacks.comparing.values import values_of
 from macml.callbacks.engine import State, TrialResult
 from macml.callbacks.events import Fault
 from macml.callbacks.patching import patched
@@ -92,7 +92,8 @@ class MlxEngine:
 
     def read(self, batch: Any) -> State:
         """Return a copy of each of the step's variables, fetched from the child if need be."""
-        return {id(variable.handle): value_of(variable.handle, variable) for variable in self._order}
+        handles = [variable.handle for variable in self._order]
+        return values_of(handles, dict(zip(map(id, handles), self._order, strict=True)))
 
     def trial(self, batch: Any, state: State, gradients: Sequence[np.ndarray] = ()) -> TrialResult:
         """Make a step in the child from `state` with fixed draws, and return its outputs, gradients and new state."""
