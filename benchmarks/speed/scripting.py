@@ -17,11 +17,13 @@ from speed.measuring import PLAIN, Result, alternately, ratio
 SCRIPT = str(PLAIN / "script.py")
 
 
-def _seconds(cwd, *line):
+def _seconds(cwd, *line, faults=None):
     same_maths = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_NUM_INTRAOP_THREADS": str(machine.compute_threads())}
     cwd.mkdir(parents=True, exist_ok=True)
     began = time.monotonic()
-    subprocess.run(line, cwd=cwd, env=os.environ | same_maths, capture_output=True, check=True)
+    subprocess.run(
+        line, cwd=cwd, env=harness.environment(cwd, faults) | same_maths, capture_output=True, check=True
+    )
     return time.monotonic() - began
 
 
@@ -43,7 +45,20 @@ def start_to_exit(bench):
         lambda: _seconds(cwd, macml_run, SCRIPT, "64"),
         lambda: _seconds(cwd, sys.executable, SCRIPT, "64"),
     )
-    yield ratio("a script, start to exit", *figures, "{:.0f} s", 1.05)
+    yield ratio("a script, start to exit", *figures, "{:.0f} s", 1.03)
+
+
+def short_on_the_gpu(bench):
+    cwd, macml_run = bench.folder(), harness.command("macml-run")
+    script = PLAIN / "short_script.py", "6"
+    (cwd / "empty.py").touch()
+    _seconds(cwd, macml_run, "empty.py")
+    figures = alternately(
+        bench.rounds,
+        lambda: _seconds(cwd, macml_run, *script, faults={"metal": True}),
+        lambda: _seconds(cwd, sys.executable, *script, faults={"metal": True}),
+    )
+    yield ratio("a short script on the GPU, start to exit", *figures, "{:.1f} s", 1.1)
 
 
 WRITES_AND_DIES = """

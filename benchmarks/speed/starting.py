@@ -1,8 +1,11 @@
 """Commands whose time is mostly start-up."""
 
+import os
+import shutil
 import statistics
 import subprocess
 import time
+from pathlib import Path
 
 from workbench import harness
 
@@ -59,11 +62,41 @@ def sweep(bench):
     yield Result("the sweep's memory, late over early", [growth for _, growth in ours], 1.1, baseline=growth)
 
 
-def short_trials(bench):
+def short_trials(bench, *model, named="an MLP"):
     def ours():
         cwd = bench.folder()
-        done = harness.finish(harness.start(cwd, "-m", "seed=range(16)", "train.epochs=10"), cwd)
+        done = harness.finish(harness.start(cwd, "-m", "seed=range(16)", "train.epochs=10", *model), cwd)
         assert done.exit_status == 0, done.screen
 
-    figures = alternately(bench.rounds, timed(ours), timed(lambda: bench.plain("fit_loop.py")))
-    yield ratio("16 trials of an MLP on digits, start to exit", *figures, "{:.0f} s", 0.7)
+    figures = alternately(bench.rounds, timed(ours), timed(lambda: bench.plain("fit_loop.py", *model)))
+    yield ratio(f"16 trials of {named} on digits, start to exit", *figures, "{:.0f} s", 0.7)
+
+
+def short_trials_of_own_code(bench):
+    yield from short_trials(bench, *harness.custom("own_mlp"), named="the user's own MLP")
+
+
+def limited_images(bench):
+    """Needs `--cifar` to be a folder of images, as `train/CLASS/FILE` and `test/CLASS/FILE`."""
+    if bench.cifar_root is None or not (bench.cifar_root / "train").is_dir():
+        remark("`limit` is left out: it needs --cifar with CIFAR-10 as folders of images.")
+        return
+    small = bench.folder()
+    for part, each in (("train", 80), ("test", 20)):
+        for folder in (bench.cifar_root / part).iterdir():
+            (small / part / folder.name).mkdir(parents=True)
+            for image in sorted(folder.iterdir())[:each]:
+                shutil.copy(image, small / part / folder.name)
+
+    def to_first_step(root):
+        shutil.rmtree(Path(os.environ["MACML_HOME"], "images"), ignore_errors=True)
+        cwd, began = bench.folder(), time.time()
+        job = "+experiment=resnet_cifar", "data.limit=512", f"data.root={root}", "hydra.run.dir=run"
+        process = harness.start(cwd, *job)
+        first = harness.wait_for(lambda: harness.Run(cwd, cwd / "run").events("StepsEnded"))[0]
+        process.terminate()
+        harness.finish(process, cwd)
+        return first["time"] - began
+
+    figures = alternately(bench.rounds, lambda: to_first_step(bench.cifar_root), lambda: to_first_step(small))
+    yield ratio("512 of 60,000 images and of 1,000, to the first step", *figures, "{:.1f} s", 1.2)
