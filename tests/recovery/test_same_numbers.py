@@ -120,6 +120,7 @@ def test_an_op_that_is_wrong_in_layers_of_many_classes_costs_one_restart(tmp_pat
         run.screen
     )
     assert "Moving Relu to the CPU" in run.screen
+    assert "the op Relu" in (run.folder / "report.html").read_text()
     on_cpu = train(tmp_path / "cpu", *job, "device=cpu")
     assert run.summary["metrics"]["val_loss"] == pytest.approx(
         on_cpu.summary["metrics"]["val_loss"], rel=0.01

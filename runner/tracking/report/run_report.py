@@ -221,7 +221,7 @@ def _faults(story: Story, hide: Callable[[str], str], several: bool) -> list[dic
 
 
 def _placement(story: Story) -> list[tuple[str, str]]:
-    """Return each layer's name with where it ran at the end, or [] if TensorFlow did not have the GPU."""
+    """Return each layer and each pinned op with where it ran at the end, or [] if TensorFlow did not have the GPU."""
     last = story.attempts[-1] if story.attempts else None
     found = story.placement
     if last is None or not last.plan.tensorflow_has_the_gpu or found is None:
@@ -234,4 +234,8 @@ def _placement(story: Story) -> list[tuple[str, str]]:
             return "CPU (pin_to_cpu)"
         return f"GPU, but {', '.join(found.cpu_ops[layer])} on the CPU" if layer in found.cpu_ops else "GPU"
 
-    return [(layer, place(layer)) for layer in dict.fromkeys((*found.layers, *found.cpu_ops))]
+    layers = dict.fromkeys((*found.layers, *found.cpu_ops))
+    # Keras's own names for layers begin with a small letter, and TensorFlow's for ops with a capital.
+    ops = sorted(name for name in pinned if name not in layers and name[:1].isupper())
+    rows = [(layer, place(layer)) for layer in layers]
+    return rows + [(f"the op {op}", "CPU (pin_to_cpu), in every layer") for op in ops]
