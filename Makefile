@@ -36,8 +36,8 @@ test-lowest: build/lowest/ready
 	cd build/lowest/job && test -s run/report.html && grep -q '"mlflow_run_id": "' run/summary.json
 
 # On the GPUs that TensorFlow and PyTorch find. tests/metal is no part of the other targets.
-test-metal: test-mps .venv/mlx bytecode
-	$(BIN)/python -m pytest -q tests/metal/checks.py
+test-metal: .venv/mlx bytecode
+	$(BIN)/python -m pytest -q tests/metal/checks.py; metal=$$?; $(MAKE) test-mps && exit $$metal
 
 test-mps: .venv-torch/ready
 	$(TORCH)/python -m pytest -q tests/metal/mps_checks.py

@@ -40,7 +40,7 @@ class Monitor:
     """The `monitor` keys, which say when a worker counts as hung or as out of memory."""
 
     hang_seconds: Positive | None = None
-    """How long a worker may be silent. None means the longer of 30 seconds and 300 steps."""
+    """How long an ordinary step may take. None means the longer of 30 seconds and 300 steps."""
     memory_limit_mb: Positive | None = None
     """How much memory a worker may use. None means three quarters of the machine's."""
 
@@ -74,4 +74,4 @@ class Mlflow:
     experiment: str = "macml"
     """The name of the MLflow experiment."""
     run_name: str | None = None
-    """The name of the MLflow run. None names it after the model and the data."""
+    """The name of the MLflow run. None names it after its folder, the model and the data."""

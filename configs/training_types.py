@@ -27,7 +27,7 @@ class Train:
     monitor: str | None = None
     """The metric that `keep=best` goes by. None means `val_loss`, or `loss` without validation."""
     direction: Annotated[str, OneOf("auto", "min", "max")] = "auto"
-    """Whether the monitored metric should be low or high. With `auto`, its name decides."""
+    """Whether the monitored metric should be low or high. With `auto`, the metric itself decides."""
     metrics: list[Any] | None = None
     """Keras metrics, by name or `_target_`. None means `accuracy` or `mae`."""
     class_weight: Any = None

@@ -64,6 +64,7 @@ class Checker:
     def find_fault(self, engine: Engine, batch: Any, is_warm: bool = False) -> Fault | None:
         """Compare one step on `engine` with the CPU's, and return the diagnosed fault, or None if they agree."""
         began = time.monotonic()
+        engine.reference(batch)  # It may have to be traced, which is no part of the engine's turn.
         self._turn(engine)
         state = engine.read(batch)
         found = self.compare(engine, batch, state)

@@ -100,12 +100,16 @@ def _compare(flags: argparse.Namespace) -> None:
 def _export(flags: argparse.Namespace) -> None:
     """Write a run's model to a new folder, and say how to use it."""
     from macml.runner.api.exporting import export_run
+    from macml.runner.records.exported_model import read_export
     from macml.runner.tracking.terminal.closing import short_path
 
     destination = Path(flags.destination).expanduser().absolute()
     export_run(_folder(flags.run), destination)
     shown = short_path(destination)
-    print(f"Exported to {shown}. To use it: macml-predict run={shown} input=PATH output=FILE")
+    if "torch" in read_export(destination).versions:
+        print(f"Exported to {shown}. Its README.md says how to load it.")
+    else:
+        print(f"Exported to {shown}. To use it: macml-predict run={shown} input=PATH output=FILE")
 
 
 def _clean(flags: argparse.Namespace) -> None:

@@ -13,7 +13,6 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
-from macml.callbacks.events import Fault
 from macml.callbacks.events import FaultKind as Kind
 from macml.runner.policy.faults import FAULTS, HOW_TO_REPORT, Recurs
 from macml.runner.policy.history import Attempt, History, Rules
@@ -153,14 +152,11 @@ def _useless_remedy(history: History) -> str | None:
         if after.remedy not in RESTARTS:
             was = before.fault
             now = last.fault
-            same = _identify(was) == _identify(now)
+            is_in_the_same_place = (was.kind, was.op, was.layers) == (now.kind, now.op, now.layers)
+            # A further wrong op in the same layers says nothing against the pin of the first.
+            same = is_in_the_same_place and set(now.wrong_ops) <= set(was.wrong_ops)
             return after.remedy if same and after.remedy in set(last.plan.remedies) - set(MOVES) else None
     return None
-
-
-def _identify(fault: Fault) -> object:
-    """Return what tells one fault from another: its kind and its place."""
-    return fault.kind, fault.op, fault.layers, fault.wrong_ops
 
 
 def _fruitless_attempts(history: History) -> int:

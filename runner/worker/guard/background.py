@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from macml.callbacks.comparing.checker import Pair, fault_of
@@ -44,14 +45,15 @@ class BackgroundSampler:
         """Whether a sample has ended without the two devices having agreed."""
         return self._sample is not None and not self.is_busy and not self._sample.has_agreed
 
-    def begin(self, sample: Sample) -> None:
+    def begin(self, sample: Sample, before_the_gpu: Callable[[], None]) -> None:
         """Make the GPU's half of a sample now, and start the CPU's, which is fed the GPU's gradients."""
         self._sample = sample
         engine, batch, _ = sample.call
         try:
+            reference = engine.reference(batch)
+            before_the_gpu()
             state = engine.read(batch)
             on_gpu = engine.trial(batch, state)
-            reference = engine.reference(batch)
         except Exception:  # The sample has not agreed, so a full check follows, and that says why.
             return
 

@@ -259,8 +259,10 @@ class Checks:
         with self._paid_from(budget), self.checking_scope():
             if is_counted:
                 self.schedule.note_sample_begun()
-                self.comparisons.announce_turn(call.engine.name, record.seconds_to_compare)
-                self._sampler.begin(Sample(record, call, self.schedule.steps))
+                self._sampler.begin(
+                    Sample(record, call, self.schedule.steps),
+                    lambda: self.comparisons.announce_turn(call.engine.name, record.seconds_to_compare),
+                )
             elif record.work.is_checkable:
                 # Without gradients, one trial proves no fault, and a second must be made while the fault lasts.
                 self._require_comparison(record, call)

@@ -101,6 +101,7 @@ class Comparisons:
             return Verdict(error=error)
         finally:
             self._repeated = None
+            self.announce_turn("cpu")
         return Verdict(compared, fault)
 
     def report_fault(self, fault: Fault) -> None:

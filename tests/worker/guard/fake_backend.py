@@ -10,7 +10,7 @@ from macml.callbacks.engine import TrialResult, Value
 from macml.runner.policy.plan import Plan
 from macml.runner.policy.trust import Trust, after
 from macml.runner.records.job import Job, Settings
-from macml.runner.records.protocol import Activity
+from macml.runner.records.protocol import Pulse
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.ledger import Call
 
@@ -20,12 +20,8 @@ class RecordingLink:
 
     def __init__(self):
         self.events = []
-        self.pulse = SimpleNamespace(beat=self._beat, read=lambda: self._latest)
-        self._latest = SimpleNamespace(activity=Activity.USER_CODE, step=0)
+        self.pulse = Pulse()
         self.send = self.ask = self.events.append
-
-    def _beat(self, activity, step=None):
-        self._latest = SimpleNamespace(activity=activity, step=self._latest.step if step is None else step)
 
     def of_kind(self, kind):
         return [event for event in self.events if isinstance(event, kind)]

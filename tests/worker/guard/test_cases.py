@@ -67,7 +67,7 @@ def test_on_a_sound_gpu_each_stays_there_and_is_verified(tmp_path, right):
     ("name", "faults", "words"),
     [
         pytest.param("eager_loop", RELU, "Moving Relu to the CPU"),
-        pytest.param("spell", {"wrong_relu": {"step": 5, "until": 75}}, "Moving dense to the CPU"),
+        pytest.param("spell", {"wrong_relu": {"step": 5, "until": 75}}, "Moving Relu to the CPU"),
         *(
             pytest.param(*row, marks=full)
             for row in [

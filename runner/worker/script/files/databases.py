@@ -13,6 +13,7 @@ import functools
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -25,6 +26,7 @@ from macml.runner.worker.script.files.recorder import Recorder
 from macml.runner.worker.script.files.watched_paths import WatchedPaths
 
 _PLACE_OF_FACTORY = 5
+_LONGEST_WAIT_SECONDS = 120.0
 _STATEMENT_METHODS = ("execute", "executemany", "executescript")
 _ENDING_METHODS = ("commit", "rollback", "close", "__exit__")
 # The change of such a statement ends with the connection's next call.
@@ -59,8 +61,14 @@ def install(recorder: Recorder) -> None:
 def _wait_for_a_new_store(paths: WatchedPaths) -> None:
     """Wait while the supervisor creates the MLflow store, which may be the very database that the script opens."""
     lock = paths.run_folder / file_names.NEW_STORE_LOCK
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     with paths.unobserved(), contextlib.suppress(FileNotFoundError), lock.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_SH)
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                time.sleep(0.05)
 
 
 def _file_of(database: Any) -> str | None:

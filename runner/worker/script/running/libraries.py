@@ -71,18 +71,20 @@ class Libraries:
         """Surround the import of a library. If TensorFlow's fails the attempt ends, which no `except` may swallow."""
         if name == "numpy.random" or os.getpid() != self._process:
             yield
-        elif name != "tensorflow":
-            with lasting_objects():
-                yield
-        else:
-            link = self._guard.link
+            return
+        link = self._guard.link
+        if name == "tensorflow":
             link.pulse.beat(Activity.IMPORTING)
-            try:
-                with lasting_objects():
-                    yield
-            except Exception as error:
-                link.leave(describe(error, importing=True, model=None))
-            finally:
+        try:
+            # Once a layer may exist it must stay where the garbage collector, and so `blame.live`, can find it.
+            with lasting_objects() if self.calls is None else contextlib.nullcontext():
+                yield
+        except Exception as error:
+            if name != "tensorflow":
+                raise
+            link.leave(describe(error, importing=True, model=None))
+        finally:
+            if name == "tensorflow":
                 link.pulse.beat(Activity.USER_CODE)
 
     def _on_torch(self, torch: Any) -> None:

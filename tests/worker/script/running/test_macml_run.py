@@ -62,14 +62,15 @@ def test_a_scripts_except_cannot_swallow_a_fault_and_its_own_mlflow_runs_end(tmp
     ]
 
 
-def test_a_script_starts_before_a_new_store_is_made_but_cannot_open_it_half_made(tmp_path):
+@pytest.mark.parametrize("debug", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_script_starts_before_a_new_store_is_made_but_cannot_open_it_half_made(tmp_path, debug):
     (tmp_path / "early.py").write_text(
         "import sqlite3\n"
         "print(*sqlite3.connect('mlflow.db').execute('select name from experiments').fetchone())\n"
     )
-    run, printed = macml_run(tmp_path, "early.py", settings=())
+    run, printed = macml_run(tmp_path, "early.py", settings=[f"debug={debug}"])
     assert (run.exit_status, printed) == (0, "Default\n"), run.screen
-    assert run.events("AttemptStarted")[0]["time"] < run.events("Tracked")[0]["time"]
+    assert (run.events("AttemptStarted")[0]["time"] < run.events("Tracked")[0]["time"]) != debug
     assert not (run.folder / ".new-store").exists()
 
 
