@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -49,3 +50,17 @@ class TensorReads(TorchFunctionMode):
                 self._note(value)
             elif (tensor := getattr(value, "_value", None)) is not None:
                 self._read.add(id(tensor))
+
+
+@contextlib.contextmanager
+def reads_unwatched() -> Iterator[None]:
+    """Note no read inside a block that cannot touch a variable, unless a mode of the user's lies above ours."""
+    modes = _get_current_function_mode_stack()
+    if not (modes and isinstance(modes[-1], TensorReads)):
+        yield
+        return
+    torch._C._pop_torch_function_stack()
+    try:
+        yield
+    finally:
+        torch._C._push_on_torch_function_stack(modes[-1])

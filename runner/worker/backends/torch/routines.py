@@ -6,6 +6,7 @@ are: a call of one of Keras's own layers, losses, metrics or optimizers, a backw
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
@@ -21,6 +22,7 @@ from macml.callbacks import keras_compat
 from macml.callbacks.patching import wrap
 from macml.runner.worker.backends.torch.op_facts import describe_layout
 from macml.runner.worker.backends.torch.other_threads import OtherThreads
+from macml.runner.worker.backends.torch.reads import reads_unwatched
 from macml.runner.worker.backends.torch.users_code import runs_the_same_ops
 from macml.runner.worker.backends.torch.watcher import OpWatcher
 
@@ -122,8 +124,13 @@ class Routines:
         if not self._may_begin():
             return stock(iterator)
         trail = self._watcher.trail
+        # Each tensor that is read between two steps is looked up among the variables. Keras's own slices are none.
+        slices_arrays = type(iterator._dataset).__qualname__.startswith("ArrayDataAdapter.")
         try:
-            with self._watcher.routine(self, id(iterator._dataset), may_branch=True):
+            with (
+                self._watcher.routine(self, id(iterator._dataset), may_branch=True),
+                reads_unwatched() if slices_arrays else contextlib.nullcontext(),
+            ):
                 return stock(iterator)
         finally:
             self._watcher.trail = trail
