@@ -42,7 +42,7 @@ KERAS_3 = {
 }
 KERAS_2 = {
     "model": "_is_compiled _distribution_strategy _validate_and_get_metrics_result _steps_per_execution "
-    "_train_counter _test_counter _obj_reference_counts_dict",
+    "_train_counter _test_counter _obj_reference_counts_dict _compiled_trainable_state",
     "adam": "_index_dict _update_step _update_step_xla",
     "legacy": "_get_hyper _decayed_lr _create_all_weights",
     "scaling": "_loss_scale",
