@@ -18,6 +18,7 @@ ON_TORCH = KERAS_3 and keras.backend.backend() == "torch"
 
 # Under PyTorch, TensorFlow need not be installed. Only the functions that say so work there.
 if ON_TORCH:
+    import optree
     import torch
 else:
     import tensorflow as tf
@@ -44,9 +45,19 @@ def unobserved() -> AbstractContextManager[Any]:
 def to_numpy(value: Any) -> np.ndarray:
     """Return a variable or a tensor of either library, or anything else that NumPy can read, as an array."""
     with unobserved():
-        if ON_TORCH and torch.is_tensor(value):
+        if not (ON_TORCH and isinstance(value, torch.Tensor)):
+            return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+        # Keras's way is slower. But it copies a tensor that is on the CPU already, and knows the types that NumPy lacks.
+        if value.is_cpu or value.dtype is torch.bfloat16:
             return keras.ops.convert_to_numpy(value)
-        return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+        return value.numpy(force=True)
+
+
+def list_tensors(structure: Any) -> list[Any]:
+    """Return the dense tensors and other leaves of nested dicts, lists and tuples, under either library."""
+    if ON_TORCH:
+        return optree.tree_leaves(structure)  # Under PyTorch, Keras's own `flatten` is ten times slower.
+    return [leaf for leaf in tf.nest.flatten(structure, expand_composites=True) if leaf is not None]
 
 
 def read_learning_rate(optimizer: Any) -> float:

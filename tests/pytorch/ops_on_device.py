@@ -176,6 +176,39 @@ def test_a_steady_layer_and_its_backward_pass_soon_run_unwatched(guard):
     assert guard.backend._watcher.unwatched_runs - before > 50
 
 
+def test_a_gradient_that_a_change_of_frozen_layers_calls_for_is_compared_at_once(guard):
+    first, second = keras.layers.Dense(3, "softsign"), keras.layers.Dense(3)
+    model = keras.Sequential([keras.Input((4,)), first, second])
+    model.compile("sgd", "mse")
+    model.make_train_function()
+    model.optimizer.build(model.trainable_weights)
+    step = TorchStep(guard.backend, model, "train", model.train_function)
+    first.trainable = False
+    for _ in range(20):
+        step([(X, X[:, :3])])
+    guard.checks.verify()
+    first.trainable, second.trainable = True, False  # As many weights are trained as before.
+    step([(X, X[:, :3])])
+    assert "aten.sgn.default" not in guard.link.of_kind(e.ParityChecked)[-1].compared
+    assert guard.checks.verify() and "aten.sgn.default" in guard.link.of_kind(e.ParityChecked)[-1].compared
+
+
+def test_a_change_of_type_is_gpu_work_only_on_the_way_back_from_the_gpu(guard):
+    guard.checks.verify()
+    labels = torch.arange(4).to("mps", torch.int32)
+    assert not guard.checks.has_unchecked_work
+    assert labels.to("cpu", torch.float32).tolist() == [0, 1, 2, 3]
+    assert guard.checks.has_unchecked_work
+
+
+def test_a_sample_that_compares_nothing_does_not_shorten_the_longest_stretch(guard):
+    schedule = guard.checks.schedule
+    schedule.take_longest_stretch()
+    for _ in torch.utils.data.DataLoader(range(40)):
+        schedule.count_steps(1, None)
+    assert schedule.take_longest_stretch() == 40
+
+
 def test_the_users_own_error_is_raised_as_it_is(guard):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         torch.ones(2, 3, device="mps") @ torch.ones(2, 3, device="mps")

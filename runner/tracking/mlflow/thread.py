@@ -79,9 +79,8 @@ class MlflowThread:
             with contextlib.suppress(OSError):  # A folder that cannot be written to ends the run by itself.
                 self._new_store_lock.acquire()
         self._background.start(self._work)
-        if (
-            self._job.settings.debug
-        ):  # The script runs in this process, where our own connection would be held too.
+        # With `debug` the script runs in this process, where our own connection would be held too.
+        if self._job.settings.debug:
             self._background.wait(until=lambda: not self._new_store_lock.is_locked)
 
     def finish(self, give_up: Callable[[], bool]) -> str | None:

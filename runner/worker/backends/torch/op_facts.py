@@ -102,21 +102,25 @@ def describe_layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def only_transfers(facts: OpFacts, arguments: Arguments) -> bool:
-    """Return whether a call only moves a dense tensor to another device. Every comparison rests on such copies."""
+    """Return whether a call only moves a dense tensor to another device. Every comparison rests on such copies.
+
+    On the way to MPS the type may change too, since PyTorch converts such a tensor while it is still on the CPU.
+    """
     if not facts.is_copy:
         return False
     source = arguments["src" if "src" in arguments else "self"]
     if "src" in arguments:
         target = arguments["self"]
-        is_alike = torch.is_tensor(source) and (target.shape, target.dtype) == (source.shape, source.dtype)
-        return (
-            is_alike and target.is_mps != source.is_mps and target.is_contiguous() and source.is_contiguous()
-        )
-    device = arguments.get("device")
-    if device is not None and device.type == "meta":  # Keras works out shapes there, and no number is copied.
+        if not (torch.is_tensor(source) and target.shape == source.shape and target.is_contiguous()):
+            return False
+        device, dtype = target.device, target.dtype
+    else:
+        device = arguments.get("device") or source.device
+        dtype = arguments.get("dtype") or source.dtype
+    if device.type == "meta":  # Keras works out shapes there, and no number is copied.
         return True
-    crosses = device is not None and (device.type == "mps") != source.is_mps
-    return crosses and arguments.get("dtype") in (None, source.dtype) and source.is_contiguous()
+    crosses = (device.type == "mps") != source.is_mps
+    return crosses and source.is_contiguous() and (source.is_cpu or dtype == source.dtype)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

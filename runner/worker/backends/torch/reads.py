@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 _GRADIENT = torch.Tensor.grad.__get__
 
@@ -34,10 +33,12 @@ class TensorReads(TorchFunctionMode):
     def close(self) -> set[int]:
         """Stop watching, and return the `id` of each tensor that was read."""
         # A mode of the script's own may have been entered since, and must stay.
-        others = [mode for mode in _get_current_function_mode_stack() if mode is not self]
+        above = []
         while torch._C._len_torch_function_stack():
-            torch._C._pop_torch_function_stack()
-        for mode in others:
+            if (mode := torch._C._pop_torch_function_stack()) is self:
+                break
+            above.append(mode)
+        for mode in reversed(above):
             torch._C._push_on_torch_function_stack(mode)
         return self._read
 
@@ -52,15 +53,12 @@ class TensorReads(TorchFunctionMode):
                 self._read.add(id(tensor))
 
 
-@contextlib.contextmanager
-def reads_unwatched() -> Iterator[None]:
-    """Note no read inside a block that cannot touch a variable, unless a mode of the user's lies above ours."""
-    modes = _get_current_function_mode_stack()
-    if not (modes and isinstance(modes[-1], TensorReads)):
-        yield
-        return
-    torch._C._pop_torch_function_stack()
+def run_without_noting_reads(work: Callable[[], Any]) -> Any:
+    """Do work that cannot touch a variable. Its reads are noted only if a mode of the user's lies above ours."""
+    if not isinstance(_get_current_function_mode(), TensorReads):
+        return work()
+    mode = torch._C._pop_torch_function_stack()
     try:
-        yield
+        return work()
     finally:
-        torch._C._push_on_torch_function_stack(modes[-1])
+        torch._C._push_on_torch_function_stack(mode)

@@ -6,7 +6,6 @@ are: a call of one of Keras's own layers, losses, metrics or optimizers, a backw
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import threading
@@ -22,7 +21,7 @@ from macml.callbacks import keras_compat
 from macml.callbacks.patching import wrap
 from macml.runner.worker.backends.torch.op_facts import describe_layout
 from macml.runner.worker.backends.torch.other_threads import OtherThreads
-from macml.runner.worker.backends.torch.reads import reads_unwatched
+from macml.runner.worker.backends.torch.reads import run_without_noting_reads
 from macml.runner.worker.backends.torch.users_code import runs_the_same_ops
 from macml.runner.worker.backends.torch.watcher import OpWatcher
 
@@ -35,13 +34,16 @@ class Routines:
     def __init__(self, watcher: OpWatcher, other_threads: OtherThreads) -> None:
         self._watcher = watcher
         self._other_threads = other_threads
-        self._here = os.getpid(), threading.get_ident()
+        self._watched_thread: int | None = threading.get_ident()
         self._verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._weights: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        """Each layer's weights. Keras would walk the whole model for them at every step."""
         self._last_backward = 0
 
     def install(self) -> None:
         """Patch the functions whose calls may be routines."""
         wrap(keras.layers.Layer, "__call__", self._call_layer)
+        wrap(keras.layers.Layer, "add_weight", self._add_weight)
         wrap(keras.losses.Loss, "__call__", self.call)
         wrap(keras.Model, "compute_metrics", self._compute_metrics)
         for cls, name in keras_compat.optimizer_updates():
@@ -49,6 +51,7 @@ class Routines:
         for name in ("backward", "grad"):
             wrap(torch.autograd, name, self._differentiate)
         wrap(_BaseDataLoaderIter, "__next__", self._fetch)
+        os.register_at_fork(after_in_child=self._watch_no_thread)
 
     def call(self, stock: Stock, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of a Keras object, as a routine if that object always runs the same ops."""
@@ -61,10 +64,21 @@ class Routines:
         """
         if not (self._may_begin() and self._is_routine(owner)):
             return work()
-        trained = len(owner.trainable_weights) if isinstance(owner, keras.layers.Layer) else 0
+        trained = self._describe_freezing(owner) if isinstance(owner, keras.layers.Layer) else ()
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled("mps"), trained
-        with self._watcher.routine(caller or owner, (describe_shapes(arguments), modes)):
-            return work()
+        return self._watcher.run_routine(caller or owner, (describe_shapes(arguments), modes), work)
+
+    def _describe_freezing(self, layer: keras.layers.Layer) -> tuple[bool, ...]:
+        """Return for each of a layer's weights whether it is trained, which decides the ops of the backward pass."""
+        weights = self._weights.get(layer)
+        if weights is None:
+            weights = self._weights[layer] = layer.weights
+        return tuple(weight.trainable for weight in weights)
+
+    def _add_weight(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        """Add a weight to a layer, and forget the lists of weights, since any of them may lack it."""
+        self._weights.clear()
+        return stock(*args, **kwargs)
 
     def _may_begin(self) -> bool:
         """Return whether a routine can begin here: on the watched thread, and not within another."""
@@ -73,7 +87,11 @@ class Routines:
 
     def _is_here(self) -> bool:
         """Return whether the caller runs on the thread, and in the process, that is watched."""
-        return (os.getpid(), threading.get_ident()) == self._here
+        return threading.get_ident() == self._watched_thread
+
+    def _watch_no_thread(self) -> None:
+        """Note that this process is a fork, whose main thread has the number of the parent's."""
+        self._watched_thread = None
 
     def _is_routine(self, owner: Any) -> bool:
         """Return whether a Keras object always runs the same ops on the same shapes. A built one is judged once."""
@@ -86,17 +104,16 @@ class Routines:
     def forget(self, owner: Any) -> None:
         """Judge a Keras object afresh at its next call, since it has been compiled again."""
         self._verdicts.pop(owner, None)
+        self._weights.pop(owner, None)
 
     def _call_layer(self, stock: Stock, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a layer. On a thread that began before we could watch it, see to it that the GPU's work is noticed."""
-        if self._is_here():
-            return (
-                stock(layer, *args, **kwargs)
-                if self._watcher.is_in_routine
-                else self.call(stock, layer, *args, **kwargs)
-            )
-        with self._other_threads.watching():
+        if not self._is_here():
+            with self._other_threads.watching():
+                return stock(layer, *args, **kwargs)
+        if self._watcher.is_in_routine:
             return stock(layer, *args, **kwargs)
+        return self.call(stock, layer, *args, **kwargs)
 
     def _compute_metrics(self, stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Update and read a model's metrics, as a routine if they are all Keras's own."""
@@ -114,8 +131,7 @@ class Routines:
         key = stock.__name__, watcher.trail, self._last_backward, describe_shapes((args, kwargs))
         self._last_backward = watcher.trail
         try:
-            with watcher.routine(self, key):
-                return stock(*args, **kwargs)
+            return watcher.run_routine(self, key, functools.partial(stock, *args, **kwargs))
         finally:
             watcher.trail = 0
 
@@ -124,14 +140,12 @@ class Routines:
         if not self._may_begin():
             return stock(iterator)
         trail = self._watcher.trail
+        fetch = functools.partial(stock, iterator)
         # Each tensor that is read between two steps is looked up among the variables. Keras's own slices are none.
-        slices_arrays = type(iterator._dataset).__qualname__.startswith("ArrayDataAdapter.")
+        if type(iterator._dataset).__qualname__.startswith("ArrayDataAdapter."):
+            fetch = functools.partial(run_without_noting_reads, fetch)
         try:
-            with (
-                self._watcher.routine(self, id(iterator._dataset), may_branch=True),
-                reads_unwatched() if slices_arrays else contextlib.nullcontext(),
-            ):
-                return stock(iterator)
+            return self._watcher.run_routine(self, id(iterator._dataset), fetch, may_branch=True)
         finally:
             self._watcher.trail = trail
 

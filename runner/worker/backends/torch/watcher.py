@@ -11,10 +11,9 @@ routine, and the next check covers it.
 
 from __future__ import annotations
 
-import contextlib
 import time
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,15 +85,13 @@ class EveryOp(TorchDispatchMode):
         """Tell PyTorch not to wrap the handler for `torch.compile`, which is off while ops are watched."""
         return False
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Hand this mode no op inside the block, unless a mode of the user's lies above it."""
+    def run_paused(self, work: Callable[[], Any]) -> Any:
+        """Do some work whose ops are not handed to this mode, unless a mode of the user's lies above it."""
         if _get_current_dispatch_mode() is not self:
-            yield
-            return
+            return work()
         torch._C._pop_torch_dispatch_stack(None)
         try:
-            yield
+            return work()
         finally:
             torch._C._push_on_torch_dispatch_stack(self)
 
@@ -137,11 +134,12 @@ class OpWatcher(EveryOp):
             torch._C._pop_torch_dispatch_stack(None)
         self._is_pushed = False
 
-    @contextlib.contextmanager
-    def routine(self, owner: Any, shapes: Hashable, *, may_branch: bool = False) -> Iterator[None]:
-        """Run a block whose ops follow from its owner and these shapes, watching it only if that can show something.
+    def run_routine(
+        self, owner: Any, shapes: Hashable, work: Callable[[], Any], *, may_branch: bool = False
+    ) -> Any:
+        """Do work whose ops follow from its owner and these shapes, watching it only if that can show something.
 
-        A block that `may_branch` is left unwatched only for as long as it has never computed on the GPU.
+        Work that `may_branch` is left unwatched only for as long as it has never computed on the GPU.
         """
         key = hash(shapes)
         self.trail = hash((self.trail, id(owner), key))
@@ -151,12 +149,9 @@ class OpWatcher(EveryOp):
         is_known = routine.quiet_runs >= _QUIET_RUNS and not (may_branch and routine.ops)
         self.is_in_routine = True
         try:
-            with (
-                self._unwatched(routine)
-                if is_known and not is_sampled
-                else self._watched(routine, is_sampled)
-            ):
-                yield
+            if is_known and not is_sampled:
+                return self._run_unwatched(routine, work)
+            return self._run_watched(routine, is_sampled, work)
         finally:
             self.is_in_routine = False
 
@@ -234,6 +229,7 @@ class OpWatcher(EveryOp):
         checks.comparisons.add_seconds(seconds)
         if repeats.runs > 1:
             checks.schedule.sample_budget.spent += seconds
+            checks.schedule.note_compared(checks.schedule.steps)
         if run is not None:
             run.compared.add(signature)
         return result
@@ -247,7 +243,6 @@ class OpWatcher(EveryOp):
             schedule.ops_sample_themselves = False
             return False
         repeats.put_off()
-        schedule.note_compared(schedule.steps)
         return True
 
     def _find_routine(self, owner: Any, key: int) -> _Routine:
@@ -259,28 +254,27 @@ class OpWatcher(EveryOp):
             routines[key] = _Routine()
         return routines[key]
 
-    @contextlib.contextmanager
-    def _watched(self, routine: _Routine, is_sampled: bool) -> Iterator[None]:
+    def _run_watched(self, routine: _Routine, is_sampled: bool, work: Callable[[], Any]) -> Any:
         """Watch one run of a routine, and count it as quiet if it ends without having shown a new signature."""
         run = self._run = _WatchedRun(routine, is_sampled)
         try:
-            yield
+            result = work()
         finally:
             self._run = None
         routine.quiet_runs = 0 if run.has_shown_news else routine.quiet_runs + 1
+        return result
 
-    @contextlib.contextmanager
-    def _unwatched(self, routine: _Routine) -> Iterator[None]:
+    def _run_unwatched(self, routine: _Routine, work: Callable[[], Any]) -> Any:
         """Let one run of a routine go at full speed, under the watchdog and on the list for the next check."""
         routine.has_run_unwatched = True
         self.unwatched_runs += bool(routine.ops)
         self._checks.note_run(routine.ops)
+        if self.is_in_step or not routine.ops:
+            return self.run_paused(work)
         pulse = self._guard.link.pulse
         before = pulse.read().activity
-        if routine.ops and not self.is_in_step:
-            pulse.beat(Activity.STEP)
+        pulse.beat(Activity.STEP)
         try:
-            with self.paused():
-                yield
+            return self.run_paused(work)
         finally:
             pulse.beat(before)

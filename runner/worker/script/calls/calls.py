@@ -24,7 +24,7 @@ from macml.runner.worker.errors import describe
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.steps import EvalSteps
 from macml.runner.worker.link import Diverged, Stop
-from macml.runner.worker.script.calls.fit_call import Epochs, FitCall
+from macml.runner.worker.script.calls.fit_call import Epochs, EpochsOnOneThread, FitCall
 from macml.runner.worker.script.calls.kept_weights import KeepRule, KeptWeights
 from macml.runner.worker.script.calls.own_loops import InnerSteps, OwnLoops
 from macml.runner.worker.script.calls.recordings import Recordings
@@ -138,7 +138,8 @@ class Calls(abc.ABC):
             self.has_stepped = True
             return earlier
         call = FitCall(self._guard, self._recordings, self.kept, given, earlier and earlier.fill)
-        ours = [Epochs(call)] if earlier is None else [earlier, Epochs(call)]
+        epochs = EpochsOnOneThread(call) if keras_compat.ON_TORCH else Epochs(call)
+        ours = [epochs] if earlier is None else [earlier, epochs]
         with self._among(given, theirs, ours, model), self._guarding():
             self._fit = call
             try:

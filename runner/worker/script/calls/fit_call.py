@@ -52,6 +52,19 @@ class Epochs(keras.callbacks.Callback):
         self._call.end_epoch(epoch, scalars(plain(logs)))
 
 
+class EpochsOnOneThread(Epochs):
+    """Our callback under PyTorch. It hears the ends of batches, only so that Keras calls all callbacks on this thread.
+
+    Keras would hand each batch's logs to a second thread, so as not to wait for the GPU. The guard has waited and
+    fetched them already, and it sees only what a callback reads on the main thread.
+    """
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Do nothing."""
+
+    on_test_batch_end = on_train_batch_end
+
+
 @dataclass(frozen=True)
 class _Running:
     """The parts that a fit call has from its first step on."""

@@ -96,15 +96,13 @@ def content(data: Any) -> str | None:
 
 def batch_digest(batches: Any, so_far: int = 0) -> int:
     """Return a checksum of what a step is given, in which a large tensor counts at evenly spaced places."""
-    options = {} if keras_compat.ON_TORCH else {"expand_composites": True}
-    for part in keras_compat.nest.flatten(batches, **options):
-        if part is not None and _holds_values(part):
-            values = keras_compat.to_numpy(part).ravel()
-            values = values[:: values.nbytes // _MOST_BYTES_OF_A_BATCH | 1]
-            is_text = values.dtype == object
-            so_far = zlib.crc32(
-                _ADDRESS.sub("", repr(values.tolist())).encode() if is_text else values.tobytes(), so_far
-            )
+    for part in filter(_holds_values, keras_compat.list_tensors(batches)):
+        values = keras_compat.to_numpy(part).ravel()
+        values = values[:: values.nbytes // _MOST_BYTES_OF_A_BATCH | 1]
+        is_text = values.dtype == object
+        so_far = zlib.crc32(
+            _ADDRESS.sub("", repr(values.tolist())).encode() if is_text else values.tobytes(), so_far
+        )
     return so_far
 
 

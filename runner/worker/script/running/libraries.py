@@ -68,24 +68,27 @@ class Libraries:
 
     @contextlib.contextmanager
     def _importing(self, name: str) -> Iterator[None]:
-        """Surround the import of a library. If TensorFlow's fails the attempt ends, which no `except` may swallow."""
-        if name == "numpy.random" or os.getpid() != self._process:
+        """Surround the import of a library."""
+        with contextlib.ExitStack() as held:
+            if name != "numpy.random" and os.getpid() == self._process:
+                if name == "tensorflow":
+                    held.enter_context(self._importing_tensorflow())
+                # Once a layer may exist it must stay where the garbage collector, and so `blame.live`, can find it.
+                if self.calls is None:
+                    held.enter_context(lasting_objects())
             yield
-            return
+
+    @contextlib.contextmanager
+    def _importing_tensorflow(self) -> Iterator[None]:
+        """Tell the watchdog of the import, and end the attempt if it fails, which no `except` may swallow."""
         link = self._guard.link
-        if name == "tensorflow":
-            link.pulse.beat(Activity.IMPORTING)
+        link.pulse.beat(Activity.IMPORTING)
         try:
-            # Once a layer may exist it must stay where the garbage collector, and so `blame.live`, can find it.
-            with lasting_objects() if self.calls is None else contextlib.nullcontext():
-                yield
+            yield
         except Exception as error:
-            if name != "tensorflow":
-                raise
             link.leave(describe(error, importing=True, model=None))
         finally:
-            if name == "tensorflow":
-                link.pulse.beat(Activity.USER_CODE)
+            link.pulse.beat(Activity.USER_CODE)
 
     def _on_torch(self, torch: Any) -> None:
         """Seed PyTorch, and keep it off the GPU if the plan says so."""
