@@ -36,28 +36,24 @@ def going_on(bench):
     yield ratio(row, [after[40] - before[40]], [before[40] - before[0]], "{:.1f} s", 0.1)
 
 
-def start_to_exit(bench):
+def _against_python(bench, *script, faults=None):
+    """Return the seconds that a script takes in each round under `macml-run`, and under `python`."""
     cwd, macml_run = bench.folder(), harness.command("macml-run")
     (cwd / "empty.py").touch()
     _seconds(cwd, macml_run, "empty.py")  # Only a project's first run makes the MLflow store.
-    figures = alternately(
+    return alternately(
         bench.rounds,
-        lambda: _seconds(cwd, macml_run, SCRIPT, "64"),
-        lambda: _seconds(cwd, sys.executable, SCRIPT, "64"),
+        lambda: _seconds(cwd, macml_run, *script, faults=faults),
+        lambda: _seconds(cwd, sys.executable, *script, faults=faults),
     )
-    yield ratio("a script, start to exit", *figures, "{:.0f} s", 1.03)
+
+
+def start_to_exit(bench):
+    yield ratio("a script, start to exit", *_against_python(bench, SCRIPT, "64"), "{:.0f} s", 1.03)
 
 
 def short_on_the_gpu(bench):
-    cwd, macml_run = bench.folder(), harness.command("macml-run")
-    script = PLAIN / "short_script.py", "6"
-    (cwd / "empty.py").touch()
-    _seconds(cwd, macml_run, "empty.py")
-    figures = alternately(
-        bench.rounds,
-        lambda: _seconds(cwd, macml_run, *script, faults={"metal": True}),
-        lambda: _seconds(cwd, sys.executable, *script, faults={"metal": True}),
-    )
+    figures = _against_python(bench, PLAIN / "short_script.py", "6", faults={"metal": True})
     yield ratio("a short script on the GPU, start to exit", *figures, "{:.1f} s", 1.1)
 
 

@@ -66,7 +66,7 @@ def read_folder(
 ) -> Pictures:
     """Decode the images under `root` to one size, and return them with their classes and their split.
 
-    Broken files are an error unless `skip_broken`. Images that `data.limit` leaves out are not opened.
+    Broken files are an error unless `skip_broken`. Images that `data.limit` leaves out are not decoded.
     """
     listing = listing or list_classes(root, image_files.SUFFIXES, "images")
     if size is not None and len(size) != 2:

@@ -223,7 +223,6 @@ class Checks:
         if verdict.fault is not None:
             self._refute(record.work, verdict.fault)
         elif verdict.has_agreed:
-            record.is_compared = True
             record.seconds_to_compare = time.monotonic() - began
             record.compared_in_epoch = self._epoch
         elif not may_stay and not isinstance(verdict.error, NotYetComparable):

@@ -44,11 +44,15 @@ class ShapeRecord:
 
     work: Work
     calls: int = 0
-    is_compared: bool = False
     due_at_call: int = 1
     compared_in_epoch: int = -1
     seconds_to_compare: float | None = None
     """How long the latest full comparison took, if one has agreed."""
+
+    @property
+    def is_compared(self) -> bool:
+        """Whether a full comparison at this shape has agreed."""
+        return self.seconds_to_compare is not None
 
     @property
     def is_due(self) -> bool:
