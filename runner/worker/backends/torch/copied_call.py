@@ -87,7 +87,7 @@ def copy_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     is_plain = tensor.layout is torch.strided and not (
         tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     )
-    if not is_plain or (tensor.is_contiguous() and tensor.dim() < 2):
+    if not is_plain or tensor.is_contiguous():
         return tensor.detach().to(device, copy=True)
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     if not tensor.numel() or span > max(_MOST_SPARSE * tensor.numel(), 1 << 16):

@@ -26,6 +26,8 @@ from macml.runner.worker.backends.torch.pins import Pins
 from macml.runner.worker.guard.attempt import Guard
 from macml.runner.worker.guard.checks import EAGER
 
+PART_OF_THE_TIME = 0.4
+"""Of the time that samples and checks get under TensorFlow. Here every sample holds the step up, so both get less."""
 _MISSING = frozenset([FaultKind.MISSING_KERNEL])
 
 
@@ -105,7 +107,7 @@ class TorchOpChecks:
                 agreed.append(facts.name)
             else:
                 self._report_fault(facts, difference)
-        self._guard.checks.comparisons.checker.add_cost(time.monotonic() - began)
+        self._guard.checks.comparisons.checker.add_cost((time.monotonic() - began) / PART_OF_THE_TIME)
         return agreed
 
     def _copy_call(self, facts: OpFacts, arguments: Arguments) -> CopiedCall | None:

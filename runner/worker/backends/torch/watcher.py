@@ -21,7 +21,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from macml.runner.records.protocol import Activity
-from macml.runner.worker.backends.torch.op_checks import TorchOpChecks
+from macml.runner.worker.backends.torch.op_checks import PART_OF_THE_TIME, TorchOpChecks
 from macml.runner.worker.backends.torch.op_facts import (
     Arguments,
     OpFacts,
@@ -37,8 +37,6 @@ _QUIET_RUNS = 2
 # What is forgotten past these is met as new again, which costs only time.
 _MOST_SIGNATURES = 200_000
 _MOST_ROUTINES = 4096
-# A sample holds the step up, unlike TensorFlow's, so it gets less of the time.
-_PART_OF_THE_BUDGET = 0.4
 
 
 @dataclass(slots=True)
@@ -239,7 +237,7 @@ class OpWatcher(EveryOp):
         if repeats.runs < repeats.due_at:
             return False
         schedule = self._guard.checks.schedule
-        if not schedule.sample_budget.has_room(self._guard.age, _PART_OF_THE_BUDGET):
+        if not schedule.sample_budget.has_room(self._guard.age, PART_OF_THE_TIME):
             schedule.ops_sample_themselves = False
             return False
         repeats.put_off()
