@@ -18,7 +18,6 @@ ON_TORCH = KERAS_3 and keras.backend.backend() == "torch"
 
 # Under PyTorch, TensorFlow need not be installed. Only the functions that say so work there.
 if ON_TORCH:
-    import optree
     import torch
 else:
     import tensorflow as tf
@@ -55,9 +54,13 @@ def to_numpy(value: Any) -> np.ndarray:
 
 def list_tensors(structure: Any) -> list[Any]:
     """Return the dense tensors and other leaves of nested dicts, lists and tuples, under either library."""
-    if ON_TORCH:
-        return optree.tree_leaves(structure)  # Under PyTorch, Keras's own `flatten` is ten times slower.
-    return [leaf for leaf in tf.nest.flatten(structure, expand_composites=True) if leaf is not None]
+    # Under PyTorch, Keras's `flatten` is slow enough to show in a step's time, so the usual batch does without it.
+    if ON_TORCH and isinstance(structure, torch.Tensor):
+        return [structure]
+    if ON_TORCH and type(structure) in (list, tuple):
+        return [leaf for part in structure for leaf in list_tensors(part)]
+    leaves = nest.flatten(structure) if ON_TORCH else nest.flatten(structure, expand_composites=True)
+    return [leaf for leaf in leaves if leaf is not None]
 
 
 def read_learning_rate(optimizer: Any) -> float:

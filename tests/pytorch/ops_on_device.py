@@ -193,6 +193,17 @@ def test_a_gradient_that_a_change_of_frozen_layers_calls_for_is_compared_at_once
     assert guard.checks.verify() and "aten.sgn.default" in guard.link.of_kind(e.ParityChecked)[-1].compared
 
 
+def test_the_op_of_a_layer_that_is_added_to_a_model_in_use_is_compared_at_once(guard):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    for _ in range(20):
+        model(X)
+    guard.checks.verify()
+    model.add(keras.layers.Activation("softplus"))
+    model(X)
+    assert guard.checks.verify()
+    assert "aten.softplus.default" in guard.link.of_kind(e.ParityChecked)[-1].compared
+
+
 def test_a_change_of_type_is_gpu_work_only_on_the_way_back_from_the_gpu(guard):
     guard.checks.verify()
     labels = torch.arange(4).to("mps", torch.int32)

@@ -116,6 +116,29 @@ print(json.dumps(norms))
 
 
 @pytest.mark.full
+def test_a_replay_shows_the_right_weights_to_a_callback_that_keras_may_run_on_another_thread(tmp_path):
+    code = """
+class Norms(keras.callbacks.Callback):
+    async_safe = sys.argv[1] == "async"
+    seen = []
+
+    def on_train_batch_end(self, batch, logs):
+        self.seen.append(self.model.weights[0].value.norm().item())
+        if len(self.seen) == 7:
+            crash()
+
+build().fit(x, y, epochs=5, verbose=0, callbacks=[Norms()])
+print(json.dumps(Norms.seen))
+"""
+    run, norms = guarded(
+        tmp_path, write(tmp_path, code), "async", settings=["checkpoint.every_seconds=0.001"]
+    )
+    assert norms == pytest.approx(on_the_cpu(tmp_path / "script.py", "in turn"), rel=1e-6)
+    assert (run.faults, run.final_plan[0]) == (["native_crash"], "gpu"), run.screen
+    assert "continuing from step" in run.screen
+
+
+@pytest.mark.full
 def test_the_logged_model_carries_its_layer_and_answers_without_tensorflow(tmp_path):
     code = """
 model = build()

@@ -38,12 +38,16 @@ class Routines:
         self._verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._weights: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
         """Each layer's weights. Keras would walk the whole model for them at every step."""
+        self._rebuilds = 0
+        """How often a model that had run has gained or lost a layer, which may change any routine's ops."""
         self._last_backward = 0
 
     def install(self) -> None:
         """Patch the functions whose calls may be routines."""
         wrap(keras.layers.Layer, "__call__", self._call_layer)
         wrap(keras.layers.Layer, "add_weight", self._add_weight)
+        for name in ("add", "pop"):
+            wrap(keras.Sequential, name, self._change_layers)
         wrap(keras.losses.Loss, "__call__", self.call)
         wrap(keras.Model, "compute_metrics", self._compute_metrics)
         for cls, name in keras_compat.optimizer_updates():
@@ -65,7 +69,7 @@ class Routines:
         if not (self._may_begin() and self._is_routine(owner)):
             return work()
         trained = self._describe_freezing(owner) if isinstance(owner, keras.layers.Layer) else ()
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("mps"), trained
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("mps"), trained, self._rebuilds
         return self._watcher.run_routine(caller or owner, (describe_shapes(arguments), modes), work)
 
     def _describe_freezing(self, layer: keras.layers.Layer) -> tuple[bool, ...]:
@@ -79,6 +83,13 @@ class Routines:
         """Add a weight to a layer, and forget the lists of weights, since any of them may lack it."""
         self._weights.clear()
         return stock(*args, **kwargs)
+
+    def _change_layers(self, stock: Stock, model: keras.Sequential, /, *args: Any, **kwargs: Any) -> Any:
+        """Add a layer to a model or take one off, and forget what was known of the model if it has run."""
+        if model in self._verdicts:
+            self._rebuilds += 1
+            self.forget(model)
+        return stock(model, *args, **kwargs)
 
     def _may_begin(self) -> bool:
         """Return whether a routine can begin here: on the watched thread, and not within another."""
@@ -102,7 +113,7 @@ class Routines:
         return self._verdicts[owner]
 
     def forget(self, owner: Any) -> None:
-        """Judge a Keras object afresh at its next call, since it has been compiled again."""
+        """Judge a Keras object afresh at its next call, since it has been compiled again or changed."""
         self._verdicts.pop(owner, None)
         self._weights.pop(owner, None)
 
